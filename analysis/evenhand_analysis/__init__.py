@@ -1,0 +1,1 @@
+"""Statistics and reports: values in, values out."""

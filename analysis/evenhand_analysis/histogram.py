@@ -1,0 +1,95 @@
+"""Log-scale histograms with buckets 2% wide, and the per-unit sums that a quantile's interval needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from evenhand_analysis.arrays import Floats, Ints, run_lengths, run_starts
+
+GROWTH = 1.02
+_LOWEST = math.ceil(math.log(0.01, GROWTH)) - 1
+_HIGHEST = math.ceil(math.log(600_000, GROWTH)) + 1
+BUCKETS = _HIGHEST - _LOWEST + 1
+UNDERFLOW, OVERFLOW = 0, BUCKETS - 1
+
+
+def bucket_of(values: Floats) -> Ints:
+    """Each value's bucket, from UNDERFLOW (below 0.01) to OVERFLOW (above ten minutes, in milliseconds)."""
+    exponents = np.ceil(np.log(np.maximum(values, 1e-9)) / math.log(GROWTH))
+    return np.clip(exponents, _LOWEST, _HIGHEST).astype(np.int64) - _LOWEST
+
+
+def upper_bound(bucket: int) -> float:
+    return math.inf if bucket == OVERFLOW else float(GROWTH ** (bucket + _LOWEST))
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The stretch of buckets in use: `counts[i]` belongs to bucket `first + i`."""
+
+    first: int
+    counts: Floats
+
+    @classmethod
+    def of(cls, dense: Floats) -> Self:
+        used = np.flatnonzero(dense)
+        if not len(used):
+            return cls(0, np.zeros(0))
+        return cls(int(used[0]), dense[used[0] : used[-1] + 1].astype(float))
+
+    def dense(self) -> Floats:
+        counts = np.zeros(BUCKETS)
+        counts[self.first : self.first + len(self.counts)] = self.counts
+        return counts
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        return Histogram.of(self.dense() + other.dense())
+
+
+@dataclass(frozen=True)
+class QuantileSums:
+    """With N a unit's observations and S those in or below a bucket, each histogram's running total is:"""
+
+    observations: Histogram
+    """ΣS. A unit with more than the metric's cap is scaled down to weigh as the cap, here and below."""
+    squares: Histogram
+    """ΣS². Its grand total is ΣN²."""
+    products: Histogram
+    """ΣSN."""
+    maxima: Histogram
+    """The units with no observation above the bucket."""
+    capped_units: int
+
+    def __add__(self, other: "QuantileSums") -> "QuantileSums":
+        return QuantileSums(
+            self.observations + other.observations,
+            self.squares + other.squares,
+            self.products + other.products,
+            self.maxima + other.maxima,
+            self.capped_units + other.capped_units,
+        )
+
+
+def sum_quantiles(groups: Ints, units: Ints, buckets: Ints, cap: float) -> dict[int, QuantileSums]:
+    """The sums of each group that has observations. A unit's must lie together, sorted by bucket."""
+    if not len(units):
+        return {}
+    starts = run_starts(units)
+    lengths = run_lengths(starts, len(units))
+    total = np.repeat(lengths, lengths)
+    rank = np.arange(1, len(units) + 1) - np.repeat(starts, lengths)
+    weight = np.minimum(1.0, cap / total)
+    present = np.flatnonzero(np.bincount(groups))
+    slots = np.searchsorted(present, groups)
+    cells = slots * BUCKETS + buckets
+    # A unit's k-th observation raises its S² by k² − (k − 1)² and its SN by N.
+    steps = (weight, (2 * rank - 1) * weight**2, total * weight**2, rank == total)
+    tables = [np.bincount(cells, step, len(present) * BUCKETS).reshape(-1, BUCKETS) for step in steps]
+    capped = np.bincount(slots[starts][lengths > cap], minlength=len(present))
+    sums = {}
+    for slot, group in enumerate(present.tolist()):
+        observations, squares, products, maxima = (Histogram.of(table[slot]) for table in tables)
+        sums[group] = QuantileSums(observations, squares, products, maxima, int(capped[slot]))
+    return sums

@@ -1,0 +1,1 @@
+"""What a recommender server imports: config, bucketing and the assignment engine."""

@@ -1,0 +1,1 @@
+"""The running service: API, journal, stores, consumer and command line."""
