@@ -1,0 +1,198 @@
+"""The bodies of assign requests and events: their shapes, limits and rules.
+
+They are typed dictionaries rather than models, which halves the cost of validating them. Once
+parsed, each has `units` and a `time` in epoch milliseconds, and its identifiers are text.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Annotated, Any, Required
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from evenhand.parsing import NotYetKnown, Objection, Parser
+from evenhand.records import EXPOSURE
+
+if TYPE_CHECKING:
+    from evenhand.versions import Version
+
+DEFAULT_UNIT_TYPE = "user"
+MAX_BATCH = 5_000
+MAX_ATTRIBUTES = 100
+MAX_UNIT_TYPES = 10
+MAX_IDENTIFIER_BYTES = 256
+MAX_VALUE = 1e15
+MAX_AGE_MS = 7 * 86_400_000
+MAX_LEAD_MS = 5 * 60_000
+
+_RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+def _identifier(value: object) -> str:
+    if type(value) is int:
+        value = str(value)
+    if type(value) is str and 0 < len(value.encode()) <= MAX_IDENTIFIER_BYTES:
+        return value
+    raise Objection(f"must be a string of 1 to {MAX_IDENTIFIER_BYTES} bytes, or an integer")
+
+
+def _time_ms(value: object, info: ValidationInfo) -> int:
+    time_ms: int | float
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        time_ms = value
+    elif isinstance(value, str) and _RFC_3339.fullmatch(text := value.upper()):
+        time_ms = (datetime.fromisoformat(text) - _EPOCH) // timedelta(milliseconds=1)
+    else:
+        raise Objection("must be epoch milliseconds, or RFC 3339 with an offset, as in 2027-01-02T10:00:00Z")
+    now_ms = _arrival(info).time_ms
+    if not now_ms - MAX_AGE_MS <= time_ms <= now_ms + MAX_LEAD_MS:
+        raise Objection(
+            f"must lie between 7 days before and 5 minutes after arrival, {now_ms} in epoch milliseconds"
+        )
+    return int(time_ms)
+
+
+def _scalar(source: Any, handler: Any) -> Any:
+    """One error for a union, where pydantic would give one for each member."""
+    message = "must be a string, a finite number, a boolean or null"
+    schema = handler(source)
+    schema["schema"] |= {"custom_error_type": "scalar", "custom_error_message": message}
+    return schema
+
+
+_IdentifierInput = Annotated[str, Field(min_length=1, max_length=MAX_IDENTIFIER_BYTES)] | int
+Identifier = Annotated[str, PlainValidator(_identifier, json_schema_input_type=_IdentifierInput)]
+Time = Annotated[
+    int,
+    PlainValidator(_time_ms, json_schema_input_type=int | datetime),
+    Field(description="From 7 days before arrival to 5 minutes after. Arrival by default."),
+]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=128)]
+Units = Annotated[dict[Name, Identifier], Field(min_length=1, max_length=MAX_UNIT_TYPES)]
+Scalar = Annotated[str | bool | int | float | None, GetPydanticSchema(_scalar)]
+Attributes = Annotated[dict[str, Scalar], Field(max_length=MAX_ATTRIBUTES)]
+
+
+@with_config(_STRICT | ConfigDict(json_schema_extra={"examples": [{"unit": "u1"}]}))
+class AssignRequest(TypedDict, total=False):
+    """Needs `unit`, which is short for `"units": {"user": ...}`, or `units`."""
+
+    unit: Identifier
+    units: Units
+    attributes: Attributes
+    layers: Annotated[list[str], Field(max_length=1_000, description="Every layer by default.")]
+    expose: Annotated[bool, Field(description="Whether to log the exposure. True by default.")]
+    id: Identifier
+    time: Time
+
+
+@with_config(_STRICT | ConfigDict(json_schema_extra={"examples": [{"type": "click", "unit": "u1"}]}))
+class Event(TypedDict, total=False):
+    """Needs `unit` or `units`. An exposure also needs `experiment`, `phase` and `arm`."""
+
+    type: Required[Name]
+    unit: Identifier
+    units: Units
+    value: Annotated[float, Field(ge=-MAX_VALUE, le=MAX_VALUE)]
+    id: Identifier
+    time: Time
+    request: Identifier
+    item: Identifier
+    attributes: Attributes
+    experiment: Name | None
+    phase: int | None
+    arm: Name | None
+
+
+@dataclass(slots=True)
+class Arrival:
+    """What a message is checked against."""
+
+    time_ms: int
+    version: "Version"
+
+
+def _arrival(info: ValidationInfo) -> Arrival:
+    return info.context  # type: ignore[return-value]
+
+
+def _complete(message: Any, info: ValidationInfo) -> Any:
+    if "units" not in message:
+        if "unit" not in message:
+            raise Objection('is required: send "unit", or "units" by unit type', "unit")
+        message["units"] = {DEFAULT_UNIT_TYPE: message["unit"]}
+    elif (
+        "unit" in message
+        and message["units"].setdefault(DEFAULT_UNIT_TYPE, message["unit"]) != message["unit"]
+    ):
+        raise Objection(f"must equal units.{DEFAULT_UNIT_TYPE} when both are sent", "unit")
+    if "time" not in message:
+        message["time"] = _arrival(info).time_ms
+    return message
+
+
+def _complete_event(event: Event, info: ValidationInfo) -> Event:
+    _complete(event, info)
+    kind, version = event["type"], _arrival(info).version
+    if "value" not in event and kind in version.valued_events:
+        raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
+    if kind == EXPOSURE:
+        _check_exposure(event, version)
+    elif event.get("experiment") or event.get("phase") or event.get("arm"):
+        raise Objection("must be exposure, or else leave out experiment, phase and arm", "type")
+    return event
+
+
+def _check_exposure(event: Event, version: "Version") -> None:
+    for field in ("experiment", "phase", "arm"):
+        if field not in event:
+            raise Objection("is required of an exposure: send it as assign gave it", field)
+    experiment, number, arm = event["experiment"], event["phase"], event["arm"]
+    if experiment is None and number is None and arm is None:
+        return  # The unit was in no experiment, and its history still serves later ones.
+    if experiment is None or number is None or arm is None:
+        raise Objection("must be null only together with phase and arm, as assign gives them", "experiment")
+    phase = version.phase(experiment, number)
+    if phase is None:
+        latest = version.phase(experiment)
+        if latest is None:
+            raise NotYetKnown("must be an experiment that has run: see GET /v1/experiments", "experiment")
+        raise NotYetKnown(
+            f"must be a phase of {experiment} that has run; its latest is {latest.phase}", "phase"
+        )
+    arms = [each.name for each in phase.definition.arms]
+    if arm not in arms:
+        raise Objection(f"must be an arm of {experiment} in phase {number}: {', '.join(arms)}", "arm")
+    if phase.unit_type not in event["units"]:
+        raise Objection(f"must hold a {phase.unit_type}, the unit type of {experiment}", "units")
+
+
+_Request = Annotated[AssignRequest, AfterValidator(_complete)]
+
+
+@with_config(_STRICT)
+class AssignBatch(TypedDict):
+    requests: Annotated[list[_Request], Field(max_length=MAX_BATCH)]
+
+
+@with_config(_STRICT)
+class EventBatch(TypedDict):
+    events: Annotated[list[Annotated[Event, AfterValidator(_complete_event)]], Field(max_length=MAX_BATCH)]
+
+
+ASSIGN_REQUEST: Parser[AssignRequest] = Parser(TypeAdapter(_Request))
+ASSIGN_BATCH = Parser(TypeAdapter(AssignBatch))
+EVENT_BATCH = Parser(TypeAdapter(EventBatch))

@@ -1,0 +1,43 @@
+"""The record: what is logged of one exposure or event, for one unit, as one line of JSON.
+
+    {"format":1,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1","time":1798884000000}
+
+`value`, `id`, `request`, `item`, `arms` and `dimensions` follow where they apply. The journal writes
+the first three fields. What comes after them is called the body, and is made here.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mmh3
+import orjson
+
+FORMAT = 1
+EXPOSURE = "exposure"
+MAX_DIMENSION_CHARACTERS = 64
+
+
+def unit_hash(unit: str) -> int:
+    """A record's partition is this modulo their number. Frozen: archives are split by it."""
+    return mmh3.hash(unit, 0, False)
+
+
+def body(kind: str, unit_type: str, unit: str, time_ms: int, details: Mapping[str, Any]) -> bytes:
+    return orjson.dumps({"type": kind, "unit_type": unit_type, "unit": unit, "time": time_ms, **details})[1:]
+
+
+def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:
+    """The declared attributes as `name=value`, with long values cut short. No other is ever logged."""
+    found = []
+    for name in declared:
+        value = attributes.get(name)
+        if type(value) is str:
+            found.append(f"{name}={value[:MAX_DIMENSION_CHARACTERS]}")
+        elif value is not None:
+            found.append(f"{name}={_spell(value)[:MAX_DIMENSION_CHARACTERS]}")
+    return found
+
+
+def _spell(value: bool | int | float) -> str:
+    # JSON has one kind of number, so 3 and 3.0 are one group.
+    return str(value).lower().removesuffix(".0")
