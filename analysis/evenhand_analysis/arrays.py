@@ -25,5 +25,6 @@ def run_lengths(starts: Ints, total: int) -> Ints:
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`start, start + 1, ...` for each start and length, one after the other."""
-    before = np.cumsum(lengths) - lengths
-    return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
+    before = np.cumsum(lengths, dtype=np.int64) - lengths
+    indices: Ints = np.repeat(starts - before, lengths) + np.arange(lengths.sum())
+    return indices

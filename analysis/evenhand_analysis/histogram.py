@@ -62,6 +62,12 @@ class QuantileSums:
     """The units with no observation above the bucket."""
     capped_units: int
 
+    @classmethod
+    def of(cls, steps: Floats) -> Self:
+        """From `quantile_steps` summed by bucket."""
+        observations, squares, products, maxima = (Histogram.of(row) for row in steps[:4])
+        return cls(observations, squares, products, maxima, round(float(steps[4].sum())))
+
     def __add__(self, other: "QuantileSums") -> "QuantileSums":
         return QuantileSums(
             self.observations + other.observations,
@@ -72,24 +78,25 @@ class QuantileSums:
         )
 
 
-def sum_quantiles(groups: Ints, units: Ints, buckets: Ints, cap: float) -> dict[int, QuantileSums]:
-    """The sums of each group that has observations. A unit's must lie together, sorted by bucket."""
-    if not len(units):
-        return {}
+def quantile_steps(units: Ints, cap: float) -> Floats:
+    """What each observation adds to its bucket: a row for each field of `QuantileSums`.
+
+    A unit's observations must lie together, sorted by bucket.
+    """
     starts = run_starts(units)
     lengths = run_lengths(starts, len(units))
     total = np.repeat(lengths, lengths)
     rank = np.arange(1, len(units) + 1) - np.repeat(starts, lengths)
     weight = np.minimum(1.0, cap / total)
-    present = np.flatnonzero(np.bincount(groups))
-    slots = np.searchsorted(present, groups)
-    cells = slots * BUCKETS + buckets
+    last = rank == total
     # A unit's k-th observation raises its S² by k² − (k − 1)² and its SN by N.
-    steps = (weight, (2 * rank - 1) * weight**2, total * weight**2, rank == total)
-    tables = [np.bincount(cells, step, len(present) * BUCKETS).reshape(-1, BUCKETS) for step in steps]
-    capped = np.bincount(slots[starts][lengths > cap], minlength=len(present))
-    sums = {}
-    for slot, group in enumerate(present.tolist()):
-        observations, squares, products, maxima = (Histogram.of(table[slot]) for table in tables)
-        sums[group] = QuantileSums(observations, squares, products, maxima, int(capped[slot]))
-    return sums
+    return np.stack([weight, (2 * rank - 1) * weight**2, total * weight**2, last, last & (total > cap)])
+
+
+def sum_quantiles(groups: Ints, units: Ints, buckets: Ints, cap: float) -> dict[int, QuantileSums]:
+    """The sums of each group that has observations, which are ordered as for `quantile_steps`."""
+    present = np.flatnonzero(np.bincount(groups))
+    cells = np.searchsorted(present, groups) * BUCKETS + buckets
+    steps = [np.bincount(cells, step, len(present) * BUCKETS) for step in quantile_steps(units, cap)]
+    tables = np.reshape(steps, (len(steps), len(present), BUCKETS))
+    return {group: QuantileSums.of(tables[:, slot]) for slot, group in enumerate(present.tolist())}

@@ -6,6 +6,7 @@ before its first exposure, and whether it has any such history.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -13,8 +14,8 @@ import numpy as np
 from evenhand_analysis.arrays import Flags, Floats, Ints, run_starts
 
 ONE, Y, D, PRE_Y, PRE_D, HAS_HISTORY = range(6)
-_PAIRS = list(combinations_with_replacement(range(6), 2))
-_TRIPLES = list(combinations_with_replacement((Y, D), 3))
+_PAIRS: list[tuple[int, ...]] = list(combinations_with_replacement(range(6), 2))
+_TRIPLES: list[tuple[int, ...]] = list(combinations_with_replacement((Y, D), 3))
 WIDTH = len(_PAIRS) + len(_TRIPLES) + 1
 
 
@@ -28,11 +29,11 @@ class Moments:
 
     @property
     def units(self) -> int:
-        return round(self.sums[0])
+        return round(float(self.sums[0]))
 
     @property
     def capped_units(self) -> int:
-        return round(self.sums[-1])
+        return round(float(self.sums[-1]))
 
     @property
     def products(self) -> Floats:
@@ -58,8 +59,12 @@ def sum_moments(groups: Ints, group_count: int, variables: Sequence[Floats], cap
         return sums
     starts = run_starts(groups)
     columns = [np.ones(len(groups)), *variables]
-    terms = (columns[a] * columns[b] if a != ONE else columns[b] for a, b in _PAIRS)
-    cubes = (columns[a] * columns[b] * columns[c] for a, b, c in _TRIPLES)
-    parts = [np.add.reduceat(term, starts) for some in (terms, cubes) for term in some]
-    sums[groups[starts]] = np.column_stack([*parts, np.add.reduceat(capped, starts, dtype=float)])
+    # Most units have no history, and most metrics no cap: a variable that is all zeros is skipped.
+    used = {index for index, column in enumerate(columns) if column.any()}
+    present = groups[starts]
+    for slot, term in enumerate(_PAIRS + _TRIPLES):
+        if used.issuperset(term):
+            factors = [columns[index] for index in term if index != ONE] or [columns[ONE]]
+            sums[present, slot] = np.add.reduceat(reduce(np.multiply, factors), starts)
+    sums[:, -1] = np.bincount(groups[capped], minlength=group_count)
     return sums
