@@ -1,0 +1,35 @@
+"""Servers that the whole session shares. A test that breaks a server starts one of its own."""
+
+import secrets
+
+import pytest
+from hypothesis import settings
+
+from tests.support.kafka import KafkaCluster
+from tests.support.redis import RedisServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def kafka_server(tmp_path_factory):
+    with KafkaCluster(tmp_path_factory.mktemp("kafka")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def namespace():
+    return f"test-{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def cluster(redis_server, kafka_server, namespace):
+    """The settings that join a fresh namespace on the shared servers."""
+    return {"redis": redis_server.url, "kafka": kafka_server.bootstrap, "namespace": namespace}
