@@ -1,0 +1,1 @@
+"""The lasting record: events as Parquet, and the config history."""

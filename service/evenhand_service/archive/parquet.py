@@ -1,0 +1,86 @@
+"""The inside of an event file: records as Parquet, and a cursor that says how to go on after them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from evenhand_service.archive.schema import SCHEMA
+from evenhand_service.formats import require_format
+
+FORMAT = 1
+GROUP_RECORDS = 65_536
+
+
+class DamagedFile(Exception):
+    """The file was read, but its bytes are not what was written."""
+
+
+class Cursor(BaseModel, frozen=True):
+    """Where a partition stood at the end of a file."""
+
+    base: int | None = 0
+    """Position minus Kafka's offset. None where the records came straight from a journal."""
+    anchor: int | None = None
+    """A checksum of the last Kafka record, by which the same log is known again."""
+    latest_ms: int = 0
+    """The latest time of any record so far."""
+    set_aside: int = 0
+    opened_ms: int = 0
+    """When the file's first record was read."""
+
+
+def encode(tables: Iterable[pa.Table], cursor: Cursor) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(
+        sink,
+        SCHEMA.with_metadata({"evenhand.format": str(FORMAT), "evenhand.cursor": cursor.model_dump_json()}),
+        compression="zstd",
+        use_dictionary=["source", "type", "unit_type", "arms.list.element", "dimensions.list.element"],
+        column_encoding={"seq": "DELTA_BINARY_PACKED", "time": "DELTA_BINARY_PACKED"},
+        write_statistics=["time"],
+        write_page_checksum=True,
+    ) as writer:
+        for group in _regroup(tables):
+            writer.write_table(group, row_group_size=2 * GROUP_RECORDS)
+    data: bytes = sink.getvalue().to_pybytes()
+    return data
+
+
+class Contents:
+    """A file that is in memory, so every error here is damage and not a passing fault."""
+
+    def __init__(self, name: str, data: bytes) -> None:
+        self._name = name
+        with self._decoding():
+            self._file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            metadata = self._file.schema_arrow.metadata or {}
+            require_format(f"The archive file {name}", int(metadata[b"evenhand.format"]), FORMAT)
+            self.cursor = Cursor.model_validate_json(metadata[b"evenhand.cursor"])
+
+    def tables(self) -> Iterator[pa.Table]:
+        with self._decoding():
+            for batch in self._file.iter_batches(GROUP_RECORDS, use_threads=False):
+                yield pa.Table.from_batches([batch]).cast(SCHEMA)
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, ValueError, pa.ArrowNotImplementedError) as error:
+            raise DamagedFile(f"The archive file {self._name} is damaged: {error}") from error
+
+
+def _regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Small row groups compress badly and are slow to read."""
+    held, records = [], 0
+    for table in tables:
+        held.append(table)
+        records += table.num_rows
+        if records >= GROUP_RECORDS:
+            yield pa.concat_tables(held)
+            held, records = [], 0
+    if records:
+        yield pa.concat_tables(held)

@@ -1,0 +1,21 @@
+"""The columns of a record, as the archive stores them and the rollup takes them."""
+
+import pyarrow as pa
+
+SCHEMA = pa.schema(
+    [
+        ("source", pa.string()),
+        ("seq", pa.int64()),
+        ("type", pa.string()),
+        ("unit_type", pa.string()),
+        ("unit", pa.string()),
+        ("time", pa.timestamp("ms", "UTC")),
+        ("value", pa.float64()),
+        ("id", pa.string()),
+        ("request", pa.string()),
+        ("item", pa.string()),
+        ("arms", pa.list_(pa.string())),
+        ("dimensions", pa.list_(pa.string())),
+    ]
+)
+"""What a record leaves out is null; the first six never are."""

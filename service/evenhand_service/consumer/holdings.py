@@ -1,0 +1,118 @@
+"""The partitions that a consumer holds: rebuilt in the background when gained, closed when lost."""
+
+import logging
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from evenhand.versions import Version
+from evenhand_service.archive.files import Archive
+from evenhand_service.background import Complaints, Worker
+from evenhand_service.consumer.archiver import Archiver
+from evenhand_service.consumer.feed import Feed
+from evenhand_service.consumer.partition import Partition
+from evenhand_service.consumer.rebuild import rebuild
+from evenhand_service.rollup import Rollup
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 1.0
+REFILL_BYTES = 32 << 20
+
+
+class _Abandoned(Exception):
+    """The partition was lost before it was ready."""
+
+
+class Holdings:
+    def __init__(
+        self,
+        archive: Archive,
+        archiver: Archiver,
+        feed: Feed,
+        scratch: Path,
+        fences: Callable[[], list[int]],
+    ) -> None:
+        self.ready: dict[int, Partition] = {}
+        self._archive, self._archiver, self._feed = archive, archiver, feed
+        self._scratch = scratch
+        self._fences = fences
+        self._worker = Worker("rebuilder")
+        self._opening: dict[int, tuple[Future[Partition], threading.Event]] = {}
+        self._directories: dict[Partition, Path] = {}
+
+    def update(self, owned: frozenset[int], version: Version | None) -> None:
+        """Move towards holding `owned`. A partition that stays is not touched."""
+        for number in self.ready.keys() - owned:
+            log.info("Handing over partition %d", number)
+            self._discard(self.ready.pop(number))
+        for number, (opening, abandoned) in list(self._opening.items()):
+            if number not in owned:
+                abandoned.set()
+                del self._opening[number]
+                opening.add_done_callback(lambda done: done.exception() or self._discard(done.result()))
+            elif opening.done():
+                self.ready[number] = opening.result()
+                del self._opening[number]
+        if gained := sorted(owned - self.ready.keys() - self._opening.keys()):
+            fences = self._worker.submit(self._fences)
+            for number in gained:
+                self._begin(number, version, fences)
+
+    def close(self) -> None:
+        self.update(frozenset(), None)
+        self._worker.stop(RETRY_S)
+
+    def _begin(self, number: int, version: Version | None, fences: Future[list[int]]) -> None:
+        abandoned = threading.Event()
+        opening = self._worker.submit(lambda: self._open(number, version, fences.result()[number], abandoned))
+        self._opening[number] = opening, abandoned
+
+    def _open(
+        self, number: int, version: Version | None, fence: int, abandoned: threading.Event
+    ) -> Partition:
+        complaints = Complaints(f"Rebuilding partition {number}")
+        while not abandoned.is_set():
+            try:
+                partition = self._rebuild(number, version, abandoned)
+            except OSError as error:
+                complaints.failed(error)
+                time.sleep(RETRY_S)
+            else:
+                log.info("Rebuilt partition %d up to position %d", number, partition.position)
+                partition.fence = fence
+                return partition
+        raise _Abandoned
+
+    def _rebuild(self, number: int, version: Version | None, abandoned: threading.Event) -> Partition:
+        """Always from nothing: after an error, a rollup may hold part of a batch."""
+
+        def pace() -> None:
+            if abandoned.is_set():
+                raise _Abandoned
+            if partition.draft and partition.draft.size_bytes > REFILL_BYTES:
+                partition.flush()
+                self._archiver.barrier().result()
+
+        # This consumer may have held the partition a moment ago, with its last file still on the way.
+        self._archiver.barrier().result()
+        directory = Path(tempfile.mkdtemp(prefix=f"{number}-", dir=self._scratch))
+        partition = Partition(number, Rollup(directory), self._archiver)
+        self._directories[partition] = directory
+        try:
+            if version is not None:
+                partition.rollup.configure(version)
+            rebuild(partition, self._archive, self._feed, pace)
+        except Exception:
+            self._discard(partition)
+            raise
+        return partition
+
+    def _discard(self, partition: Partition) -> None:
+        partition.flush()
+        partition.rollup.close()
+        shutil.rmtree(self._directories.pop(partition), ignore_errors=True)

@@ -1,0 +1,100 @@
+"""The consumer's round: take records, count them, publish, and now and then archive."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+
+from evenhand.versions import Version
+from evenhand_service.archive.files import Archive
+from evenhand_service.background import now_ms
+from evenhand_service.consumer.archiver import Archiver
+from evenhand_service.consumer.feed import Feed
+from evenhand_service.consumer.holdings import Holdings
+from evenhand_service.consumer.publisher import Publisher
+from evenhand_service.stores import Store
+
+FLUSH_BYTES = 128 << 20
+FLUSH_MS = 120_000
+QUEUED_BYTES = 128 << 20
+"""With more than this waiting for the archive, records stay where they are safe: in the journal or Kafka."""
+SURVEY_SHARE = 0.25
+SURVEY_BURST_S = 0.25
+
+
+class Consumer:
+    """Only the thread that calls `step` touches a partition that is ready."""
+
+    def __init__(self, archive: Archive, feed: Feed, store: Store, partitions: int, scratch: Path) -> None:
+        self._feed = feed
+        self._archiver = Archiver(archive)
+        self._publisher = Publisher(store, partitions)
+        self._holdings = Holdings(archive, self._archiver, feed, scratch, self._publisher.fences)
+        self.partitions = self._holdings.ready
+        self._releases: deque[tuple[Future[None], Callable[[], None]]] = deque()
+        self._delivering = False
+        self._survey_credit_s = SURVEY_BURST_S
+        self._credited_at = time.monotonic()
+
+    def step(self, version: Version | None) -> bool:
+        """One round. True if records are waiting, so that the next should follow at once."""
+        self._holdings.update(self._feed.owned(), version)
+        if version is not None:
+            for partition in self.partitions.values():
+                partition.rollup.configure(version)
+        self._delivering = True
+        more = self._archiver.queued_bytes <= QUEUED_BYTES and self._feed.deliver(self.partitions)
+        self._delivering = False
+        if version is not None:
+            self._survey()
+            self._publisher.offer(self.partitions.values(), version.version)
+        if self._flush_due():
+            self._flush()
+        self._release()
+        return more
+
+    def publish_last(self, version: Version, wait_s: float) -> None:
+        self._publisher.settle(wait_s / 2)
+        self._publisher.offer(self.partitions.values(), version.version)
+        self._publisher.settle(wait_s / 2)
+
+    def close(self, wait_s: float) -> None:
+        """Archive what is in memory. If time runs out it is not released, and so is read again."""
+        wait([self._flush()], wait_s)
+        self._release()
+        self._holdings.close()
+        self._publisher.close()
+        self._archiver.close()
+
+    def _flush_due(self) -> bool:
+        drafts = [partition.draft for partition in self.partitions.values() if partition.draft]
+        return (
+            sum(draft.size_bytes for draft in drafts) >= FLUSH_BYTES
+            or any(now_ms() - draft.opened_ms >= FLUSH_MS for draft in drafts)
+            or self._feed.wants_flush()
+        )
+
+    def _flush(self) -> Future[None]:
+        for partition in self.partitions.values():
+            partition.flush()
+        archived = self._archiver.barrier()
+        # After an error part way through a delivery, the feed has read records that no partition took.
+        if not self._delivering:
+            self._releases.append((archived, self._feed.checkpoint(self.partitions)))
+        return archived
+
+    def _release(self) -> None:
+        while self._releases and self._releases[0][0].done():
+            self._releases.popleft()[1]()
+
+    def _survey(self) -> None:
+        now = time.monotonic()
+        earned_s = (now - self._credited_at) * SURVEY_SHARE
+        self._survey_credit_s, self._credited_at = min(SURVEY_BURST_S, self._survey_credit_s + earned_s), now
+        for partition in sorted(self.partitions.values(), key=lambda partition: partition.surveyed_ms):
+            if self._survey_credit_s > 0 and partition.rollup.survey_due(now_ms()):
+                started = time.monotonic()
+                partition.surveyed_ms = now_ms()
+                partition.rollup.survey(partition.surveyed_ms)
+                self._survey_credit_s -= time.monotonic() - started

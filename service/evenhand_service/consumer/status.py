@@ -1,0 +1,69 @@
+"""How far each partition has got, and what that means for a report. API workers import this."""
+
+from collections.abc import Iterable
+
+from pydantic import BaseModel
+
+from evenhand.versions import Phase
+from evenhand_analysis.coverage import Coverage
+from evenhand_service.journal.ledger import Missing, read_missing
+from evenhand_service.stores import Store
+
+DOCUMENT = "status"
+
+
+class Status(BaseModel, frozen=True):
+    """Published together with a partition's summaries."""
+
+    position: int
+    version: int
+    """The config that the summaries follow."""
+    as_of_ms: int | None
+    """When the partition last stood at the end of its log. None if this consumer has yet to get there."""
+    lag: int
+    gaps: tuple[Missing, ...] = ()
+    """Ranges of the log that neither the archive nor Kafka holds."""
+    set_aside: int = 0
+
+    @property
+    def lost(self) -> int:
+        return sum(gap.records for gap in self.gaps)
+
+
+def statuses(store: Store, partitions: int) -> list[Status | None]:
+    return [
+        Status.model_validate_json(documents[DOCUMENT]) if DOCUMENT in documents else None
+        for documents in store.documents(partitions, [DOCUMENT])
+    ]
+
+
+def coverage(store: Store, partitions: int, phase: Phase | None, now_ms: int) -> Coverage:
+    """What the results of `phase` lack. Without a phase, what is lacking over all time."""
+    return assess(statuses(store, partitions), read_missing(store).values(), phase, now_ms)
+
+
+def assess(
+    found: list[Status | None], from_nodes: Iterable[Missing], phase: Phase | None, now_ms: int
+) -> Coverage:
+    """`coverage` for a reader that has fetched the statuses along with the summaries."""
+    present = [status for status in found if status is not None]
+    everything = [*from_nodes, *(gap for status in present for gap in status.gaps)]
+    missing = [entry for entry in everything if phase is None or _during(entry, phase)]
+
+    def total(kind: str) -> int:
+        return sum(entry.records for entry in missing if entry.kind == kind)
+
+    fresh_ms = [status.as_of_ms for status in present if status.as_of_ms is not None]
+    held_ms = [entry.since_ms for entry in missing if entry.kind == "backlog"]
+    return Coverage(
+        as_of_ms=min(now_ms, *fresh_ms, *held_ms) if len(fresh_ms) == len(found) else None,
+        partitions=len(found),
+        missing_partitions=tuple(number for number, status in enumerate(found) if status is None),
+        lag_events=sum(status.lag for status in present) + total("backlog"),
+        lost_events=total("lost"),
+        unlogged_exposures=total("unlogged"),
+    )
+
+
+def _during(entry: Missing, phase: Phase) -> bool:
+    return entry.until_ms >= phase.started_ms and (phase.ended_ms is None or entry.since_ms <= phase.ended_ms)

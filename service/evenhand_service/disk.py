@@ -1,0 +1,64 @@
+"""Flushing to the disk, and directories that belong to one live process."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a directory to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Claim:
+    """A directory under flock. The kernel ends the claim when its process dies, however it dies."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises BlockingIOError if the directory is claimed already."""
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(self._descriptor)
+            raise
+
+    @classmethod
+    def attempt(cls, path: Path) -> Self | None:
+        try:
+            return cls(path)
+        except (BlockingIOError, FileNotFoundError):
+            return None
+
+    @classmethod
+    def fresh(cls, parent: Path, name: str) -> Self:
+        """Make a directory. It gets its name only once claimed, so it never looks abandoned."""
+        hidden = parent / f".{name}"
+        hidden.mkdir(parents=True, exist_ok=True)
+        claim = cls(hidden)
+        try:
+            claim.path = hidden.rename(parent / name)
+        except OSError:
+            claim.release()
+            raise
+        return claim
+
+    def release(self) -> None:
+        os.close(self._descriptor)
+
+    def remove(self) -> None:
+        """Delete the directory and all in it."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.release()
+
+
+def claimable(parent: Path) -> Iterator[Path]:
+    """The directories that `Claim.fresh` made here."""
+    return (path for path in sorted(parent.glob("[!.]*")) if path.is_dir())

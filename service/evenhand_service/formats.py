@@ -1,0 +1,13 @@
+"""Refusing data that a newer Evenhand wrote."""
+
+
+class NewerFormat(Exception):
+    """Skipping such data would lose it, and guessing could miscount it."""
+
+
+def require_format(what: str, found: int, known: int) -> None:
+    if found > known:
+        raise NewerFormat(
+            f"{what} has format {found}, and this Evenhand reads up to format {known}. "
+            "Upgrade Evenhand here; the data is left as it is."
+        )

@@ -1,0 +1,1 @@
+"""The local buffer that holds every acknowledged record until Kafka or the archive has it."""

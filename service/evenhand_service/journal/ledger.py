@@ -1,0 +1,132 @@
+"""What a node knows to be missing from the results, kept on its disk and copied to the store.
+
+Entries outlive the process that made them, and any process on the node restores them to an emptied store.
+Where a disk is full, the store's copy is the only one.
+"""
+
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from evenhand_service.background import Repeater, now_ms
+from evenhand_service.files import write_atomically
+from evenhand_service.settings import Settings
+from evenhand_service.stores import Store, StoreUnavailable, open_store
+
+NOTE_KIND = "missing"
+PUBLISH_S = 0.5
+RESTORE_MS = 5_000
+QUIET_MS = 60_000
+"""Unlogged exposures this far apart get separate entries, so that phases between them are not blamed."""
+
+
+class Missing(BaseModel, frozen=True):
+    """Records that the results lack, and the span of time in which they were made."""
+
+    kind: Literal["lost", "unlogged", "backlog"]
+    records: int
+    since_ms: int
+    until_ms: int
+
+
+def read_missing(store: Store) -> dict[str, Missing]:
+    return {key: Missing.model_validate_json(value) for key, value in store.notes(NOTE_KIND).items()}
+
+
+class Ledger:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._directory = settings.data_dir / "ledger" / settings.namespace
+        self._store: Store | None = None
+        self._unpublished: dict[str, Missing] = {}
+        self._lock = threading.Lock()
+        self._publishing = threading.Lock()
+        self._restored_ms = 0
+        self._unlogged = Missing(kind="unlogged", records=0, since_ms=0, until_ms=0)
+
+    def count_unlogged(self, source: str, records: int) -> None:
+        now, last = now_ms(), self._unlogged
+        records, since_ms = (
+            (last.records + records, last.since_ms) if now - last.until_ms < QUIET_MS else (records, now)
+        )
+        self._unlogged = Missing(kind="unlogged", records=records, since_ms=since_ms, until_ms=now)
+        self._enter(f"{source}-{since_ms}", self._unlogged)
+
+    def count_lost(self, key: str, records: int, since_ms: int) -> None:
+        """A loss that is found again under the same key counts once."""
+        self._enter(key, Missing(kind="lost", records=records, since_ms=since_ms, until_ms=now_ms()))
+
+    def count_lost_line(self, line: bytes) -> None:
+        self.count_lost(f"record-{zlib.crc32(line):08x}", 1, now_ms())
+
+    def set_backlog(self, source: str, records: int, since_ms: int) -> None:
+        """With no records, the source's entry is removed."""
+        self._enter(source, Missing(kind="backlog", records=records, since_ms=since_ms, until_ms=now_ms()))
+
+    @contextmanager
+    def publishing(self) -> Iterator[None]:
+        repeater = Repeater("Reporting missing records", PUBLISH_S, self.publish)
+        try:
+            yield
+        finally:
+            repeater.stop()
+
+    def publish(self) -> None:
+        """Blocks on the disk and the store. Whatever fails is tried again by the next call."""
+        with self._publishing:
+            with self._lock:
+                fresh = dict(self._unpublished)
+            if not fresh and now_ms() - self._restored_ms < RESTORE_MS:
+                return
+            for key, entry in fresh.items():
+                # A backlog is reported afresh while it lasts. A copy on disk could only bring back an old one.
+                if entry.kind == "backlog" and entry.records:
+                    continue
+                with suppress(OSError):
+                    write_atomically(self._directory / f"{key}.json", entry.model_dump_json().encode())
+            with suppress(StoreUnavailable):
+                self._copy_to_store(self._read_disk() | fresh)
+                self._restored_ms = now_ms()
+                with self._lock:
+                    self._unpublished = {
+                        key: entry for key, entry in self._unpublished.items() if entry is not fresh.get(key)
+                    }
+
+    def close(self) -> None:
+        if self._unpublished:
+            self.publish()
+        with self._publishing:
+            if self._store is not None:
+                self._store.close()
+                self._store = None
+
+    def _enter(self, key: str, entry: Missing) -> None:
+        with self._lock:
+            self._unpublished[f"{entry.kind}-{key}"] = entry
+
+    def _read_disk(self) -> dict[str, Missing]:
+        entries = {}
+        for path in self._directory.glob("*.json"):
+            with suppress(OSError, ValidationError):
+                entries[path.stem] = Missing.model_validate_json(path.read_bytes())
+        return entries
+
+    def _copy_to_store(self, entries: dict[str, Missing]) -> None:
+        if not entries:
+            return
+        if self._store is None:
+            self._store = open_store(self._settings)
+        stored = read_missing(self._store)
+        for key, entry in entries.items():
+            known = stored.get(key)
+            if known is not None and (known == entry or known.until_ms > entry.until_ms):
+                continue
+            if entry.records:
+                self._store.put_note(NOTE_KIND, key, entry.model_dump_json().encode())
+            else:
+                self._store.drop_note(NOTE_KIND, key)
+                (self._directory / f"{key}.json").unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Kafka: connecting, shipping journals to the topic, and reading it back."""
