@@ -1,5 +1,6 @@
 """Servers that the whole session shares. A test that breaks a server starts one of its own."""
 
+import os
 import secrets
 
 import pytest
@@ -7,6 +8,12 @@ from hypothesis import settings
 
 from tests.support.kafka import KafkaCluster
 from tests.support.redis import RedisServer
+
+# Tests reach only their own servers. The AWS library would otherwise look for a cloud's metadata address.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Nor may a developer's own settings point a test at a real cluster.
+for name in [name for name in os.environ if name.startswith("EVENHAND_")]:
+    del os.environ[name]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from evenhand_service.disk import sync
+
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -17,8 +19,4 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644) -> None:
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+    sync(path.parent)

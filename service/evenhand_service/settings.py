@@ -108,7 +108,7 @@ class Settings(BaseSettings):
     def secret_values(self) -> set[str]:
         """Every text that must stay out of logs."""
         values = {name: secret.get_secret_value() for name in _SECRETS if (secret := getattr(self, name))}
-        # The address of Redis is worth logging; its password, in either place that a URL can hold one, is not.
+        # The address of Redis is worth logging. Its password is not, wherever the URL holds it.
         url = urlsplit(values.pop("redis", ""))
         in_url = [url.password or "", unquote(url.password or ""), *parse_qs(url.query).get("password", [])]
         return {*values.values(), *in_url} - {""}
@@ -150,9 +150,8 @@ class Settings(BaseSettings):
     def _check_url(cls, url: SecretStr | None, info: Any) -> SecretStr | None:
         schemes = ("redis", "rediss") if info.field_name == "redis" else ("http", "https")
         if url is not None and not _is_url(url.get_secret_value(), schemes):
-            raise ValueError(
-                f"expected {schemes[0]}://HOST:PORT or {schemes[1]}://HOST:PORT, with any password percent-encoded"
-            )
+            forms = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
+            raise ValueError(f"expected {forms}, with any password percent-encoded")
         return url
 
     @field_validator("kafka")

@@ -1,0 +1,205 @@
+"""One process's view of the config: read from the store, copied to disk, and put back if the store forgets it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from evenhand import edits
+from evenhand.loading import load_config, with_lines
+from evenhand.versions import Version
+from evenhand_service.formats import NewerFormat
+from evenhand_service.keeper import forks
+from evenhand_service.keeper.links import Link, digest_of
+from evenhand_service.keeper.mirror import Mirror
+from evenhand_service.settings import Settings
+from evenhand_service.stores.base import VERSIONS, Head, Store, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+_EXCHANGE_EVERY_S = 30
+_APPLIED_FILE = ("config-file", "digest")
+
+
+class VersionConflict(Exception):
+    """The config is no longer at the version that the edit was meant for."""
+
+
+class UnknownVersion(LookupError):
+    """The history has no version of that number."""
+
+
+class ConfigKeeper:
+    """Safe from any thread. `current` and `age_s` never block."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._store = store
+        # Apart, so that a directory once used for something else cannot bring its history into a cluster.
+        owner = f"cluster-{settings.namespace}" if settings.cluster else "embedded"
+        self._mirror = Mirror(settings.data_dir / "versions" / owner)
+        self._lock = threading.Lock()
+        self._partitions = self._mirror.partitions()
+        self._exchanged: tuple[str, str] | None = None
+        self._exchange_due = 0.0
+        self._confirmed = time.monotonic()
+        self._latest: Link | None = None
+        for path in self._mirror.paths().values():
+            if data := self._mirror.read(path):
+                self._latest = Link.decode(data)
+                self._confirmed -= max(0, time.time() - path.stat().st_mtime)
+                break
+
+    @property
+    def current(self) -> Version | None:
+        return self._latest.version if self._latest else None
+
+    @property
+    def age_s(self) -> float:
+        """Since the store last confirmed `current`."""
+        return time.monotonic() - self._confirmed
+
+    def refresh(self) -> Version | None:
+        """Raises `StoreUnavailable`, and then `current` stays as it was."""
+        with self._lock:
+            self._agree()
+        return self.current
+
+    def commit(self, edit: Callable[[Version | None], Version], *, expected: int | None = None) -> Version:
+        """Store `edit(current)` by compare-and-set. `edit` runs again if another writer came first."""
+        while True:
+            with self._lock:
+                head = self._agree()
+                if not head.hold_s:
+                    current = self.current
+                    if expected is not None and expected != (number := current.version if current else 0):
+                        raise VersionConflict(
+                            f"The config is at version {number}, not {expected}. Read it again, then retry."
+                        )
+                    proposed = edit(current)
+                    if proposed is current or self._advance(head, Link.after(self._latest, proposed)):
+                        return proposed
+            time.sleep(head.hold_s)
+
+    def apply_file_if_changed(self, path: Path) -> Version | None:
+        """Apply the file unless this text was the last applied, so that a restart undoes no newer edit."""
+        text = path.read_text("utf-8-sig")
+        digest = digest_of(text.encode()).encode()
+        if self.refresh() is None or self._store.note(*_APPLIED_FILE) != digest:
+            config = load_config(text)
+            with with_lines(text):
+                self.commit(lambda now: edits.apply(now, config, author=path.name, now_ms=_now_ms()))
+            self._store.put_note(*_APPLIED_FILE, digest)
+        return self.current
+
+    def history(self) -> list[Version]:
+        """Oldest first. It is read from this node's copy, so it outlasts the store."""
+        return [link.version for link in self._links(self._latest.line if self._latest else ())]
+
+    def version(self, number: int) -> Version:
+        line = self._latest.line if self._latest else ()
+        for link in self._links(line[number - 1 : number] if number > 0 else ()):
+            return link.version
+        raise UnknownVersion(f"There is no version {number}. `evenhand config history` lists them.")
+
+    def partitions(self) -> int:
+        """The count that the store first pinned. Only the first call on a node needs the store."""
+        if self._partitions is None:
+            time.sleep(self._store.head().hold_s)
+            count = self._store.pin_partitions(self._settings.partitions)
+            if count != self._settings.partitions:
+                log.warning("Keeping the %d partitions that the data is laid out in", count)
+            self._partitions, self._exchanged = count, None
+            self._copy(lambda: self._mirror.write_partitions(count))
+        return self._partitions
+
+    def _agree(self) -> Head:
+        """Bring this node and the store to the same latest version, and return where the store stands."""
+        while True:
+            head, ours = self._store.head(), self._latest
+            if head.digest == (ours.digest if ours else ""):
+                break
+            if ours is None and head.hold_s:
+                # What the store holds may be a rewound version, in which an ended phase still runs.
+                return head
+            if ours and (not head.digest or head.digest in ours.known):
+                if self._store.move_head(head, ours.digest, ours.data):
+                    log.warning("The store had forgotten config version %d: restored it", len(ours.line))
+                continue
+            theirs = next(self._links([head.digest]), None)
+            if theirs is None:
+                raise StoreUnavailable(
+                    "The store has lost its latest config. A node with a copy will restore it."
+                )
+            if ours is None or ours.digest in theirs.known:
+                self._adopt(theirs)
+                break
+            self._join(head, *forks.rank(ours, theirs))
+        self._confirmed = time.monotonic()
+        if self._exchanged != (head.digest, head.epoch) or self._confirmed > self._exchange_due:
+            self._exchange()
+            self._exchanged, self._exchange_due = (
+                (head.digest, head.epoch),
+                self._confirmed + _EXCHANGE_EVERY_S,
+            )
+        return head
+
+    def _join(self, head: Head, kept: Link, lost: Link) -> None:
+        set_aside = [
+            link.version for link in self._links(each for each in lost.line if each not in kept.known)
+        ]
+        version = forks.join(kept.version, lost.version, set_aside, now_ms=_now_ms())
+        if self._advance(head, Link.after(kept, version, setting_aside=lost)):
+            log.error("Config version %d: %s", version.version, version.note)
+
+    def _advance(self, head: Head, link: Link) -> bool:
+        if moved := self._store.move_head(head, link.digest, link.data):
+            self._adopt(link)
+        return moved
+
+    def _adopt(self, link: Link) -> None:
+        self._latest = link
+        self._copy(lambda: self._mirror.write(link))
+
+    def _exchange(self) -> None:
+        """Give the store whatever only this node has, and take whatever only the store has."""
+        if self._partitions and (pinned := self._store.pin_partitions(self._partitions)) != self._partitions:
+            log.error(
+                "The store was emptied and pinned again at %d partitions, but the data is laid out in %d. Stop "
+                "the nodes that were started since, delete their data directories, and empty the store again.",
+                pinned,
+                self._partitions,
+            )
+        known = set(self._latest.known if self._latest else ())
+        stored, copied = self._store.note_keys(VERSIONS), self._mirror.paths().keys()
+        for link in self._links(known - stored):
+            self._store.put_note(VERSIONS, link.digest, link.data)
+        self._copy(lambda: [self._mirror.write(link) for link in self._links(known - copied)])
+
+    def _links(self, digests: Iterable[str]) -> Iterator[Link]:
+        """Those that can be found: in memory, on disk or in the store."""
+        paths, latest = self._mirror.paths(), self._latest
+        for digest in digests:
+            if latest and digest == latest.digest:
+                yield latest
+            elif data := (digest in paths and self._mirror.read(paths[digest])) or self._store.note(
+                VERSIONS, digest
+            ):
+                try:
+                    yield Link.decode(data)
+                except (NewerFormat, ValueError) as error:
+                    raise StoreUnavailable(
+                        f"The store holds a config that cannot be read. {error}"
+                    ) from error
+
+    def _copy(self, write: Callable[[], object]) -> None:
+        """A full disk must not stop a halt from taking effect. The next exchange tries again."""
+        try:
+            write()
+        except OSError as error:
+            log.warning("Cannot keep a local copy of the config: %s", error)
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000
