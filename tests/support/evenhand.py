@@ -1,4 +1,4 @@
-"""`evenhand serve` and `evenhand consume` as processes. Keyword arguments are settings, passed as variables."""
+"""`evenhand serve` and `evenhand consume` as processes. Keyword arguments are settings."""
 
 import sys
 from pathlib import Path

@@ -48,7 +48,7 @@ class Broker(Process):
 class KafkaCluster:
     """`brokers[i]` has node id `i + 1`. `with` starts and kills them all.
 
-    `secure` adds a SASL_SSL listener that takes PLAIN and both SCRAMs: see `secure_settings`. `authorize` also
+    `secure` adds a SASL_SSL listener that takes PLAIN and both SCRAMs: see `secure_settings`. `authorize`
     denies that listener's user whatever no ACL grants; the plain listener may always do everything.
     """
 

@@ -14,7 +14,7 @@ _handed_out = set()
 
 
 def free_port():
-    """A port below the range that outgoing connections use, so that it stays free while its server is down."""
+    """A port below those of outgoing connections, so that it stays free while its server is down."""
     while True:
         port = 15_000 + randbelow(17_000)
         with socket.socket() as probe, suppress(OSError):

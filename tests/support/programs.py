@@ -19,5 +19,5 @@ def missing(what, remedy):
 
 
 def program(name, remedy="install it, or install micromamba and run `make test`"):
-    path = shutil.which(name, path=CACHE / "tools/bin") or shutil.which(name)
+    path = shutil.which(name, path=f"{CACHE}/tools/bin:{CACHE}/bin") or shutil.which(name)
     return path or missing(name, remedy)

@@ -1,7 +1,7 @@
 """Joining two histories that diverged because the store forgot one of them.
 
 The longer line is kept, so that version numbers only rise. One more version then takes in what may not be
-forgotten of the other: its phases stay readable, what it ended stays ended, and none of its units changes arm.
+forgotten of the other: its phases stay readable, what it ended stays ended, and no unit changes arm.
 """
 
 from collections.abc import Sequence

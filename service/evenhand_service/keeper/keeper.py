@@ -1,4 +1,4 @@
-"""One process's view of the config: read from the store, copied to disk, and put back if the store forgets it."""
+"""One process's view of the config: read from the store, copied to disk, put back if the store forgets."""
 
 import logging
 import threading
@@ -166,8 +166,9 @@ class ConfigKeeper:
         """Give the store whatever only this node has, and take whatever only the store has."""
         if self._partitions and (pinned := self._store.pin_partitions(self._partitions)) != self._partitions:
             log.error(
-                "The store was emptied and pinned again at %d partitions, but the data is laid out in %d. Stop "
-                "the nodes that were started since, delete their data directories, and empty the store again.",
+                "The store was emptied and pinned again at %d partitions, but the data is laid out in %d. "
+                "Stop the nodes first started since, delete versions/*/partitions in their data directories, "
+                "and empty the store again.",
                 pinned,
                 self._partitions,
             )

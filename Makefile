@@ -1,0 +1,56 @@
+# Each target does its own set-up. All that it needs is Python 3.11 or later.
+PYTHON ?= python3
+ARGS ?=
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: help demo test lint bench chaos calibrate lock servers
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+
+demo: .venv/.runtime ## Run simulated experiments and print their reports (ARGS=--exit stops afterwards)
+	@$(BIN)/evenhand demo $(ARGS)
+
+test: .venv/.dev servers ## Run the tests, on real Redis and Kafka too
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev ## Check style and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/.dev ## Measure speed and memory; run it on an idle machine
+	@sh tests/support/install.sh redis kafka wrk
+	$(BIN)/python -m loadtest.bench $(ARGS)
+
+chaos: .venv/.dev ## Break a cluster under load, then check every count
+	@sh tests/support/install.sh redis kafka
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+calibrate: .venv/.dev ## Run the long simulations that check the statistics
+	$(BIN)/python -m pytest -m calibrate $(ARGS)
+
+lock: $(BIN)/pip ## Pin the dependencies again (ARGS=--upgrade moves to the newest)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
+
+servers:
+	@sh tests/support/install.sh redis kafka s3 compose promtool
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Evenhand needs Python 3.11 or later. Name one: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	@PYTHON='$(PYTHON)' sh tests/support/install.sh venv
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing Evenhand into .venv"
+	@$(INSTALL) --no-compile --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing Evenhand and its development tools into .venv"
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.runtime
