@@ -1,0 +1,190 @@
+"""Deciding: a version compiled into tables, so that a decision is two hashes and some look-ups.
+
+Every possible answer is built here once. `decide` only chooses among them.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import orjson
+
+from evenhand.config import Arm, Params
+from evenhand.explanation import Explanation, explain
+from evenhand.hashing import BUCKETS, arm_salt, holdout_salt, layer_salt, murmur
+from evenhand.problems import show, suggest
+from evenhand.targeting import Attributes, Test, compile_rules
+from evenhand.versions import Phase, Version
+
+Reason = Literal["assigned", "override", "no_experiment", "not_targeted", "missing_unit", "halted", "holdout"]
+
+
+class UnknownLayer(LookupError):
+    def __init__(self, layer: str, known: Sequence[str]) -> None:
+        super().__init__(f"{show(layer)} is not a layer. {suggest(layer, known)}")
+        self.layer = layer
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """Shared by every request that gets it, so `params` must not be changed."""
+
+    layer: str
+    unit_type: str
+    experiment: str | None
+    phase: int | None
+    arm: str | None
+    params: Params
+    reason: Reason
+    json: bytes  # `"layer":{...}`, ready to join with commas
+    label: bytes  # `"experiment:phase:arm"` with its quotes; empty unless the decision is analysed
+
+
+@dataclass(frozen=True, slots=True)
+class _Running:
+    tests: tuple[Test, ...]
+    salt: bytes
+    limits: list[int]
+    arms: list[Decision]
+
+
+class _Layer:
+    __slots__ = (
+        "defaults",
+        "holdout",
+        "missing",
+        "name",
+        "not_targeted",
+        "overrides",
+        "salt",
+        "table",
+        "unit_type",
+    )
+
+    def __init__(self, version: Version, name: str, unit_type: str, held_params: Params) -> None:
+        layer = version.config.layers[name]
+        self.name, self.unit_type, self.defaults = name, unit_type, layer.defaults
+        self.salt = layer_salt(name).encode()
+        self.missing = self._outside("missing_unit", layer.defaults)
+        self.not_targeted = self._outside("not_targeted", layer.defaults)
+        own = layer.parameters if held_params else ()
+        pinned = {key: value for key, value in held_params.items() if key in own}
+        self.holdout = self._outside("holdout", layer.defaults | pinned)
+        self.overrides: dict[str, Decision] = {}
+        self.table: list[_Running | Decision] = [self._outside("no_experiment", layer.defaults)] * BUCKETS
+        halted = self._outside("halted", layer.defaults)
+        for experiment, ranges in version.allocations[name].held.items():
+            phase = version.latest_phases[experiment]
+            owner = self._running(phase) if phase.status == "running" else halted
+            for start, end in ranges:
+                self.table[start:end] = [owner] * (end - start)
+
+    def _running(self, phase: Phase) -> _Running:
+        experiment = phase.definition
+        used = set(experiment.overrides.values())
+        forced = {
+            arm.name: self._inside("override", phase, arm) for arm in experiment.arms if arm.name in used
+        }
+        self.overrides.update((unit, forced[arm]) for unit, arm in experiment.overrides.items())
+        return _Running(
+            tests=compile_rules(experiment.targeting),
+            salt=arm_salt(phase.experiment, phase.phase).encode(),
+            limits=experiment.arm_limits,
+            arms=[self._inside("assigned", phase, arm) for arm in experiment.arms],
+        )
+
+    def _inside(self, reason: Reason, phase: Phase, arm: Arm) -> Decision:
+        label = orjson.dumps(phase.label(arm.name)) if reason == "assigned" else b""
+        return self._decision(
+            phase.experiment, phase.phase, arm.name, self.defaults | arm.params, reason, label
+        )
+
+    def _outside(self, reason: Reason, params: Params) -> Decision:
+        return self._decision(None, None, None, params, reason, b"")
+
+    def _decision(
+        self,
+        experiment: str | None,
+        phase: int | None,
+        arm: str | None,
+        params: Params,
+        reason: Reason,
+        label: bytes,
+    ) -> Decision:
+        answer = {"experiment": experiment, "phase": phase, "arm": arm, "params": params, "reason": reason}
+        json = orjson.dumps({self.name: answer})[1:-1]
+        return Decision(self.name, self.unit_type, experiment, phase, arm, params, reason, json, label)
+
+
+class Snapshot:
+    """Immutable, and so safe to share between threads. A new version gets a new snapshot."""
+
+    def __init__(self, version: Version) -> None:
+        self.version = version
+        holdout = version.holdout
+        self.holdout_unit_type = holdout.unit_type if holdout else None
+        held_params: Params = {}
+        if holdout:
+            held, rest = holdout.definition.arms
+            self._holdout_salt, self._holdout_limit = holdout_salt(holdout.experiment).encode(), held.weight
+            self._held_label, self._rest_label = (
+                orjson.dumps(holdout.label(arm.name)) for arm in (held, rest)
+            )
+            held_params = held.params
+        # One object for each unit type lets `decide` compare them by identity.
+        types: dict[str, str] = {}
+        self._layers = {
+            name: _Layer(version, name, types.setdefault(layer.unit_type, layer.unit_type), held_params)
+            for name, layer in version.config.layers.items()
+        }
+        self._every_layer = list(self._layers.values())
+
+    def decide(
+        self, units: Mapping[str, str], attributes: Attributes, layers: Sequence[str] | None = None
+    ) -> list[Decision]:
+        """A decision for each of `layers`, or for every layer. `units` maps unit types to units."""
+        try:
+            chosen = self._every_layer if layers is None else [self._layers[name] for name in layers]
+        except KeyError as error:
+            raise UnknownLayer(error.args[0], list(self._layers)) from None
+        held = self.holdout_unit_type is not None and self.holdout_label(units) is self._held_label
+        decisions = []
+        unit_type = None
+        # One flat loop, with `bucket` written out: a call for each layer would add a third to its cost.
+        for layer in chosen:
+            if layer.unit_type is not unit_type:
+                unit_type = layer.unit_type
+                unit = units.get(unit_type, "")
+                data = unit.encode()
+            if unit in layer.overrides:
+                decisions.append(layer.overrides[unit])
+            elif held:
+                decisions.append(layer.holdout)
+            elif not unit:
+                decisions.append(layer.missing)
+            elif type(owner := layer.table[murmur(layer.salt + data) % BUCKETS]) is _Running:
+                for test in owner.tests:
+                    if not test(attributes):
+                        decisions.append(layer.not_targeted)
+                        break
+                else:
+                    decisions.append(
+                        owner.arms[bisect_right(owner.limits, murmur(owner.salt + data) % BUCKETS)]
+                    )
+            else:
+                decisions.append(owner)  # type: ignore[arg-type]
+        return decisions
+
+    def holdout_label(self, units: Mapping[str, str]) -> bytes:
+        """The holdout arm's label, for the exposure of `holdout_unit_type`. Empty if there is none."""
+        if self.holdout_unit_type is None or not (unit := units.get(self.holdout_unit_type)):
+            return b""
+        held = murmur(self._holdout_salt + unit.encode()) % BUCKETS < self._holdout_limit
+        return self._held_label if held else self._rest_label
+
+    def explain(
+        self, units: Mapping[str, str], attributes: Attributes, layers: Sequence[str] | None = None
+    ) -> Explanation:
+        """What `decide` answers, with the steps that lead there."""
+        return explain(self.version, self.decide(units, attributes, layers), units, attributes)

@@ -1,0 +1,94 @@
+"""Why a unit got a decision. The decision is the engine's own; this puts the steps to it into words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from evenhand.config import Params
+from evenhand.fields import Model
+from evenhand.hashing import arm_salt, bucket, holdout_salt, layer_salt
+from evenhand.problems import show
+from evenhand.targeting import Attributes, compile_rules
+from evenhand.versions import Phase, Version
+
+if TYPE_CHECKING:
+    from evenhand.engine import Decision
+
+
+class LayerExplanation(Model):
+    experiment: str | None
+    phase: int | None
+    arm: str | None
+    params: Params
+    reason: str
+    steps: list[str]
+
+
+class Explanation(Model):
+    config_version: int
+    layers: dict[str, LayerExplanation]
+
+
+def explain(
+    version: Version, decisions: Sequence["Decision"], units: Mapping[str, str], attributes: Attributes
+) -> Explanation:
+    layers = {
+        each.layer: LayerExplanation(
+            experiment=each.experiment,
+            phase=each.phase,
+            arm=each.arm,
+            params=each.params,
+            reason=each.reason,
+            steps=list(_steps(version, each, units, attributes)),
+        )
+        for each in decisions
+    }
+    return Explanation(config_version=version.version, layers=layers)
+
+
+def _steps(
+    version: Version, decision: "Decision", units: Mapping[str, str], attributes: Attributes
+) -> Iterator[str]:
+    unit = units.get(decision.unit_type, "")
+    if decision.reason == "override":
+        yield f"{decision.experiment} overrides {show(unit)} to {decision.arm}: served, but never analysed."
+        return
+    if (holdout := version.holdout) and holdout.unit_type in units:
+        side = "inside" if decision.reason == "holdout" else "outside"
+        hashed = _hashed(holdout_salt(holdout.experiment) + units[holdout.unit_type])
+        yield f"{hashed}, {side} the holdout's [0, {holdout.definition.arms[0].weight})."
+    if decision.reason == "missing_unit":
+        yield f"The layer randomises by {decision.unit_type}, and no such unit was sent."
+    elif decision.reason != "holdout":
+        yield from _layer_steps(version, decision, unit, attributes)
+
+
+def _layer_steps(version: Version, decision: "Decision", unit: str, attributes: Attributes) -> Iterator[str]:
+    text = layer_salt(decision.layer) + unit
+    position = bucket(text)
+    for name, ranges in version.allocations[decision.layer].held.items():
+        for start, end in ranges:
+            if start <= position < end:
+                yield f"{_hashed(text)}, inside {name}'s [{start}, {end})."
+                yield from _phase_steps(version.latest_phases[name], decision, unit, attributes)
+                return
+    yield f"{_hashed(text)}, which no experiment holds."
+
+
+def _phase_steps(phase: Phase, decision: "Decision", unit: str, attributes: Attributes) -> Iterator[str]:
+    if phase.halt:
+        why = f" ({phase.halt.reason})" if phase.halt.reason else ""
+        yield f"Phase {phase.phase} was halted by {phase.halt.author}{why}, so the defaults are served."
+        return
+    experiment = phase.definition
+    rules = experiment.model_dump(include={"targeting"}, exclude_none=True)["targeting"]
+    for (name, rule), test in zip(rules.items(), compile_rules(experiment.targeting), strict=True):
+        value = "missing" if attributes.get(name) is None else show(attributes[name])
+        yield f"{name} is {value}, which {'passes' if test(attributes) else 'fails'} the rule {show(rule)}."
+    if decision.arm is not None:
+        index, limits = [arm.name for arm in experiment.arms].index(decision.arm), [0, *experiment.arm_limits]
+        hashed = _hashed(arm_salt(phase.experiment, phase.phase) + unit)
+        yield f"{hashed}, inside {decision.arm}'s [{limits[index]}, {limits[index + 1]})."
+
+
+def _hashed(text: str) -> str:
+    return f"bucket({show(text)}) is {bucket(text)}"

@@ -1,0 +1,106 @@
+"""A config file's text to a `Config`, or to every problem in it, each with its line."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from evenhand.checks import check
+from evenhand.config import Config
+from evenhand.document import MAX_CONFIG_BYTES, Document
+from evenhand.problems import MAX_PROBLEMS, ConfigError, Problem
+from evenhand.syntax import refusal
+from evenhand.wording import reword
+
+__all__ = ["MAX_CONFIG_BYTES", "load_config", "with_lines"]
+
+
+def load_config(text: str) -> Config:
+    """Reads YAML 1.2 or JSON. Raises `ConfigError`."""
+    document = Document(text)
+    if document.root is None:
+        # Most likely a truncated file, which must not read as "stop everything".
+        raise refusal("the config is empty. To run no experiments, write `layers: {}`.")
+    _drop_applied_state(document.root)
+    config, errors = _validate(document.root)
+    # Where text belongs, an unquoted 1.10 or 007 means what it says.
+    if sum(document.take_as_text(error["loc"]) for error in errors if error["type"] == "string_type"):
+        config, errors = _validate(document.root)
+
+    unreadable = {problem.path for problem in document.problems}
+    shape = (reword(error) for error in errors if error["loc"] not in unreadable)
+    problems = _placed(chain(document.problems, shape), document)
+    if sound := config or _sound_part(document.root, errors):
+        problems += _placed(check(sound), document)
+    if config is None or problems:
+        raise ConfigError(sorted(problems, key=lambda problem: problem.line or 0))
+    return config
+
+
+@contextmanager
+def with_lines(text: str) -> Iterator[None]:
+    """Gives the problems raised inside, by an edit for instance, their lines in the config's text."""
+    try:
+        yield
+    except ConfigError as error:
+        if any(problem.path and problem.line is None for problem in error.problems):
+            raise type(error)(_placed(error.problems, Document(text))) from None
+        raise
+
+
+def _placed(problems: Iterable[Problem], document: Document) -> list[Problem]:
+    return [
+        replace(each, line=each.line or document.line(each.path)) for each in islice(problems, MAX_PROBLEMS)
+    ]
+
+
+def _validate(root: object) -> tuple[Config | None, list[ErrorDetails]]:
+    try:
+        return Config.model_validate(root), []
+    except ValidationError as error:
+        # A list is also called too short when its items merely failed.
+        errors = error.errors(include_url=False)
+        return None, [
+            each
+            for each in errors
+            if each["type"] != "too_short" or len(each["input"]) < each["ctx"]["min_length"]
+        ]
+
+
+def _maps(parent: object, key: str) -> list[dict[str, Any]]:
+    children = parent.get(key) if isinstance(parent, dict) else None
+    return (
+        [child for child in children.values() if isinstance(child, dict)]
+        if isinstance(children, dict)
+        else []
+    )
+
+
+def _drop_applied_state(root: object) -> None:
+    """An applied config is shown with its version and buckets. It can be sent back, but cannot set them."""
+    if isinstance(root, dict):
+        root.pop("version", None)
+    for layer in _maps(root, "layers"):
+        for experiment in _maps(layer, "experiments"):
+            experiment.pop("buckets", None)
+
+
+def _sound_part(root: Any, errors: list[ErrorDetails]) -> Config | None:
+    """The config less its misshapen experiments, so that they do not hide the others' problems."""
+    places = {error["loc"][:4] for error in errors}
+    if any(len(place) < 4 or place[0::2] != ("layers", "experiments") for place in places):
+        return None
+    layers = {
+        name: layer | {"experiments": dict(layer.get("experiments", {}))}
+        for name, layer in root["layers"].items()
+    }
+    for _, layer, _, experiment in places:
+        del layers[layer]["experiments"][experiment]
+    with suppress(ValidationError):
+        # The holdout goes too, as its params may be known only from the experiments that went.
+        return Config.model_validate(root | {"layers": layers, "holdout": None})
+    return None

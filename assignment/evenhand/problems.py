@@ -1,0 +1,68 @@
+"""What is wrong with a config or an edit, and the wording that all such messages share."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
+
+MAX_PROBLEMS = 100
+_SHOWN_CHARACTERS = 80
+_LISTED_NAMES = 20
+
+FieldPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: FieldPath
+    message: str
+    line: int | None = None
+
+    @property
+    def field(self) -> str:
+        """The path as text, such as `layers.ranking.experiments.two-tower.arms[1].weight`."""
+        steps = (f"[{step}]" if isinstance(step, int) else f".{_clip(step)}" for step in self.path)
+        return "".join(steps).removeprefix(".")
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [f"line {self.line}" if self.line else "", self.field, self.message]))
+
+
+class ConfigError(Exception):
+    """The config is not valid. Carries the first `MAX_PROBLEMS` problems."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(islice(problems, MAX_PROBLEMS))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class UnsafeEdit(ConfigError):
+    """The config is valid, but applying it would break a promise to a phase or overfill a layer."""
+
+
+def show(value: object) -> str:
+    """A user's value as a message quotes it: JSON, on one short line."""
+    return _clip(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.6g}%"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The way forward from an unknown name: the nearest known one, or else the choices."""
+    names = list(islice(known, 1000))
+    if near := get_close_matches(name[:_SHOWN_CHARACTERS].lower(), names, n=1):
+        return f"Did you mean {show(near[0])}?"
+    if not names:
+        return "There are none yet."
+    return f"Choose from: {', '.join(names[:_LISTED_NAMES])}{', …' if len(names) > _LISTED_NAMES else '.'}"
+
+
+def _clip(text: str) -> str:
+    clipped = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in clipped)
