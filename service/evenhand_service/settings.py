@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from pydantic import Field, FilePath, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    FilePath,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -147,12 +155,31 @@ class Settings(BaseSettings):
 
     @field_validator("redis", "webhook_url")
     @classmethod
-    def _check_url(cls, url: SecretStr | None, info: Any) -> SecretStr | None:
+    def _check_url(cls, url: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
         schemes = ("redis", "rediss") if info.field_name == "redis" else ("http", "https")
         if url is not None and not _is_url(url.get_secret_value(), schemes):
             forms = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
             raise ValueError(f"expected {forms}, with any password percent-encoded")
         return url
+
+    @field_validator("redis")
+    @classmethod
+    def _check_redis_query(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and "?" in url.get_secret_value():
+            from redis import ConnectionPool
+
+            try:
+                ConnectionPool.from_url(url.get_secret_value()).make_connection()
+            except (TypeError, ValueError):
+                raise ValueError("the Redis client does not take the options after `?` in the URL") from None
+        return url
+
+    @field_validator("api_key", "admin_token")
+    @classmethod
+    def _check_token(cls, token: SecretStr | None) -> SecretStr | None:
+        if token is not None and not re.fullmatch("[!-~]+", token.get_secret_value()):
+            raise ValueError("expected printable ASCII with no spaces, since it travels in a header")
+        return token
 
     @field_validator("kafka")
     @classmethod

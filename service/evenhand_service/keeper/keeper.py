@@ -4,11 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from evenhand import edits
 from evenhand.loading import load_config, with_lines
 from evenhand.versions import Version
+from evenhand_service.background import now_ms
 from evenhand_service.formats import NewerFormat
 from evenhand_service.keeper import forks
 from evenhand_service.keeper.links import Link, digest_of
@@ -89,7 +91,7 @@ class ConfigKeeper:
         if self.refresh() is None or self._store.note(*_APPLIED_FILE) != digest:
             config = load_config(text)
             with with_lines(text):
-                self.commit(lambda now: edits.apply(now, config, author=path.name, now_ms=_now_ms()))
+                self.commit(lambda now: edits.apply(now, config, author=path.name, now_ms=now_ms()))
             self._store.put_note(*_APPLIED_FILE, digest)
         return self.current
 
@@ -111,7 +113,8 @@ class ConfigKeeper:
             if count != self._settings.partitions:
                 log.warning("Keeping the %d partitions that the data is laid out in", count)
             self._partitions, self._exchanged = count, None
-            self._copy(lambda: self._mirror.write_partitions(count))
+            with _best_effort():
+                self._mirror.write_partitions(count)
         return self._partitions
 
     def _agree(self) -> Head:
@@ -149,7 +152,7 @@ class ConfigKeeper:
         set_aside = [
             link.version for link in self._links(each for each in lost.line if each not in kept.known)
         ]
-        version = forks.join(kept.version, lost.version, set_aside, now_ms=_now_ms())
+        version = forks.join(kept.version, lost.version, set_aside, now_ms=now_ms())
         if self._advance(head, Link.after(kept, version, setting_aside=lost)):
             log.error("Config version %d: %s", version.version, version.note)
 
@@ -160,7 +163,8 @@ class ConfigKeeper:
 
     def _adopt(self, link: Link) -> None:
         self._latest = link
-        self._copy(lambda: self._mirror.write(link))
+        with _best_effort():
+            self._mirror.write(link)
 
     def _exchange(self) -> None:
         """Give the store whatever only this node has, and take whatever only the store has."""
@@ -176,7 +180,11 @@ class ConfigKeeper:
         stored, copied = self._store.note_keys(VERSIONS), self._mirror.paths().keys()
         for link in self._links(known - stored):
             self._store.put_note(VERSIONS, link.digest, link.data)
-        self._copy(lambda: [self._mirror.write(link) for link in self._links(known - copied)])
+        with _best_effort():
+            for link in self._links(known - copied):
+                self._mirror.write(link)
+            if self._partitions and not self._mirror.partitions():
+                self._mirror.write_partitions(self._partitions)
 
     def _links(self, digests: Iterable[str]) -> Iterator[Link]:
         """Those that can be found: in memory, on disk or in the store."""
@@ -194,13 +202,11 @@ class ConfigKeeper:
                         f"The store holds a config that cannot be read. {error}"
                     ) from error
 
-    def _copy(self, write: Callable[[], object]) -> None:
-        """A full disk must not stop a halt from taking effect. The next exchange tries again."""
-        try:
-            write()
-        except OSError as error:
-            log.warning("Cannot keep a local copy of the config: %s", error)
 
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000
+@contextmanager
+def _best_effort() -> Iterator[None]:
+    """A full disk must not stop a halt from taking effect. The next exchange writes the copy again."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("Cannot keep a local copy of the config: %s", error)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -86,8 +85,9 @@ class RedisStore(Store):
     ) -> Published:
         # Lua's numbers are doubles. As text of one width, 64-bit positions compare exactly.
         fence = [f"{position + 2**63:020}", writer, "whole" if whole else "part"]
+        pairs: list[Any] = [word for pair in documents.items() for word in pair]
         with self._errors():
-            outcome = self._publish([self._partition(partition)], [*fence, *chain(*documents.items())])
+            outcome = self._publish([self._partition(partition)], [*fence, *pairs])
         return Published(outcome.decode())
 
     def documents(self, partitions: int, names: Sequence[str]) -> list[dict[str, bytes]]:

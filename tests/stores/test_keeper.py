@@ -1,0 +1,97 @@
+"""The keeper when nothing but its own disk goes wrong."""
+
+import json
+
+import pytest
+
+from evenhand.problems import ConfigError
+from evenhand_service.formats import NewerFormat
+from evenhand_service.keeper import UnknownVersion, VersionConflict
+from evenhand_service.keeper.links import digest_of
+from tests.stores.nodes import applying, config_text, halting, statuses
+
+
+def test_edits_are_numbered_and_one_that_changes_nothing_is_not_stored(start_keeper):
+    keeper = start_keeper()
+    assert (keeper.refresh(), keeper.history()) == (None, [])
+    versions = [keeper.commit(edit) for edit in (applying(x={}), applying(x={}), halting("x"))]
+    assert [version.version for version in versions] == [1, 1, 2]
+    assert start_keeper().history() == [versions[0], versions[2]]
+    assert keeper.version(1) == versions[0]
+
+
+@pytest.mark.parametrize("number", [-1, 0, 2])
+def test_a_version_that_never_was_is_unknown(start_keeper, number):
+    keeper = start_keeper()
+    keeper.commit(applying(x={}))
+    with pytest.raises(UnknownVersion):
+        keeper.version(number)
+
+
+def test_an_edit_meant_for_an_older_version_changes_nothing(start_keeper):
+    keeper, other = start_keeper(), start_keeper()
+    keeper.commit(applying(x={}), expected=0)
+    other.commit(halting("x"))
+    with pytest.raises(VersionConflict, match="version 2, not 1"):
+        keeper.commit(applying(y={}), expected=1)
+    assert other.refresh().version == 2
+
+
+def test_a_restart_with_the_same_file_undoes_no_newer_edit(start_keeper, tmp_path):
+    path = tmp_path / "experiments.yaml"
+    path.write_text(config_text(x={}))
+    keeper = start_keeper()
+    keeper.apply_file_if_changed(path)
+    edited = keeper.commit(applying(x={}, y={}))
+    assert start_keeper().apply_file_if_changed(path) == edited
+    path.write_text(config_text(x={"traffic": 0.2}))
+    assert statuses(start_keeper().apply_file_if_changed(path)) == {"x:1": "running", "y:1": "stopped"}
+
+
+def test_a_refused_file_is_refused_with_its_line_at_every_start(start_keeper, tmp_path):
+    start_keeper().commit(applying(x={"traffic": 0.5}))
+    path = tmp_path / "experiments.yaml"
+    path.write_text(config_text(x={}))
+    for _ in range(2):
+        with pytest.raises(ConfigError) as error:
+            start_keeper().apply_file_if_changed(path)
+        assert error.value.problems[0].line == 1
+
+
+def test_a_deleted_database_is_restored(start_keeper, tmp_path):
+    version = start_keeper().commit(applying(x={}))
+    for path in (tmp_path / "node").glob("store.*"):
+        path.unlink()
+    assert start_keeper().refresh() == version
+
+
+def test_a_damaged_copy_is_passed_over_and_fetched_again(start_keeper, tmp_path):
+    keeper = start_keeper()
+    first, second = keeper.commit(applying(x={})), keeper.commit(halting("x"))
+    [path] = tmp_path.rglob("00000002-*")
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"slow", b"fast"))
+    keeper = start_keeper()
+    assert keeper.current == first
+    assert keeper.refresh() == second
+    assert path.read_bytes() == whole
+
+
+def test_a_halt_works_when_no_copy_can_be_written(start_keeper, tmp_path, caplog):
+    keeper = start_keeper()
+    keeper.refresh()
+    (tmp_path / "node/versions").write_text("in the way")
+    keeper.commit(applying(x={}))
+    assert statuses(keeper.commit(halting("x"))) == {"x:1": "halted"}
+    assert len(keeper.history()) == 2
+    assert "Cannot keep a local copy" in caplog.text
+
+
+def test_a_copy_in_a_newer_format_is_refused_and_left_alone(start_keeper, tmp_path):
+    start_keeper().commit(applying(x={}))
+    data = json.dumps({"format": 2}).encode()
+    path = tmp_path / f"node/versions/embedded/00000002-{digest_of(data)}.json"
+    path.write_bytes(data)
+    with pytest.raises(NewerFormat, match="Upgrade"):
+        start_keeper()
+    assert path.exists()
