@@ -25,12 +25,16 @@ _NUMBER = re.compile(
 )
 
 
+def check_size(data: bytes) -> None:
+    if len(data) > MAX_CONFIG_BYTES:
+        raise refusal(f"the config is over {MAX_CONFIG_BYTES >> 20} MiB. Delete stopped experiments.")
+
+
 class Document:
     """Keys are always text, as written: an override for unit 007 is for "007"."""
 
     def __init__(self, text: str) -> None:
-        if len(text.encode(errors="surrogatepass")) > MAX_CONFIG_BYTES:
-            raise refusal(f"the config is over {MAX_CONFIG_BYTES >> 20} MiB. Delete stopped experiments.")
+        check_size(text.encode(errors="surrogatepass"))
         self.problems: list[Problem] = []
         # By a container's id, for each key: the container (so that the id stays its own), line and value.
         self._sources: dict[tuple[int, str | int], tuple[object, int, Token]] = {}

@@ -75,9 +75,9 @@ def _layer_steps(version: Version, decision: "Decision", unit: str, attributes: 
 
 
 def _phase_steps(phase: Phase, decision: "Decision", unit: str, attributes: Attributes) -> Iterator[str]:
-    if phase.halt:
-        why = f" ({phase.halt.reason})" if phase.halt.reason else ""
-        yield f"Phase {phase.phase} was halted by {phase.halt.author}{why}, so the defaults are served."
+    if decision.reason == "halted":
+        why = f" ({phase.halt.reason})" if phase.halt and phase.halt.reason else ""
+        yield f"Phase {phase.phase} was halted{why}, so the defaults are served."
         return
     experiment = phase.definition
     rules = experiment.model_dump(include={"targeting"}, exclude_none=True)["targeting"]

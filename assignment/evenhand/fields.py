@@ -21,6 +21,10 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)
 
 
+def is_name(text: str) -> bool:
+    return re.fullmatch(NAME_PATTERN, text) is not None
+
+
 def duration_ms(text: object) -> int:
     if not (isinstance(text, str) and (match := _DURATION.fullmatch(text))):
         raise ValueError(f"{show(text)} is not a duration. Write a number and ms, s, m, h, d or w, as in 7d.")

@@ -11,12 +11,22 @@ from pydantic_core import ErrorDetails
 
 from evenhand.checks import check
 from evenhand.config import Config
-from evenhand.document import MAX_CONFIG_BYTES, Document
+from evenhand.document import MAX_CONFIG_BYTES, Document, check_size
 from evenhand.problems import MAX_PROBLEMS, ConfigError, Problem
 from evenhand.syntax import refusal
 from evenhand.wording import reword
 
-__all__ = ["MAX_CONFIG_BYTES", "load_config", "with_lines"]
+__all__ = ["MAX_CONFIG_BYTES", "decode", "load_config", "with_lines"]
+
+
+def decode(data: bytes) -> str:
+    """A config file's text. Raises `ConfigError`."""
+    check_size(data)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise refusal("this is not UTF-8. Save the config as UTF-8.", line) from None
 
 
 def load_config(text: str) -> Config:

@@ -1,0 +1,160 @@
+"""`evenhand config`: validate, plan, apply, history, show and rollback."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from evenhand_service.cli.admin import Admin, Author, DataDir, Refused, Url
+from evenhand_service.cli.output import Json, print_json, print_table, say
+from evenhand_service.cli.planning import print_plan, print_warnings
+
+app = typer.Typer(help="Check, preview, apply and roll back configs.", no_args_is_help=True)
+
+File = Annotated[Path, typer.Argument(help="A config in YAML or JSON.", metavar="FILE")]
+IfVersion = Annotated[int | None, typer.Option(min=1, help="Change nothing unless this version is current.")]
+_YAML = {"content-type": "application/yaml"}
+
+
+@app.command()
+def validate(file: File, as_json: Json = False) -> None:
+    """Check a config by itself. Needs no server."""
+    from evenhand import edits
+    from evenhand.loading import decode, load_config, with_lines
+    from evenhand.plan import plan
+    from evenhand.problems import ConfigError
+
+    try:
+        text = decode(_read(file))
+        with with_lines(text):
+            version = edits.apply(None, load_config(text), author="", now_ms=0)
+    except ConfigError as error:
+        errors = [{"field": each.field, "line": each.line, "detail": each.message} for each in error.problems]
+        raise _refusal(file, "is not valid", errors, as_json) from None
+    layers, warnings = version.config.layers, plan(None, version).warnings
+    counts = {"layers": len(layers), "experiments": sum(len(layer.experiments) for layer in layers.values())}
+    if as_json:
+        print_json({"refused": False, **counts, "warnings": warnings})
+    else:
+        say(f"{file} is valid. Layers: {counts['layers']}. Experiments: {counts['experiments']}.")
+        print_warnings(warnings)
+
+
+@app.command()
+def plan(file: File, url: Url = None, data_dir: DataDir = None, as_json: Json = False) -> None:
+    """Show what applying a config would do to traffic, or why it would be refused. Changes nothing."""
+    with _reporting(file, "would be refused", as_json):
+        planned = Admin(url, data_dir).call("POST", "/v1/config/plan", content=_read(file), headers=_YAML)
+    if as_json:
+        print_json({"refused": False, **planned})
+    else:
+        print_plan(planned)
+
+
+@app.command()
+def apply(
+    file: File,
+    if_version: IfVersion = None,
+    url: Url = None,
+    data_dir: DataDir = None,
+    author: Author = None,
+    as_json: Json = False,
+) -> None:
+    """Apply a config as a new version."""
+    with _reporting(file, "was refused, and nothing changed", as_json):
+        headers = _YAML | _if_match(if_version)
+        done = Admin(url, data_dir, author).call("PUT", "/v1/config", content=_read(file), headers=headers)
+    _print_commit(done, as_json)
+
+
+@app.command()
+def history(url: Url = None, data_dir: DataDir = None, as_json: Json = False) -> None:
+    """List every apply, halt and rollback, oldest first."""
+    reply = Admin(url, data_dir).call("GET", "/v1/config/history")
+    if as_json:
+        print_json(reply)
+        return
+    rows = [
+        [each["version"], _time(each["time_ms"]), each["author"], each["action"], each["note"]]
+        for each in reply["versions"]
+    ]
+    print_table(["Version", "Time (UTC)", "Author", "Action", "Note"], rows)
+
+
+@app.command()
+def show(
+    version: Annotated[int | None, typer.Argument(min=1, help="The current one by default.")] = None,
+    url: Url = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Print an applied config as JSON, with its buckets. It can be edited and applied."""
+    print_json(Admin(url, data_dir).call("GET", f"/v1/config/history/{version}" if version else "/v1/config"))
+
+
+@app.command()
+def rollback(
+    version: Annotated[int, typer.Argument(min=1, help="A number from `config history`.")],
+    if_version: IfVersion = None,
+    url: Url = None,
+    data_dir: DataDir = None,
+    author: Author = None,
+    as_json: Json = False,
+) -> None:
+    """Restore an earlier config as a new version. Phases that have ended stay ended."""
+    admin = Admin(url, data_dir, author)
+    done = admin.call("POST", "/v1/config/rollback", json={"version": version}, headers=_if_match(if_version))
+    _print_commit(done, as_json)
+
+
+def _read(file: Path) -> bytes:
+    """One byte past the limit is enough to be refused for it."""
+    from evenhand.document import MAX_CONFIG_BYTES
+
+    with file.open("rb") as stream:
+        return stream.read(MAX_CONFIG_BYTES + 1)
+
+
+def _if_match(version: int | None) -> dict[str, str]:
+    return {} if version is None else {"if-match": f'"{version}"'}
+
+
+def _time(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms / 1000, UTC):%Y-%m-%d %H:%M:%S}"
+
+
+@contextmanager
+def _reporting(file: Path, outcome: str, as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refused:
+        if errors := refused.problem.get("errors"):
+            raise _refusal(file, outcome, errors, as_json) from None
+        raise
+
+
+def _refusal(file: Path, outcome: str, errors: Sequence[Mapping[str, Any]], as_json: bool) -> typer.Exit:
+    """Prints the problems as compilers do, so that an editor can jump to them."""
+    if as_json:
+        print_json({"refused": True, "errors": errors})
+    else:
+        say(f"{file} {outcome}:", err=True)
+        for each in errors:
+            place = f"{file}:{each['line']}" if each.get("line") else str(file)
+            say(": ".join(filter(None, [place, each["field"], each["detail"]])), err=True)
+    return typer.Exit(1)
+
+
+def _print_commit(done: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(done)
+        return
+    if not done["changed"]:
+        say(f"Nothing to change: version {done['version']} stands.")
+    elif done["action"] == "rollback":
+        say(f"Rolled back {done['note']}, as version {done['version']}.")
+    else:
+        say(f"Applied version {done['version']}{': ' if done['note'] else ''}{done['note']}.")
+    print_warnings([f"{name} stands halted. Raise its `phase` to start afresh." for name in done["halted"]])

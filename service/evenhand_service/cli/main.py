@@ -1,0 +1,59 @@
+"""The `evenhand` command, and the one place where errors become messages."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from evenhand.problems import ConfigError
+from evenhand_service.cli import config
+from evenhand_service.cli.explain import explain
+from evenhand_service.cli.halt import halt
+from evenhand_service.cli.output import UserError, say
+from evenhand_service.formats import NewerFormat
+
+# Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.add_typer(config.app, name="config")
+app.command()(halt)
+app.command()(explain)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"evenhand {version('evenhand')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _evenhand(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """The experiment service for recommender and search teams."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="evenhand")
+    except Exception as error:
+        if (message := _message(error)) is None:
+            raise
+        say(f"Error: {message}", err=True)
+        sys.exit(1)
+
+
+def _message(error: Exception) -> str | None:
+    """None for an error that is a bug, and so deserves its traceback."""
+    from evenhand_service.settings import SettingsError
+
+    if isinstance(error, UserError | ConfigError | SettingsError | NewerFormat):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, UnicodeEncodeError):
+        return f"{error.object[error.start : error.end]!a} is not valid in {error.encoding}. Use a UTF-8 terminal."
+    return None

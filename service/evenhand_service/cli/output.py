@@ -1,0 +1,34 @@
+"""How commands print. Users' text stays text: no markup is read and no terminal escape gets through."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class UserError(Exception):
+    """Something that the user can put right. It is printed without a traceback, and the exit status is 1."""
+
+
+def plain(text: str) -> str:
+    """One line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str = "", *, err: bool = False) -> None:
+    typer.echo("\n".join(map(plain, text.split("\n"))), err=err)
+
+
+def print_json(value: object) -> None:
+    typer.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Aligned columns with one row a line, however narrow the terminal, so that grep works."""
+    lines = [[plain(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
