@@ -62,8 +62,13 @@ class Contents:
 
     def tables(self) -> Iterator[pa.Table]:
         with self._decoding():
+            left = self._file.metadata.num_rows
             for batch in self._file.iter_batches(GROUP_RECORDS, use_threads=False):
+                left -= batch.num_rows
                 yield pa.Table.from_batches([batch]).cast(SCHEMA)
+            # Pages have checksums. The footer, which says where they are, has none.
+            if left:
+                raise ValueError("its footer miscounts its records")
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

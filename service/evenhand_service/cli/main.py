@@ -7,16 +7,20 @@ import typer
 
 from evenhand.problems import ConfigError
 from evenhand_service.cli import config
+from evenhand_service.cli.consume import consume
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.output import UserError, say
+from evenhand_service.cli.serve import serve
 from evenhand_service.formats import NewerFormat
 
 # Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command()(serve)
 app.add_typer(config.app, name="config")
+app.command()(consume)
 app.command()(halt)
 app.command()(explain)
 

@@ -1,8 +1,7 @@
 """The partitions that a consumer holds: rebuilt in the background when gained, closed when lost."""
 
 import logging
-import shutil
-import tempfile
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from evenhand.versions import Version
 from evenhand_service.archive.files import Archive
-from evenhand_service.background import Complaints, Worker
+from evenhand_service.background import Complaints, Worker, now_ms
 from evenhand_service.consumer.archiver import Archiver
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.partition import Partition
@@ -43,18 +42,17 @@ class Holdings:
         self._fences = fences
         self._worker = Worker("rebuilder")
         self._opening: dict[int, tuple[Future[Partition], threading.Event]] = {}
-        self._directories: dict[Partition, Path] = {}
 
     def update(self, owned: frozenset[int], version: Version | None) -> None:
         """Move towards holding `owned`. A partition that stays is not touched."""
         for number in self.ready.keys() - owned:
             log.info("Handing over partition %d", number)
-            self._discard(self.ready.pop(number))
+            self.ready.pop(number).close()
         for number, (opening, abandoned) in list(self._opening.items()):
             if number not in owned:
                 abandoned.set()
                 del self._opening[number]
-                opening.add_done_callback(lambda done: done.exception() or self._discard(done.result()))
+                opening.add_done_callback(_close_if_opened)
             elif opening.done():
                 self.ready[number] = opening.result()
                 del self._opening[number]
@@ -100,19 +98,19 @@ class Holdings:
 
         # This consumer may have held the partition a moment ago, with its last file still on the way.
         self._archiver.barrier().result()
-        directory = Path(tempfile.mkdtemp(prefix=f"{number}-", dir=self._scratch))
-        partition = Partition(number, Rollup(directory), self._archiver)
-        self._directories[partition] = directory
+        partition = Partition(number, Rollup(self._scratch / secrets.token_hex(8)), self._archiver)
         try:
             if version is not None:
                 partition.rollup.configure(version)
             rebuild(partition, self._archive, self._feed, pace)
+            # The first survey is the long one. Here it keeps no other partition waiting.
+            partition.rollup.survey(now_ms())
         except Exception:
-            self._discard(partition)
+            partition.close()
             raise
         return partition
 
-    def _discard(self, partition: Partition) -> None:
-        partition.flush()
-        partition.rollup.close()
-        shutil.rmtree(self._directories.pop(partition), ignore_errors=True)
+
+def _close_if_opened(opening: Future[Partition]) -> None:
+    if opening.exception() is None:
+        opening.result().close()

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SHORTFALLS = 8
-"""How often the log must be seen to end short of the fence before that is believed. One sighting may be old."""
+"""How often a log must be seen to end short of the fence to be believed. One sighting may be old."""
 
 
 class KafkaFeed:

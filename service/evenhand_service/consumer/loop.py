@@ -93,7 +93,7 @@ class Consumer:
         earned_s = (now - self._credited_at) * SURVEY_SHARE
         self._survey_credit_s, self._credited_at = min(SURVEY_BURST_S, self._survey_credit_s + earned_s), now
         for partition in sorted(self.partitions.values(), key=lambda partition: partition.surveyed_ms):
-            if self._survey_credit_s > 0 and partition.rollup.survey_due(now_ms()):
+            if self._survey_credit_s > 0 and partition.publishable and partition.rollup.survey_due(now_ms()):
                 started = time.monotonic()
                 partition.surveyed_ms = now_ms()
                 partition.rollup.survey(partition.surveyed_ms)

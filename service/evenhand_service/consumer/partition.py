@@ -116,6 +116,10 @@ class Partition:
             self._archiver.submit(EventFile(self.number, draft.start, self.position), draft, self.cursor)
             self.draft = None
 
+    def close(self) -> None:
+        self.flush()
+        self.rollup.close()
+
     @property
     def publishable(self) -> bool:
         """Whether it has caught up with its log, or at least with what was published before."""

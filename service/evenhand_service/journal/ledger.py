@@ -83,7 +83,7 @@ class Ledger:
             if not fresh and now_ms() - self._restored_ms < RESTORE_MS:
                 return
             for key, entry in fresh.items():
-                # A backlog is reported afresh while it lasts. A copy on disk could only bring back an old one.
+                # A backlog is reported afresh while it lasts. A copy on disk could only be stale.
                 if entry.kind == "backlog" and entry.records:
                     continue
                 with suppress(OSError):

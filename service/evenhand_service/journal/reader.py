@@ -40,6 +40,11 @@ class SourceReader:
         """Nothing is left to read, and nothing more can be written."""
         return self.adopted and self.at_end
 
+    @property
+    def segment_seq(self) -> int:
+        """Where the segment being read begins: all before it are spent."""
+        return int(self._ahead[0].stem) if self._ahead else self.next_seq or 0
+
     def adopt(self) -> bool:
         """Take the source over if its writer has gone, after which even its last segment can be spent."""
         if self._claim is None:
@@ -94,7 +99,7 @@ class SourceReader:
             if not self._ahead:
                 self.at_end = True
                 break
-            self._reach(int(self._ahead[0].stem))
+            self._reach(self.segment_seq)
             decoded, exhausted = self._decode(limit_bytes)
             for frame in decoded.frames:
                 if frame.seq != self.next_seq:

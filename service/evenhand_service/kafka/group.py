@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 POLL_MS = 200
 SESSION_MS = 6_000
-"""The least that a broker allows by default. Being taken for dead by mistake costs time, never correctness."""
+"""The least that a broker allows by default. Being taken for dead by mistake costs only time."""
 BUFFER_BYTES = 32 << 20
 RETRY_S = 0.5
 
@@ -64,6 +64,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """Every rebalance revokes everything. Only the assignment that follows says what is really lost."""
+        self._unplace()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         for key in assigned:

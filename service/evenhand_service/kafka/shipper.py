@@ -34,6 +34,7 @@ class _Source:
     """Every record written before this is in Kafka."""
     end_seq: int | None = None
     """Known once its writer has gone."""
+    deleted_seq: int = 0
     reported: bool = False
 
 
@@ -72,7 +73,8 @@ class Shipper:
         """Wait, while `run` goes on, until nothing is left to ship. What is left stays in the journal."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self._adopted or self._own.acknowledged_seq < self._journal.next_seq:
+                while self._adopted or self._own.deleted_seq < self._journal.next_seq:
+                    self._sealed_at = 0.0
                     await asyncio.sleep(0.01)
                 return True
         return False
@@ -106,6 +108,7 @@ class Shipper:
             source.caught_up_ms = started_ms
         if reader.spent:
             await asyncio.to_thread(_delete, reader.take_spent())
+            source.deleted_seq = reader.segment_seq
         if reader.finished:
             await asyncio.to_thread(reader.remove)
             self._adopted.remove(source)

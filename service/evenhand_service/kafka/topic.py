@@ -84,11 +84,11 @@ async def _diagnose(options: dict[str, Any]) -> str:
             host, port, **{k: v for k, v in options.items() if k != "bootstrap_servers"}
         )
     except errors.SaslAuthenticationFailed:
-        return f"{where} refused the user name or password. Check EVENHAND_KAFKA_USERNAME and EVENHAND_KAFKA_PASSWORD"
+        return f"{where} refused the user name or password. Check EVENHAND_KAFKA_USERNAME and _PASSWORD"
     except (errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError):
         return f"{where} does not offer {options['sasl_mechanism']}. Check EVENHAND_KAFKA_SASL_MECHANISM"
     except ssl.SSLCertVerificationError as error:
-        return f"the certificate of {where} is not trusted ({error.verify_message}). Check EVENHAND_KAFKA_CA_FILE"
+        return f"{where} has an untrusted certificate ({error.verify_message}). Check EVENHAND_KAFKA_CA_FILE"
     except TimeoutError:
         return f"{where} does not answer"
     except (ConnectionResetError, ssl.SSLError, errors.KafkaError):

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from aiokafka import ConsumerRecord
 
+from evenhand_service.background import now_ms
+
 SILENCE_S = 1.0
 
 
@@ -67,7 +69,7 @@ class Track:
     def place(self) -> int:
         """The offset to seek to."""
         self.placed, self._checking = True, self._anchor is not None
-        self._heard_at = time.monotonic()
+        self._heard_at, self._measured_ms = time.monotonic(), now_ms()
         return self.offset - self._checking
 
     def receive(self, records: Sequence[ConsumerRecord]) -> None:
