@@ -7,7 +7,7 @@ parsed, each has `units` and a `time` in epoch milliseconds, and its identifiers
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Annotated, Any, Required
+from typing import Annotated, Any, Required
 
 from pydantic import (
     AfterValidator,
@@ -21,17 +21,15 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
+from evenhand.fields import MAX_UNIT_BYTES, Name
 from evenhand.parsing import NotYetKnown, Objection, Parser
 from evenhand.records import EXPOSURE
-
-if TYPE_CHECKING:
-    from evenhand.versions import Version
+from evenhand.versions import Version
 
 DEFAULT_UNIT_TYPE = "user"
 MAX_BATCH = 5_000
 MAX_ATTRIBUTES = 100
 MAX_UNIT_TYPES = 10
-MAX_IDENTIFIER_BYTES = 256
 MAX_VALUE = 1e15
 MAX_AGE_MS = 7 * 86_400_000
 MAX_LEAD_MS = 5 * 60_000
@@ -44,9 +42,9 @@ _STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 def _identifier(value: object) -> str:
     if type(value) is int:
         value = str(value)
-    if type(value) is str and 0 < len(value.encode()) <= MAX_IDENTIFIER_BYTES:
+    if type(value) is str and 0 < len(value.encode()) <= MAX_UNIT_BYTES:
         return value
-    raise Objection(f"must be a string of 1 to {MAX_IDENTIFIER_BYTES} bytes, or an integer")
+    raise Objection(f"must be a string of 1 to {MAX_UNIT_BYTES} bytes, or an integer")
 
 
 def _time_ms(value: object, info: ValidationInfo) -> int:
@@ -67,20 +65,19 @@ def _time_ms(value: object, info: ValidationInfo) -> int:
 
 def _scalar(source: Any, handler: Any) -> Any:
     """One error for a union, where pydantic would give one for each member."""
-    message = "must be a string, a finite number, a boolean or null"
+    message = "Input should be a string, a finite number, a boolean or null"
     schema = handler(source)
     schema["schema"] |= {"custom_error_type": "scalar", "custom_error_message": message}
     return schema
 
 
-_IdentifierInput = Annotated[str, Field(min_length=1, max_length=MAX_IDENTIFIER_BYTES)] | int
+_IdentifierInput = Annotated[str, Field(min_length=1, max_length=MAX_UNIT_BYTES)] | int
 Identifier = Annotated[str, PlainValidator(_identifier, json_schema_input_type=_IdentifierInput)]
 Time = Annotated[
     int,
     PlainValidator(_time_ms, json_schema_input_type=int | datetime),
     Field(description="From 7 days before arrival to 5 minutes after. Arrival by default."),
 ]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=128)]
 Units = Annotated[dict[Name, Identifier], Field(min_length=1, max_length=MAX_UNIT_TYPES)]
 Scalar = Annotated[str | bool | int | float | None, GetPydanticSchema(_scalar)]
 Attributes = Annotated[dict[str, Scalar], Field(max_length=MAX_ATTRIBUTES)]
@@ -122,7 +119,7 @@ class Arrival:
     """What a message is checked against."""
 
     time_ms: int
-    version: "Version"
+    version: Version
 
 
 def _arrival(info: ValidationInfo) -> Arrival:
@@ -156,7 +153,7 @@ def _complete_event(event: Event, info: ValidationInfo) -> Event:
     return event
 
 
-def _check_exposure(event: Event, version: "Version") -> None:
+def _check_exposure(event: Event, version: Version) -> None:
     for field in ("experiment", "phase", "arm"):
         if field not in event:
             raise Objection("is required of an exposure: send it as assign gave it", field)

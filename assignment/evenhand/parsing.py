@@ -1,6 +1,5 @@
 """Turning a JSON body into a valid message, or into faults that name field, value and remedy."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -8,13 +7,14 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from evenhand.problems import Problem, show
+
 T = TypeVar("T")
 
 MAX_JSON_VALUES = 600_000
 """More than the largest valid batch holds. Parsing costs memory for each, however short it is."""
 _MAX_ERRORS_READ = 60_000
 _FAULTS_IN_FULL = 100
-_SHOWN_CHARACTERS = 80
 _PHRASES = {
     "missing": "is required",
     "extra_forbidden": "is not a field of this message: check its spelling, or remove it",
@@ -53,8 +53,7 @@ class Fault:
     def at(
         cls, path: Sequence[str | int], phrase: str, *sent: object, config_may_lag: bool = False
     ) -> "Fault":
-        steps = (f"[{step}]" if isinstance(step, int) else f".{shorten(step)}" for step in path)
-        field = "".join(steps).removeprefix(".") or "body"
+        field = Problem(tuple(path), phrase).field or "body"
         value = _show(*sent) if sent else None
         detail = f"{field} {phrase}." if value is None else f"{field} {phrase}. Got {value}."
         index = path[1] if len(path) > 1 and isinstance(path[1], int) else None
@@ -97,10 +96,6 @@ def faults_of(errors: Iterable[ErrorDetails]) -> list[Fault]:
     return faults
 
 
-def shorten(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
-
-
 def _fault(error: ErrorDetails) -> Fault:
     path = [step for step in error["loc"] if step != "[key]"]
     context, sent = error.get("ctx", {}), [error["input"]]
@@ -121,4 +116,4 @@ def _fault(error: ErrorDetails) -> Fault:
 def _show(value: Any) -> str:
     if isinstance(value, list | dict) and value:
         return f"{'an array' if isinstance(value, list) else 'an object'} of {len(value):,}"
-    return shorten(json.dumps(shorten(value) if isinstance(value, str) else value, ensure_ascii=False))
+    return show(value)

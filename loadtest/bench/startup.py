@@ -1,0 +1,25 @@
+"""How long `evenhand serve` takes to be ready, with all its processes on one core."""
+
+import json
+import time
+from collections.abc import Iterator
+from statistics import median
+
+from loadtest.bench.rig import Bench, Row, on_core, ten_layers
+from tests.support.evenhand import Server
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    bench.say("start-up")
+    config = bench.scratch / "ten-layers.json"
+    config.write_text(json.dumps(ten_layers()))
+    times_s = []
+    for number in range(bench.rounds):
+        server = Server(bench.scratch / f"startup-{number}", config=config)
+        began = time.monotonic()
+        with on_core(bench.server_core):
+            server.start(wait=False)
+        with server:
+            server.wait_until_ready().client.get("/readyz").raise_for_status()
+            times_s.append(time.monotonic() - began)
+    yield Row("`serve` until ready, one core", f"{median(times_s):.2f} s", "2 s", median(times_s) <= 2)

@@ -1,0 +1,146 @@
+"""What one core serves, beside an empty ASGI app, in interleaved rounds.
+
+"One worker" has the core to itself: the consumer is suspended during the round, and then has to count
+every record. "The whole service" shares the core, and its clock runs until the results are complete.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from loadtest.bench import wrk
+from loadtest.bench.rig import EXPERIMENTS, LAYERS, Bench, Row, WrongAnswer, arms_of, on_core, request_for
+from tests.support.children import children
+from tests.support.evenhand import Server
+from tests.support.process import Process, free_port, listens
+from tests.support.waiting import eventually
+
+UNITS = 100_000
+BATCH = 500
+LAST_LAYER = f'"layer-{LAYERS - 1}":{{"experiment":"exp-{LAYERS - 1}-'
+
+
+@dataclass(frozen=True)
+class Round:
+    rate: float
+    p99_ms: float
+    worker_mb: float = 0
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    single, batches, events = _loads(bench)
+    contenders = {
+        "empty": lambda: _empty(bench, single),
+        "worker": lambda: _evenhand(bench, single, 1),
+        "whole": lambda: _evenhand(bench, single, 1, whole=True),
+        "batch": lambda: _evenhand(bench, batches, BATCH),
+        "events": lambda: _evenhand(bench, events, BATCH, enrolling=batches),
+    }
+    rounds: dict[str, list[Round]] = {name: [] for name in contenders}
+    for number in range(1, bench.rounds + 1):
+        for name, contender in contenders.items():
+            rounds[name].append(contender())
+            bench.say(f"round {number}, {name}: {rounds[name][-1].rate:,.0f}/s")
+
+    rate = {name: median(each.rate for each in found) for name, found in rounds.items()}
+    yield Row("Empty ASGI app", f"{rate['empty']:,.0f} requests/s")
+    for name, title, target in (("worker", "one worker", 1.0), ("whole", "the whole service", 0.7)):
+        ratio = rate[name] / rate["empty"]
+        result = f"{rate[name]:,.0f} requests/s ({ratio:.2f}×)"
+        yield Row(
+            f"Assign, ten layers, journalled: {title}", result, f"{target}× the empty app", ratio >= target
+        )
+    yield Row(
+        "Assign p99 at saturation, one worker", f"{median(each.p99_ms for each in rounds['worker']):.2f} ms"
+    )
+    for name, title, noun, least in (
+        ("batch", "Batch assign", "units", 100_000),
+        ("events", "Batched events", "events", 200_000),
+    ):
+        yield Row(f"{title}, one worker", f"{rate[name]:,.0f} {noun}/s", f"{least:,}", rate[name] >= least)
+    peak_mb = max(each.worker_mb for found in rounds.values() for each in found)
+    yield Row("The worker's peak resident memory", f"{peak_mb:.0f} MB", "under 150 MB", peak_mb < 150)
+
+
+def _loads(bench: Bench) -> tuple[wrk.Load, wrk.Load, wrk.Load]:
+    units = [f"user-{number}" for number in range(UNITS)]
+    groups = [units[start : start + BATCH] for start in range(0, UNITS, BATCH)]
+    singles = wrk.write_bodies(bench.scratch / "singles", map(request_for, units))
+    batches = wrk.write_bodies(
+        bench.scratch / "batches", ({"requests": [*map(request_for, g)]} for g in groups)
+    )
+    events = wrk.write_bodies(
+        bench.scratch / "events",
+        (
+            {"events": [{"type": "latency", "unit": unit, "value": 41.7} for unit in group]}
+            for group in groups
+        ),
+    )
+    return (
+        wrk.Load("/v1/assign", singles, 200, LAST_LAYER),
+        wrk.Load("/v1/assign/batch", batches, 200, LAST_LAYER, connections=4),
+        wrk.Load("/v1/events", events, 202, f'{{"accepted":{BATCH}}}', connections=4),
+    )
+
+
+def _empty(bench: Bench, load: wrk.Load) -> Round:
+    port = free_port()
+    with on_core(bench.server_core):
+        app = Process(
+            [sys.executable, "-m", "loadtest.bench.empty", port], bench.scratch / "empty.log"
+        ).start()
+    with app:
+        eventually(lambda: listens(port))
+        run = wrk.run(f"http://127.0.0.1:{port}", replace(load, text="{}"), bench.seconds)
+    return Round(run.rate, run.p99_ms)
+
+
+def _evenhand(
+    bench: Bench, load: wrk.Load, size: int, *, whole: bool = False, enrolling: wrk.Load | None = None
+) -> Round:
+    """A request makes `size` records. Events count only for the units that `enrolling` exposes."""
+    with bench.evenhand() as server:
+        for body in enrolling.bodies.read_bytes().splitlines() if enrolling else ():
+            server.client.post("/v1/assign/batch", content=body).raise_for_status()
+        before = _journalled(server)
+        (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
+        if not whole:
+            consumer.suspend()
+        run = wrk.run(server.url, load, bench.seconds)
+        ended = time.monotonic()
+        worker_mb = _peak_mb(worker.pid)
+        consumer.resume()
+
+        # wrk hangs up on the requests in flight, which may be journalled though it never saw their replies.
+        journalled = _journalled(server)
+        if not 0 <= journalled - before - run.requests * size <= load.connections * size:
+            raise WrongAnswer(
+                f"{run.requests * size} records were acknowledged, and {journalled - before} written"
+            )
+        try:
+            eventually(lambda: _counted(server) == _journalled(server), timeout_s=300, interval_s=0.2)
+        except AssertionError:
+            raise WrongAnswer(f"{journalled} records were written, and {_counted(server)} counted") from None
+        seconds = run.seconds + (time.monotonic() - ended if whole else 0)
+    return Round(run.requests * size / seconds, run.p99_ms, worker_mb)
+
+
+def _journalled(server: Server) -> int:
+    families = text_string_to_metric_families(server.client.get("/metrics").text)
+    return next(int(each.samples[0].value) for each in families if each.name == "evenhand_records_journalled")
+
+
+def _counted(server: Server) -> int:
+    """Each record is in exactly one experiment of the first layer."""
+    arms = [arm for number in range(EXPERIMENTS) for arm in arms_of(server, f"exp-0-{number}")]
+    return sum(arm["exposures"] + arm["events"].get("latency", {}).get("count", 0) for arm in arms)
+
+
+def _peak_mb(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

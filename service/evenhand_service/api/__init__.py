@@ -1,0 +1,1 @@
+"""The HTTP service that one worker runs. `app.py` puts it together."""

@@ -1,0 +1,93 @@
+"""Who may call what. The lane and the routes both ask here."""
+
+import ipaddress
+from collections.abc import Mapping
+from functools import lru_cache
+from hmac import compare_digest
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+
+from evenhand_service.api.problems import Problem
+from evenhand_service.settings import Settings, variable
+
+Headers = Mapping[bytes, bytes]
+"""By lower-case name."""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Access:
+    """Each check returns, or raises the `Problem` to answer with."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._api_key = _bytes(settings.api_key)
+        self._admin_token = _bytes(settings.admin_token)
+
+    def check_caller(self, headers: Headers) -> None:
+        if b"origin" in headers or b"sec-fetch-site" in headers:
+            _check_same_origin(headers)
+        if self._api_key is not None:
+            if not _bears(headers, self._api_key):
+                raise _unauthorized("the API key", "api_key")
+        elif not _names_loopback(headers.get(b"host", b"localhost")):
+            # A page whose own name was made to resolve to 127.0.0.1 is same-origin to its browser.
+            raise Problem(
+                403,
+                "foreign_host",
+                "Without an API key, the Host header must be localhost or a loopback address. "
+                f"Set {variable('api_key')} to serve other names.",
+            )
+
+    def check_admin(self, headers: Headers) -> None:
+        _check_same_origin(headers)
+        if not _bears(headers, self._admin_token):
+            raise _unauthorized("the admin token", "admin_token")
+
+    def may_scrape_results(self, headers: Headers) -> bool:
+        """Without an API key the server is on loopback, and no proxy can stand before it."""
+        local = self._api_key is None and _names_loopback(headers.get(b"host", b"localhost"))
+        return local or _bears(headers, self._admin_token)
+
+
+def _check_same_origin(headers: Headers) -> None:
+    """A browser marks every request that can write, whatever its content type, with where it came from."""
+    origin = headers.get(b"origin")
+    site = headers.get(b"sec-fetch-site")
+    if site is not None:
+        foreign = site not in (b"same-origin", b"none")
+    else:
+        foreign = origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
+    if foreign:
+        raise Problem(
+            403,
+            "foreign_origin",
+            "Web pages on other origins may not call Evenhand. Call it from your server.",
+        )
+
+
+def _bears(headers: Headers, secret: bytes | None) -> bool:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return secret is not None and scheme.lower() == b"bearer" and compare_digest(token.strip(), secret)
+
+
+@lru_cache(maxsize=16)
+def _names_loopback(host_header: bytes) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host_header.decode()}").hostname or "")
+    except ValueError:
+        return False
+
+
+def _unauthorized(secret: str, setting: str) -> Problem:
+    detail = f"This route needs {secret} ({variable(setting)}). Send it as `Authorization: Bearer ...`."
+    return Problem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
+
+
+def _bytes(secret: SecretStr | None) -> bytes | None:
+    return secret.get_secret_value().encode() if secret else None

@@ -1,0 +1,70 @@
+"""The ASGI app of one worker."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from time import monotonic
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from evenhand_service.api import openapi
+from evenhand_service.api.errors import answer_errors
+from evenhand_service.api.hot import HOT_ROUTES
+from evenhand_service.api.lane import Outbox
+from evenhand_service.api.routes import callers, config, operators, results
+from evenhand_service.api.runtime import Runtime
+from evenhand_service.api.tallies import Tallies
+
+_ROUTE_NAMES = {route.path: route.name for route in HOT_ROUTES}
+
+
+def create_app(runtime: Runtime) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Outbox]]:
+        async with runtime.running():
+            yield {"outbox": Outbox(runtime)}
+
+    app = FastAPI(
+        title="Evenhand",
+        version=version("evenhand"),
+        summary="The experiment service for recommender and search teams",
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+        responses={"default": {"description": "A problem, with the way forward."}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.runtime = runtime
+    for module in (callers, config, results, operators):
+        app.include_router(module.router)
+    answer_errors(app)
+    openapi.document(app, callers.BODIES | config.BODIES)
+    app.add_middleware(_Counting, tallies=runtime.tallies)
+    return app
+
+
+class _Counting:
+    """Counts each request just before its reply goes out, so that a scrape that follows will hold it."""
+
+    def __init__(self, app: ASGIApp, tallies: Tallies) -> None:
+        self._app = app
+        self._tallies = tallies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        route, began = _ROUTE_NAMES.get(scope["path"], "other"), monotonic()
+
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._tallies.observe(route, message["status"], monotonic() - began)
+            await send(message)
+
+        try:
+            return await self._app(scope, receive, count_and_send)
+        except Exception:
+            self._tallies.observe(route, 500, monotonic() - began)
+            raise

@@ -1,0 +1,77 @@
+"""The problem that each kind of exception stands for."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from evenhand.edits import UnknownExperiment
+from evenhand.parsing import InvalidMessage, faults_of
+from evenhand.problems import ConfigError, UnsafeEdit, show
+from evenhand_service.api.problems import MEDIA_TYPE, RETRY_SOON, FieldError, Problem
+from evenhand_service.formats import NewerFormat
+from evenhand_service.keeper import UnknownVersion, VersionConflict
+from evenhand_service.stores import StoreUnavailable
+
+_EXPECTED = (
+    Problem,
+    InvalidMessage,
+    RequestValidationError,
+    ConfigError,
+    UnknownExperiment,
+    UnknownVersion,
+    VersionConflict,
+    StoreUnavailable,
+    NewerFormat,
+    HTTPException,
+    ClientDisconnect,
+)
+
+
+def answer_errors(app: FastAPI) -> None:
+    # Starlette answers an expected exception and is done. Any other it answers, and then logs.
+    for kind in (*_EXPECTED, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    problem = _problem(request, error)
+    return Response(problem.body, problem.status, problem.headers, MEDIA_TYPE)
+
+
+def _problem(request: Request, error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case RequestValidationError():
+            return _invalid(InvalidMessage(faults_of(error.errors())))
+        case InvalidMessage():
+            return _invalid(error)
+        case ConfigError():
+            status, code = (409, "unsafe_edit") if isinstance(error, UnsafeEdit) else (422, "invalid_config")
+            errors = [
+                FieldError(field=each.field, line=each.line, detail=each.message) for each in error.problems
+            ]
+            return Problem(status, code, str(error), errors=errors)
+        case UnknownExperiment() | UnknownVersion():
+            return Problem(404, "not_found", str(error))
+        case VersionConflict():
+            return Problem(412 if "if-match" in request.headers else 409, "version_conflict", str(error))
+        case StoreUnavailable():
+            return Problem(503, "store_unavailable", str(error), headers=RETRY_SOON)
+        case NewerFormat():
+            return Problem(503, "newer_format", str(error))
+        case HTTPException():
+            detail = (
+                f"There is no route {request.method} {show(request.scope['path'])}. /docs lists them all."
+            )
+            return Problem(error.status_code, "no_route", detail, headers=error.headers)
+        case ClientDisconnect():
+            return Problem(400, "disconnected", "The connection ended before the body did.")
+        case _:
+            return Problem(500, "internal", "Evenhand failed. The server's log has the cause.")
+
+
+def _invalid(error: InvalidMessage) -> Problem:
+    errors = [FieldError.model_validate(fault, from_attributes=True) for fault in error.faults]
+    return Problem(422, "invalid_request", str(error), errors=errors)

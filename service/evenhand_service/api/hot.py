@@ -1,0 +1,163 @@
+"""The hot routes: pure functions from a snapshot and a body to a reply and the records to journal.
+
+A route added to `HOT_ROUTES` (and named in `tallies.ROUTES`) is served by both the app and the lane.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from evenhand import records
+from evenhand.engine import Decision, Snapshot, UnknownLayer
+from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest
+from evenhand.parsing import Fault, InvalidMessage, Parser
+from evenhand.records import EXPOSURE, unit_hash
+from evenhand_service.api import schemas, tallies
+
+_NO_ATTRIBUTES: dict[str, Any] = {}
+
+
+@dataclass(slots=True)
+class Answer:
+    reply: bytes
+    size: int
+    """How many requests or events it answers."""
+    hashes: list[int]
+    bodies: list[bytes]
+
+
+def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    request = ASSIGN_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
+    answer = Answer(b"", 1, [], [])
+    try:
+        answer.reply = _assign(snapshot, request, answer)
+    except UnknownLayer as error:
+        raise InvalidMessage([unknown_layer(error)]) from None
+    return answer
+
+
+def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    requests = ASSIGN_BATCH.parse(body, Arrival(now_ms, snapshot.version))["requests"]
+    answer = Answer(b"", len(requests), [], [])
+    results, faults = [], []
+    for index, request in enumerate(requests):
+        try:
+            results.append(_assign(snapshot, request, answer))
+        except UnknownLayer as error:
+            faults.append(unknown_layer(error, "requests", index))
+    if faults:
+        raise InvalidMessage(faults)
+    answer.reply = b'{"results":[%b]}' % b",".join(results)
+    return answer
+
+
+def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    version = snapshot.version
+    events = EVENT_BATCH.parse(body, Arrival(now_ms, version))["events"]
+    hashes, bodies = [], []
+    # What is left of an event, once the fields below are taken out, goes into its records as it is.
+    event: Any
+    for event in events:
+        kind, units, time_ms = event.pop("type"), event.pop("units"), event.pop("time")
+        event.pop("unit", None)
+        if event:
+            experiment, number, arm = (
+                event.pop("experiment", None),
+                event.pop("phase", 0),
+                event.pop("arm", None),
+            )
+            if experiment and (phase := version.phase(experiment, number)):
+                units = {phase.unit_type: units[phase.unit_type]}
+                event["arms"] = [phase.label(arm)]
+            attributes = event.pop("attributes", None)
+            if attributes and (dimensions := records.dimensions(version.config.dimensions, attributes)):
+                event["dimensions"] = dimensions
+        for unit_type, unit in units.items():
+            hashes.append(unit_hash(unit))
+            bodies.append(records.body(kind, unit_type, unit, time_ms, event))
+    return Answer(b'{"accepted":%d}' % len(events), len(events), hashes, bodies)
+
+
+def unknown_layer(error: UnknownLayer, *path: str | int) -> Fault:
+    return Fault.at((*path, "layers"), f"must name layers of the config: {str(error).removesuffix('.')}")
+
+
+def _assign(snapshot: Snapshot, request: AssignRequest, answer: Answer) -> bytes:
+    """Returns the request's result, and adds its exposures to the answer."""
+    version, units = snapshot.version, request["units"]
+    attributes = request.get("attributes", _NO_ATTRIBUTES)
+    layers = [*dict.fromkeys(request["layers"])] if "layers" in request else None
+    decisions = snapshot.decide(units, attributes, layers)
+    if request.get("expose", True):
+        dimensions = records.dimensions(version.config.dimensions, attributes)
+        for unit_type, unit in units.items():
+            details: dict[str, Any] = {"id": request["id"]} if "id" in request else {}
+            if labels := _labels(snapshot, decisions, unit_type, units):
+                details["arms"] = orjson.Fragment(b"[%b]" % b",".join(labels))
+            if dimensions:
+                details["dimensions"] = dimensions
+            answer.hashes.append(unit_hash(unit))
+            answer.bodies.append(records.body(EXPOSURE, unit_type, unit, request["time"], details))
+    members = b",".join([decision.json for decision in decisions])
+    return b'{"config_version":%d,"layers":{%b}}' % (version.version, members)
+
+
+def _labels(
+    snapshot: Snapshot, decisions: list[Decision], unit_type: str, units: dict[str, str]
+) -> list[bytes]:
+    labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
+    if unit_type == snapshot.holdout_unit_type:
+        labels.append(snapshot.holdout_label(units))
+    return labels
+
+
+@dataclass(slots=True)
+class HotRoute:
+    name: str
+    path: str
+    summary: str
+    handle: Callable[[Snapshot, bytes, int], Answer]
+    request: Parser[Any]
+    reply: type
+    status: int
+    counter: int
+    """The tally that each answer's size is added to."""
+    needs_journal: bool = False
+    """Whether a full journal refuses the request. Otherwise it is answered, and counted as unlogged."""
+
+
+HOT_ROUTES = (
+    HotRoute(
+        "assign",
+        "/v1/assign",
+        "Decide for a unit, and log its exposure",
+        assign,
+        ASSIGN_REQUEST,
+        schemas.Assignment,
+        200,
+        tallies.ASSIGNMENTS,
+    ),
+    HotRoute(
+        "assign_batch",
+        "/v1/assign/batch",
+        "Decide for many units",
+        assign_batch,
+        ASSIGN_BATCH,
+        schemas.Assignments,
+        200,
+        tallies.ASSIGNMENTS,
+    ),
+    HotRoute(
+        "events",
+        "/v1/events",
+        "Log events, all or none",
+        accept_events,
+        EVENT_BATCH,
+        schemas.Accepted,
+        202,
+        tallies.EVENTS_ACCEPTED,
+        needs_journal=True,
+    ),
+)

@@ -1,0 +1,138 @@
+"""The protocol lane: plain requests to the hot routes, answered without ASGI.
+
+The lane calls the same handlers as the routes do, and needs no scope or task. It takes only what it
+is sure of. Everything else, and every error, goes on to the app, which is complete without it.
+"""
+
+import asyncio
+from time import monotonic, time_ns
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+
+from evenhand_service.api.connection import Connection
+from evenhand_service.api.hot import HOT_ROUTES, Answer, HotRoute
+from evenhand_service.api.problems import Problem
+from evenhand_service.api.runtime import Runtime
+
+MAX_BODY_BYTES = 64 * 1024
+_ROUTES = {route.path.encode(): route for route in HOT_ROUTES}
+_REPLY = b"%b%bcontent-length: %d\r\ncontent-type: application/json\r\n\r\n%b"
+
+
+class Outbox:
+    """The answers of one turn of the event loop: one journal write for them all, and then their replies."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.waiting: list[tuple[Lane, HotRoute, Answer, float]] = []
+
+    def flush(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        if not waiting:
+            return
+        recorder, observe = self.runtime.recorder, self.runtime.tallies.observe
+        hashes: list[int] = []
+        bodies: list[bytes] = []
+        for _, _, answer, _ in waiting:
+            hashes += answer.hashes
+            bodies += answer.bodies
+        failure = recorder.append(hashes, bodies)
+        default_fields = waiting[0][0].default_fields()
+        for lane, route, answer, began in waiting:
+            problem = recorder.settle(route, answer, failure)
+            if lane.transport.is_closing():
+                continue
+            if problem is None:
+                status, reply = route.status, answer.reply
+                lane.transport.write(_REPLY % (STATUS_LINE[status], default_fields, len(reply), reply))
+            else:
+                status = problem.status
+                lane.send_problem(problem)
+            observe(route.name, status, monotonic() - began)
+
+
+class Lane(Connection):
+    """Replies keep their requests' order: the lane takes nothing while the app owes this connection a
+    reply, and the outbox is flushed before the app gets a request or the connection ends."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._outbox: Outbox = self.app_state["outbox"]
+        self._runtime = self._outbox.runtime
+        self._route: HotRoute | None = None
+        self._body = b""
+
+    def on_headers_complete(self) -> None:
+        route = _ROUTES.get(self._target)
+        if route is not None and not self._unanswered and self._is_plain():
+            self._route, self._body = route, b""
+        else:
+            self._hand_over()
+
+    def on_body(self, body: bytes) -> None:
+        if self._route is None:
+            super().on_body(body)
+        else:
+            self._bytes_outside_body = 0
+            self._body += body
+
+    def on_message_complete(self) -> None:
+        route = self._route
+        if route is not None:
+            began = monotonic()
+            answer = self._answer(route)
+            if answer is not None:
+                self._route, self._receiving = None, False
+                waiting = self._outbox.waiting
+                if not waiting:
+                    self.loop.call_soon(self._outbox.flush)
+                waiting.append((self, route, answer, began))
+                return
+            self._hand_over()
+            super().on_body(self._body)
+        super().on_message_complete()
+
+    def eof_received(self) -> None:
+        self._outbox.flush()
+
+    def shutdown(self) -> None:
+        self._outbox.flush()
+        super().shutdown()
+
+    def refuse(self, problem: Problem) -> None:
+        self._outbox.flush()
+        super().refuse(problem)
+
+    def _is_plain(self) -> bool:
+        parser, headers = self.parser, dict(self._fields)
+        if (
+            parser.get_method() != b"POST"
+            or parser.get_http_version() != "1.1"
+            or not parser.should_keep_alive()
+            or b"expect" in headers
+            or b"upgrade" in headers
+            # The parser has made sure that this is a number, and that the body is not also chunked.
+            or not 0 < int(headers.get(b"content-length", 0)) <= MAX_BODY_BYTES
+        ):
+            return False
+        try:
+            self._runtime.access.check_caller(headers)
+        except Problem:
+            return False
+        return True
+
+    def _answer(self, route: HotRoute) -> Answer | None:
+        snapshot = self._runtime.live.snapshot
+        # The app knows how to wait for a client that does not read, and how to say "close" in a drain.
+        if snapshot is None or self.flow.write_paused or not self.deadline:
+            return None
+        try:
+            return route.handle(snapshot, self._body, time_ns() // 1_000_000)
+        except Exception:
+            # Handlers change nothing, so the app can call this one again and explain what it raises.
+            return None
+
+    def _hand_over(self) -> None:
+        self._route = None
+        self._outbox.flush()
+        super().on_headers_complete()

@@ -1,0 +1,77 @@
+"""A node's tallies as Prometheus metric families."""
+
+import time
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from evenhand_service.api import tallies as cells
+from evenhand_service.api.schemas import WorkerStatus
+from evenhand_service.api.tallies import Tallies
+
+_COUNTERS = {
+    "assignments": (cells.ASSIGNMENTS, "Assign requests answered, counting each in a batch."),
+    "events_accepted": (cells.EVENTS_ACCEPTED, "Events acknowledged."),
+    "events_refused": (cells.EVENTS_REFUSED, "Events answered with 503 because the journal was full."),
+    "exposures_unlogged": (cells.EXPOSURES_UNLOGGED, "Exposures served while the journal was full."),
+    "records_journalled": (cells.RECORDS_JOURNALLED, "Records written to the journal."),
+    "records_shipped": (cells.RECORDS_SHIPPED, "Records acknowledged by Kafka."),
+}
+
+
+def node_metrics(tallies: Tallies, journal_quota_bytes: int) -> Iterator[Metric]:
+    yield from _requests(tallies)
+    for name, (cell, description) in _COUNTERS.items():
+        yield CounterMetricFamily(f"evenhand_{name}", description, tallies.total(cell))
+    restarts = CounterMetricFamily("evenhand_process_restarts", "Processes that died.", labels=["role"])
+    restarts.add_metric(["worker"], tallies.total(cells.WORKER_RESTARTS))
+    restarts.add_metric(["consumer"], tallies.total(cells.CONSUMER_RESTARTS))
+    yield restarts
+    yield from _workers(tallies)
+    yield GaugeMetricFamily("evenhand_journal_quota_bytes", "The journal's quota.", journal_quota_bytes)
+
+
+def _requests(tallies: Tallies) -> Iterator[Metric]:
+    requests = CounterMetricFamily("evenhand_http_requests", "Requests answered.", labels=["route", "status"])
+    durations = HistogramMetricFamily(
+        "evenhand_http_request_duration_seconds", "Time from a request to its reply.", labels=["route"]
+    )
+    bounds = [*map(str, cells.BOUNDS_S), "+Inf"]
+    for route, block in cells.BLOCKS.items():
+        for hundreds in range(2, 6):
+            requests.add_metric([route, f"{hundreds}xx"], tallies.total(block + hundreds))
+        counts = accumulate(tallies.total(block + cells.FIRST_BUCKET + n) for n in range(len(bounds)))
+        buckets = list(zip(bounds, counts, strict=True))
+        durations.add_metric([route], buckets, tallies.total(block + cells.SECONDS))
+    yield from (requests, durations)
+
+
+def _workers(tallies: Tallies) -> Iterator[Metric]:
+    version, age, backlog = (
+        GaugeMetricFamily(f"evenhand_{name}", description, labels=["worker"])
+        for name, description in (
+            ("config_version", "The config version being served; 0 before the first."),
+            ("config_age_seconds", "Time since the store last confirmed that version as the newest."),
+            ("journal_backlog_bytes", "What the whole node's journal holds, as this worker measured it."),
+        )
+    )
+    for status in worker_statuses(tallies):
+        labels = [str(status.worker)]
+        version.add_metric(labels, status.config_version)
+        age.add_metric(labels, status.config_age_s)
+        backlog.add_metric(labels, tallies.rows[status.worker][cells.JOURNAL_BACKLOG_BYTES])
+    yield from (version, age, backlog)
+
+
+def worker_statuses(tallies: Tallies) -> list[WorkerStatus]:
+    """Of those that have started. The age is worked out here, so that a frozen worker's goes on rising."""
+    return [
+        WorkerStatus(
+            worker=worker,
+            config_version=int(row[cells.CONFIG_VERSION]),
+            config_age_s=max(0.0, time.time() - row[cells.CONFIG_CONFIRMED_AT_S]),
+        )
+        for worker, row in enumerate(tallies.rows)
+        if row[cells.CONFIG_CONFIRMED_AT_S]
+    ]

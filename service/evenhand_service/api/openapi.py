@@ -1,0 +1,50 @@
+"""The OpenAPI document and its page.
+
+Routes parse their own bodies, for speed and for better errors, so FastAPI has to be told their schemas.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi_swagger import patch_fastapi  # type: ignore[import-untyped]
+from pydantic import TypeAdapter
+
+from evenhand_service.api.problems import MEDIA_TYPE, ProblemDetails
+
+
+@dataclass(frozen=True)
+class RequestBody:
+    adapter: TypeAdapter[Any]
+    media_types: tuple[str, ...] = ("application/json",)
+    required: bool = True
+
+
+def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
+    """`bodies` goes by operation id. The page's scripts come from this server, and from no other."""
+    generate = app.openapi
+
+    @cache
+    def openapi() -> dict[str, Any]:
+        spec = generate()
+        schemas = spec["components"]["schemas"]
+        problem = {MEDIA_TYPE: {"schema": _include(TypeAdapter(ProblemDetails), schemas)}}
+        for operations in spec["paths"].values():
+            for operation in operations.values():
+                operation["responses"]["default"]["content"] = problem
+                if body := bodies.get(operation["operationId"]):
+                    schema = _include(body.adapter, schemas)
+                    content = {media_type: {"schema": schema} for media_type in body.media_types}
+                    operation["requestBody"] = {"required": body.required, "content": content}
+        return spec
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    patch_fastapi(app, swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None})
+
+
+def _include(adapter: TypeAdapter[Any], schemas: dict[str, Any]) -> dict[str, Any]:
+    schema = adapter.json_schema(ref_template="#/components/schemas/{model}")
+    schemas.update(schema.pop("$defs", {}))
+    return schema

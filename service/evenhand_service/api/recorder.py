@@ -1,0 +1,42 @@
+"""Journalling what the handlers answered, and what follows when the journal is full."""
+
+from collections.abc import Sequence
+
+from evenhand_service.api import tallies as cells
+from evenhand_service.api.hot import Answer, HotRoute
+from evenhand_service.api.problems import RETRY_SOON, Problem
+from evenhand_service.api.tallies import Tallies
+from evenhand_service.background import Complaints
+from evenhand_service.journal.writer import Journal, JournalFull
+
+
+class Recorder:
+    def __init__(self, journal: Journal, tallies: Tallies) -> None:
+        self._journal = journal
+        self._cells = tallies.own
+        self._complaints = Complaints("Writing the journal")
+
+    def append(self, hashes: Sequence[int], bodies: Sequence[bytes]) -> JournalFull | None:
+        """Write the records of any number of answers, all or none. Each answer must then be settled."""
+        if not bodies:
+            return None
+        try:
+            self._journal.append(hashes, bodies)
+        except JournalFull as failure:
+            self._complaints.failed(failure)
+            return failure
+        self._complaints.succeeded()
+        self._cells[cells.RECORDS_JOURNALLED] += len(bodies)
+        return None
+
+    def settle(self, route: HotRoute, answer: Answer, failure: JournalFull | None) -> Problem | None:
+        """Count the answer, and return the problem to send in its place, if any."""
+        if failure is not None and answer.bodies:
+            if route.needs_journal:
+                self._cells[cells.EVENTS_REFUSED] += answer.size
+                detail = f"No event was taken, because {failure}. Send them again shortly."
+                return Problem(503, "journal_full", detail, headers=RETRY_SOON)
+            self._cells[cells.EXPOSURES_UNLOGGED] += len(answer.bodies)
+            self._journal.count_unlogged(len(answer.bodies))
+        self._cells[route.counter] += answer.size
+        return None

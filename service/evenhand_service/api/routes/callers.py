@@ -1,0 +1,68 @@
+"""What a recommender server calls: assignment, events and the snapshot."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request, Response
+
+from evenhand.engine import Snapshot
+from evenhand.parsing import InvalidMessage
+from evenhand.versions import Version
+from evenhand_service.api.hot import HOT_ROUTES, HotRoute
+from evenhand_service.api.openapi import RequestBody
+from evenhand_service.api.requests import CALLER, Service, read_body, runtime_of
+from evenhand_service.background import now_ms
+
+router = APIRouter(tags=["Assignment and events"], dependencies=[CALLER])
+BODIES = {route.name: RequestBody(route.request.adapter) for route in HOT_ROUTES}
+
+
+def _endpoint(route: HotRoute) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        runtime, body = await runtime_of(request), await read_body(request)
+        try:
+            answer = route.handle(runtime.live.require(), body, now_ms())
+        except InvalidMessage as invalid:
+            # Another worker may have served a phase that this one has yet to hear of.
+            if not all(fault.config_may_lag for fault in invalid.faults):
+                raise
+            await runtime.live.catch_up()
+            answer = route.handle(runtime.live.require(), body, now_ms())
+        failure = runtime.recorder.append(answer.hashes, answer.bodies)
+        if problem := runtime.recorder.settle(route, answer, failure):
+            raise problem
+        return Response(answer.reply, route.status, media_type="application/json")
+
+    return endpoint
+
+
+for _route in HOT_ROUTES:
+    router.add_api_route(
+        _route.path,
+        _endpoint(_route),
+        methods=["POST"],
+        name=_route.name,
+        summary=_route.summary,
+        status_code=_route.status,
+        response_model=_route.reply,
+    )
+
+
+@router.get("/v1/snapshot", response_model=Version, responses={304: {"description": "The same as before."}})
+def get_snapshot(runtime: Service, if_none_match: Annotated[str, Header()] = "") -> Response:
+    """All that deciding locally needs."""
+    etag, body = _published(runtime.live.require())
+    headers = {"etag": etag, "cache-control": "no-cache"}
+    if {etag, "*"} & {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}:
+        return Response(status_code=304, headers=headers)
+    return Response(body, headers=headers, media_type="application/json")
+
+
+@lru_cache(maxsize=1)
+def _published(snapshot: Snapshot) -> tuple[str, bytes]:
+    """Who edited what, and why a phase was halted, are for holders of the admin token."""
+    version = snapshot.version.model_copy(update={"author": "", "note": ""})
+    body = version.model_dump_json(exclude={"phases": {"__all__": {"changes", "halt"}}}).encode()
+    return f'"{version.version}-{hashlib.sha256(body).hexdigest()[:16]}"', body

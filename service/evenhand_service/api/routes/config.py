@@ -1,0 +1,174 @@
+"""Reading and changing the config. These routes block, so FastAPI runs them in threads."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Header, Path, Response
+from fastapi.responses import JSONResponse
+from pydantic import TypeAdapter
+
+from evenhand import edits
+from evenhand.config import Config
+from evenhand.engine import Snapshot, UnknownLayer
+from evenhand.explanation import Explanation
+from evenhand.loading import decode, load_config, with_lines
+from evenhand.messages import ASSIGN_REQUEST, Arrival
+from evenhand.parsing import InvalidMessage, Parser
+from evenhand.plan import Plan, plan
+from evenhand.problems import show
+from evenhand.versions import Version
+from evenhand_service.api.hot import unknown_layer
+from evenhand_service.api.live import NO_CONFIG
+from evenhand_service.api.openapi import RequestBody
+from evenhand_service.api.problems import Problem
+from evenhand_service.api.requests import ADMIN, Body, Service
+from evenhand_service.api.schemas import Committed, HaltRequest, History, Revision, RollbackRequest
+from evenhand_service.background import now_ms
+from evenhand_service.stores import StoreUnavailable
+
+router = APIRouter(tags=["Config"], dependencies=[ADMIN])
+
+_HALT, _ROLLBACK = Parser(TypeAdapter(HaltRequest)), Parser(TypeAdapter(RollbackRequest))
+_FILE = RequestBody(TypeAdapter(Config), ("application/json", "application/yaml"))
+BODIES = {
+    "apply_config": _FILE,
+    "plan_config": _FILE,
+    "roll_back": RequestBody(_ROLLBACK.adapter),
+    "halt": RequestBody(_HALT.adapter, required=False),
+    "explain": RequestBody(ASSIGN_REQUEST.adapter),
+}
+_SHOWN: dict[int | str, dict[str, Any]] = {
+    200: {"model": Config, "description": "The config, with its `version` and each experiment's `buckets`."}
+}
+
+
+def newest(runtime: Service) -> Snapshot:
+    """So that whoever applies a config through one worker reads it from any other."""
+    try:
+        runtime.live.refresh()
+    except StoreUnavailable:
+        if runtime.live.snapshot is None:
+            raise
+    if runtime.live.snapshot is None:
+        raise Problem(404, "no_config", NO_CONFIG)
+    return runtime.live.snapshot
+
+
+Newest = Annotated[Snapshot, Depends(newest)]
+
+
+@dataclass
+class Editor:
+    runtime: Service
+    evenhand_author: Annotated[str, Header(max_length=600, description="Percent-encoded.")] = ""
+    if_match: Annotated[str, Header(description="Change nothing unless this is the version.")] = "*"
+
+    @property
+    def author(self) -> str:
+        return "".join(filter(str.isprintable, unquote(self.evenhand_author))).strip() or "admin"
+
+    def commit(self, edit: Callable[[Version | None], Version]) -> Committed:
+        changed = False
+
+        def attempt(current: Version | None) -> Version:
+            nonlocal changed
+            proposed = edit(current)
+            changed = changed or proposed is not current
+            return proposed
+
+        version = self.runtime.keeper.commit(attempt, expected=self._expected())
+        self.runtime.live.compile()
+        wanted = {entry.name for entry in version.config.entries() if entry.definition.status == "running"}
+        halted = [name for name, phase in version.latest_phases.items() if name in wanted and phase.halt]
+        return Committed(**dict(Revision.of(version)), changed=changed, halted=halted)
+
+    def _expected(self) -> int | None:
+        if self.if_match == "*":
+            return None
+        if match := re.fullmatch(r'(?:W/)?"?([0-9]{1,18})"?', self.if_match):
+            return int(match[1])
+        detail = f'If-Match must be one version, such as the ETag "3". Got {show(self.if_match)}.'
+        raise Problem(412, "version_conflict", detail)
+
+
+Editing = Annotated[Editor, Depends()]
+
+
+@router.get("/v1/config", responses=_SHOWN)
+def get_config(snapshot: Newest) -> Response:
+    """The applied config. It can be edited and sent back."""
+    return _shown(snapshot.version)
+
+
+@router.put("/v1/config")
+def apply_config(editor: Editing, body: Body, response: Response) -> Committed:
+    """Apply a config. An edit that is unsafe within a phase gets 409, and changes nothing."""
+    text = decode(body)
+    config = load_config(text)
+    with with_lines(text):
+        done = editor.commit(
+            lambda current: edits.apply(current, config, author=editor.author, now_ms=now_ms())
+        )
+    response.headers["etag"] = f'"{done.version}"'
+    return done
+
+
+@router.post("/v1/config/plan")
+def plan_config(runtime: Service, body: Body) -> Plan:
+    """What applying this config would do. Nothing changes."""
+    text = decode(body)
+    config = load_config(text)
+    current = runtime.keeper.refresh()
+    with with_lines(text):
+        return plan(current, edits.apply(current, config, author="", now_ms=now_ms()))
+
+
+@router.get("/v1/config/history")
+def list_versions(runtime: Service, _: Newest) -> History:
+    """Every apply, halt and rollback."""
+    return History(versions=[Revision.of(version) for version in runtime.keeper.history()])
+
+
+@router.get("/v1/config/history/{version}", responses=_SHOWN)
+def get_version(runtime: Service, _: Newest, version: Annotated[int, Path(ge=1)]) -> Response:
+    """The config as it was."""
+    return _shown(runtime.keeper.version(version))
+
+
+@router.post("/v1/config/rollback")
+def roll_back(editor: Editing, _: Newest, body: Body) -> Committed:
+    """Restore an earlier config as a new version. Phases that have ended stay ended."""
+    earlier = editor.runtime.keeper.version(_ROLLBACK.parse(body).version)
+    return editor.commit(
+        lambda current: edits.rollback(
+            current or edits.NOTHING, earlier, author=editor.author, now_ms=now_ms()
+        )
+    )
+
+
+@router.post("/v1/experiments/{name}/halt")
+def halt(editor: Editing, name: str, body: Body) -> Committed:
+    """End the running phase at once, and serve its units the defaults."""
+    reason = _HALT.parse(body or b"{}").reason
+    return editor.commit(
+        lambda current: edits.halt(
+            current or edits.NOTHING, name, author=editor.author, reason=reason, now_ms=now_ms()
+        )
+    )
+
+
+@router.post("/v1/explain")
+def explain(snapshot: Newest, body: Body) -> Explanation:
+    """Why an assign request gets its answer. Nothing is logged."""
+    request = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
+    try:
+        return snapshot.explain(request["units"], request.get("attributes", {}), request.get("layers"))
+    except UnknownLayer as error:
+        raise InvalidMessage([unknown_layer(error)]) from None
+
+
+def _shown(version: Version) -> Response:
+    return JSONResponse(version.as_file(), headers={"etag": f'"{version.version}"'})

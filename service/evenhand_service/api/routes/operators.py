@@ -1,0 +1,72 @@
+"""Probes, Prometheus and status."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
+
+from evenhand_service.api.metrics import node_metrics, worker_statuses
+from evenhand_service.api.requests import ADMIN, Service, headers_of
+from evenhand_service.api.runtime import Runtime
+from evenhand_service.api.schemas import NodeStatus, Probe
+from evenhand_service.background import now_ms
+from evenhand_service.consumer.status import coverage
+from evenhand_service.stores import StoreUnavailable
+
+router = APIRouter(tags=["Operations"])
+
+
+@router.get("/healthz")
+async def alive() -> Probe:
+    """The worker answers."""
+    return Probe(status="alive")
+
+
+@router.get("/readyz")
+async def ready(runtime: Service) -> Probe:
+    """The worker has a config. Redis and Kafka may be down, since it serves without them."""
+    runtime.live.require()
+    return Probe(status="ready")
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def scrape(runtime: Service, request: Request) -> Response:
+    """All of this node's workers. Where there is an API key, per-arm results need the admin token."""
+    runtime.update_gauges()
+    collector = _Collector(runtime, runtime.access.may_scrape_results(headers_of(request)))
+    return Response(await run_in_threadpool(generate_latest, collector), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/status", dependencies=[ADMIN])
+def get_status(runtime: Service) -> NodeStatus:
+    """This node's config and backlog, and how far the consumers have got."""
+    status = NodeStatus(
+        mode="cluster" if runtime.settings.cluster else "embedded",
+        workers=worker_statuses(runtime.tallies),
+        journal_backlog_bytes=runtime.journal.backlog_bytes,
+        journal_quota_bytes=runtime.settings.journal_quota_bytes,
+    )
+    try:
+        status.consumers = coverage(runtime.store, runtime.keeper.partitions(), None, now_ms())
+    except StoreUnavailable as error:
+        status.store_error = str(error)
+    return status
+
+
+@dataclass
+class _Collector:
+    runtime: Runtime
+    with_results: bool
+
+    def collect(self) -> Iterator[Metric]:
+        runtime = self.runtime
+        yield from node_metrics(runtime.tallies, runtime.settings.journal_quota_bytes)
+        if self.with_results and (snapshot := runtime.live.snapshot):
+            # The node's own series matter most when the store is down.
+            with suppress(StoreUnavailable):
+                yield from runtime.results.gauges(snapshot.version)

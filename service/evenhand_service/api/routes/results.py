@@ -1,0 +1,42 @@
+"""Experiments and their reports."""
+
+from typing import Annotated
+
+from evenhand_analysis.report import Report
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+
+from evenhand_service.api.problems import Problem
+from evenhand_service.api.requests import ADMIN, Service
+from evenhand_service.api.routes.config import Newest
+from evenhand_service.background import now_ms
+from evenhand_service.results import Listing
+
+router = APIRouter(tags=["Results"], dependencies=[ADMIN])
+
+
+class Experiments(BaseModel):
+    experiments: list[Listing]
+
+
+@router.get("/v1/experiments")
+def list_experiments(runtime: Service, snapshot: Newest) -> Experiments:
+    """Every experiment, and where it stands."""
+    return Experiments(experiments=runtime.results.experiments(snapshot.version))
+
+
+@router.get("/v1/experiments/{name}/results")
+def get_results(
+    runtime: Service,
+    snapshot: Newest,
+    name: str,
+    phase: Annotated[int | None, Query(ge=1, description="The latest by default.")] = None,
+    by: Annotated[str | None, Query(description="A declared dimension to break the results down by.")] = None,
+) -> Report:
+    """The verdict, health checks and metrics of one phase."""
+    try:
+        return runtime.results.report(snapshot.version, name, phase=phase, by=by, now_ms=now_ms())
+    except (KeyError, IndexError):
+        raise  # These kinds of LookupError are bugs.
+    except LookupError as error:
+        raise Problem(404, "not_found", str(error)) from None

@@ -1,0 +1,81 @@
+"""The shapes of replies, and of the admin routes' small bodies."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, JsonValue, StrictInt
+
+from evenhand.engine import Reason
+from evenhand.fields import Model
+from evenhand.versions import Action, Version
+from evenhand_analysis.coverage import Coverage
+
+
+class LayerAssignment(BaseModel):
+    experiment: str | None
+    phase: int | None
+    arm: str | None
+    params: dict[str, JsonValue] = Field(description="The layer's defaults, overlaid with the arm's.")
+    reason: Reason
+
+
+class Assignment(BaseModel):
+    config_version: int
+    layers: dict[str, LayerAssignment]
+
+
+class Assignments(BaseModel):
+    results: list[Assignment] = Field(description="In the order of the requests.")
+
+
+class Accepted(BaseModel):
+    accepted: int
+
+
+class Probe(BaseModel):
+    status: str
+
+
+class WorkerStatus(BaseModel):
+    worker: int
+    config_version: int = Field(description="0 before the first config.")
+    config_age_s: float = Field(description="Since the store last confirmed that version as the newest.")
+
+
+class NodeStatus(BaseModel):
+    mode: Literal["embedded", "cluster"]
+    workers: list[WorkerStatus]
+    journal_backlog_bytes: int
+    journal_quota_bytes: int
+    store_error: str | None = None
+    consumers: Coverage | None = Field(None, description="Null while the store cannot be reached.")
+
+
+class HaltRequest(Model):
+    reason: Annotated[str, Field(max_length=1_000)] = ""
+
+
+class RollbackRequest(Model):
+    version: Annotated[StrictInt, Field(ge=1)]
+
+
+class Revision(BaseModel):
+    """A version, without its config."""
+
+    version: int
+    time_ms: int
+    author: str
+    action: Action
+    note: str
+
+    @classmethod
+    def of(cls, version: Version) -> Self:
+        return cls.model_validate(version, from_attributes=True)
+
+
+class Committed(Revision):
+    changed: bool = Field(description="False if there was nothing to do, so this version is not new.")
+    halted: list[str] = Field(description="The experiments that the config would run, but that stand halted.")
+
+
+class History(BaseModel):
+    versions: list[Revision] = Field(description="Oldest first.")

@@ -1,0 +1,145 @@
+"""A node from start to stop: check what could fail, take the port and the data directory, then supervise."""
+
+import fcntl
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from evenhand.problems import ConfigError
+from evenhand_service import logs
+from evenhand_service.api import tallies
+from evenhand_service.api.access import is_loopback
+from evenhand_service.api.live import NO_CONFIG
+from evenhand_service.keeper import ConfigKeeper
+from evenhand_service.serving.supervisor import Child, stop
+from evenhand_service.settings import Settings, SettingsError, variable
+from evenhand_service.stores import open_store
+
+log = logging.getLogger(__name__)
+
+_LOCK_WAIT_S = 2.0
+_EXIT_S = 3.0
+"""Beyond its drain, for a process to close its files."""
+
+
+def serve(settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT. Whatever stops it from starting raises before any process does."""
+    _require_secrets(settings)
+    with ExitStack() as stack:
+        lock = stack.enter_context(_lock(settings.data_dir))
+        listener = stack.enter_context(_listen(settings.host, settings.port))
+        settings = settings.with_admin_token()
+        logs.configure(settings)
+        if not settings.cluster:
+            _prepare_embedded(settings)
+        shared = stack.enter_context(tallies.allocate(settings.data_dir, settings.workers))
+        _supervise(settings, lock, listener, shared.fileno())
+
+
+def _supervise(settings: Settings, lock: int, listener: socket.socket, tallies_fd: int) -> None:
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda caught, _: signals.append(caught))
+    cells = tallies.Tallies(tallies_fd).own
+
+    def count(cell: int) -> Callable[[], None]:
+        return lambda: cells.__setitem__(cell, cells[cell] + 1)
+
+    # numpy would start a pool of threads in every child, at a cost in memory and start-up time.
+    environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
+    # Children inherit the lock, so the directory is free only when the last of them has gone.
+    shared = (listener.fileno(), tallies_fd)
+    workers = [
+        Child(("worker", n, *shared), environment, (lock, *shared), count(tallies.WORKER_RESTARTS))
+        for n in range(settings.workers)
+    ]
+    consumers = []
+    if not settings.cluster:
+        consumers.append(Child(("consumer",), environment, (lock,), count(tallies.CONSUMER_RESTARTS)))
+
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    mode = "cluster" if settings.cluster else "embedded"
+    log.info("Serving on %s in %s mode, with data in %s", url, mode, settings.data_dir)
+    try:
+        while not signals:
+            for child in (*workers, *consumers):
+                child.keep_alive()
+            time.sleep(0.05)
+        log.info("Draining for up to %g s", settings.drain_s)
+    finally:
+        listener.close()
+        # The consumer goes last, so that it can archive all that the workers acknowledged.
+        deadline = time.monotonic() + settings.drain_s
+        for children in (workers, consumers):
+            within_s = max(0.0, deadline - time.monotonic()) + _EXIT_S
+            stop(children, within_s, hurried=lambda: signals.count(signal.SIGINT) > 1)
+
+
+def _require_secrets(settings: Settings) -> None:
+    missing = [variable(name) for name in ("api_key", "admin_token") if not getattr(settings, name)]
+    if missing and not is_loopback(settings.host):
+        raise SettingsError(
+            f"Other machines can reach host {settings.host!r}, so it needs {' and '.join(missing)}. "
+            "Use long random secrets, or serve on 127.0.0.1."
+        )
+
+
+@contextmanager
+def _lock(data_dir: Path) -> Iterator[int]:
+    try:
+        data_dir.mkdir(parents=True, exist_ok=True)
+        file = (data_dir / "serve.lock").open("a")
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot use the data directory {str(data_dir)!r}: {error.strerror}. Choose another --data-dir."
+        ) from None
+    with file:
+        # The children of a server that was just killed need a moment to follow it.
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise SettingsError(
+                        f"The data directory {str(data_dir)!r} is in use by another server. "
+                        "Stop that one, or choose another --data-dir."
+                    ) from None
+                time.sleep(0.02)
+        yield file.fileno()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """The supervisor holds the port, so that connections wait, and do not fail, while a worker restarts."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise SettingsError(
+            f"Cannot listen on {host!r}, port {port}: {reason}. Choose another --host or --port."
+        ) from None
+
+
+def _prepare_embedded(settings: Settings) -> None:
+    with closing(open_store(settings)) as store:
+        keeper = ConfigKeeper(settings, store)
+        keeper.refresh()
+        if (path := settings.config) is not None:
+            try:
+                keeper.apply_file_if_changed(path)
+            except OSError as error:
+                raise SettingsError(f"Cannot read the config {str(path)!r}: {error.strerror}.") from None
+            except UnicodeDecodeError:
+                raise SettingsError(f"The config {str(path)!r} is not UTF-8. Save it as UTF-8.") from None
+            except ConfigError as error:
+                raise SettingsError(f"The config {str(path)!r} was not applied:\n{error}") from None
+        if keeper.current is None:
+            log.warning(NO_CONFIG)

@@ -1,0 +1,79 @@
+"""Keeping child processes alive, and stopping them in order."""
+
+import logging
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+log = logging.getLogger(__name__)
+
+_STEADY_S = 10.0
+_LONGEST_PAUSE_S = 5.0
+
+
+class Child:
+    """A process that is started again when it dies: at once, then more slowly if it keeps dying."""
+
+    def __init__(
+        self,
+        arguments: Sequence[object],
+        environment: Mapping[str, str],
+        descriptors: Sequence[int],
+        on_death: Callable[[], None],
+    ) -> None:
+        self._role = arguments[0]
+        # -P keeps the working directory's files from shadowing our imports.
+        self._command = [sys.executable, "-P", "-m", "evenhand_service.serving.child", *map(str, arguments)]
+        self._environment = environment
+        self._descriptors = descriptors
+        self._on_death = on_death
+        self._process: subprocess.Popen[bytes] | None = None
+        self._start_at = 0.0
+        self._pause_s = 0.0
+
+    def keep_alive(self) -> None:
+        now = time.monotonic()
+        if self._process is not None and (code := self._process.poll()) is not None:
+            log.error(
+                "The %s (pid %d) ended with code %d. Starting another.", self._role, self._process.pid, code
+            )
+            self._on_death()
+            self._reap()
+            steady = now - self._start_at > _STEADY_S
+            self._pause_s = 0.0 if steady else min(2 * self._pause_s + 0.1, _LONGEST_PAUSE_S)
+            self._start_at = now + self._pause_s
+        if self._process is None and now >= self._start_at:
+            self._start_at = now
+            self._process = subprocess.Popen(
+                self._command, stdin=subprocess.PIPE, env=self._environment, pass_fds=self._descriptors
+            )
+
+    def terminate(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+
+    def wait_or_kill(self, deadline: float, hurried: Callable[[], bool]) -> None:
+        if self._process is None:
+            return
+        while self._process.poll() is None and time.monotonic() < deadline and not hurried():
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.05)
+        if self._process.poll() is None:
+            log.warning("The %s was killed before it had drained. The journal keeps its events.", self._role)
+            self._process.kill()
+        self._reap()
+
+    def _reap(self) -> None:
+        assert self._process is not None
+        self._process.communicate()
+        self._process = None
+
+
+def stop(children: Sequence[Child], within_s: float, hurried: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + within_s
+    for child in children:
+        child.terminate()
+    for child in children:
+        child.wait_or_kill(deadline, hurried)

@@ -1,0 +1,40 @@
+"""One worker: uvicorn, with the lane, on the socket that the supervisor opened."""
+
+import gc
+import math
+import socket
+import sys
+from typing import Any
+
+import uvicorn
+
+from evenhand_service.api.app import create_app
+from evenhand_service.api.lane import Lane
+from evenhand_service.api.runtime import Runtime
+from evenhand_service.api.tallies import Tallies
+from evenhand_service.settings import Settings
+
+UVICORN_OPTIONS: dict[str, Any] = {
+    "loop": "uvloop",
+    "ws": "none",
+    "lifespan": "on",
+    "log_config": None,
+    "log_level": "warning",
+    "access_log": False,
+    "server_header": False,
+    "proxy_headers": False,
+    # Longer than load balancers keep an idle connection, so that they are the ones to close it.
+    "timeout_keep_alive": 75,
+}
+
+
+def run(settings: Settings, number: int, listener_fd: int, tallies_fd: int) -> None:
+    app = create_app(Runtime(settings, Tallies(tallies_fd, number)))
+    drain_s = math.ceil(settings.drain_s / 2)
+    config = uvicorn.Config(app, http=Lane, timeout_graceful_shutdown=drain_s, **UVICORN_OPTIONS)
+    # A full collection would otherwise walk every imported module, while requests wait.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # A thread that compiles a config or builds a report holds up the event loop this long at a time.
+    sys.setswitchinterval(0.0002)
+    uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])

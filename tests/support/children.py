@@ -1,0 +1,15 @@
+"""The processes that `evenhand serve` supervises."""
+
+from contextlib import suppress
+
+import psutil
+
+
+def children(server, role):
+    """The live ones whose role is "worker" or "consumer"."""
+    found = []
+    for child in psutil.Process(server.pid).children():
+        with suppress(psutil.Error):
+            if role in child.cmdline():
+                found.append(child)
+    return found
