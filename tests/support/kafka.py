@@ -1,7 +1,5 @@
 """Real Apache Kafka in KRaft mode, from the jars that `make test` fetches with Maven."""
 
-import base64
-import os
 import subprocess
 
 from tests.support.process import Process, free_port, listens
@@ -10,6 +8,7 @@ from tests.support.tls import Certificates
 
 USERNAME = "evenhand"
 PASSWORD = "kafka-test-password"
+_CLUSTER_ID = "evenhandTestClusterIdA"  # 16 bytes in base64url
 _LOGIN = "org.apache.kafka.common.security"
 
 
@@ -23,7 +22,7 @@ def java(*arguments):
 
 
 class Broker(Process):
-    def __init__(self, directory, cluster_id, port, properties, *, users=()):
+    def __init__(self, directory, port, properties, *, users=()):
         directory.mkdir(parents=True, exist_ok=True)
         self.port = port
         self._log_start = 0
@@ -31,7 +30,7 @@ class Broker(Process):
         properties = properties | {"log.dirs": directory / "data"}
         path.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
         formatting = java(
-            "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", "-c", path, *users
+            "kafka.tools.StorageTool", "format", f"--cluster-id={_CLUSTER_ID}", "-c", path, *users
         )
         done = subprocess.run(formatting, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -78,13 +77,12 @@ class KafkaCluster:
             shared |= _security(self._certificates, authorize)
             for bits in (256, 512):
                 users += ["--add-scram", f"SCRAM-SHA-{bits}=[name={USERNAME},password={PASSWORD}]"]
-        cluster_id = base64.urlsafe_b64encode(b"\0" + os.urandom(15)).decode().rstrip("=")
         self.brokers = []
         for node, (plain, controller, sasl) in enumerate(ports, 1):
             listeners = f"PLAINTEXT://127.0.0.1:{plain},CONTROLLER://127.0.0.1:{controller}"
             listeners += f",SASL_SSL://127.0.0.1:{sasl}" if secure else ""
             own = shared | {"node.id": node, "listeners": listeners} | (properties or {})
-            self.brokers.append(Broker(directory / f"broker-{node}", cluster_id, plain, own, users=users))
+            self.brokers.append(Broker(directory / f"broker-{node}", plain, own, users=users))
 
     def secure_settings(self, mechanism="SCRAM-SHA-256"):
         """The settings that reach the SASL_SSL listener."""

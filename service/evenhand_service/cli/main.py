@@ -12,6 +12,7 @@ from evenhand_service.cli.explain import explain
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.output import UserError, say
 from evenhand_service.cli.serve import serve
+from evenhand_service.cli.status import status
 from evenhand_service.formats import NewerFormat
 
 # Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
@@ -23,6 +24,7 @@ app.add_typer(config.app, name="config")
 app.command()(consume)
 app.command()(halt)
 app.command()(explain)
+app.command()(status)
 
 
 def _print_version(asked: bool) -> None:
@@ -59,5 +61,5 @@ def _message(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, UnicodeEncodeError):
-        return f"{error.object[error.start : error.end]!a} is not valid in {error.encoding}. Use a UTF-8 terminal."
+        return f"{error.object[error.start : error.end]!a} is not {error.encoding}. Use a UTF-8 terminal."
     return None

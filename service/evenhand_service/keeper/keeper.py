@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evenhand import edits
-from evenhand.loading import load_config, with_lines
+from evenhand.document import MAX_CONFIG_BYTES
+from evenhand.loading import decode, load_config, with_lines
 from evenhand.versions import Version
 from evenhand_service.background import now_ms
 from evenhand_service.formats import NewerFormat
@@ -86,7 +87,8 @@ class ConfigKeeper:
 
     def apply_file_if_changed(self, path: Path) -> Version | None:
         """Apply the file unless this text was the last applied, so that a restart undoes no newer edit."""
-        text = path.read_text("utf-8-sig")
+        with path.open("rb") as file:
+            text = decode(file.read(MAX_CONFIG_BYTES + 1))
         digest = digest_of(text.encode()).encode()
         if self.refresh() is None or self._store.note(*_APPLIED_FILE) != digest:
             config = load_config(text)
