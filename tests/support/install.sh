@@ -68,6 +68,7 @@ for need in "$@"; do
     wrk) debian wrk wrk || skip "the HTTP benchmarks" wrk ;;
     s3) conda weed seaweedfs || skip "the tests on S3" "SeaweedFS or micromamba" ;;
     compose) conda docker-compose docker-compose || skip "the tests of docker-compose.yml" "docker-compose or micromamba" ;;
+    traefik) conda traefik traefik || skip "the test that runs docker-compose.yml" "Traefik or micromamba" ;;
     promtool) promtool_from_debian || skip "the tests of the alert rules" promtool ;;
     *) echo "Unknown argument: $need" >&2; exit 2 ;;
     esac

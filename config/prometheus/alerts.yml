@@ -1,0 +1,97 @@
+# Every node reports the same figures about consumers and results, so those rules take the max.
+groups:
+  - name: evenhand-serving
+    rules:
+      - alert: EvenhandNodeDown
+        expr: up{job="evenhand"} == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: A node does not answer. Start it on the same data directory, which may hold unshipped events.
+      - alert: EvenhandServerErrors
+        expr: >
+          sum by (instance) (rate(evenhand_http_requests_total{status="5xx"}[5m]))
+          / sum by (instance) (rate(evenhand_http_requests_total[5m])) > 0.01
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: Over 1% of a node's requests fail. Read its log.
+      - alert: EvenhandAssignSlow
+        expr: >
+          histogram_quantile(0.99, sum by (instance, le)
+          (rate(evenhand_http_request_duration_seconds_bucket{route="assign"}[5m]))) > 0.01
+        for: 10m
+        labels: {severity: warn}
+        annotations:
+          summary: Assignment's p99 is above 10 ms. Add workers or nodes.
+      - alert: EvenhandProcessesRestarting
+        expr: increase(evenhand_process_restarts_total[15m]) > 2
+        labels: {severity: warn}
+        annotations:
+          summary: A node's processes keep dying. Read its log, and check its memory limit.
+      - alert: EvenhandConfigStale
+        expr: max by (instance) (evenhand_config_age_seconds) > 30
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: A node cannot confirm its config, so a halt would not reach it. Check Redis.
+      - alert: EvenhandConfigDiffers
+        expr: max(evenhand_config_version) - min(evenhand_config_version) > 0
+        for: 1m
+        labels: {severity: warn}
+        annotations:
+          summary: Workers serve different config versions. Run `evenhand status` on each node.
+
+  - name: evenhand-events
+    rules:
+      - alert: EvenhandJournalFilling
+        expr: >
+          max by (instance) (evenhand_journal_backlog_bytes)
+          / max by (instance) (evenhand_journal_quota_bytes) > 0.5
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: A node's journal is over half of its quota. Check Kafka, or raise the quota.
+      - alert: EvenhandEventsRefused
+        expr: increase(evenhand_events_refused_total[5m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: A node answers events with 503, because its journal or its disk is full.
+      - alert: EvenhandExposuresUnlogged
+        expr: increase(evenhand_exposures_unlogged_total[5m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: A node serves assignments that it cannot log, because its journal or its disk is full.
+      - alert: EvenhandEventsLost
+        expr: delta(max(evenhand_lost_events)[1h:1m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: Acknowledged events can no longer be counted. Check Kafka's retention and the consumers' logs.
+      - alert: EvenhandResultsStale
+        expr: max(evenhand_results_age_seconds) > 120
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: Results are behind, so guardrails cannot act. Check the consumers, or add one.
+      - alert: EvenhandPartitionsMissing
+        expr: max(evenhand_missing_partitions) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: Some partitions have no summary, so there are no verdicts. Check the consumers.
+
+  - name: evenhand-experiments
+    rules:
+      - alert: EvenhandHealthCheckFailed
+        expr: max by (experiment, phase, check) (evenhand_health_failed) > 0
+        for: 5m
+        labels: {severity: warn}
+        annotations:
+          summary: An experiment fails a health check. `evenhand results` says what to look at.
+      - alert: EvenhandExperimentHalted
+        expr: >
+          max by (experiment, phase) (evenhand_experiment_halted) == 1
+          unless max by (experiment, phase) (evenhand_experiment_halted offset 15m) == 1
+        labels: {severity: warn}
+        annotations:
+          summary: An experiment has just been halted. `evenhand results` gives the reason.
