@@ -1,7 +1,7 @@
 """The bodies of assign requests and events: their shapes, limits and rules.
 
 They are typed dictionaries rather than models, which halves the cost of validating them. Once
-parsed, each has `units` and a `time` in epoch milliseconds, and its identifiers are text.
+parsed, each has `units`, its identifiers are text, and any `time` is in epoch milliseconds.
 """
 
 import re
@@ -126,7 +126,7 @@ def _arrival(info: ValidationInfo) -> Arrival:
     return info.context  # type: ignore[return-value]
 
 
-def _complete(message: Any, info: ValidationInfo) -> Any:
+def _with_units(message: Any) -> Any:
     if "units" not in message:
         if "unit" not in message:
             raise Objection('is required: send "unit", or "units" by unit type', "unit")
@@ -136,13 +136,11 @@ def _complete(message: Any, info: ValidationInfo) -> Any:
         and message["units"].setdefault(DEFAULT_UNIT_TYPE, message["unit"]) != message["unit"]
     ):
         raise Objection(f"must equal units.{DEFAULT_UNIT_TYPE} when both are sent", "unit")
-    if "time" not in message:
-        message["time"] = _arrival(info).time_ms
     return message
 
 
-def _complete_event(event: Event, info: ValidationInfo) -> Event:
-    _complete(event, info)
+def _check_event(event: Event, info: ValidationInfo) -> Event:
+    _with_units(event)
     kind, version = event["type"], _arrival(info).version
     if "value" not in event and kind in version.valued_events:
         raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
@@ -177,7 +175,7 @@ def _check_exposure(event: Event, version: Version) -> None:
         raise Objection(f"must hold a {phase.unit_type}, the unit type of {experiment}", "units")
 
 
-_Request = Annotated[AssignRequest, AfterValidator(_complete)]
+_Request = Annotated[AssignRequest, AfterValidator(_with_units)]
 
 
 @with_config(_STRICT)
@@ -187,7 +185,7 @@ class AssignBatch(TypedDict):
 
 @with_config(_STRICT)
 class EventBatch(TypedDict):
-    events: Annotated[list[Annotated[Event, AfterValidator(_complete_event)]], Field(max_length=MAX_BATCH)]
+    events: Annotated[list[Annotated[Event, AfterValidator(_check_event)]], Field(max_length=MAX_BATCH)]
 
 
 ASSIGN_REQUEST: Parser[AssignRequest] = Parser(TypeAdapter(_Request))

@@ -10,8 +10,9 @@ the first three fields. What comes after them is called the body, and is made he
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import mmh3
 import orjson
+
+from evenhand.hashing import murmur
 
 FORMAT = 1
 EXPOSURE = "exposure"
@@ -20,11 +21,29 @@ MAX_DIMENSION_CHARACTERS = 64
 
 def unit_hash(unit: str) -> int:
     """A record's partition is this modulo their number. Frozen: archives are split by it."""
-    return mmh3.hash(unit, 0, False)
+    return murmur(unit.encode())
 
 
 def body(kind: str, unit_type: str, unit: str, time_ms: int, details: Mapping[str, Any]) -> bytes:
     return orjson.dumps({"type": kind, "unit_type": unit_type, "unit": unit, "time": time_ms, **details})[1:]
+
+
+def exposure(
+    unit_type: str,
+    unit: str,
+    time_ms: int,
+    id: str | None,
+    labels: Sequence[bytes],
+    dimensions: Sequence[str],
+) -> bytes:
+    """The body for an assignment, whose `labels` the engine has already written as JSON."""
+    fields = {"type": EXPOSURE, "unit_type": unit_type, "unit": unit, "time": time_ms}
+    if id is not None:
+        fields["id"] = id
+    if dimensions:
+        fields["dimensions"] = dimensions
+    text = orjson.dumps(fields)
+    return b'%b,"arms":[%b]}' % (text[1:-1], b",".join(labels)) if labels else text[1:]
 
 
 def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:

@@ -137,5 +137,5 @@ def test_the_docs_page_loads_everything_from_this_server(worker):
     links = re.findall(r'(?:src|href)="([^"]+)"', worker.anonymous.get("/docs").text)
     assert len(links) == 3
     for link in links:
-        assert link.startswith(f"http://127.0.0.1:{worker.port}/")
+        assert link.startswith("swagger/")
         assert worker.anonymous.get(link).status_code == 200

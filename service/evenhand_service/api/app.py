@@ -32,7 +32,6 @@ def create_app(runtime: Runtime) -> FastAPI:
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         responses={"default": {"description": "A problem, with the way forward."}},
         generate_unique_id_function=lambda route: route.name,

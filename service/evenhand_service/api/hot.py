@@ -7,13 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from evenhand import records
-from evenhand.engine import Decision, Snapshot, UnknownLayer
+from evenhand.engine import Snapshot, UnknownLayer
 from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest
 from evenhand.parsing import Fault, InvalidMessage, Parser
-from evenhand.records import EXPOSURE, unit_hash
+from evenhand.records import unit_hash
 from evenhand_service.api import schemas, tallies
 
 _NO_ATTRIBUTES: dict[str, Any] = {}
@@ -32,7 +30,7 @@ def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     request = ASSIGN_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
     answer = Answer(b"", 1, [], [])
     try:
-        answer.reply = _assign(snapshot, request, answer)
+        answer.reply = _assign(snapshot, request, now_ms, answer)
     except UnknownLayer as error:
         raise InvalidMessage([unknown_layer(error)]) from None
     return answer
@@ -44,7 +42,7 @@ def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     results, faults = [], []
     for index, request in enumerate(requests):
         try:
-            results.append(_assign(snapshot, request, answer))
+            results.append(_assign(snapshot, request, now_ms, answer))
         except UnknownLayer as error:
             faults.append(unknown_layer(error, "requests", index))
     if faults:
@@ -60,7 +58,7 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     # What is left of an event, once the fields below are taken out, goes into its records as it is.
     event: Any
     for event in events:
-        kind, units, time_ms = event.pop("type"), event.pop("units"), event.pop("time")
+        kind, units, time_ms = event.pop("type"), event.pop("units"), event.pop("time", now_ms)
         event.pop("unit", None)
         if event:
             experiment, number, arm = (
@@ -84,33 +82,27 @@ def unknown_layer(error: UnknownLayer, *path: str | int) -> Fault:
     return Fault.at((*path, "layers"), f"must name layers of the config: {str(error).removesuffix('.')}")
 
 
-def _assign(snapshot: Snapshot, request: AssignRequest, answer: Answer) -> bytes:
+def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
     """Returns the request's result, and adds its exposures to the answer."""
     version, units = snapshot.version, request["units"]
     attributes = request.get("attributes", _NO_ATTRIBUTES)
     layers = [*dict.fromkeys(request["layers"])] if "layers" in request else None
     decisions = snapshot.decide(units, attributes, layers)
     if request.get("expose", True):
-        dimensions = records.dimensions(version.config.dimensions, attributes)
+        time_ms, dimensions = (
+            request.get("time", now_ms),
+            records.dimensions(version.config.dimensions, attributes),
+        )
         for unit_type, unit in units.items():
-            details: dict[str, Any] = {"id": request["id"]} if "id" in request else {}
-            if labels := _labels(snapshot, decisions, unit_type, units):
-                details["arms"] = orjson.Fragment(b"[%b]" % b",".join(labels))
-            if dimensions:
-                details["dimensions"] = dimensions
+            labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
+            if unit_type == snapshot.holdout_unit_type:
+                labels.append(snapshot.holdout_label(units))
             answer.hashes.append(unit_hash(unit))
-            answer.bodies.append(records.body(EXPOSURE, unit_type, unit, request["time"], details))
+            answer.bodies.append(
+                records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
+            )
     members = b",".join([decision.json for decision in decisions])
     return b'{"config_version":%d,"layers":{%b}}' % (version.version, members)
-
-
-def _labels(
-    snapshot: Snapshot, decisions: list[Decision], unit_type: str, units: dict[str, str]
-) -> list[bytes]:
-    labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
-    if unit_type == snapshot.holdout_unit_type:
-        labels.append(snapshot.holdout_label(units))
-    return labels
 
 
 @dataclass(slots=True)

@@ -15,6 +15,8 @@ from evenhand_service.api.problems import Problem
 from evenhand_service.api.runtime import Runtime
 
 MAX_BODY_BYTES = 64 * 1024
+_MAX_WAITING_BYTES = 256 * 1024
+_SPECIAL_HEADERS = frozenset((b"expect", b"upgrade", b"content-encoding"))
 _ROUTES = {route.path.encode(): route for route in HOT_ROUTES}
 _REPLY = b"%b%bcontent-length: %d\r\ncontent-type: application/json\r\n\r\n%b"
 
@@ -24,10 +26,20 @@ class Outbox:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.waiting: list[tuple[Lane, HotRoute, Answer, float]] = []
+        self._waiting: list[tuple[Lane, HotRoute, Answer, float]] = []
+        self._waiting_bytes = 0
+
+    def add(self, lane: "Lane", route: HotRoute, answer: Answer, began: float) -> None:
+        if not self._waiting:
+            lane.loop.call_soon(self.flush)
+        self._waiting.append((lane, route, answer, began))
+        self._waiting_bytes += len(answer.reply)
+        # One turn can read megabytes of pipelined requests, and only a write finds out that nobody reads.
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            self.flush()
 
     def flush(self) -> None:
-        waiting, self.waiting = self.waiting, []
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if not waiting:
             return
         recorder, observe = self.runtime.recorder, self.runtime.tallies.observe
@@ -38,17 +50,18 @@ class Outbox:
             bodies += answer.bodies
         failure = recorder.append(hashes, bodies)
         default_fields = waiting[0][0].default_fields()
+        now = monotonic()
         for lane, route, answer, began in waiting:
             problem = recorder.settle(route, answer, failure)
+            status = route.status if problem is None else problem.status
+            observe(route.name, status, now - began)
             if lane.transport.is_closing():
                 continue
             if problem is None:
-                status, reply = route.status, answer.reply
+                reply = answer.reply
                 lane.transport.write(_REPLY % (STATUS_LINE[status], default_fields, len(reply), reply))
             else:
-                status = problem.status
                 lane.send_problem(problem)
-            observe(route.name, status, monotonic() - began)
 
 
 class Lane(Connection):
@@ -58,7 +71,7 @@ class Lane(Connection):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._outbox: Outbox = self.app_state["outbox"]
-        self._runtime = self._outbox.runtime
+        self._live, self._access = self._outbox.runtime.live, self._outbox.runtime.access
         self._route: HotRoute | None = None
         self._body = b""
 
@@ -79,15 +92,17 @@ class Lane(Connection):
     def on_message_complete(self) -> None:
         route = self._route
         if route is not None:
-            began = monotonic()
-            answer = self._answer(route)
-            if answer is not None:
-                self._route, self._receiving = None, False
-                waiting = self._outbox.waiting
-                if not waiting:
-                    self.loop.call_soon(self._outbox.flush)
-                waiting.append((self, route, answer, began))
-                return
+            snapshot = self._live.snapshot
+            # The app knows how to wait for a client that does not read, and how to say "close" in a drain.
+            if snapshot is not None and not self.flow.write_paused and self.deadline:
+                try:
+                    answer = route.handle(snapshot, self._body, time_ns() // 1_000_000)
+                except Exception:
+                    pass  # Handlers change nothing, so the app can call it again and explain what it raises.
+                else:
+                    self._route, self._receiving = None, False
+                    self._outbox.add(self, route, answer, self._since)
+                    return
             self._hand_over()
             super().on_body(self._body)
         super().on_message_complete()
@@ -107,30 +122,19 @@ class Lane(Connection):
         parser, headers = self.parser, dict(self._fields)
         if (
             parser.get_method() != b"POST"
-            or parser.get_http_version() != "1.1"
             or not parser.should_keep_alive()
-            or b"expect" in headers
-            or b"upgrade" in headers
+            # Only with this header can HTTP/1.0 keep alive, and asking for the version is slow.
+            or (b"connection" in headers and parser.get_http_version() != "1.1")
+            or not _SPECIAL_HEADERS.isdisjoint(headers)
             # The parser has made sure that this is a number, and that the body is not also chunked.
             or not 0 < int(headers.get(b"content-length", 0)) <= MAX_BODY_BYTES
         ):
             return False
         try:
-            self._runtime.access.check_caller(headers)
+            self._access.check_caller(headers)
         except Problem:
             return False
         return True
-
-    def _answer(self, route: HotRoute) -> Answer | None:
-        snapshot = self._runtime.live.snapshot
-        # The app knows how to wait for a client that does not read, and how to say "close" in a drain.
-        if snapshot is None or self.flow.write_paused or not self.deadline:
-            return None
-        try:
-            return route.handle(snapshot, self._body, time_ns() // 1_000_000)
-        except Exception:
-            # Handlers change nothing, so the app can call this one again and explain what it raises.
-            return None
 
     def _hand_over(self) -> None:
         self._route = None

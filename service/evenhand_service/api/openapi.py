@@ -9,7 +9,9 @@ from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi_swagger import patch_fastapi  # type: ignore[import-untyped]
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter
 
 from evenhand_service.api.problems import MEDIA_TYPE, ProblemDetails
@@ -41,7 +43,20 @@ def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
         return spec
 
     app.openapi = openapi  # type: ignore[method-assign]
-    patch_fastapi(app, swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None})
+    app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
+    app.add_api_route("/docs", _page, include_in_schema=False)
+    app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
+
+
+async def _page() -> HTMLResponse:
+    return get_swagger_ui_html(
+        title="Evenhand",
+        openapi_url="openapi.json",
+        swagger_js_url="swagger/swagger-ui-bundle.js",
+        swagger_css_url="swagger/swagger-ui.css",
+        swagger_favicon_url="swagger/favicon-32x32.png",
+        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
+    )
 
 
 def _include(adapter: TypeAdapter[Any], schemas: dict[str, Any]) -> dict[str, Any]:
