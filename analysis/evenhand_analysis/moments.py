@@ -16,6 +16,9 @@ from evenhand_analysis.arrays import Flags, Floats, Ints, run_starts
 ONE, Y, D, PRE_Y, PRE_D, HAS_HISTORY = range(6)
 _PAIRS: list[tuple[int, ...]] = list(combinations_with_replacement(range(6), 2))
 _TRIPLES: list[tuple[int, ...]] = list(combinations_with_replacement((Y, D), 3))
+SLOTS = {term: slot for slot, term in enumerate(_PAIRS + _TRIPLES)}
+"""Where the sum of each product of variables stands in `Moments.sums`."""
+_MATRIX = np.array([[SLOTS[min(a, b), max(a, b)] for b in range(6)] for a in range(6)])
 WIDTH = len(_PAIRS) + len(_TRIPLES) + 1
 
 
@@ -38,10 +41,7 @@ class Moments:
     @property
     def products(self) -> Floats:
         """The symmetric matrix of Σab, indexed by ONE, Y, D, PRE_Y, PRE_D and HAS_HISTORY."""
-        matrix = np.empty((6, 6))
-        rows, columns = np.triu_indices(6)
-        matrix[rows, columns] = matrix[columns, rows] = self.sums[: len(_PAIRS)]
-        return matrix
+        return self.sums[_MATRIX]
 
     @property
     def cubes(self) -> Floats:
@@ -62,7 +62,7 @@ def sum_moments(groups: Ints, group_count: int, variables: Sequence[Floats], cap
     # Most units have no history, and most metrics no cap: a variable that is all zeros is skipped.
     used = {index for index, column in enumerate(columns) if column.any()}
     present = groups[starts]
-    for slot, term in enumerate(_PAIRS + _TRIPLES):
+    for term, slot in SLOTS.items():
         if used.issuperset(term):
             factors = [columns[index] for index in term if index != ONE] or [columns[ONE]]
             sums[present, slot] = np.add.reduceat(reduce(np.multiply, factors), starts)

@@ -5,6 +5,7 @@ from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
+from evenhand_analysis.heaviest import Heaviest
 from evenhand_analysis.histogram import Histogram, QuantileSums
 from evenhand_analysis.moments import Moments
 
@@ -52,6 +53,8 @@ class ArmSummary:
     moments: dict[str, Moments] = field(default_factory=dict)
     """By `Metric.key`. A metric with no units in this arm may be absent, here and in `quantiles`."""
     quantiles: dict[str, QuantileSums] = field(default_factory=dict)
+    heaviest: dict[str, Heaviest] = field(default_factory=dict)
+    """For guardrails' metrics, as of the same instant as their `moments` or `quantiles`."""
 
     def __add__(self, other: "ArmSummary") -> "ArmSummary":
         return ArmSummary(
@@ -61,6 +64,7 @@ class ArmSummary:
             self.latency + other.latency,
             add_by_key(self.moments, other.moments),
             add_by_key(self.quantiles, other.quantiles),
+            add_by_key(self.heaviest, other.heaviest),
         )
 
 

@@ -1,0 +1,164 @@
+"""One treatment arm against the control, on one metric."""
+
+import math
+from typing import Any
+
+from evenhand.config import Metric
+from evenhand_analysis import cuped, words
+from evenhand_analysis.estimates import Effect, Pair, Sample, diluted, p_value, to_lift
+from evenhand_analysis.histogram import OVERFLOW, upper_bound
+from evenhand_analysis.model import Comparison, Cuped, Figures, FixedHorizon, Interval, Outcome, Overall, Tail
+from evenhand_analysis.quantiles import MIN_UNITS_ABOVE, QuantilePair
+from evenhand_analysis.sequential import ALPHA, DEFAULT_SCALE, Boundary, critical_z
+
+_Z = critical_z(ALPHA)
+_USELESS_LOG_SE = 0.5
+"""Past the gate, a wider log ratio means that an arm is indistinguishable from zero."""
+
+
+def compare_means(pair: Pair, metric: Metric, boundary: Boundary) -> tuple[Comparison, Effect | None]:
+    """The comparison, and the log ratio that it was decided on, if it was."""
+    if not (pair.control.has_value and pair.treatment.has_value):
+        empty = min(pair.control.units, pair.treatment.units) == 0
+        waiting = "whose window has closed" if metric.window else "yet"
+        return _no_estimate(
+            f"An arm has no units {waiting}." if empty else _no_events(metric.events[-1])
+        ), None
+    absolute, relative = pair.absolute, pair.relative
+    plain = {"difference": absolute.estimate, "lift": relative and to_lift(relative.estimate)}
+    if min(pair.control.units, pair.treatment.units) < 2:
+        return _no_estimate("An arm has only one unit, so its variance is unknown.", **plain), None
+    if not absolute.se:
+        return _no_estimate(
+            "All of an arm's units have the same value, so there is no variance.", **plain
+        ), None
+
+    gate_open = pair.gate_open
+    if relative and gate_open and relative.se > _USELESS_LOG_SE:
+        relative = None
+    if not relative:
+        boundary = Boundary(boundary.alpha, scale=DEFAULT_SCALE * pair.scale)
+    figures = _figures(absolute, relative, boundary)
+    if metric.kind == "any":
+        z, effect = pair.two_proportions()
+        figures["fixed_horizon"] = FixedHorizon(z=z, p_value=p_value(z), interval=effect.interval(_Z))
+    if adjusted := cuped.adjust(pair):
+        before, unadjusted = (relative or absolute).se, Figures(**figures)
+        absolute, relative = adjusted[0], relative and adjusted[1]
+        removed = Cuped(variance_removed=1 - ((relative or absolute).se / before) ** 2, unadjusted=unadjusted)
+        figures = _figures(absolute, relative, boundary) | {"cuped": removed}
+
+    reason = None if relative else "An arm is not clearly above zero, so only the difference is given."
+    if not gate_open:
+        reason = f"Each arm needs {pair.pooled.units_needed:,} units before this can be judged."
+    comparison = _judged(figures, relative, metric, boundary, gate_open=gate_open, reason=reason)
+    return comparison, relative if gate_open else None
+
+
+def compare_quantiles(
+    pair: QuantilePair, metric: Metric, boundary: Boundary
+) -> tuple[Comparison, Effect | None]:
+    control, treatment = pair.control, pair.treatment
+    if not (control.units and treatment.units):
+        return _no_estimate(_no_events(metric.events[0])), None
+    timeouts = _tail(pair, OVERFLOW - 1)
+    extras: dict[str, Any] = {"timeouts": timeouts if timeouts.control or timeouts.treatment else None}
+    if relative := pair.relative:
+        se = math.hypot(*(arm.value * (arm.log_se or 0) for arm in (control, treatment)))
+        figures = _figures(Effect(treatment.value - control.value, se), relative, boundary) | extras
+        return _judged(figures, relative, metric, boundary, gate_open=True, reason=None), relative
+    if control.has_value and treatment.has_value:
+        extras["difference"] = treatment.value - control.value
+        extras["lift"] = treatment.value / control.value - 1 if control.value else None
+    reason = (
+        f"An interval needs {MIN_UNITS_ABOVE} units in each arm with observations above the quantile, and a "
+        "quantile from 0.01 to 600,000. The share above the control's quantile is compared instead."
+    )
+    (control_low, control_high), (low, high) = (
+        a.sure_bounds(boundary.alpha / 2) for a in (control, treatment)
+    )
+    outcome = _outcome(low > control_high, high < control_low, metric)
+    tail = _tail(pair, min(control.bucket, OVERFLOW - 1))
+    return _no_estimate(
+        reason, outcome="no_estimate" if outcome == "unclear" else outcome, tail=tail, **extras
+    ), None
+
+
+def with_overall(
+    comparison: Comparison, triggered: Pair, control: Sample, rate: float, exposed_units: int
+) -> Comparison:
+    """Add the effect on all exposed units. It keeps the triggered comparison's multiplier."""
+    if comparison.se is None or not (effect := diluted(triggered, control, rate, exposed_units)):
+        return comparison
+    low, high = comparison.difference_interval or (0, 0)
+    interval = effect.interval((high - low) / (2 * comparison.se))
+    base = control.value if control.value > 1e-60 else None
+    overall = Overall(
+        difference=effect.estimate,
+        se=effect.se,
+        difference_interval=interval,
+        lift=base and effect.estimate / base,
+        lift_interval=(interval[0] / base, interval[1] / base) if base else None,
+    )
+    return comparison.model_copy(update={"overall": overall})
+
+
+def _no_events(event: str) -> str:
+    return f"An arm has no {event} events."
+
+
+def _no_estimate(reason: str, outcome: Outcome = "no_estimate", **known: Any) -> Comparison:
+    summary = "no estimate" if known.get("lift") is None else f"{words.lift(known['lift'])} (no interval)"
+    return Comparison(outcome=outcome, summary=summary, reason=reason, **known)
+
+
+def _one_look(effect: Effect) -> FixedHorizon:
+    return FixedHorizon(z=effect.z, p_value=p_value(effect.z), interval=effect.interval(_Z))
+
+
+def _figures(absolute: Effect, relative: Effect | None, boundary: Boundary) -> dict[str, Any]:
+    multiplier = boundary.multiplier((relative or absolute).se)
+    return {
+        "difference": absolute.estimate,
+        "se": absolute.se,
+        "difference_interval": absolute.interval(multiplier),
+        "lift": relative and to_lift(relative.estimate),
+        "lift_interval": relative and tuple(map(to_lift, relative.interval(multiplier))),
+        "fixed_horizon": _one_look(absolute),
+    }
+
+
+def _outcome(higher: bool, lower: bool, metric: Metric) -> Outcome:
+    if not (higher or lower):
+        return "unclear"
+    return "better" if higher == metric.higher_is_better else "worse"
+
+
+def _judged(
+    figures: dict[str, Any],
+    relative: Effect | None,
+    metric: Metric,
+    boundary: Boundary,
+    *,
+    gate_open: bool,
+    reason: str | None,
+) -> Comparison:
+    interval: Interval = figures["lift_interval"] or figures["difference_interval"]
+    if relative:
+        estimate, low, high = map(words.lift, (figures["lift"], *interval))
+    else:
+        estimate, low, high = (f"{value:+.3g}" for value in (figures["difference"], *interval))
+    return Comparison(
+        outcome=_outcome(interval[0] > 0, interval[1] < 0, metric) if gate_open else "too_early",
+        summary=f"{estimate} ({low} to {high})",
+        reason=reason,
+        progress=relative and boundary.progress(relative.se),
+        detectable_lift=relative and to_lift(boundary.detectable(relative.se)),
+        **figures,
+    )
+
+
+def _tail(pair: QuantilePair, bucket: int) -> Tail:
+    control, treatment, effect = pair.shares_above(bucket)
+    test = _one_look(effect) if effect.se else None
+    return Tail(threshold=upper_bound(bucket), control=control, treatment=treatment, fixed_horizon=test)

@@ -1,0 +1,178 @@
+"""Checks on whether the data can be believed, each with what was seen, what was expected and what to do."""
+
+import math
+
+from evenhand.config import Metric
+from evenhand_analysis import words
+from evenhand_analysis.coverage import Coverage
+from evenhand_analysis.estimates import MIN_UNITS
+from evenhand_analysis.model import Check, MetricResult, Status
+from evenhand_analysis.sequential import SRM_ALARM, mixture, srm_evidence
+from evenhand_analysis.summary import OTHER, ArmSummary, Summary
+
+MAX_AGE_MS = 30_000
+MAX_LAG_SHARE = 0.1
+MAX_MIXED_SHARE = 0.01
+MAX_MISSING_SHARE = 0.001
+MAX_UNMATCHED_SHARE = 0.1
+_TRIGGER_ALPHA, _TRIGGER_SCALE = 0.001, 0.05
+
+
+def _check(
+    title: str,
+    status: Status,
+    detail: str,
+    advice: str,
+    observed: dict[str, float] | dict[str, int] | None = None,
+    expected: dict[str, float] | None = None,
+) -> Check:
+    return Check(
+        title=title,
+        status=status,
+        detail=detail,
+        advice=advice if status in ("warn", "fail") else None,
+        observed=dict(observed or {}),
+        expected=expected or {},
+    )
+
+
+def partitions(coverage: Coverage) -> Check:
+    present = coverage.partitions - len(coverage.missing_partitions)
+    return _check(
+        "Partitions",
+        "fail" if coverage.missing_partitions else "pass",
+        f"{present} of {coverage.partitions} partitions have reported.",
+        "A consumer is down, rebuilding or taking up a new config. See `evenhand status`.",
+        {"partitions": present},
+        {"partitions": coverage.partitions},
+    )
+
+
+def lag(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> Check:
+    """Lag is uneven across nodes, so clicks may be in while their exposures are not, or the reverse."""
+    advice = "Check that consumers keep up and that every node reaches Kafka. See `evenhand status`."
+    if coverage.as_of_ms is None:
+        return _check("Lag", "fail", "The events have not yet been read to their end.", advice)
+    age_ms = max(0, now_ms - coverage.as_of_ms)
+    settled = ended_ms is not None and coverage.as_of_ms > ended_ms + MAX_AGE_MS
+    behind = age_ms > MAX_AGE_MS or coverage.lag_events > MAX_LAG_SHARE * counted > 0
+    return _check(
+        "Lag",
+        "pass" if not behind else "warn" if settled else "fail",
+        f"The data is {words.span(age_ms)} old, with {words.count(coverage.lag_events, 'event')} on the way.",
+        advice,
+        {"age_s": age_ms / 1000, "events": coverage.lag_events},
+        {"age_s": MAX_AGE_MS / 1000, "events": MAX_LAG_SHARE * counted},
+    )
+
+
+def lost_events(coverage: Coverage, counted: int) -> Check:
+    detail = f"{words.count(coverage.lost_events, 'acknowledged event')} can never be counted."
+    advice = (
+        "Events expired or were damaged before they were read. Check Kafka's retention, then raise `phase`."
+    )
+    return _missing("Lost events", coverage.lost_events, counted, detail, advice)
+
+
+def unlogged_exposures(coverage: Coverage, counted: int) -> Check:
+    detail = f"{words.count(coverage.unlogged_exposures, 'assignment')} went unlogged."
+    advice = "A journal was full. Check its quota and disk, and that it can drain, then raise `phase`."
+    return _missing("Unlogged exposures", coverage.unlogged_exposures, counted, detail, advice)
+
+
+def _missing(title: str, missing: int, counted: int, detail: str, advice: str) -> Check:
+    status: Status = "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
+    return _check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})
+
+
+def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, float]) -> Check:
+    units = {name: arm.units for name, arm in arms.items()}
+    expected = {name: share * sum(units.values()) for name, share in shares.items()}
+    alarm = srm_evidence(list(units.values()), list(shares.values())) >= SRM_ALARM
+    seen, due = (" / ".join(f"{n:,.0f}" for n in counts.values()) for counts in (units, expected))
+    return _check(
+        title,
+        "fail" if alarm else "pass" if any(units.values()) else "pending",
+        f"{seen} units, where {due} were expected.",
+        "One arm is losing or gaining units. Look for a crash, timeout, redirect or filter that comes "
+        "before the event is logged in one arm only. Fix it, then raise `phase`.",
+        units,
+        expected,
+    )
+
+
+def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSummary]) -> Check:
+    rates = {name: triggered[name].units / arm.units for name, arm in exposed.items() if arm.units}
+    control, *treatments = exposed
+    pooled = sum(arm.units for arm in triggered.values()) / max(1, sum(arm.units for arm in exposed.values()))
+    status: Status = "pending"
+    # The same gate as for a metric: 25 triggers expected in each arm.
+    if len(rates) == len(exposed) and pooled * min(arm.units for arm in exposed.values()) >= 25:
+        status = "pass"
+        for name in treatments if pooled < 1 else ():
+            se = math.sqrt((1 - pooled) / pooled * (1 / exposed[control].units + 1 / exposed[name].units))
+            gap = abs(rates[name] - rates[control]) / pooled
+            if gap > se * mixture(se, _TRIGGER_SCALE, _TRIGGER_ALPHA / len(treatments)):
+                status = "fail"
+    return _check(
+        "Trigger balance",
+        status,
+        f"{' / '.join(map(words.percent, rates.values())) or '0%'} of units triggered; the arms should agree.",
+        "Log the trigger in the same way in every arm, before they behave differently, then raise `phase`.",
+        rates,
+        dict.fromkeys(rates, pooled),
+    )
+
+
+def mixed_units(arms: dict[str, ArmSummary]) -> Check:
+    mixed, units = sum(arm.mixed_units for arm in arms.values()), sum(arm.units for arm in arms.values())
+    return _check(
+        "Units in several arms",
+        "pass" if not mixed else "fail" if mixed > MAX_MIXED_SHARE * units else "warn",
+        f"{mixed:,} of {words.count(units, 'unit')}; up to {words.percent(MAX_MIXED_SHARE)} is tolerated.",
+        "They count in their first arm. Check that exposure events carry the arm that was served, "
+        "and that no cache shares answers between units.",
+        {"units": mixed, "share": mixed / max(units, 1)},
+        {"units": 0},
+    )
+
+
+def capped_units(results: dict[str, MetricResult]) -> Check:
+    capped = {name: result.capped_units for name, result in results.items() if result.capped_units}
+    detail = [f"{words.count(units, 'unit')} in {name}" for name, units in capped.items()]
+    return _check(
+        "Capped units",
+        "warn" if capped else "pass",
+        f"{words.listed(detail)}." if capped else "None.",
+        "Each weighs only as much as the cap. Look for bots, or for one id that many users share.",
+        capped,
+        dict.fromkeys(capped, 0),
+    )
+
+
+def silent_metrics(metrics: dict[str, Metric], arms: dict[str, ArmSummary]) -> Check:
+    seen = {event for arm in arms.values() for event, tally in arm.events.items() if tally.count}
+    # An event type may hide among those that the summary had no room to list.
+    unseen = {name: set(metric.events) - seen for name, metric in metrics.items() if OTHER not in seen}
+    silent = [f"{name} ({words.listed(sorted(events))})" for name, events in unseen.items() if events]
+    enough = sum(arm.units for arm in arms.values()) >= MIN_UNITS
+    return _check(
+        "Metrics with no events",
+        "pass" if not silent else "warn" if enough else "pending",
+        f"No events for {words.listed(silent)}." if silent else "None.",
+        "Check the event type's spelling, and that events carry the unit that was assigned.",
+        {"metrics": len(silent)},
+        {"metrics": 0},
+    )
+
+
+def unmatched_events(summary: Summary) -> Check:
+    share = summary.unmatched_events / max(summary.events, 1)
+    return _check(
+        "Unmatched events",
+        "warn" if share > MAX_UNMATCHED_SHARE else "pass" if summary.events else "pending",
+        f"{summary.unmatched_events:,} of {words.count(summary.events, 'event')} came from units never assigned.",
+        "They count for no arm. Check that assignments and events use the same id and unit type.",
+        {"events": summary.unmatched_events, "share": share},
+        {"events": 0},
+    )

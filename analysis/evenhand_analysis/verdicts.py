@@ -1,0 +1,127 @@
+"""Ship, hold, keep running or inconclusive, with the reason. The first rule that matches wins."""
+
+import math
+
+from evenhand.versions import Phase
+from evenhand_analysis import words
+from evenhand_analysis.model import Check, Comparison, Flat, Harm, MetricResult, Verdict
+
+
+def decide(
+    phase: Phase,
+    results: dict[str, MetricResult],
+    health: dict[str, Check],
+    halts: list[Harm],
+    *,
+    incomplete: list[Check],
+    elapsed_ms: int,
+) -> Verdict:
+    """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
+    if phase.halt:
+        return Verdict(
+            decision="hold", reason=f"Halted by {phase.halt.author}: {phase.halt.reason or 'no reason given'}"
+        )
+    if incomplete:
+        details = " ".join(check.detail for check in incomplete)
+        return Verdict(decision="keep_running", reason=f"No verdict until the data is whole. {details}")
+    if failed := [check for check in health.values() if check.status == "fail"]:
+        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
+        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    if halts:
+        return Verdict(decision="hold", reason=halts[0].reason)
+    return _from_effects(phase, results, elapsed_ms)
+
+
+def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: int) -> Verdict:
+    experiment = phase.definition
+    primary = results[experiment.primary]
+    sign = 1 if primary.better == "higher" else -1
+    ranked = sorted(primary.comparisons, key=lambda arm: _rank(primary.comparisons[arm], sign))
+    winners = [arm for arm in ranked if primary.comparisons[arm].outcome == "better"]
+
+    def claim(arm: str) -> str:
+        comparison = primary.comparisons[arm]
+        return f"{arm} is {comparison.outcome} on {experiment.primary}: {comparison.summary}."
+
+    if losers := [arm for arm in ranked if primary.comparisons[arm].outcome == "worse"]:
+        return Verdict(decision="hold", reason=" ".join(map(claim, losers + winners)))
+    if all(_guardrails(results, arm, "fail") for arm in winners or ranked):
+        arm = (winners or ranked)[0]
+        lead = f"{claim(arm)} But " if winners else f"In {arm}, "
+        return Verdict(decision="hold", reason=f"{lead}{_guardrails(results, arm, 'fail')}.")
+
+    winners = [arm for arm in winners if not _guardrails(results, arm, "fail")]
+    ready = [arm for arm in winners if not _guardrails(results, arm, "pending")]
+    best = (ready or winners or ranked)[0]
+    comparison = primary.comparisons[best]
+    ended = phase.status != "running"
+    if winners:
+        state = claim(best) + ("" if ready else f" But {_guardrails(results, best, 'pending')}.")
+    elif comparison.outcome == "unclear":
+        state = (
+            f"This does not show an improvement in {experiment.primary}: {best} is at {comparison.summary}."
+        )
+    else:
+        state = f"{experiment.primary} cannot be judged. {comparison.reason}"
+    flat = None if winners else _flat(phase, primary, best, elapsed_ms)
+
+    if elapsed_ms < experiment.min_duration_ms:
+        when = f"{words.span(elapsed_ms)} into a minimum of {words.span(experiment.min_duration_ms)}"
+        if ended:
+            return Verdict(decision="inconclusive", reason=f"Stopped {when}. {state}", flat=flat)
+        return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
+    if ready:
+        checked = " Every guardrail holds." if experiment.guardrails else ""
+        return Verdict(decision="ship", reason=state + checked, arm=best)
+    if ended:
+        return Verdict(decision="inconclusive", reason=state, flat=flat)
+    if experiment.max_duration_ms is not None and elapsed_ms >= experiment.max_duration_ms:
+        return Verdict(decision="inconclusive", reason=f"The maximum duration has passed. {state}", flat=flat)
+    progress = min(
+        (each.progress or 0) * (each.outcome != "too_early") for each in primary.comparisons.values()
+    )
+    if progress >= 1 and not winners:
+        return Verdict(decision="inconclusive", reason=f"The plan is complete. {state}", flat=flat)
+    plan = f" The plan is {math.floor(100 * progress)}% complete." if progress and not winners else ""
+    return Verdict(decision="keep_running", reason=state + plan)
+
+
+def _rank(comparison: Comparison, sign: int) -> float:
+    return math.inf if comparison.difference is None else -sign * comparison.difference
+
+
+def _guardrails(results: dict[str, MetricResult], arm: str, status: str) -> str:
+    """A clause on the arm's guardrails that have this status; empty if none has."""
+    found = [
+        f"{name} is {comparison.guardrail.reason}: {comparison.summary}"
+        for name, result in results.items()
+        if (comparison := result.comparisons[arm]).guardrail and comparison.guardrail.status == status
+    ]
+    return "; ".join(found)
+
+
+def _flat(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int) -> Flat:
+    experiment, comparison = phase.definition, primary.comparisons[arm]
+    estimate = f"{experiment.primary} in {arm}: {comparison.summary}."
+    hypothesis = experiment.hypothesis or "None was stated."
+    if not (detectable := comparison.detectable_lift) or comparison.outcome != "unclear":
+        unknown = comparison.reason or "There is no estimate of the lift."
+        needed = "It cannot be sized from this data."
+        return Flat(arm=arm, estimate=estimate, sensitivity=unknown, needed=needed, hypothesis=hypothesis)
+    planned = experiment.mde is not None and experiment.mde < detectable
+    target = experiment.mde if experiment.mde and planned else detectable / 2
+    growth = (math.log1p(detectable) / math.log1p(target)) ** 2
+    units = math.ceil(growth * sum(primary.units.values()))
+    aim = f"the planned {words.percent(target)}" if planned else f"half of that, {words.percent(target)},"
+    time = f", or {words.span(growth * elapsed_ms)} at this traffic" if elapsed_ms else ""
+    return Flat(
+        arm=arm,
+        estimate=estimate,
+        hypothesis=hypothesis,
+        sensitivity=f"This much data finds a change of {words.percent(detectable)} four times in five. "
+        "A smaller one could be real and go unseen.",
+        needed=f"Detecting {aim} would take about {units:,} units in all{time}.",
+        target_lift=target,
+        needed_units=units,
+        needed_days=growth * elapsed_ms / words.DAY_MS if elapsed_ms else None,
+    )
