@@ -13,10 +13,10 @@ from tests.stores.nodes import applying, config_text, halting, statuses
 
 def test_edits_are_numbered_and_one_that_changes_nothing_is_not_stored(start_keeper):
     keeper = start_keeper()
-    assert (keeper.refresh(), keeper.history()) == (None, [])
+    assert (keeper.refresh(), list(keeper.history())) == (None, [])
     versions = [keeper.commit(edit) for edit in (applying(x={}), applying(x={}), halting("x"))]
     assert [version.version for version in versions] == [1, 1, 2]
-    assert start_keeper().history() == [versions[0], versions[2]]
+    assert list(start_keeper().history()) == [versions[0], versions[2]]
     assert keeper.version(1) == versions[0]
 
 
@@ -83,7 +83,7 @@ def test_a_halt_works_when_no_copy_can_be_written(start_keeper, tmp_path, caplog
     (tmp_path / "node/versions").write_text("in the way")
     keeper.commit(applying(x={}))
     assert statuses(keeper.commit(halting("x"))) == {"x:1": "halted"}
-    assert len(keeper.history()) == 2
+    assert len(list(keeper.history())) == 2
     assert "Cannot keep a local copy" in caplog.text
 
 

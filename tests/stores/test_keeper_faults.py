@@ -62,17 +62,31 @@ def test_with_redis_killed_a_node_keeps_its_config_even_across_a_restart(redis, 
             keeper.refresh()
         with pytest.raises(StoreUnavailable):
             keeper.commit(applying(y={}))
-        assert (keeper.current, keeper.history(), keeper.partitions()) == (history[-1], history, 3)
+        assert (keeper.current, list(keeper.history()), keeper.partitions()) == (history[-1], history, 3)
         assert keeper.age_s > age_s
 
 
 def test_what_redis_forgot_is_restored_with_its_history(forgetful, node):
-    history = forgetful.history()
+    history = list(forgetful.history())
     assert forgetful.refresh() == history[-1]
     fresh = node("fresh")
     fresh.refresh()
-    assert fresh.history() == history
+    assert list(fresh.history()) == history
     assert len(history) == 2
+
+
+def test_a_long_history_is_restored_in_steps_after_its_latest_version(redis, node):
+    keeper = node("a")
+    history = [keeper.commit(applying(x={"description": str(n)})) for n in range(50)]
+    redis.flush()
+    keeper.refresh()
+    assert redis.call("HLEN", "evenhand:notes:versions") < 50
+    fresh = node("fresh")
+    assert fresh.refresh() == history[-1]
+    for each in (keeper, keeper, fresh, fresh, fresh):
+        each.refresh()
+    redis.kill()
+    assert list(node("fresh").history()) == history
 
 
 def test_the_newest_copy_wins_even_if_an_older_one_is_restored_first(redis, node):
@@ -132,7 +146,7 @@ def test_a_fork_is_joined_and_reported_and_the_halt_survives(forgetful, node, ca
     assert "x" not in {decision.experiment for decision in decisions}
     assert ("halt by bob" if diverged.version >= 2 else "apply by cyd") in joined.note
     assert joined.note in caplog.text
-    assert fresh.history() == forgetful.history()
+    assert list(fresh.history()) == list(forgetful.history())
     assert fresh.commit(applying(x={}, z={})).phase("x").status == "halted"
 
 

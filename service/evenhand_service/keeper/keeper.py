@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from evenhand import edits
@@ -22,6 +23,8 @@ from evenhand_service.stores.base import VERSIONS, Head, Store, StoreUnavailable
 log = logging.getLogger(__name__)
 
 _EXCHANGE_EVERY_S = 30
+_EXCHANGE_AT_ONCE = 20
+"""Versions a refresh, so that copying a long history never keeps a halt waiting."""
 _APPLIED_FILE = ("config-file", "digest")
 
 
@@ -97,9 +100,9 @@ class ConfigKeeper:
             self._store.put_note(*_APPLIED_FILE, digest)
         return self.current
 
-    def history(self) -> list[Version]:
-        """Oldest first. It is read from this node's copy, so it outlasts the store."""
-        return [link.version for link in self._links(self._latest.line if self._latest else ())]
+    def history(self) -> Iterator[Version]:
+        """Oldest first, and one at a time, since each is a whole config. It outlasts the store."""
+        return (link.version for link in self._links(self._latest.line if self._latest else ()))
 
     def version(self, number: int) -> Version:
         line = self._latest.line if self._latest else ()
@@ -142,12 +145,10 @@ class ConfigKeeper:
                 break
             self._join(head, *forks.rank(ours, theirs))
         self._confirmed = time.monotonic()
-        if self._exchanged != (head.digest, head.epoch) or self._confirmed > self._exchange_due:
-            self._exchange()
-            self._exchanged, self._exchange_due = (
-                (head.digest, head.epoch),
-                self._confirmed + _EXCHANGE_EVERY_S,
-            )
+        due = self._exchanged != (head.digest, head.epoch) or self._confirmed > self._exchange_due
+        if due and self._exchange() < _EXCHANGE_AT_ONCE:
+            self._exchanged = (head.digest, head.epoch)
+            self._exchange_due = self._confirmed + _EXCHANGE_EVERY_S
         return head
 
     def _join(self, head: Head, kept: Link, lost: Link) -> None:
@@ -168,8 +169,8 @@ class ConfigKeeper:
         with _best_effort():
             self._mirror.write(link)
 
-    def _exchange(self) -> None:
-        """Give the store whatever only this node has, and take whatever only the store has."""
+    def _exchange(self) -> int:
+        """Give the store versions that only this node has, and take those that it lacks. Returns how many."""
         if self._partitions and (pinned := self._store.pin_partitions(self._partitions)) != self._partitions:
             log.error(
                 "The store was emptied and pinned again at %d partitions, but the data is laid out in %d. "
@@ -180,13 +181,17 @@ class ConfigKeeper:
             )
         known = set(self._latest.known if self._latest else ())
         stored, copied = self._store.note_keys(VERSIONS), self._mirror.paths().keys()
-        for link in self._links(known - stored):
+        moved = 0
+        for link in islice(self._links(known - stored), _EXCHANGE_AT_ONCE):
             self._store.put_note(VERSIONS, link.digest, link.data)
+            moved += 1
         with _best_effort():
-            for link in self._links(known - copied):
+            for link in islice(self._links(known - copied), _EXCHANGE_AT_ONCE):
                 self._mirror.write(link)
+                moved += 1
             if self._partitions and not self._mirror.partitions():
                 self._mirror.write_partitions(self._partitions)
+        return moved
 
     def _links(self, digests: Iterable[str]) -> Iterator[Link]:
         """Those that can be found: in memory, on disk or in the store."""
