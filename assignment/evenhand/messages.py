@@ -7,6 +7,7 @@ parsed, each has `units`, its identifiers are text, and any `time` is in epoch m
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Annotated, Any, Required
 
 from pydantic import (
@@ -23,6 +24,7 @@ from typing_extensions import TypedDict
 
 from evenhand.fields import MAX_UNIT_BYTES, Name
 from evenhand.parsing import NotYetKnown, Objection, Parser
+from evenhand.problems import show
 from evenhand.records import EXPOSURE
 from evenhand.versions import Version
 
@@ -34,6 +36,7 @@ MAX_VALUE = 1e15
 MAX_AGE_MS = 7 * 86_400_000
 MAX_LEAD_MS = 5 * 60_000
 
+_LISTED_LAYERS = 10
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
@@ -63,6 +66,15 @@ def _time_ms(value: object, info: ValidationInfo) -> int:
     return int(time_ms)
 
 
+def _known_layers(names: list[str], info: ValidationInfo) -> list[str]:
+    known = _arrival(info).version.config.layers
+    for name in names:
+        if name not in known:
+            choices = ", ".join(islice(known, _LISTED_LAYERS)) or "none"
+            raise Objection(f"must not hold {show(name)}: the config's layers include {choices}")
+    return list(dict.fromkeys(names))
+
+
 def _scalar(source: Any, handler: Any) -> Any:
     """One error for a union, where pydantic would give one for each member."""
     message = "Input should be a string, a finite number, a boolean or null"
@@ -90,7 +102,9 @@ class AssignRequest(TypedDict, total=False):
     unit: Identifier
     units: Units
     attributes: Attributes
-    layers: Annotated[list[str], Field(max_length=1_000, description="Every layer by default.")]
+    layers: Annotated[
+        list[str], Field(fail_fast=True, description="All by default."), AfterValidator(_known_layers)
+    ]
     expose: Annotated[bool, Field(description="Whether to log the exposure. True by default.")]
     id: Identifier
     time: Time

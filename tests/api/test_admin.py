@@ -85,7 +85,7 @@ def test_plan_and_explain_change_and_log_nothing(worker):
         ("GET", "/v1/config/history/9", None, 404, "version 9"),
         ("POST", "/v1/config/rollback", {"version": 10**30}, 404, "no version"),
         ("POST", "/v1/config/rollback", {}, 422, "version is required"),
-        ("POST", "/v1/explain", {"unit": "u", "layers": ["x"]}, 422, "not a layer"),
+        ("POST", "/v1/explain", {"unit": "u", "layers": ["x"]}, 422, "ranking, layout"),
         ("GET", "/v1/nothing%ff", None, 404, "/docs"),
         ("GET", "/v1/assign", None, 405, "GET"),
     ],

@@ -101,7 +101,7 @@ def test_a_batch_with_an_unknown_layer_names_each_index_and_logs_nothing(worker)
     requests = [{"unit": "a"}, {"unit": "b", "layers": ["rankng"]}, {"unit": "c", "layers": ["x"]}]
     errors = problem(worker.client.post("/v1/assign/batch", json={"requests": requests}), 422)["errors"]
     assert [error["index"] for error in errors] == [1, 2]
-    assert 'Did you mean "ranking"?' in errors[0]["detail"]
+    assert '"rankng"' in errors[0]["detail"]
     assert worker.new_records() == []
 
 

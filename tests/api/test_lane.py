@@ -4,7 +4,7 @@ import json
 import socket
 import time
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -97,14 +97,14 @@ def comparable(reply):
     return reply.status, headers, reply.body
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(
     st.lists(
         requests(st.booleans().flatmap(lambda odd: st.sampled_from(ODDITIES if odd else [raw_request]))),
         max_size=7,
     ),
     requests(st.sampled_from(ENDINGS)),
-    st.lists(st.floats(0, 1), max_size=6),
+    st.none() | st.lists(st.floats(0, 1), max_size=6),
 )
 def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_lane(
     stock, lane, earlier, last, cuts
@@ -116,10 +116,12 @@ def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_la
             expected.append(comparable(read_reply(stream)))
 
     data = b"".join((*earlier, last))
+    between_requests = accumulate(map(len, earlier))
+    offsets = between_requests if cuts is None else sorted(int(cut * len(data)) for cut in cuts)
     with lane.connect() as (sock, stream):
         # The server hangs up as soon as it has seen enough of a malformed request.
         with suppress(ConnectionError):
-            for start, end in pairwise([0, *sorted(int(cut * len(data)) for cut in cuts), len(data)]):
+            for start, end in pairwise([0, *offsets, len(data)]):
                 sock.sendall(data[start:end])
                 time.sleep(0.001)
         replies = [comparable(read_reply(stream)) for _ in expected]
@@ -138,6 +140,28 @@ def test_a_request_split_at_any_byte_is_answered_on_the_lane_without_the_app(wor
             sock.sendall(request[cut:])
             assert read_reply(stream).status == 200
     assert len(worker.new_records()) == len(request) - 1
+
+
+def test_a_remembered_head_is_not_parsed_again_and_vouches_for_nothing_else(own_worker, monkeypatch):
+    def status(data):
+        sock.sendall(data)
+        return read_reply(stream).status
+
+    first, second = (raw_request("/v1/assign", b'{"unit": "u%d"}' % number) for number in (1, 2))
+    with own_worker.connect() as (sock, stream):
+        assert status(first) == 200
+        with monkeypatch.context() as patch:
+            patch.setattr(Connection, "data_received", lambda *_: pytest.fail("parsed again"))
+            assert status(second) == 200
+        assert (status(first + second), read_reply(stream).status) == (200, 200)
+        assert status(first.replace(KEY.encode(), KEY.upper().encode())) == 401
+    with own_worker.connect() as (sock, stream):
+        assert status(first.replace(b'"u1"', b"true")) == 422
+    with own_worker.connect() as (sock, stream):
+        # Here the known bytes are the body of a request that has begun.
+        assert status(first + raw_request("/v1/events", second).removesuffix(second)) == 200
+        assert status(second) == 422
+    assert [record["unit"] for record in own_worker.new_records()] == ["u1", "u2", "u1", "u2", "u1"]
 
 
 def test_requests_that_arrive_together_share_one_journal_write(worker, monkeypatch):

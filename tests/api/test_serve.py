@@ -1,6 +1,7 @@
 """`evenhand serve` as real processes."""
 
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -170,6 +171,30 @@ def test_no_child_outlives_a_killed_server_and_a_restart_counts_all_that_was_ack
             eventually(lambda: exposures(server) == 30, ignoring=(httpx.TransportError,))
             assert assign(server, "u1")["config_version"] == 2
             assert token not in again.log
+
+
+def test_a_worker_that_can_never_start_stops_the_server(tmp_path):
+    (tmp_path / "uvicorn.py").write_text("raise ImportError('a broken installation')")
+    server = Server(tmp_path / "data")
+    server.env["PYTHONPATH"] = str(tmp_path)
+    with server.start(wait=False):
+        assert server.wait() == 1
+        assert "a broken installation" in server.log and "could not start" in server.log
+
+
+def test_a_workers_memory_stays_flat_over_a_million_distinct_units(tmp_path, config):
+    def resident_mb_after(batches):
+        for start in batches:
+            requests = b",".join(b'{"unit":"user-%d"}' % (5000 * start + n) for n in range(5000))
+            server.client.post("/v1/assign/batch", content=b'{"requests":[%b]}' % requests).raise_for_status()
+        return worker.memory_info().rss / 1e6
+
+    with Server(tmp_path / "data", config=config) as server:
+        (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
+        consumer.suspend()
+        warm_mb = resident_mb_after(range(20))
+        assert resident_mb_after(range(20, 200)) < min(warm_mb + 10, 150)
+    shutil.rmtree(server.data_dir)
 
 
 def test_a_drain_is_bounded_even_if_a_client_never_finishes(tmp_path, config):

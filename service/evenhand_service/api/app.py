@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from evenhand_service.api import openapi
 from evenhand_service.api.errors import answer_errors
 from evenhand_service.api.hot import HOT_ROUTES
-from evenhand_service.api.lane import Outbox
+from evenhand_service.api.lane import shared_state
 from evenhand_service.api.routes import callers, config, operators, results
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.tallies import Tallies
@@ -21,9 +21,9 @@ _ROUTE_NAMES = {route.path: route.name for route in HOT_ROUTES}
 
 def create_app(runtime: Runtime) -> FastAPI:
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Outbox]]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
         async with runtime.running():
-            yield {"outbox": Outbox(runtime)}
+            yield shared_state(runtime)
 
     app = FastAPI(
         title="Evenhand",

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from evenhand import records
-from evenhand.engine import Snapshot, UnknownLayer
+from evenhand.engine import Snapshot
 from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest
-from evenhand.parsing import Fault, InvalidMessage, Parser
+from evenhand.parsing import Parser
 from evenhand.records import unit_hash
 from evenhand_service.api import schemas, tallies
 
@@ -29,24 +29,14 @@ class Answer:
 def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     request = ASSIGN_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
     answer = Answer(b"", 1, [], [])
-    try:
-        answer.reply = _assign(snapshot, request, now_ms, answer)
-    except UnknownLayer as error:
-        raise InvalidMessage([unknown_layer(error)]) from None
+    answer.reply = _assign(snapshot, request, now_ms, answer)
     return answer
 
 
 def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     requests = ASSIGN_BATCH.parse(body, Arrival(now_ms, snapshot.version))["requests"]
     answer = Answer(b"", len(requests), [], [])
-    results, faults = [], []
-    for index, request in enumerate(requests):
-        try:
-            results.append(_assign(snapshot, request, now_ms, answer))
-        except UnknownLayer as error:
-            faults.append(unknown_layer(error, "requests", index))
-    if faults:
-        raise InvalidMessage(faults)
+    results = [_assign(snapshot, request, now_ms, answer) for request in requests]
     answer.reply = b'{"results":[%b]}' % b",".join(results)
     return answer
 
@@ -78,16 +68,11 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     return Answer(b'{"accepted":%d}' % len(events), len(events), hashes, bodies)
 
 
-def unknown_layer(error: UnknownLayer, *path: str | int) -> Fault:
-    return Fault.at((*path, "layers"), f"must name layers of the config: {str(error).removesuffix('.')}")
-
-
 def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
     """Returns the request's result, and adds its exposures to the answer."""
     version, units = snapshot.version, request["units"]
     attributes = request.get("attributes", _NO_ATTRIBUTES)
-    layers = [*dict.fromkeys(request["layers"])] if "layers" in request else None
-    decisions = snapshot.decide(units, attributes, layers)
+    decisions = snapshot.decide(units, attributes, request.get("layers"))
     if request.get("expose", True):
         time_ms, dimensions = (
             request.get("time", now_ms),

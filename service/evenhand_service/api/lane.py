@@ -16,6 +16,8 @@ from evenhand_service.api.runtime import Runtime
 
 MAX_BODY_BYTES = 64 * 1024
 _MAX_WAITING_BYTES = 256 * 1024
+_MAX_HEADS = 1024
+_MAX_HEAD_BYTES = 2048
 _SPECIAL_HEADERS = frozenset((b"expect", b"upgrade", b"content-encoding"))
 _ROUTES = {route.path.encode(): route for route in HOT_ROUTES}
 _REPLY = b"%b%bcontent-length: %d\r\ncontent-type: application/json\r\n\r\n%b"
@@ -64,6 +66,11 @@ class Outbox:
                 lane.send_problem(problem)
 
 
+def shared_state(runtime: Runtime) -> dict[str, object]:
+    """What a worker's lanes share. The app's lifespan hands it to them."""
+    return {"outbox": Outbox(runtime), "plain_heads": {}}
+
+
 class Lane(Connection):
     """Replies keep their requests' order: the lane takes nothing while the app owes this connection a
     reply, and the outbox is flushed before the app gets a request or the connection ends."""
@@ -72,8 +79,30 @@ class Lane(Connection):
         super().connection_made(transport)
         self._outbox: Outbox = self.app_state["outbox"]
         self._live, self._access = self._outbox.runtime.live, self._outbox.runtime.access
+        self._plain_heads: dict[bytes, tuple[HotRoute, int]] = self.app_state["plain_heads"]
         self._route: HotRoute | None = None
+        self._answered: HotRoute | None = None
         self._body = b""
+
+    def data_received(self, data: bytes) -> None:
+        """Clients repeat their heads byte for byte, so one that was parsed and found plain is remembered.
+
+        Looking a head up takes a keyed hash of all of it, which tells nothing about the key inside.
+        """
+        if self._receiving or self._unanswered or self.timeout_keep_alive_task is not None:
+            super().data_received(data)
+            return
+        head, _, body = data.partition(b"\r\n\r\n")
+        known = self._plain_heads.get(head)
+        if known is not None and known[1] == len(body):
+            self._since = monotonic()
+            if self._answer(known[0], body):
+                return
+        self._answered = None
+        super().data_received(data)
+        # Only if the data was one whole request, and no more, is its head's meaning certain.
+        if self._answered is not None and not self._receiving and self._body == body:
+            self._remember(head, self._answered)
 
     def on_headers_complete(self) -> None:
         route = _ROUTES.get(self._target)
@@ -90,19 +119,11 @@ class Lane(Connection):
             self._body += body
 
     def on_message_complete(self) -> None:
-        route = self._route
+        route, self._route = self._route, None
         if route is not None:
-            snapshot = self._live.snapshot
-            # The app knows how to wait for a client that does not read, and how to say "close" in a drain.
-            if snapshot is not None and not self.flow.write_paused and self.deadline:
-                try:
-                    answer = route.handle(snapshot, self._body, time_ns() // 1_000_000)
-                except Exception:
-                    pass  # Handlers change nothing, so the app can call it again and explain what it raises.
-                else:
-                    self._route, self._receiving = None, False
-                    self._outbox.add(self, route, answer, self._since)
-                    return
+            if self._answer(route, self._body):
+                self._answered, self._receiving = route, False
+                return
             self._hand_over()
             super().on_body(self._body)
         super().on_message_complete()
@@ -117,6 +138,12 @@ class Lane(Connection):
     def refuse(self, problem: Problem) -> None:
         self._outbox.flush()
         super().refuse(problem)
+
+    def _remember(self, head: bytes, route: HotRoute) -> None:
+        if len(self._plain_heads) >= _MAX_HEADS:
+            self._plain_heads.clear()
+        if len(head) <= _MAX_HEAD_BYTES:
+            self._plain_heads[head] = route, len(self._body)
 
     def _is_plain(self) -> bool:
         parser, headers = self.parser, dict(self._fields)
@@ -136,7 +163,18 @@ class Lane(Connection):
             return False
         return True
 
+    def _answer(self, route: HotRoute, body: bytes) -> bool:
+        snapshot = self._live.snapshot
+        # The app knows how to wait for a client that does not read, and how to say "close" in a drain.
+        if snapshot is None or self.flow.write_paused or not self.deadline:
+            return False
+        try:
+            answer = route.handle(snapshot, body, time_ns() // 1_000_000)
+        except Exception:
+            return False  # Handlers change nothing, so the app can call it again and explain what it raises.
+        self._outbox.add(self, route, answer, self._since)
+        return True
+
     def _hand_over(self) -> None:
-        self._route = None
         self._outbox.flush()
         super().on_headers_complete()

@@ -6,8 +6,9 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from evenhand.problems import ConfigError
@@ -18,7 +19,7 @@ from evenhand_service.api.live import NO_CONFIG
 from evenhand_service.keeper import ConfigKeeper
 from evenhand_service.serving.supervisor import Child, stop
 from evenhand_service.settings import Settings, SettingsError, variable
-from evenhand_service.stores import open_store
+from evenhand_service.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _EXIT_S = 3.0
 
 
 def serve(settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT. Whatever stops it from starting raises before any process does."""
+    """Serve until SIGTERM or SIGINT. Raises `SettingsError` if it cannot start."""
     _require_secrets(settings)
     with ExitStack() as stack:
         lock = stack.enter_context(_lock(settings.data_dir))
@@ -45,22 +46,28 @@ def _supervise(settings: Settings, lock: int, listener: socket.socket, tallies_f
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda caught, _: signals.append(caught))
-    cells = tallies.Tallies(tallies_fd).own
+    rows = tallies.Tallies(tallies_fd).rows
 
-    def count(cell: int) -> Callable[[], None]:
-        return lambda: cells.__setitem__(cell, cells[cell] + 1)
+    def worker_died(number: int, code: int) -> None:
+        # A worker sets its gauges as it starts. One that fails before that would fail for ever.
+        if code > 0 and not rows[number][tallies.CONFIG_CONFIRMED_AT_S]:
+            raise SettingsError("A worker could not start. The log above says why.")
+        rows[number][tallies.WORKER_RESTARTS] += 1
+
+    def consumer_died(_: int) -> None:
+        rows[0][tallies.CONSUMER_RESTARTS] += 1
 
     # numpy would start a pool of threads in every child, at a cost in memory and start-up time.
     environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
     # Children inherit the lock, so the directory is free only when the last of them has gone.
     shared = (listener.fileno(), tallies_fd)
     workers = [
-        Child(("worker", n, *shared), environment, (lock, *shared), count(tallies.WORKER_RESTARTS))
+        Child(("worker", n, *shared), environment, (lock, *shared), partial(worker_died, n))
         for n in range(settings.workers)
     ]
     consumers = []
     if not settings.cluster:
-        consumers.append(Child(("consumer",), environment, (lock,), count(tallies.CONSUMER_RESTARTS)))
+        consumers.append(Child(("consumer",), environment, (lock,), consumer_died))
 
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -131,7 +138,10 @@ def _listen(host: str, port: int) -> socket.socket:
 def _prepare_embedded(settings: Settings) -> None:
     with closing(open_store(settings)) as store:
         keeper = ConfigKeeper(settings, store)
-        keeper.refresh()
+        try:
+            keeper.refresh()
+        except StoreUnavailable as error:
+            raise SettingsError(f"Cannot open the store in {str(settings.data_dir)!r}. {error}") from None
         if (path := settings.config) is not None:
             try:
                 keeper.apply_file_if_changed(path)

@@ -14,14 +14,17 @@ _LONGEST_PAUSE_S = 5.0
 
 
 class Child:
-    """A process that is started again when it dies: at once, then more slowly if it keeps dying."""
+    """A process that is started again when it dies: at once, then more slowly if it keeps dying.
+
+    `on_death` gets its exit code first, and may raise instead.
+    """
 
     def __init__(
         self,
         arguments: Sequence[object],
         environment: Mapping[str, str],
         descriptors: Sequence[int],
-        on_death: Callable[[], None],
+        on_death: Callable[[int], None],
     ) -> None:
         self._role = arguments[0]
         # -P keeps the working directory's files from shadowing our imports.
@@ -36,11 +39,9 @@ class Child:
     def keep_alive(self) -> None:
         now = time.monotonic()
         if self._process is not None and (code := self._process.poll()) is not None:
-            log.error(
-                "The %s (pid %d) ended with code %d. Starting another.", self._role, self._process.pid, code
-            )
-            self._on_death()
+            log.error("The %s (pid %d) ended with code %d.", self._role, self._process.pid, code)
             self._reap()
+            self._on_death(code)
             steady = now - self._start_at > _STEADY_S
             self._pause_s = 0.0 if steady else min(2 * self._pause_s + 0.1, _LONGEST_PAUSE_S)
             self._start_at = now + self._pause_s

@@ -26,7 +26,7 @@ def _endpoint(route: HotRoute) -> Callable[[Request], Awaitable[Response]]:
             answer = route.handle(runtime.live.require(), body, now_ms())
         except InvalidMessage as invalid:
             # Another worker may have served a phase that this one has yet to hear of.
-            if not all(fault.config_may_lag for fault in invalid.faults):
+            if not any(fault.config_may_lag for fault in invalid.faults):
                 raise
             await runtime.live.catch_up()
             answer = route.handle(runtime.live.require(), body, now_ms())

@@ -12,15 +12,14 @@ from pydantic import TypeAdapter
 
 from evenhand import edits
 from evenhand.config import Config
-from evenhand.engine import Snapshot, UnknownLayer
+from evenhand.engine import Snapshot
 from evenhand.explanation import Explanation
 from evenhand.loading import decode, load_config, with_lines
 from evenhand.messages import ASSIGN_REQUEST, Arrival
-from evenhand.parsing import InvalidMessage, Parser
+from evenhand.parsing import Parser
 from evenhand.plan import Plan, plan
 from evenhand.problems import show
 from evenhand.versions import Version
-from evenhand_service.api.hot import unknown_layer
 from evenhand_service.api.live import NO_CONFIG
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.problems import Problem
@@ -76,7 +75,7 @@ class Editor:
         def attempt(current: Version | None) -> Version:
             nonlocal changed
             proposed = edit(current)
-            changed = changed or proposed is not current
+            changed = proposed is not current
             return proposed
 
         version = self.runtime.keeper.commit(attempt, expected=self._expected())
@@ -164,10 +163,7 @@ def halt(editor: Editing, name: str, body: Body) -> Committed:
 def explain(snapshot: Newest, body: Body) -> Explanation:
     """Why an assign request gets its answer. Nothing is logged."""
     request = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
-    try:
-        return snapshot.explain(request["units"], request.get("attributes", {}), request.get("layers"))
-    except UnknownLayer as error:
-        raise InvalidMessage([unknown_layer(error)]) from None
+    return snapshot.explain(request["units"], request.get("attributes", {}), request.get("layers"))
 
 
 def _shown(version: Version) -> Response:
