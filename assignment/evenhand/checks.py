@@ -10,12 +10,16 @@ from evenhand.fields import canonical
 from evenhand.hashing import BUCKETS
 from evenhand.problems import FieldPath, Problem, show, suggest
 
+MAX_METRICS = 200
 # Each arm's answer is built ahead of time with its layer's defaults in it, in every worker.
 MAX_ANSWER_BYTES = 32 * 2**20
 
 
 def check(config: Config) -> Iterator[Problem]:
     yield from _repeats(config.dimensions, ("dimensions",))
+    if len(config.metrics) > MAX_METRICS:
+        message = f"there are {len(config.metrics)}, with the built-in ones. Keep at most {MAX_METRICS}."
+        yield Problem(("metrics",), message)
     first: dict[str, Entry] = {}
     for entry in config.entries():
         if (other := first.setdefault(entry.name, entry)) is not entry:

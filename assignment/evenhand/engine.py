@@ -3,15 +3,17 @@
 Every possible answer is built here once. `decide` only chooses among them.
 """
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
+from sys import intern
 from typing import Literal
 
 import orjson
 
-from evenhand.config import Arm, Params
+from evenhand.config import Arm, Experiment, Params
 from evenhand.explanation import Explanation, explain
+from evenhand.fields import canonical
 from evenhand.hashing import BUCKETS, arm_salt, holdout_salt, layer_salt, murmur
 from evenhand.problems import show, suggest
 from evenhand.targeting import Attributes, Test, compile_rules
@@ -45,26 +47,35 @@ class Decision:
 class _Running:
     tests: tuple[Test, ...]
     salt: bytes
-    limits: list[int]
+    arm_table: bytes  # the arm's index, by bucket
     arms: list[Decision]
 
 
-class _Layer:
-    __slots__ = (
-        "defaults",
-        "holdout",
-        "missing",
-        "name",
-        "not_targeted",
-        "overrides",
-        "salt",
-        "table",
-        "unit_type",
-    )
+@dataclass
+class _Shared:
+    """One object for each distinct value, which saves memory and lets `decide` compare by identity."""
 
-    def __init__(self, version: Version, name: str, unit_type: str, held_params: Params) -> None:
+    _tests: dict[bytes, tuple[Test, ...]] = field(default_factory=dict)
+    _arm_tables: dict[tuple[int, ...], bytes] = field(default_factory=dict)
+
+    def tests(self, experiment: Experiment) -> tuple[Test, ...]:
+        if (key := canonical(experiment.targeting)) not in self._tests:
+            self._tests[key] = compile_rules(experiment.targeting)
+        return self._tests[key]
+
+    def arm_table(self, experiment: Experiment) -> bytes:
+        if (limits := tuple(experiment.arm_limits)) not in self._arm_tables:
+            spans = enumerate(pairwise((0, *limits)))
+            self._arm_tables[limits] = b"".join(
+                bytes([index]) * (end - start) for index, (start, end) in spans
+            )
+        return self._arm_tables[limits]
+
+
+class _Layer:
+    def __init__(self, version: Version, name: str, held_params: Params, shared: _Shared) -> None:
         layer = version.config.layers[name]
-        self.name, self.unit_type, self.defaults = name, unit_type, layer.defaults
+        self.name, self.unit_type, self.defaults = name, intern(layer.unit_type), layer.defaults
         self.salt = layer_salt(name).encode()
         self.missing = self._outside("missing_unit", layer.defaults)
         self.not_targeted = self._outside("not_targeted", layer.defaults)
@@ -76,11 +87,11 @@ class _Layer:
         halted = self._outside("halted", layer.defaults)
         for experiment, ranges in version.allocations[name].held.items():
             phase = version.latest_phases[experiment]
-            owner = self._running(phase) if phase.status == "running" else halted
+            owner = self._running(phase, shared) if phase.status == "running" else halted
             for start, end in ranges:
                 self.table[start:end] = [owner] * (end - start)
 
-    def _running(self, phase: Phase) -> _Running:
+    def _running(self, phase: Phase, shared: _Shared) -> _Running:
         experiment = phase.definition
         used = set(experiment.overrides.values())
         forced = {
@@ -88,9 +99,9 @@ class _Layer:
         }
         self.overrides.update((unit, forced[arm]) for unit, arm in experiment.overrides.items())
         return _Running(
-            tests=compile_rules(experiment.targeting),
+            tests=shared.tests(experiment),
             salt=arm_salt(phase.experiment, phase.phase).encode(),
-            limits=experiment.arm_limits,
+            arm_table=shared.arm_table(experiment),
             arms=[self._inside("assigned", phase, arm) for arm in experiment.arms],
         )
 
@@ -132,26 +143,20 @@ class Snapshot:
                 orjson.dumps(holdout.label(arm.name)) for arm in (held, rest)
             )
             held_params = held.params
-        # One object for each unit type lets `decide` compare them by identity.
-        types: dict[str, str] = {}
-        self._layers = {
-            name: _Layer(version, name, types.setdefault(layer.unit_type, layer.unit_type), held_params)
-            for name, layer in version.config.layers.items()
-        }
+        shared = _Shared()
+        self._layers = {name: _Layer(version, name, held_params, shared) for name in version.config.layers}
         self._every_layer = list(self._layers.values())
 
     def decide(
         self, units: Mapping[str, str], attributes: Attributes, layers: Sequence[str] | None = None
     ) -> list[Decision]:
         """A decision for each of `layers`, or for every layer. `units` maps unit types to units."""
-        try:
-            chosen = self._every_layer if layers is None else [self._layers[name] for name in layers]
-        except KeyError as error:
-            raise UnknownLayer(error.args[0], list(self._layers)) from None
+        chosen = self._every_layer if layers is None else self._named(layers)
         held = self.holdout_unit_type is not None and self.holdout_label(units) is self._held_label
         decisions = []
-        unit_type = None
-        # One flat loop, with `bucket` written out: a call for each layer would add a third to its cost.
+        unit_type = tests = None
+        # One flat loop, with `bucket` written out, as calls would be most of its cost. What the previous
+        # layer found about the same unit type, or the same targeting, is not worked out again.
         for layer in chosen:
             if layer.unit_type is not unit_type:
                 unit_type = layer.unit_type
@@ -164,14 +169,16 @@ class Snapshot:
             elif not unit:
                 decisions.append(layer.missing)
             elif type(owner := layer.table[murmur(layer.salt + data) % BUCKETS]) is _Running:
-                for test in owner.tests:
-                    if not test(attributes):
-                        decisions.append(layer.not_targeted)
-                        break
+                if owner.tests is not tests:
+                    tests, targeted = owner.tests, True
+                    for test in tests:
+                        if not test(attributes):
+                            targeted = False
+                            break
+                if targeted:
+                    decisions.append(owner.arms[owner.arm_table[murmur(owner.salt + data) % BUCKETS]])
                 else:
-                    decisions.append(
-                        owner.arms[bisect_right(owner.limits, murmur(owner.salt + data) % BUCKETS)]
-                    )
+                    decisions.append(layer.not_targeted)
             else:
                 decisions.append(owner)  # type: ignore[arg-type]
         return decisions
@@ -188,3 +195,9 @@ class Snapshot:
     ) -> Explanation:
         """What `decide` answers, with the steps that lead there."""
         return explain(self.version, self.decide(units, attributes, layers), units, attributes)
+
+    def _named(self, layers: Sequence[str]) -> list[_Layer]:
+        try:
+            return [self._layers[name] for name in layers]
+        except KeyError as error:
+            raise UnknownLayer(error.args[0], list(self._layers)) from None

@@ -41,8 +41,8 @@ def load_config(text: str) -> Config:
     if sum(document.take_as_text(error["loc"]) for error in errors if error["type"] == "string_type"):
         config, errors = _validate(document.root)
 
-    unreadable = {problem.path for problem in document.problems}
-    shape = (reword(error) for error in errors if error["loc"] not in unreadable)
+    told = {(problem.path, problem.line) for problem in document.problems}
+    shape = (reword(error) for error in errors if (error["loc"], document.line(error["loc"])) not in told)
     problems = _placed(chain(document.problems, shape), document)
     if sound := config or _sound_part(document.root, errors):
         problems += _placed(check(sound), document)

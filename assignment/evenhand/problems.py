@@ -4,11 +4,13 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import islice
+from heapq import nsmallest
+from itertools import islice, pairwise
 
 MAX_PROBLEMS = 100
 _SHOWN_CHARACTERS = 80
 _LISTED_NAMES = 20
+_COMPARED_NAMES = 2000
 
 FieldPath = tuple[str | int, ...]
 
@@ -55,8 +57,11 @@ def percent(share: float) -> str:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The way forward from an unknown name: the nearest known one, or else the choices."""
-    names = list(islice(known, 1000))
-    if near := get_close_matches(name[:_SHOWN_CHARACTERS].lower(), names, n=1):
+    names, typed = list(islice(known, _COMPARED_NAMES)), name[:_SHOWN_CHARACTERS].lower()
+    # difflib is slow, so it sees only the names with the most pairs of letters in common.
+    pairs = set(pairwise(typed))
+    likely = nsmallest(10, names, key=lambda each: len(pairs.symmetric_difference(pairwise(each))))
+    if near := get_close_matches(typed, likely, n=1):
         return f"Did you mean {show(near[0])}?"
     if not names:
         return "There are none yet."

@@ -1,7 +1,7 @@
 """YAML 1.2 and JSON text as one stream of tokens, each with its line.
 
-The YAML library only parses. Its loaders are ten times slower, report one duplicate key at a time,
-and read dates and `NO` by the rules of YAML 1.1.
+libyaml only parses here: PyYAML's loaders drop duplicate keys silently, and read dates and `NO` by the
+rules of YAML 1.1. (ruamel.yaml's pure parser is slow, and its C parser refuses `{model: s3://a}`.)
 """
 
 import re
@@ -9,10 +9,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import orjson
-from ruamel.yaml import events
-from ruamel.yaml.cyaml import CParser  # type: ignore[attr-defined]
-from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.reader import ReaderError
+from yaml import CBaseLoader, MarkedYAMLError, events, parse
+from yaml.reader import ReaderError
 
 from evenhand.problems import ConfigError, Problem, show
 
@@ -57,8 +55,8 @@ def _json(text: str) -> Iterator[Token]:
 def _yaml(text: str) -> Iterator[Token]:
     data = text.encode(errors="surrogatepass")
     try:
-        for event in iter(CParser(data).get_event, None):
-            line = event.start_mark.line + 1
+        for event in parse(data, CBaseLoader):
+            line = event.start_mark.line + 1 if event.start_mark else 1
             if tag := getattr(event, "tag", None):
                 raise refusal(f"the tag {show(tag)} is not supported. Remove it, and quote text.", line)
             if isinstance(event, events.ScalarEvent):
@@ -70,13 +68,15 @@ def _yaml(text: str) -> Iterator[Token]:
             elif isinstance(event, events.CollectionEndEvent):
                 yield Token("end", line)
             elif isinstance(event, events.AliasEvent):
-                yield Token("alias", line, event.anchor)
+                yield Token("alias", line, event.anchor or "")
     except MarkedYAMLError as error:
-        start = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        at, context = error.problem_mark, error.context_mark
+        column = f" at column {at.column + 1}" if at else ""
+        start = f" {error.context} from line {context.line + 1}" if context else ""
         raise refusal(
-            f"this is not YAML or JSON: {error.problem} at column {error.problem_mark.column + 1}{start}. "
+            f"this is not YAML or JSON: {error.problem}{column}{start}. "
             "Check brackets, quotes and indentation, which takes spaces and no tabs.",
-            error.problem_mark.line + 1,
+            at.line + 1 if at else None,
         ) from None
     except ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1

@@ -60,12 +60,12 @@ class Admin:
         settings = Settings.load(data_dir=data_dir)
         self._url = _parsed(url or f"http://127.0.0.1:{settings.port}")
         self._local = self._url.host in _LOOPBACK
-        self._headers = {"evenhand-author": quote(author or _login(), errors="replace").encode()}
+        self._headers = {b"evenhand-author": quote(author or _login(), errors="replace").encode()}
         # A token that a local server generated is never sent to another machine.
         if (self._local or settings.admin_token) and (token := settings.find_admin_token()):
             if not token.isprintable():
                 raise UserError("The admin token holds a line break or a control character. Remove it.")
-            self._headers["authorization"] = f"Bearer {token.strip()}".encode()
+            self._headers[b"authorization"] = f"Bearer {token.strip()}".encode()
 
     def call(
         self, method: str, path: str, *, headers: Mapping[str, str] | None = None, **request: Any

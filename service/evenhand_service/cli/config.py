@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from evenhand_service.cli.admin import Admin, Author, DataDir, Refused, Url
-from evenhand_service.cli.output import Json, print_json, print_table, say
+from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
 from evenhand_service.cli.planning import print_plan, print_warnings
 
 app = typer.Typer(help="Check, preview, apply and roll back configs.", no_args_is_help=True)
@@ -58,15 +58,25 @@ def plan(file: File, url: Url = None, data_dir: DataDir = None, as_json: Json = 
 def apply(
     file: File,
     if_version: IfVersion = None,
+    first: Annotated[
+        bool, typer.Option("--first", help="Do nothing if a config is already applied.")
+    ] = False,
     url: Url = None,
     data_dir: DataDir = None,
     author: Author = None,
     as_json: Json = False,
 ) -> None:
     """Apply a config as a new version."""
+    if first and if_version:
+        raise UserError("--first and --if-version contradict each other. Give one of them.")
     with _reporting(file, "was refused, and nothing changed", as_json):
-        headers = _YAML | _if_match(if_version)
-        done = Admin(url, data_dir, author).call("PUT", "/v1/config", content=_read(file), headers=headers)
+        admin, headers = Admin(url, data_dir, author), _YAML | _if_match(0 if first else if_version)
+        try:
+            done = admin.call("PUT", "/v1/config", content=_read(file), headers=headers)
+        except Refused as refused:
+            if not (first and refused.problem["code"] == "version_conflict"):
+                raise
+            done = {"version": admin.call("GET", "/v1/config")["version"], "changed": False, "halted": []}
     _print_commit(done, as_json)
 
 
@@ -154,7 +164,7 @@ def _print_commit(done: Mapping[str, Any], as_json: bool) -> None:
     if not done["changed"]:
         say(f"Nothing to change: version {done['version']} stands.")
     elif done["action"] == "rollback":
-        say(f"Rolled back {done['note']}, as version {done['version']}.")
+        say(f"Rolled back {done['note']}, as version {done['version']}. Ended phases stay ended.")
     else:
         say(f"Applied version {done['version']}{': ' if done['note'] else ''}{done['note']}.")
     print_warnings([f"{name} stands halted. Raise its `phase` to start afresh." for name in done["halted"]])
