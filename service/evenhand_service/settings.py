@@ -62,6 +62,7 @@ class Settings(BaseSettings):
 
     kafka: str | None = None
     kafka_replication: int | None = Field(None, ge=1)
+    kafka_session_s: float = Field(6, ge=1, le=1800)
     kafka_tls: bool = False
     kafka_ca_file: FilePath | None = None
     kafka_cert_file: FilePath | None = None

@@ -23,8 +23,7 @@ from evenhand_service.settings import Settings
 log = logging.getLogger(__name__)
 
 POLL_MS = 200
-SESSION_MS = 6_000
-"""The least that a broker allows by default. Being taken for dead by mistake costs only time."""
+HEARTBEAT_MS = 300
 BUFFER_BYTES = 32 << 20
 RETRY_S = 0.5
 
@@ -85,8 +84,8 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             enable_auto_commit=False,
             auto_offset_reset="none",
             fetch_max_wait_ms=POLL_MS,
-            session_timeout_ms=SESSION_MS,
-            heartbeat_interval_ms=SESSION_MS // 12,
+            session_timeout_ms=round(self._settings.kafka_session_s * 1000),
+            heartbeat_interval_ms=HEARTBEAT_MS,
             metadata_max_age_ms=TIMEOUT_MS // 2,
         )
         try:
