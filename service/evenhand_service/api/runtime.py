@@ -35,7 +35,7 @@ class Runtime:
         self.store = open_store(settings)
         self.keeper = ConfigKeeper(settings, self.store)
         self.live = LiveConfig(self.keeper)
-        self.results = Results(self.store)
+        self.results = Results(self.store, self.keeper.partitions)
         self.journal = Journal(settings)
         self.recorder = Recorder(self.journal, tallies)
         self._shipper: Shipper | None = None

@@ -10,7 +10,7 @@ from evenhand_service.api.problems import Problem
 from evenhand_service.api.requests import ADMIN, Service
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.background import now_ms
-from evenhand_service.results import Listing
+from evenhand_service.results import Listing, list_experiments
 
 router = APIRouter(tags=["Results"], dependencies=[ADMIN])
 
@@ -20,9 +20,9 @@ class Experiments(BaseModel):
 
 
 @router.get("/v1/experiments")
-def list_experiments(runtime: Service, snapshot: Newest) -> Experiments:
+def get_experiments(snapshot: Newest) -> Experiments:
     """Every experiment, and where it stands."""
-    return Experiments(experiments=runtime.results.experiments(snapshot.version))
+    return Experiments(experiments=list_experiments(snapshot.version))
 
 
 @router.get("/v1/experiments/{name}/results")
