@@ -25,7 +25,7 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary) -> tuple[Compa
             f"An arm has no units {waiting}." if empty else _no_events(metric.events[-1])
         ), None
     absolute, relative = pair.absolute, pair.relative
-    plain = {"difference": absolute.estimate, "lift": relative and to_lift(relative.estimate)}
+    plain: dict[str, Any] = {"difference": absolute.estimate, "lift": relative and to_lift(relative.estimate)}
     if min(pair.control.units, pair.treatment.units) < 2:
         return _no_estimate("An arm has only one unit, so its variance is unknown.", **plain), None
     if not absolute.se:

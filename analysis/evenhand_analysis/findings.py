@@ -1,6 +1,6 @@
 """What is remembered of a phase between looks: alarms, changes of verdict, and a thinned timeline."""
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from evenhand_analysis import words
 from evenhand_analysis.model import Check, Figures, Part, Point, Report, Ruling
@@ -14,9 +14,9 @@ MAX_DECISIONS = 20
 
 class Findings(Part):
     format: int = FORMAT
-    alarms: dict[str, Check] = {}
-    decisions: list[Ruling] = []
-    points: list[Point] = []
+    alarms: dict[str, Check] = Field(default_factory=dict)
+    decisions: list[Ruling] = Field(default_factory=list)
+    points: list[Point] = Field(default_factory=list)
     spacing_s: int = 1
 
     @field_validator("format")

@@ -1,4 +1,4 @@
-"""Whether an arm is shown to be within a guardrail's margin, beyond it, or so far beyond that it must halt."""
+"""Whether an arm is within a guardrail's margin, beyond it, or so far beyond that it must halt."""
 
 import math
 from dataclasses import dataclass

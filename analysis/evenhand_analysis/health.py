@@ -68,9 +68,7 @@ def lag(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> 
 
 def lost_events(coverage: Coverage, counted: int) -> Check:
     detail = f"{words.count(coverage.lost_events, 'acknowledged event')} can never be counted."
-    advice = (
-        "Events expired or were damaged before they were read. Check Kafka's retention, then raise `phase`."
-    )
+    advice = "Events expired or were damaged unread. Check Kafka's retention, then raise `phase`."
     return _missing("Lost events", coverage.lost_events, counted, detail, advice)
 
 
@@ -171,7 +169,7 @@ def unmatched_events(summary: Summary) -> Check:
     return _check(
         "Unmatched events",
         "warn" if share > MAX_UNMATCHED_SHARE else "pass" if summary.events else "pending",
-        f"{summary.unmatched_events:,} of {words.count(summary.events, 'event')} came from units never assigned.",
+        f"{summary.unmatched_events:,} of {words.count(summary.events, 'event')} are from unassigned units.",
         "They count for no arm. Check that assignments and events use the same id and unit type.",
         {"events": summary.unmatched_events, "share": share},
         {"events": 0},

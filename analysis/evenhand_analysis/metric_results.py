@@ -71,7 +71,8 @@ def metric_result(asked: Question, arms: Arms, exposed: Arms | None = None) -> M
                 rate = min(1, sum(arm.units for arm in arms.values()) / units)
                 baseline = _sample(exposed[control], metric)
                 comparisons[name] = with_overall(comparisons[name], pair, baseline, rate, units)
-    method = f"{words.percent(1 - boundary.alpha)} {'planned' if boundary.planned else 'mixture'} sequential interval"
+    kind = "planned" if boundary.planned else "mixture"
+    method = f"{words.percent(1 - boundary.alpha)} {kind} sequential interval"
     return MetricResult(
         role=asked.role,
         better="higher" if metric.higher_is_better else "lower",

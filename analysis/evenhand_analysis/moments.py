@@ -41,7 +41,7 @@ class Moments:
     @property
     def products(self) -> Floats:
         """The symmetric matrix of Σab, indexed by ONE, Y, D, PRE_Y, PRE_D and HAS_HISTORY."""
-        return self.sums[_MATRIX]
+        return self.sums.take(_MATRIX)
 
     @property
     def cubes(self) -> Floats:

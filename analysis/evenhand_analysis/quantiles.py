@@ -54,7 +54,7 @@ class QuantileSample:
 
     @property
     def units_above(self) -> int:
-        return round(self._maxima[-1] - self._maxima[self.bucket])
+        return round(float(self._maxima[-1] - self._maxima[self.bucket]))
 
     def share_above(self, bucket: int) -> Effect:
         below = float(self._below[bucket]) / self.observations
