@@ -11,7 +11,9 @@ from evenhand_service.cli.consume import consume
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.output import UserError, say
+from evenhand_service.cli.results import results
 from evenhand_service.cli.serve import serve
+from evenhand_service.cli.size import size
 from evenhand_service.cli.status import status
 from evenhand_service.formats import NewerFormat
 
@@ -22,8 +24,10 @@ app = typer.Typer(
 app.command()(serve)
 app.add_typer(config.app, name="config")
 app.command()(consume)
+app.command()(results)
 app.command()(halt)
 app.command()(explain)
+app.command()(size)
 app.command()(status)
 
 

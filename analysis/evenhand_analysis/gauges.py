@@ -1,0 +1,61 @@
+"""A report as labelled numbers, for Prometheus. What cannot be estimated has no sample."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from evenhand_analysis.model import Decision, Report
+
+HELP = {
+    "experiment_verdict": "1 for the current decision, 0 for the others.",
+    "experiment_halted": "1 if the phase was halted.",
+    "experiment_health_failing": "1 if the check fails.",
+    "arm_units": "Units exposed to the arm.",
+    "arm_exposures": "Exposures of the arm's units.",
+    "arm_latency_ms": "Quantiles of the arm's latency events.",
+    "arm_metric_value": "The metric's value in the arm.",
+    "arm_lift": "The metric's change relative to the control.",
+    "arm_lift_low": "The lower end of the lift's sequential interval.",
+    "arm_lift_high": "The upper end of the lift's sequential interval.",
+    "arm_guardrail_breached": "1 if the arm is beyond the guardrail's margin.",
+}
+
+
+class Gauge(NamedTuple):
+    name: str
+    help: str
+    labels: dict[str, str]
+    value: float
+
+
+def gauges(report: Report) -> Iterator[Gauge]:
+    phase = {"experiment": report.experiment, "phase": str(report.phase)}
+    for name, labels, value in _samples(report):
+        if value is not None:
+            yield Gauge(f"evenhand_{name}", HELP[name], phase | labels, float(value))
+
+
+def _samples(report: Report) -> Iterator[tuple[str, dict[str, str], float | None]]:
+    for decision in get_args(Decision):
+        yield "experiment_verdict", {"decision": decision}, decision == report.verdict.decision
+    yield "experiment_halted", {}, report.status == "halted"
+    for name, check in report.health.items():
+        yield "experiment_health_failing", {"check": name}, check.status == "fail"
+    # Totals of only some partitions would graph as a drop that never happened.
+    if report.health["partitions"].status == "fail":
+        return
+    for name, arm in report.arms.items():
+        yield "arm_units", {"arm": name}, arm.units
+        yield "arm_exposures", {"arm": name}, arm.exposures
+        for quantile, ms in (("0.5", arm.latency.p50), ("0.95", arm.latency.p95), ("0.99", arm.latency.p99)):
+            yield "arm_latency_ms", {"arm": name, "quantile": quantile}, ms
+    for metric, result in report.metrics.items():
+        for name, value in result.values.items():
+            labels = {"arm": name, "metric": metric}
+            yield "arm_metric_value", labels, value
+            if comparison := result.comparisons.get(name):
+                low, high = comparison.lift_interval or (None, None)
+                yield "arm_lift", labels, comparison.lift
+                yield "arm_lift_low", labels, low
+                yield "arm_lift_high", labels, high
+                if comparison.guardrail:
+                    yield "arm_guardrail_breached", labels, comparison.guardrail.status in ("fail", "halt")

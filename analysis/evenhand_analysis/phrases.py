@@ -1,0 +1,94 @@
+"""The lines that the terminal and Markdown renderings share."""
+
+from collections.abc import Iterator
+
+from evenhand_analysis import words
+from evenhand_analysis.model import Comparison, MetricResult, Report, Role, Tail
+
+ROLES: dict[Role, str] = {
+    "primary": "Primary metric",
+    "guardrail": "Guardrails",
+    "exploratory": "Exploratory",
+}
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
+
+
+def subtitle(report: Report) -> str:
+    place = "holdout" if report.layer is None else f"layer {report.layer}"
+    return f"phase {report.phase}, {place}, {report.status}"
+
+
+def decision(report: Report) -> str:
+    return report.verdict.decision.replace("_", " ").upper()
+
+
+def flat_parts(report: Report) -> list[tuple[str, str]]:
+    if not (flat := report.verdict.flat):
+        return []
+    parts = (flat.estimate, flat.sensitivity, flat.needed, flat.hypothesis)
+    return list(zip(("Estimate", "Could detect", "Would need", "Hypothesis"), parts, strict=True))
+
+
+def by_role(report: Report) -> Iterator[tuple[str, dict[str, MetricResult]]]:
+    for role, title in ROLES.items():
+        if results := {name: result for name, result in report.metrics.items() if result.role == role}:
+            yield title, results
+
+
+def arm_table(report: Report) -> list[list[str]]:
+    """A header, then a row an arm. Columns that would be empty are left out."""
+    arms = report.arms.values()
+    columns = {"Arm": list(report.arms), "Units": [f"{arm.units:,}" for arm in arms]}
+    if any(arm.triggered_units is not None for arm in arms):
+        columns["Triggered"] = [f"{arm.triggered_units:,}" for arm in arms]
+    columns["Exposures"] = [f"{arm.exposures:,}" for arm in arms]
+    for name in ("p50", "p95", "p99") if any(arm.latency.count for arm in arms) else ():
+        columns[f"{name} ms"] = [words.number(getattr(arm.latency, name)) for arm in arms]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def outcome(comparison: Comparison) -> str:
+    return "" if comparison.outcome == "no_estimate" else comparison.outcome.replace("_", " ")
+
+
+def remarks(result: MetricResult, comparison: Comparison) -> Iterator[str]:
+    if found := comparison.guardrail:
+        yield f"{found.status.upper()}: {found.reason}."
+    if comparison.reason:
+        yield comparison.reason
+    yield from (_tail(tail) for tail in (comparison.tail, comparison.timeouts) if tail)
+    if (overall := comparison.overall) and overall.lift is not None and overall.lift_interval:
+        low, high = map(words.lift, overall.lift_interval)
+        yield f"Over all exposed units: {words.lift(overall.lift)} ({low} to {high})."
+    if result.role != "primary":
+        return
+    if cuped := comparison.cuped:
+        lift, difference = cuped.unadjusted.lift, cuped.unadjusted.difference
+        before = words.number(difference) if lift is None else words.lift(lift)
+        yield f"CUPED removed {cuped.variance_removed:.0%} of the variance; unadjusted, {before}."
+    plan = "" if comparison.progress is None else f"Precision is {comparison.progress:.0%} of the plan's. "
+    if test := comparison.fixed_horizon:
+        yield f"{plan}Fixed horizon, one look only: p = {test.p_value:.2g}."
+
+
+def _tail(tail: Tail) -> str:
+    shares = f"{words.percent(tail.treatment)} against {words.percent(tail.control)} in the control"
+    test = f" (p = {tail.fixed_horizon.p_value:.2g}, one look only)" if tail.fixed_horizon else ""
+    return f"Above {words.number(tail.threshold)}: {shares}{test}."
+
+
+def history(report: Report) -> list[str]:
+    """Config changes and changes of verdict, oldest first."""
+    timeline = report.timeline
+    entries = [(c.time, f"version {c.version} by {c.author}: {c.summary}") for c in timeline.changes]
+    entries += [(d.time, f"verdict: {d.decision.replace('_', ' ')}") for d in timeline.decisions]
+    return [f"{time:%Y-%m-%d %H:%M:%S} {text}" for time, text in sorted(entries, key=lambda entry: entry[0])]
+
+
+def footnotes(report: Report) -> list[str]:
+    method = report.metrics[report.primary].method
+    return [report.population, f"{report.primary}: {method}.", *report.notes, report.freshness]

@@ -1,0 +1,163 @@
+"""A report as text for a terminal. Colour only repeats what the words say."""
+
+import textwrap
+from collections.abc import Iterable
+
+from evenhand_analysis import phrases, words
+from evenhand_analysis.model import Comparison, MetricResult, Report
+
+_BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
+_STYLES = (
+    dict.fromkeys(("ship", "better", "pass"), _GREEN)
+    | dict.fromkeys(("hold", "worse", "fail"), _RED)
+    | dict.fromkeys(("inconclusive", "warn"), _YELLOW)
+)
+_REACHES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
+_NAME, _VALUE, _SUMMARY, _OUTCOME = 14, 8, 25, 9
+_RECENT = 6
+
+
+class _Page:
+    def __init__(self, width: int, colour: bool) -> None:
+        self.width, self._colour = width, colour
+        self.lines: list[str] = []
+
+    def paint(self, text: str, *styles: str | None) -> str:
+        codes = ";".join(filter(None, styles))
+        return f"\x1b[{codes}m{text}\x1b[0m" if self._colour and codes and text else text
+
+    def heading(self, text: str, right: str = "") -> None:
+        gap = " " * (self.width - len(text) - len(right)) if right else ""
+        self.lines += ["", self.paint(text, _BOLD) + gap + self.paint(right, _DIM)]
+
+    def prose(self, text: str, indent: int = 2, label: str = "", *styles: str | None) -> None:
+        """Wrapped, with `label` in the margin. The styles go to the label, or without one to the text."""
+        for index, line in enumerate(textwrap.wrap(phrases.printable(text), self.width - indent)):
+            if label and not index:
+                self.lines.append(self.paint(label, *styles) + " " * (indent - len(label)) + line)
+            else:
+                self.lines.append(" " * indent + (line if label else self.paint(line, *styles)))
+
+
+class _Axis:
+    """Lifts from −reach to +reach, the same for every bar."""
+
+    def __init__(self, results: Iterable[MetricResult], width: int) -> None:
+        ends = [0.0]
+        for result in results:
+            judged = [each for each in result.comparisons.values() if each.outcome != "too_early"]
+            if result.role == "primary":
+                ends += [abs(end) for each in judged for end in each.lift_interval or ()]
+            ends += [abs(each.lift or 0) for each in judged]
+        self._reach = next((reach for reach in _REACHES if reach >= max(ends)), _REACHES[-1])
+        self._half = (width - 1) // 2
+        self.width = 2 * self._half + 1
+
+    @property
+    def scale(self) -> str:
+        return f"{-self._reach:+.0%}".ljust(self._half) + "0" + f"{self._reach:+.0%}".rjust(self._half)
+
+    def _column(self, lift: float) -> int:
+        # Only zero itself lands on the zero line, so a bar touches it only if its interval does.
+        steps = min(self._half, max(1, round(abs(lift) / self._reach * self._half))) if lift else 0
+        return self._half + (steps if lift > 0 else -steps)
+
+    def bar(self, comparison: Comparison, margin: float | None) -> str:
+        cells = [" "] * self.width
+        cells[self._half] = "│"
+        if comparison.lift is not None and comparison.lift_interval:
+            low, high = comparison.lift_interval
+            for column in range(self._column(low), self._column(high) + 1):
+                cells[column] = "┼" if column == self._half else "─"
+            if margin and abs(margin) <= self._reach:
+                cells[self._column(margin)] = "¦"
+            cells[0] = "<" if low < -self._reach else cells[0]
+            cells[-1] = ">" if high > self._reach else cells[-1]
+            if abs(comparison.lift) <= self._reach:
+                cells[self._column(comparison.lift)] = "●"
+        return "".join(cells)
+
+
+def render(report: Report, width: int = 80, colour: bool = False) -> str:
+    page = _Page(min(max(width, 80), 110), colour)
+    page.prose(f"{report.experiment} ({phrases.subtitle(report)})", 0, "", _BOLD)
+    page.prose(report.description, 0, "", _DIM)
+    page.lines.append("")
+    decision = phrases.decision(report)
+    page.prose(
+        report.verdict.reason, len(decision) + 2, decision, _BOLD, _STYLES.get(report.verdict.decision)
+    )
+    for label, text in phrases.flat_parts(report):
+        page.prose(text, 16, f"  {label}", _DIM)
+    _health(page, report)
+    _arms(page, report)
+
+    bar_width = page.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
+    axis = _Axis(report.metrics.values(), bar_width)
+    for title, results in phrases.by_role(report):
+        page.heading(title, axis.scale)
+        for name, result in results.items():
+            _metric(page, axis, f"{name} ({result.better} is better)", result)
+    if breakdown := report.breakdown:
+        primaries = {value: each.metrics.get(report.primary) for value, each in breakdown.segments.items()}
+        axis = _Axis(filter(None, primaries.values()), bar_width)
+        page.heading(phrases.printable(f"{report.primary} by {breakdown.dimension}"), axis.scale)
+        page.prose(breakdown.note, 2, "", _DIM)
+        for value, shown in primaries.items():
+            if shown:
+                _metric(page, axis, f"{value} ({words.count(sum(shown.units.values()), 'unit')})", shown)
+    if history := phrases.history(report):
+        page.heading("Timeline (UTC)")
+        for entry in history[-_RECENT:]:
+            page.prose(entry)
+    page.lines.append("")
+    legend = "● lift, ─ its interval, ¦ a guardrail's margin."
+    page.prose(" ".join([legend, *phrases.footnotes(report)]), 0, "", _DIM)
+    return "\n".join(line.rstrip() for line in page.lines)
+
+
+def _health(page: _Page, report: Report) -> None:
+    page.heading("Health")
+    shown = {name: c for name, c in report.health.items() if name == "srm" or c.status in ("warn", "fail")}
+    for check in shown.values():
+        text = f"{check.title}: {check.detail} {check.advice or ''}"
+        page.prose(text, 11, f"  {check.status}", _STYLES.get(check.status))
+    for status in ("pending", "pass"):
+        if titles := [
+            c.title for name, c in report.health.items() if c.status == status and name not in shown
+        ]:
+            page.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", _STYLES.get(status))
+
+
+def _arms(page: _Page, report: Report) -> None:
+    table = [[phrases.printable(cell) for cell in row] for row in phrases.arm_table(report)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for index, (name, *cells) in enumerate(table):
+        figures = "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True))
+        if index:
+            page.lines.append(f"  {name.ljust(widths[0])}{figures}")
+        else:
+            page.heading(f"{name.ljust(widths[0] + 2)}{figures}")
+
+
+def _metric(page: _Page, axis: _Axis, title: str, result: MetricResult) -> None:
+    page.prose(title)
+    for arm, value in result.values.items():
+        name = f"    {phrases.printable(arm)}"
+        if len(name) > _NAME:
+            page.lines.append(name)
+            name = ""
+        row = f"{name:<{_NAME}}{words.number(value):>{_VALUE}}"
+        if not (comparison := result.comparisons.get(arm)):
+            page.lines.append(row)
+            continue
+        style = _STYLES.get(comparison.outcome)
+        row = f"{row}  {comparison.summary} ".ljust(_NAME + _VALUE + _SUMMARY + 2)
+        outcome = phrases.outcome(comparison)
+        gap = " " * (page.width - axis.width - len(row) - len(outcome))
+        bar = axis.bar(comparison, result.tolerated_lift) if comparison.lift_interval else ""
+        # A long summary pushes the bar to a line of its own, where it still lines up with the axis.
+        gap = gap or "\n" + " " * (page.width - axis.width)
+        page.lines.append(row + page.paint(outcome, style) + (gap + page.paint(bar, style) if bar else ""))
+        for remark in phrases.remarks(result, comparison):
+            page.prose(remark, 6, "", _DIM)

@@ -1,0 +1,56 @@
+"""`evenhand results`: an experiment's report."""
+
+import os
+import shutil
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from evenhand_service.cli.admin import Admin, DataDir, Url, experiment_path
+from evenhand_service.cli.output import Json, UserError, print_json
+
+if TYPE_CHECKING:
+    from evenhand_analysis.report import Report
+
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
+
+
+def results(
+    experiment: str,
+    phase: Annotated[int | None, typer.Option(help="An earlier phase.", show_default="the latest")] = None,
+    by: Annotated[str | None, typer.Option(help="Break the results down by this dimension.")] = None,
+    as_json: Json = False,
+    markdown: Markdown = False,
+    url: Url = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Show an experiment's verdict, health and metrics."""
+    from pydantic import ValidationError
+
+    from evenhand_analysis.model import Report
+
+    asked = {name: value for name, value in (("phase", phase), ("by", by)) if value is not None}
+    answer = Admin(url, data_dir).call("GET", experiment_path(experiment, "results"), params=asked)
+    try:
+        report = Report.model_validate(answer)
+    except ValidationError:
+        raise UserError(
+            "The server's report has another shape. Use the server's version of Evenhand."
+        ) from None
+    print_report(report, as_json, markdown)
+
+
+def print_report(report: "Report", as_json: bool = False, markdown: bool = False) -> None:
+    from evenhand_analysis.markdown import render as render_markdown
+    from evenhand_analysis.terminal import render
+
+    if as_json and markdown:
+        raise UserError("--json and --markdown cannot go together. Give one.")
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    elif markdown:
+        typer.echo(render_markdown(report))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        typer.echo(render(report, shutil.get_terminal_size().columns, colour))

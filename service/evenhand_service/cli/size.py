@@ -1,0 +1,131 @@
+"""`evenhand size`: the units that an effect needs, or the effect that some units can find."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from evenhand_analysis.sizing import Baseline, Size
+
+_SMALL, _LARGE = 1e-9, 1e15
+
+
+def size(
+    baseline: Annotated[float, typer.Option(help="The control's value. Without --sd, a proportion.")],
+    mde: Annotated[float | None, typer.Option(help="The relative effect to detect: 0.06 is 6%.")] = None,
+    units: Annotated[int | None, typer.Option(help="The units in all arms, to find the effect.")] = None,
+    sd: Annotated[
+        float | None, typer.Option(help="Between units: of a mean, or of a ratio's numerator.")
+    ] = None,
+    denominator: Annotated[
+        str | None,
+        typer.Option(metavar="MEAN,SD,CORRELATION", help="A ratio's denominator, a unit at a time."),
+    ] = None,
+    weights: Annotated[str, typer.Option(help="The arms' weights, the control first.")] = "1,1",
+    trigger_rate: Annotated[float, typer.Option(help="The share of units that fire the trigger.")] = 1.0,
+    guardrail: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BASELINE,MARGIN[,SD]", help="A negative margin tolerates a fall. Repeatable."),
+    ] = None,
+    units_per_day: Annotated[float | None, typer.Option(help="New units a day, to answer in days.")] = None,
+    alpha: Annotated[float, typer.Option(help="Two-sided. Reports use 0.05.")] = 0.05,
+    power: float = 0.8,
+    as_json: Json = False,
+) -> None:
+    """Size an experiment before launch."""
+    from evenhand_analysis.sizing import MAX_MDE, CannotSize, Design, size_for_effect, size_for_units
+
+    guardrails = {}
+    for index, text in enumerate(guardrail or (), 1):
+        value, margin, *spread = _numbers("--guardrail", text, range(2, 4), "0.3,-0.02 or 12,0.1,30")
+        _within("--guardrail's margin, without its sign,", abs(margin), 1e-6, MAX_MDE)
+        guardrails[f"guardrail {index}"] = (_baseline("--guardrail's ", value, *spread), margin)
+    design = Design(
+        weights=tuple(
+            _within("--weights", w, 1e-6, 1e6) for w in _numbers("--weights", weights, range(2, 101), "90,10")
+        ),
+        trigger_rate=_within("--trigger-rate", trigger_rate, _SMALL, 1),
+        guardrails=guardrails,
+        units_per_day=None
+        if units_per_day is None
+        else _within("--units-per-day", units_per_day, _SMALL, _LARGE),
+        alpha=_within("--alpha", alpha, 1e-6, 0.5),
+        power=_within("--power", power, 0.5, 0.9999),
+    )
+    control = _baseline("--", baseline, sd) if denominator is None else _ratio(baseline, sd, denominator)
+    try:
+        if mde is not None and units is None:
+            result = size_for_effect(control, _within("--mde", mde, 1e-6, MAX_MDE), design)
+        elif units is not None and mde is None:
+            result = size_for_units(control, int(_within("--units", units, 1, _LARGE)), design)
+        else:
+            raise UserError("Give either --mde, to find the units, or --units, to find the effect.")
+    except CannotSize as error:
+        raise UserError(str(error)) from None
+    print_size(result, as_json)
+
+
+def print_size(result: "Size", as_json: bool) -> None:
+    from evenhand_analysis.words import percent
+
+    if as_json:
+        print_json(result.model_dump())
+        return
+    sequential = (result.mde, result.sequential_per_arm, result.sequential_total)
+    fixed = (result.fixed_horizon_mde, result.fixed_horizon_per_arm, result.fixed_horizon_total)
+    tests = {"Sequential (look at any time)": sequential, "Fixed horizon (one look)": fixed}
+    print_table(
+        ("Test", "Effect", "Largest arm", "All arms"),
+        [(name, percent(effect), f"{arm:,}", f"{total:,}") for name, (effect, arm, total) in tests.items()],
+    )
+    say(f"\nEach comparison has {percent(result.power)} power at a two-sided alpha of {result.alpha:.3g}.")
+    for name, total in result.guardrail_totals.items():
+        most = ", more than the primary metric" if name == result.limited_by else ""
+        say(f"To pass, {name} needs {total:,} units in all{most}.")
+    if result.days is not None:
+        say(f"The sequential test takes up to {result.days:,.1f} days.")
+
+
+def _within(option: str, value: float, low: float, high: float) -> float:
+    if not low <= value <= high:
+        raise UserError(f"{option} is {value}. Give a number from {low:g} to {high:g}.")
+    return value
+
+
+def _numbers(option: str, text: str, counts: range, example: str) -> list[float]:
+    try:
+        if len(numbers := [float(part) for part in text.split(",")]) in counts:
+            return numbers
+    except ValueError:
+        pass
+    raise UserError(f"{option} is {text[:60]!r}. Give numbers between commas, as in {example}.")
+
+
+def _baseline(prefix: str, value: float, sd: float | None = None) -> "Baseline":
+    from evenhand_analysis.sizing import Baseline
+
+    _within(f"{prefix}baseline", value, _SMALL, _LARGE)
+    if sd is not None:
+        return Baseline(value, _within(f"{prefix}sd", sd, _SMALL, _LARGE) ** 2)
+    if value >= 1:
+        raise UserError(
+            f"{prefix}baseline is {value:g}, but a proportion is below 1. A mean needs {prefix}sd."
+        )
+    return Baseline(value)
+
+
+def _ratio(value: float, sd: float | None, denominator: str) -> "Baseline":
+    from evenhand_analysis.sizing import Baseline
+
+    if sd is None:
+        raise UserError("--denominator needs --sd, the standard deviation of a unit's numerator.")
+    mean, spread, correlation = _numbers("--denominator", denominator, range(3, 4), "20,25,0.6")
+    return Baseline.of_ratio(
+        _within("--baseline", value, _SMALL, _LARGE),
+        _within("--sd", sd, _SMALL, _LARGE),
+        _within("--denominator's mean", mean, _SMALL, _LARGE),
+        _within("--denominator's sd", spread, 0, _LARGE),
+        _within("--denominator's correlation", correlation, -0.999999, 0.999999),
+    )
