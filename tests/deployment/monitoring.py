@@ -2,7 +2,7 @@
 
 import json
 
-from ruamel.yaml import YAML
+import yaml
 
 from tests.support.programs import ROOT
 
@@ -10,7 +10,7 @@ PROMETHEUS = ROOT / "config/prometheus"
 
 
 def read_yaml(path):
-    return YAML(typ="safe").load(path)
+    return yaml.safe_load(path.read_text())
 
 
 def alerts():
