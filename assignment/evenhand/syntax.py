@@ -16,7 +16,7 @@ from evenhand.problems import ConfigError, Problem, show
 
 Kind = Literal["map", "list", "end", "alias", "text", "bare"]
 
-_JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}\n]|[^\s,:\[\]{}]+')
+_JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*+"|[\[\]{}\n]|[^\s,:\[\]{}]+')
 _JSON_KINDS: dict[str, Kind] = {"{": "map", "[": "list", "}": "end", "]": "end"}
 
 
