@@ -1,11 +1,13 @@
-"""A node's tallies as Prometheus metric families."""
+"""Prometheus metric families: a node's tallies, the consumers' progress and the results."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from evenhand_analysis.coverage import Coverage
+from evenhand_analysis.gauges import Gauge
 from evenhand_service.api import tallies as cells
 from evenhand_service.api.schemas import WorkerStatus
 from evenhand_service.api.tallies import Tallies
@@ -30,6 +32,25 @@ def node_metrics(tallies: Tallies, journal_quota_bytes: int) -> Iterator[Metric]
     yield restarts
     yield from _workers(tallies)
     yield GaugeMetricFamily("evenhand_journal_quota_bytes", "The journal's quota.", journal_quota_bytes)
+
+
+def consumer_metrics(coverage: Coverage) -> Iterator[Metric]:
+    yield GaugeMetricFamily("evenhand_consumer_lag_events", "Events on their way.", coverage.lag_events)
+    yield GaugeMetricFamily("evenhand_lost_events", "Events that can never be counted.", coverage.lost_events)
+    missing = len(coverage.missing_partitions)
+    yield GaugeMetricFamily("evenhand_missing_partitions", "Partitions with no summary.", missing)
+    if coverage.as_of_ms is not None:
+        age_s = max(0.0, time.time() - coverage.as_of_ms / 1000)
+        yield GaugeMetricFamily("evenhand_results_age_seconds", "The stalest partition's age.", age_s)
+
+
+def result_metrics(gauges: Iterable[Gauge]) -> Iterable[Metric]:
+    families: dict[str, Metric] = {}
+    for gauge in gauges:
+        if gauge.name not in families:
+            families[gauge.name] = GaugeMetricFamily(gauge.name, gauge.help)
+        families[gauge.name].add_sample(gauge.name, gauge.labels, gauge.value)
+    return families.values()
 
 
 def _requests(tallies: Tallies) -> Iterator[Metric]:

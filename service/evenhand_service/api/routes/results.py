@@ -2,27 +2,28 @@
 
 from typing import Annotated
 
-from evenhand_analysis.report import Report
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
+from evenhand_analysis.report import Report
+from evenhand_service import overview
 from evenhand_service.api.problems import Problem
 from evenhand_service.api.requests import ADMIN, Service
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.background import now_ms
-from evenhand_service.results import Listing, list_experiments
+from evenhand_service.overview import list_experiments
 
 router = APIRouter(tags=["Results"], dependencies=[ADMIN])
 
 
 class Experiments(BaseModel):
-    experiments: list[Listing]
+    experiments: list[overview.Listing]
 
 
 @router.get("/v1/experiments")
-def get_experiments(snapshot: Newest) -> Experiments:
+def get_experiments(runtime: Service, snapshot: Newest) -> Experiments:
     """Every experiment, and where it stands."""
-    return Experiments(experiments=list_experiments(snapshot.version))
+    return Experiments(experiments=list_experiments(runtime.store, snapshot.version))
 
 
 @router.get("/v1/experiments/{name}/results")
