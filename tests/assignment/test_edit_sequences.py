@@ -30,7 +30,8 @@ def edit_at_random(file, rng):
                 for each in layer["experiments"].values():
                     each["phase"] += 1
     elif home is None:
-        file["layers"][layer_name]["experiments"][name] = experiment(0.2, phase=rng.randint(1, 9))
+        added = experiment(0.2, phase=rng.randint(1, 9), targeting=rng.choice([{}, {"even": True}]))
+        file["layers"][layer_name]["experiments"][name] = added
     elif kind == "phase":
         home["experiments"][name]["phase"] += 1
     elif kind == "field":
