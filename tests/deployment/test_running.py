@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -33,7 +34,9 @@ def up(tmp_path_factory):
     with ExitStack() as stack:
         names = ("redis", "kafka", "api-1", "api-2", "consumer")
         running = {name: stack.enter_context(compose.process(name)) for name in names}
-        eventually(lambda: compose.healthy("api-1") and compose.healthy("api-2"))
+        for name in ("api-1", "api-2"):
+            running[name].ready = partial(compose.healthy, name)
+            running[name].wait_until_ready()
         run_to_end(compose.process("first-config"))
         stack.enter_context(compose.process("proxy"))
         client, admin = (
