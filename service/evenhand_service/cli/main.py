@@ -8,6 +8,7 @@ import typer
 from evenhand.problems import ConfigError
 from evenhand_service.cli import config
 from evenhand_service.cli.consume import consume
+from evenhand_service.cli.demo import demo
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.output import UserError, say
@@ -21,6 +22,7 @@ from evenhand_service.formats import NewerFormat
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command()(demo)
 app.command()(serve)
 app.add_typer(config.app, name="config")
 app.command()(consume)

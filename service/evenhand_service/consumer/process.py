@@ -14,7 +14,7 @@ from typing import TypeVar
 from evenhand_service import logs
 from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive
-from evenhand_service.background import Complaints, Repeater, now_ms
+from evenhand_service.background import Complaints, Repeater
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.journal_feed import JournalFeed
 from evenhand_service.consumer.loop import Consumer
@@ -26,6 +26,7 @@ from evenhand_service.judge import Judge
 from evenhand_service.keeper import ConfigKeeper
 from evenhand_service.settings import Settings, SettingsError
 from evenhand_service.stores import Store, StoreUnavailable, open_store
+from evenhand_service.webhook import Webhook
 
 log = logging.getLogger(__name__)
 
@@ -102,12 +103,12 @@ def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: 
 def _chores(
     settings: Settings, store: Store, keeper: ConfigKeeper, archive: Archive, consumer: Consumer
 ) -> Iterator[Repeater]:
-    judge = Judge(settings, store, keeper)
+    judge = Judge(store, keeper)
     archived = None
 
     def judge_results() -> None:
         if 0 in consumer.partitions:
-            judge.step(now_ms())
+            judge.step()
 
     def archive_config() -> None:
         nonlocal archived
@@ -120,6 +121,14 @@ def _chores(
             compact(archive, number)
 
     yield Repeater("Judging results", 1.0, judge_results)
+    if settings.webhook_url:
+        webhook = Webhook(settings.webhook_url.get_secret_value(), store)
+
+        def announce_halts() -> None:
+            if 0 in consumer.partitions and keeper.current:
+                webhook.catch_up(keeper.current)
+
+        yield Repeater("Posting to the webhook", 1.0, announce_halts)
     yield Repeater("Archiving the config", 1.0, archive_config)
     yield Repeater("Compacting the archive", COMPACT_S, compact_archive)
 

@@ -28,7 +28,7 @@ _EXIT_S = 3.0
 """Beyond its drain, for a process to close its files."""
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> None:
     """Serve until SIGTERM or SIGINT. Raises `SettingsError` if it cannot start."""
     _require_secrets(settings)
     with ExitStack() as stack:
@@ -39,10 +39,12 @@ def serve(settings: Settings) -> None:
         if not settings.cluster:
             _prepare_embedded(settings)
         shared = stack.enter_context(tallies.allocate(settings.data_dir, settings.workers))
-        _supervise(settings, lock, listener, shared.fileno())
+        _supervise(settings, lock, listener, shared.fileno(), started)
 
 
-def _supervise(settings: Settings, lock: int, listener: socket.socket, tallies_fd: int) -> None:
+def _supervise(
+    settings: Settings, lock: int, listener: socket.socket, tallies_fd: int, started: Callable[[], None]
+) -> None:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda caught, _: signals.append(caught))
@@ -74,6 +76,7 @@ def _supervise(settings: Settings, lock: int, listener: socket.socket, tallies_f
     mode = "cluster" if settings.cluster else "embedded"
     log.info("Serving on %s in %s mode, with data in %s", url, mode, settings.data_dir)
     try:
+        started()
         while not signals:
             for child in (*workers, *consumers):
                 child.keep_alive()

@@ -1,0 +1,17 @@
+"""`evenhand demo`."""
+
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    exit_when_done: Annotated[bool, typer.Option("--exit", help="Stop after printing the reports.")] = False,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, show_default="8000, or any free port if that is taken")
+    ] = None,
+) -> None:
+    """Run three experiments with known effects on a simulated recommender, and print their reports."""
+    from evenhand_service.demo.show import show
+
+    show(port, keep_serving=not exit_when_done)

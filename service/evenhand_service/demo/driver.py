@@ -1,0 +1,72 @@
+"""Plays the simulated recommender against a server, over HTTP as a real one would."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import httpx
+import orjson
+from rich.progress import Progress
+
+from evenhand_analysis.model import Report
+from evenhand_analysis.words import instant
+from evenhand_service.background import now_ms
+from evenhand_service.demo.simulation import TRUTH, Visits, two_periods
+
+_BATCH = 2_000
+_PATIENCE_S = 120
+_HISTORY_AGE_MS = 3 * 86_400_000
+
+
+class Driver:
+    def __init__(self, client: httpx.Client) -> None:
+        self._client = client
+
+    def run(self, progress: Progress) -> list[Report]:
+        """Each experiment's report, once it has counted all the traffic."""
+        before, during = two_periods()
+        history = progress.add_task("History, three days ago", total=len(before))
+        live = progress.add_task("Three experiments, now", total=len(during))
+        counting = progress.add_task("Counting", total=len(TRUTH))
+        self._call("PUT", "/v1/config", b"layers: {ranking: {defaults: {model: gbdt}}}")
+        for visits in before.batches(_BATCH):
+            self._serve(visits, {"time": now_ms() - _HISTORY_AGE_MS})
+            progress.advance(history, len(visits))
+        self._call("PUT", "/v1/config", (files(__package__) / "experiments.yaml").read_bytes())
+        for visits in during.batches(_BATCH):
+            self._serve(visits, {})
+            progress.advance(live, len(visits))
+        sent_ms = now_ms()
+        for name in TRUTH:
+            _wait_until(partial(self._is_settled, name, sent_ms))
+            progress.advance(counting)
+        return [self._report(name) for name in TRUTH]
+
+    def _serve(self, visits: Visits, when: dict[str, int]) -> None:
+        requests = [request | when for request in visits.requests()]
+        answers = self._call("POST", "/v1/assign/batch", orjson.dumps({"requests": requests}))["results"]
+        models = [answer["layers"]["ranking"]["params"]["model"] for answer in answers]
+        events = [event | when for event in visits.outcomes(models)]
+        self._call("POST", "/v1/events", orjson.dumps({"events": events}))
+
+    def _is_settled(self, name: str, sent_ms: int) -> bool:
+        report = self._report(name)
+        counted = report.complete and report.as_of is not None and report.as_of > instant(sent_ms)
+        # Where the report calls for a halt, the judge is about to make it.
+        return counted and not (report.halts and report.status == "running")
+
+    def _report(self, name: str) -> Report:
+        return Report.model_validate(self._call("GET", f"/v1/experiments/{name}/results"))
+
+    def _call(self, method: str, path: str, body: bytes | None = None) -> Any:
+        return orjson.loads(self._client.request(method, path, content=body).raise_for_status().content)
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the server has not caught up in {_PATIENCE_S} s")
+        time.sleep(0.1)

@@ -1,0 +1,36 @@
+dimensions: [country]
+
+layers:
+  ranking:
+    defaults: {model: gbdt}
+    experiments:
+      two-tower:
+        hypothesis: Two-tower retrieval finds items that people are likelier to click.
+        traffic: 0.6
+        arms:
+          - {name: control}
+          - {name: two-tower, params: {model: two-tower}}
+        mde: 0.08
+        min_duration: 0s    # a real experiment waits a week, for the weekly cycle
+        guardrails: {latency_p95: 0.10}
+      clickbait:
+        hypothesis: A large model that rewrites titles raises clicks.
+        traffic: 0.4
+        arms:
+          - {name: control}
+          - {name: clickbait, params: {model: clickbait}}
+        mde: 0.08
+        min_duration: 0s
+        guardrails: {latency_p95: 0.10}
+
+  presentation:
+    defaults: {thumbnails: small}
+    experiments:
+      large-thumbnails:
+        hypothesis: Larger thumbnails draw more clicks.
+        traffic: 1.0
+        arms:
+          - {name: control}
+          - {name: large, params: {thumbnails: large}}
+        mde: 0.06
+        min_duration: 0s

@@ -1,0 +1,93 @@
+"""All experiments at once. The judge leaves a glance at each report, so that listing them builds none."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from evenhand.config import Entry
+from evenhand.versions import Phase, Version
+from evenhand_analysis.gauges import Gauge, gauges
+from evenhand_analysis.model import Decision, Report
+from evenhand_analysis.words import instant
+from evenhand_service.stores import Store
+
+GLANCES = "glances"
+GAUGES = "gauges"
+"""Kinds of note, by `Phase.key`."""
+
+
+class Glance(BaseModel):
+    as_of: datetime | None
+    decision: Decision
+    reason: str
+    units: int
+    progress: float | None
+    """Of the plan, in the arm that is furthest from completing it."""
+
+
+class Listing(BaseModel):
+    experiment: str
+    layer: str | None
+    status: str
+    phase: int
+    traffic: float
+    arms: list[str]
+    started: datetime | None = None
+    ended: datetime | None = None
+    results: Glance | None = None
+
+
+class _Gauges(BaseModel):
+    gauges: list[Gauge]
+
+
+def leave_glance(store: Store, phase: Phase, report: Report) -> None:
+    progress = [each.progress for each in report.metrics[report.primary].comparisons.values()]
+    glance = Glance(
+        as_of=report.as_of,
+        decision=report.verdict.decision,
+        reason=report.verdict.reason,
+        units=sum(arm.units for arm in report.arms.values()),
+        progress=min((each for each in progress if each is not None), default=None),
+    )
+    store.put_note(GLANCES, phase.key, glance.model_dump_json().encode())
+    store.put_note(GAUGES, phase.key, _Gauges(gauges=list(gauges(report))).model_dump_json().encode())
+
+
+def list_experiments(store: Store, version: Version) -> list[Listing]:
+    """Those in the config, then those that ran and have been deleted from it."""
+    glances = store.notes(GLANCES)
+    listed = {entry.name: _unstarted(entry) for entry in version.config.entries()}
+    for name, phase in version.latest_phases.items():
+        listed[name] = Listing(
+            experiment=name,
+            layer=phase.layer,
+            status=phase.status,
+            phase=phase.phase,
+            traffic=phase.share,
+            arms=[arm.name for arm in phase.definition.arms],
+            started=instant(phase.started_ms),
+            ended=None if phase.ended_ms is None else instant(phase.ended_ms),
+            results=Glance.model_validate_json(glances[phase.key]) if phase.key in glances else None,
+        )
+    return list(listed.values())
+
+
+def result_gauges(store: Store, version: Version) -> list[Gauge]:
+    """Of the latest phase of each experiment in the config, so that deleting one ends its series."""
+    stored = store.notes(GAUGES)
+    phases = [version.phase(entry.name) for entry in version.config.entries()]
+    notes = [stored[phase.key] for phase in phases if phase and phase.key in stored]
+    return [gauge for note in notes for gauge in _Gauges.model_validate_json(note).gauges]
+
+
+def _unstarted(entry: Entry) -> Listing:
+    experiment = entry.definition
+    return Listing(
+        experiment=entry.name,
+        layer=entry.layer,
+        status=experiment.status,
+        phase=experiment.phase,
+        traffic=experiment.traffic,
+        arms=[arm.name for arm in experiment.arms],
+    )

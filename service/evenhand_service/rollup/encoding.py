@@ -1,0 +1,68 @@
+"""From an Arrow table of records to `Events`."""
+
+from collections.abc import Callable, Iterable
+
+import mmh3
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenhand_analysis.arrays import Ints
+from evenhand_service.rollup.events import EXPOSURE, ID_MASK, UNIT_SHIFT, Events, Lists
+from evenhand_service.rollup.units import Units
+from evenhand_service.rollup.vocabulary import Vocabulary
+
+
+def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int) -> Events:
+    """The table's events, sorted."""
+    unit_types = _distinct(table["unit_type"])
+    unit = units.numbers(
+        _qualified_hashes(table["unit"], *unit_types), _codes(*unit_types, vocabulary.unit_types.code)
+    )
+    type_names, type_indices = _distinct(table["type"])
+    types = _codes(type_names, type_indices, vocabulary.type_code)
+    ids = np.zeros(len(table), dtype=np.int64)
+    has_id = table["id"].is_valid().to_numpy()
+    ids[has_id] = _qualified_hashes(table["id"].drop_null(), type_names, type_indices[has_id])
+    return Events(
+        key=unit << UNIT_SHIFT | ids & ID_MASK,
+        check=(ids >> UNIT_SHIFT).astype(np.int32),
+        time=table["time"].cast(pa.int64()).to_numpy(),
+        type=types,
+        value=np.where(types == EXPOSURE, 1.0, table["value"].fill_null(1.0).to_numpy()),
+        counts=np.ones(len(table), dtype=bool),
+        arrival=np.full(len(table), arrival, dtype=np.uint32),
+        labels=_lists(table["arms"], vocabulary.labels.code),
+        dimensions=_lists(table["dimensions"], vocabulary.value_code),
+    ).sorted()
+
+
+def number_units(names: list[str], unit_type: str, vocabulary: Vocabulary, units: Units) -> Ints:
+    same = np.zeros(len(names), dtype=np.int64)
+    hashes = _qualified_hashes(pa.chunked_array([names], pa.string()), [unit_type], same)
+    return units.numbers(hashes, same + vocabulary.unit_types.code(unit_type))
+
+
+def _distinct(texts: pa.ChunkedArray) -> tuple[list[str], Ints]:
+    encoded = texts.dictionary_encode().combine_chunks()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+def _codes(names: list[str], indices: Ints, code: Callable[[str], int]) -> Ints:
+    return np.array([code(name) for name in names], dtype=np.int32).take(indices)
+
+
+def _lists(column: pa.ChunkedArray, code: Callable[[str], int]) -> Lists:
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    return Lists.of(lengths, _codes(*_distinct(pc.list_flatten(column)), code))
+
+
+def _qualified_hashes(texts: pa.ChunkedArray, kinds: list[str], kind_indices: Ints) -> Ints:
+    """64 bits for each (kind, text), odd so that the low half is never zero."""
+    kind_hashes = _hashes(b"kind:" + kind.encode() for kind in kinds) * 3
+    hashes: Ints = (_hashes(texts.cast(pa.binary()).to_numpy().tolist()) ^ kind_hashes[kind_indices]) | 1
+    return hashes
+
+
+def _hashes(texts: Iterable[bytes]) -> Ints:
+    return np.frombuffer(b"".join(map(mmh3.mmh3_x64_128_digest, texts)), dtype="<i8")[::2]

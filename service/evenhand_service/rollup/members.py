@@ -1,0 +1,72 @@
+"""Members: a row for each unit in each view that it belongs to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from evenhand_analysis.arrays import Ints, ranges, run_lengths, run_starts
+from evenhand_service.rollup.events import Events
+from evenhand_service.rollup.layout import NEVER, VIEW_BITS, Layout
+from evenhand_service.rollup.units import BLOCK_EVENTS, split
+
+
+@dataclass(frozen=True)
+class Members:
+    """Sorted by unit and view, so a triggered view's row directly follows its phase's plain one."""
+
+    layout: Layout
+    unit: Ints
+    cell: Ints
+    since: Ints
+    """When its events start to count: NEVER in a triggered view until the trigger fires."""
+    values: list[Ints]
+    """For each dimension, 1 + the code of its value at first exposure, or 0 for none."""
+
+    def __len__(self) -> int:
+        return len(self.unit)
+
+    @cached_property
+    def view(self) -> Ints:
+        return self.layout.view_of_cell[self.cell]
+
+    @cached_property
+    def exposed_at(self) -> Ints:
+        if not self.layout.is_triggered.any():
+            return self.since
+        return self.since[np.arange(len(self)) - self.layout.is_triggered[self.view]]
+
+    @cached_property
+    def counted(self) -> Ints:
+        """The rows that count, with those of the same cell and dimension values together."""
+        # On keys of 16 bits or fewer, numpy sorts by radix.
+        keys = [key.astype(np.min_scalar_type(key.max(initial=0))) for key in (*self.values, self.cell)]
+        order = np.lexsort(keys)
+        return order[self.since[order] != NEVER] if self.layout.is_triggered.any() else order
+
+    @cached_property
+    def _keys(self) -> Ints:
+        return np.append(self.unit << VIEW_BITS | self.view, np.iinfo(np.int64).max)
+
+    def find(self, keys: Ints) -> Ints:
+        """The row of each (unit, view) key, or -1."""
+        rows = np.searchsorted(self._keys, keys)
+        return np.where(self._keys[rows] == keys, rows, -1)
+
+    def take(self, rows: Ints) -> "Members":
+        values = [column[rows] for column in self.values]
+        return Members(self.layout, self.unit[rows], self.cell[rows], self.since[rows], values)
+
+    def pairs(self, events: Events, chosen: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """Each row with each of its unit's chosen events, in blocks that never divide a row's."""
+        if not len(chosen) or not len(self):
+            return
+        unit = events.unit[chosen]
+        starts = run_starts(unit)
+        first_row = np.searchsorted(self.unit, unit[starts])
+        row_counts = np.searchsorted(self.unit, unit[starts], side="right") - first_row
+        rows = ranges(first_row, row_counts)
+        starts, lengths = (np.repeat(each, row_counts) for each in (starts, run_lengths(starts, len(unit))))
+        for part in split(lengths, 8 * BLOCK_EVENTS):
+            yield np.repeat(rows[part], lengths[part]), chosen[ranges(starts[part], lengths[part])]

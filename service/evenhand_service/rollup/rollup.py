@@ -1,0 +1,143 @@
+"""What the consumer drives: records and config in, summary documents out."""
+
+import shutil
+import time
+from pathlib import Path
+
+import pyarrow as pa
+
+from evenhand.versions import Version
+from evenhand_analysis.summary import Summary
+from evenhand_service import documents
+from evenhand_service.rollup.encoding import encode
+from evenhand_service.rollup.fold import Fold
+from evenhand_service.rollup.history import History
+from evenhand_service.rollup.layout import Layout, PhaseCells
+from evenhand_service.rollup.summaries import Summaries
+from evenhand_service.rollup.units import Units
+from evenhand_service.rollup.vocabulary import Vocabulary
+
+_BREAKDOWN_REST = 200
+"""Breakdowns are large, so after writing them out a partition rests this many times as long."""
+
+
+class Rollup:
+    """Not thread-safe. Until results are first asked for it only stores events, so a rebuild is quick."""
+
+    def __init__(self, scratch_dir: Path) -> None:
+        shutil.rmtree(scratch_dir, ignore_errors=True)
+        scratch_dir.mkdir(parents=True)
+        self._directory = scratch_dir
+        self._vocabulary, self._units, self._history = Vocabulary(), Units(), History(scratch_dir)
+        self._version: Version | None = None
+        self._layout: Layout | None = None
+        self._fold: Fold | None = None
+        self._arrival = 0
+        self._clock_ms = 0
+        self._unwritten = _Unwritten()
+
+    def configure(self, version: Version) -> None:
+        if version is self._version:
+            return
+        old, layout = self._layout, Layout(version, self._vocabulary, self._units)
+        self._version, self._layout = version, layout
+        self._unwritten.mark_all(layout)
+        if self._fold and old and layout.extends(old):
+            self._fold.follow(layout)
+        else:
+            self._fold = None
+
+    def fold(self, table: pa.Table) -> None:
+        if not len(table):
+            return
+        self._arrival += 1
+        batch = encode(table, self._vocabulary, self._units, self._arrival)
+        if self._fold:
+            self._fold.add(batch)
+        else:
+            self._units.record(batch)
+            self._history.append(batch)
+
+    def survey_due(self, now_ms: int) -> bool:
+        if self._layout is None:
+            return False
+        return self._fold is None or bool(self._unwritten.quantiles) or self._fold.survey_due(now_ms)
+
+    def survey(self, now_ms: int) -> None:
+        """The costly part: quantile metrics and windows."""
+        self._clock_ms = max(self._clock_ms, now_ms)
+        if self._layout:
+            self._current(self._layout).survey(self._clock_ms)
+            self._unwritten.surveyed = True
+
+    def documents(self, whole: bool) -> dict[str, bytes]:
+        """Those that have changed since the last call, or all."""
+        layout, unwritten = self._layout, self._unwritten
+        if layout is None:
+            return {}
+        books = self._current(layout).books
+        if whole:
+            unwritten.mark_all(layout)
+        unwritten.mark({cells.view for cells in layout.phases if _views(cells) & books.changed_views})
+        books.changed_views.clear()
+
+        written = {}
+        phases = {cells.view: (cells, Summaries(books, layout, cells)) for cells in layout.phases}
+        for cells, summaries in map(phases.__getitem__, _drain(unwritten.counts)):
+            written[documents.counts_name(cells.phase)] = _dump(cells, summaries.counts())
+        if unwritten.surveyed:
+            unwritten.surveyed = False
+            for cells, summaries in map(phases.__getitem__, _drain(unwritten.quantiles)):
+                written[documents.quantiles_name(cells.phase)] = _dump(cells, summaries.quantiles())
+        if (started_s := time.monotonic()) >= unwritten.breakdowns_due_s and unwritten.breakdowns:
+            cpu_s = time.thread_time()
+            for cells, summaries in map(phases.__getitem__, _drain(unwritten.breakdowns)):
+                for dimension in layout.dimensions:
+                    name = documents.breakdown_name(cells.phase, dimension)
+                    written[name] = _dump(cells, summaries.breakdown(dimension))
+            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_REST
+        return written
+
+    def close(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _current(self, layout: Layout) -> Fold:
+        if self._fold is None or any(ledger.eroded() for ledger in self._fold.books.ledgers()):
+            self._fold = None  # Frees the old one's memory first.
+            self._fold = Fold(self._history, self._units, layout, self._clock_ms, self._arrival)
+            self._unwritten.mark_all(layout)
+        return self._fold
+
+
+class _Unwritten:
+    """The phases, by first view, whose documents are out of date."""
+
+    def __init__(self) -> None:
+        self.counts: set[int] = set()
+        self.quantiles: set[int] = set()
+        self.breakdowns: set[int] = set()
+        self.surveyed = False
+        self.breakdowns_due_s = 0.0
+
+    def mark(self, views: set[int]) -> None:
+        for pending in (self.counts, self.quantiles, self.breakdowns):
+            pending |= views
+
+    def mark_all(self, layout: Layout) -> None:
+        self.counts, self.quantiles, self.breakdowns = set(), set(), set()
+        self.mark({cells.view for cells in layout.phases})
+        self.surveyed, self.breakdowns_due_s = True, 0.0
+
+
+def _views(cells: PhaseCells) -> set[int]:
+    return {cells.view, cells.view + bool(cells.triggered)}
+
+
+def _drain(views: set[int]) -> list[int]:
+    drained = sorted(views)
+    views.clear()
+    return drained
+
+
+def _dump(cells: PhaseCells, summary: Summary) -> bytes:
+    return documents.dump(summary, list(cells.measures))

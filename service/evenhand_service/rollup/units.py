@@ -1,0 +1,56 @@
+"""A number for each unit, and the little that is kept about it whatever experiments it is in."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from evenhand_analysis.arrays import Ints, run_lengths, run_starts
+from evenhand_service.rollup.events import Events
+from evenhand_service.rollup.numbering import Numbering
+from evenhand_service.rollup.table import Table
+
+BLOCK_EVENTS = 1 << 15
+"""How many events are worked on at once: few enough that their arrays stay in the processor's cache."""
+
+
+class Units(Table):
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbering = Numbering()
+        self.define("unit_type")
+        self.define("events")
+        self.define("latest", np.int64)
+        # Has it any exposure record, in an experiment or not?
+        self.define("assigned", bool)
+        # Has it named an arm that the config does not know yet?
+        self.define("waiting", bool)
+        # The last batch that its quantile sums include, and whether a later one has more for them.
+        self.define("surveyed", np.uint32)
+        self.define("unsurveyed", bool)
+
+    def numbers(self, hashes: Ints, unit_types: Ints) -> Ints:
+        numbers = self._numbering.numbers(hashes)
+        self.extend(self._numbering.size - self.size)
+        self.put("unit_type", numbers, unit_types)
+        return numbers
+
+    def record(self, events: Events) -> None:
+        starts = run_starts(events.unit)
+        units = events.unit[starts]
+        self.put("events", units, self["events"][units] + run_lengths(starts, len(events)))
+        self["latest"][units] = np.maximum(self["latest"][units], np.maximum.reduceat(events.time, starts))
+
+    def blocks(self, units: Ints) -> Iterator[Ints]:
+        """These units in groups of about BLOCK_EVENTS events."""
+        for part in split(self["events"][units], BLOCK_EVENTS):
+            yield units[part]
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_numbering": self._numbering}
+
+
+def split(sizes: Ints, limit: int) -> Iterator[slice]:
+    """Consecutive stretches whose sizes total about `limit`."""
+    starts = run_starts(np.cumsum(sizes, dtype=np.int64) // limit).tolist()
+    return (slice(start, end) for start, end in pairwise([*starts, len(sizes)]))

@@ -1,0 +1,105 @@
+"""Small random worlds in which everything that can collide does: ids, instants, arms and phase ends."""
+
+import json
+import random
+
+import pyarrow as pa
+
+from evenhand import edits
+from evenhand.loading import load_config
+from evenhand_service import documents
+from evenhand_service.archive.schema import SCHEMA
+
+MINUTE_MS = 60_000
+START_MS = 1_800_000_000_000
+NOW_MS = START_MS + 25 * MINUTE_MS
+
+METRICS = {
+    "ctr": {"ratio": ["click", "exposure"], "cap": 4, "better": "higher"},
+    "latency_p95": {"quantile": 0.95, "of": "latency", "cap": 3, "better": "lower"},
+    "revenue": {"sum": "purchase", "cap": 30},
+    "clicks": {"count": "click"},
+    "returned": {"any": "click", "window": {"from": "2m", "to": "8m"}},
+    "early_latency": {"quantile": 0.5, "of": "latency", "window": {"to": "5m"}},
+}
+
+
+def experiment(**more):
+    return {"traffic": 0.3, "arms": [{"name": "z"}, {"name": "a"}, {"name": "m"}], **more}
+
+
+def applied(current, config, now_ms):
+    return edits.apply(current, load_config(json.dumps(config)), author="test", now_ms=now_ms)
+
+
+def versions(late_metric=False):
+    """A history in which phases start, end, restart and gain overrides. `late_metric` defines one midway."""
+    config = {
+        "dimensions": ["country", "app"],
+        "metrics": dict(METRICS),
+        "layers": {
+            "one": {"experiments": {"plain": experiment(guardrails={"ctr": 0.1, "latency_p95": 0.1})}},
+            "two": {"experiments": {"triggered": experiment(trigger="reranked")}},
+            "devices": {"unit_type": "device", "experiments": {"by-device": experiment()}},
+        },
+    }
+    history = []
+
+    def apply(minute):
+        history.append(applied(history[-1] if history else None, config, START_MS + minute * MINUTE_MS))
+
+    apply(0)
+    config["layers"]["one"]["experiments"]["second"] = experiment(trigger="click")
+    apply(4)
+    config["layers"]["one"]["experiments"]["plain"]["overrides"] = {"u1": "a"}
+    apply(6)
+    config["layers"]["two"]["experiments"]["triggered"]["phase"] = 2
+    if late_metric:
+        config["metrics"]["reranks"] = {"ratio": ["reranked", "click"]}
+    apply(12)
+    history.append(
+        edits.halt(history[-1], "second", author="test", reason="", now_ms=START_MS + 16 * MINUTE_MS)
+    )
+    return history
+
+
+def records(rng: random.Random, count, units):
+    phases = versions()[-1].phases
+    made = []
+    for _ in range(count):
+        unit_type = rng.choice(["user"] * 4 + ["device"])
+        number, minute = int(rng.random() ** 2 * units), rng.randrange(-6, 24)
+        record = {
+            "type": rng.choice(
+                ["exposure"] * 3 + ["click", "click", "latency", "latency", "purchase", "reranked"]
+            ),
+            "unit_type": unit_type,
+            "unit": f"u{number}",
+            "time": START_MS + minute * MINUTE_MS,
+            "id": rng.choice([None, None, f"id{rng.randrange(4)}"]),
+        }
+        if record["type"] == "exposure":
+            record["arms"] = [
+                phase.label("zam"[(number + (rng.random() < 0.1)) % 3])
+                for phase in phases
+                if phase.unit_type == unit_type and rng.random() < 0.5
+            ]
+            record["dimensions"] = [f"country={'DE' if minute % 2 else 'a=b'}", f"app={number % 2}"][
+                : minute % 3
+            ]
+        elif record["type"] != "click":
+            record["value"] = rng.choice([-7.3, 0.0, 0.1, 19.9, 41.7, 42.0, 7e5])
+        made.append(record)
+    return made
+
+
+def table(some_records):
+    return pa.Table.from_pylist(some_records, SCHEMA)
+
+
+def summary_of(published, version, phase):
+    keys = [metric.key for metric in version.metrics_of(phase).values()]
+    names = [documents.counts_name(phase), documents.quantiles_name(phase)]
+    names += [documents.breakdown_name(phase, dimension) for dimension in version.config.dimensions]
+    first, *rest = (documents.load(partition[name], keys) for partition in published for name in names)
+    return sum(rest, first)
