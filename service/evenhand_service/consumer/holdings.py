@@ -46,7 +46,6 @@ class Holdings:
     def update(self, owned: frozenset[int], version: Version | None) -> None:
         """Move towards holding `owned`. A partition that stays is not touched."""
         for number in self.ready.keys() - owned:
-            log.info("Handing over partition %d", number)
             self.ready.pop(number).close()
         for number, (opening, abandoned) in list(self._opening.items()):
             if number not in owned:
@@ -81,7 +80,8 @@ class Holdings:
                 complaints.failed(error)
                 time.sleep(RETRY_S)
             else:
-                log.info("Rebuilt partition %d up to position %d", number, partition.position)
+                if partition.position:
+                    log.info("Rebuilt partition %d up to position %d", number, partition.position)
                 partition.fence = fence
                 return partition
         raise _Abandoned
