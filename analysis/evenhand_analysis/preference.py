@@ -1,0 +1,63 @@
+"""What an interleaving experiment needs to know of its units' credited clicks. It adds across partitions."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from evenhand.metrics import DEFAULT_CAP
+from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.moments import WIDTH, Moments, sum_moments
+
+PREFERENCE_WIDTH = WIDTH + 6
+
+
+@dataclass(frozen=True)
+class Preference:
+    sums: Floats = field(default_factory=lambda: np.zeros(PREFERENCE_WIDTH))
+    """`Moments.sums`, then the pairs of counts below, each with the control's first."""
+
+    def __add__(self, other: "Preference") -> "Preference":
+        return Preference(self.sums + other.sums)
+
+    @property
+    def moments(self) -> Moments:
+        """Over the units with a credited click: Y is the treatment's less the control's, and D is both."""
+        return Moments(self.sums[:WIDTH])
+
+    @property
+    def clicks(self) -> tuple[int, int]:
+        """Credited to each ranker, uncapped."""
+        return self._pair(0)
+
+    @property
+    def preferring(self) -> tuple[int, int]:
+        """The units that clicked more of each ranker's items. The rest of `moments.units` are tied."""
+        return self._pair(1)
+
+    @property
+    def coins(self) -> tuple[int, int]:
+        """The requests in which each ranker went first."""
+        return self._pair(2)
+
+    def _pair(self, index: int) -> tuple[int, int]:
+        control, treatment = self.sums[WIDTH + 2 * index :][:2].tolist()
+        return round(control), round(treatment)
+
+
+def sum_preferences(groups: Ints, group_count: int, clicks: Floats, coins: Floats) -> Floats:
+    """A row of `Preference.sums` for each of the sorted groups.
+
+    `clicks` and `coins` have a row a unit and a column an arm. A unit weighs as at most DEFAULT_CAP clicks.
+    """
+    control, treatment = clicks.T
+    clicked = np.flatnonzero(control + treatment)
+    both = (control + treatment)[clicked]
+    weight, zeros = np.minimum(1.0, DEFAULT_CAP / both), np.zeros(len(clicked))
+    variables = [(treatment - control)[clicked] * weight, both * weight, zeros, zeros, zeros]
+    counts = (control, treatment, control > treatment, treatment > control, *coins.T)
+    return np.column_stack(
+        [
+            sum_moments(groups[clicked], group_count, variables, weight < 1),
+            *(np.bincount(groups, count, group_count) for count in counts),
+        ]
+    )
