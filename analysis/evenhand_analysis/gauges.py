@@ -8,15 +8,15 @@ from evenhand_analysis.model import Decision, Report
 HELP = {
     "experiment_verdict": "1 for the current decision, 0 for the others.",
     "experiment_halted": "1 if the phase was halted.",
-    "experiment_health_failing": "1 if the check fails.",
+    "health_failed": "1 if the check fails.",
     "arm_units": "Units exposed to the arm.",
     "arm_exposures": "Exposures of the arm's units.",
     "arm_latency_ms": "Quantiles of the arm's latency events.",
-    "arm_metric_value": "The metric's value in the arm.",
-    "arm_lift": "The metric's change relative to the control.",
-    "arm_lift_low": "The lower end of the lift's sequential interval.",
-    "arm_lift_high": "The upper end of the lift's sequential interval.",
-    "arm_guardrail_breached": "1 if the arm is beyond the guardrail's margin.",
+    "metric_value": "The metric's value in the arm.",
+    "metric_lift": "The metric's change relative to the control.",
+    "metric_lift_low": "The lower end of the lift's sequential interval.",
+    "metric_lift_high": "The upper end of the lift's sequential interval.",
+    "guardrail_breached": "1 if the arm is beyond the guardrail's margin.",
 }
 
 
@@ -39,7 +39,7 @@ def _samples(report: Report) -> Iterator[tuple[str, dict[str, str], float | None
         yield "experiment_verdict", {"decision": decision}, decision == report.verdict.decision
     yield "experiment_halted", {}, report.status == "halted"
     for name, check in report.health.items():
-        yield "experiment_health_failing", {"check": name}, check.status == "fail"
+        yield "health_failed", {"check": name}, check.status == "fail"
     # Totals of only some partitions would graph as a drop that never happened.
     if report.health["partitions"].status == "fail":
         return
@@ -51,11 +51,11 @@ def _samples(report: Report) -> Iterator[tuple[str, dict[str, str], float | None
     for metric, result in report.metrics.items():
         for name, value in result.values.items():
             labels = {"arm": name, "metric": metric}
-            yield "arm_metric_value", labels, value
+            yield "metric_value", labels, value
             if comparison := result.comparisons.get(name):
                 low, high = comparison.lift_interval or (None, None)
-                yield "arm_lift", labels, comparison.lift
-                yield "arm_lift_low", labels, low
-                yield "arm_lift_high", labels, high
+                yield "metric_lift", labels, comparison.lift
+                yield "metric_lift_low", labels, low
+                yield "metric_lift_high", labels, high
                 if comparison.guardrail:
-                    yield "arm_guardrail_breached", labels, comparison.guardrail.status in ("fail", "halt")
+                    yield "guardrail_breached", labels, comparison.guardrail.status in ("fail", "halt")

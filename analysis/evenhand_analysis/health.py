@@ -68,7 +68,7 @@ def lag(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> 
 
 def lost_events(coverage: Coverage, counted: int) -> Check:
     detail = f"{words.count(coverage.lost_events, 'acknowledged event')} can never be counted."
-    advice = "Events expired or were damaged unread. Check Kafka's retention, then raise `phase`."
+    advice = "They expired or were damaged unread. Check Kafka's retention and raise `phase`."
     return _missing("Lost events", coverage.lost_events, counted, detail, advice)
 
 
@@ -91,7 +91,7 @@ def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, floa
     return _check(
         title,
         "fail" if alarm else "pass" if any(units.values()) else "pending",
-        f"{seen} units, where {due} were expected.",
+        f"{seen} units; expected {due}.",
         "One arm is losing or gaining units. Look for a crash, timeout, redirect or filter that comes "
         "before the event is logged in one arm only. Fix it, then raise `phase`.",
         units,

@@ -70,9 +70,10 @@ def remarks(result: MetricResult, comparison: Comparison) -> Iterator[str]:
         lift, difference = cuped.unadjusted.lift, cuped.unadjusted.difference
         before = words.number(difference) if lift is None else words.lift(lift)
         yield f"CUPED removed {cuped.variance_removed:.0%} of the variance; unadjusted, {before}."
-    plan = "" if comparison.progress is None else f"Precision is {comparison.progress:.0%} of the plan's. "
+    if comparison.progress is not None:
+        yield f"Precision is at {comparison.progress:.0%} of the plan."
     if test := comparison.fixed_horizon:
-        yield f"{plan}Fixed horizon, one look only: p = {test.p_value:.2g}."
+        yield f"Fixed horizon, valid for one look only: p = {test.p_value:.2g}."
 
 
 def _tail(tail: Tail) -> str:

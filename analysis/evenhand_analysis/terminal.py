@@ -12,8 +12,8 @@ _STYLES = (
     | dict.fromkeys(("hold", "worse", "fail"), _RED)
     | dict.fromkeys(("inconclusive", "warn"), _YELLOW)
 )
-_REACHES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
-_NAME, _VALUE, _SUMMARY, _OUTCOME = 14, 8, 25, 9
+_REACHES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
+_NAME, _VALUE, _SUMMARY, _OUTCOME = 13, 9, 26, 9
 _RECENT = 6
 
 
@@ -43,13 +43,10 @@ class _Axis:
     """Lifts from −reach to +reach, the same for every bar."""
 
     def __init__(self, results: Iterable[MetricResult], width: int) -> None:
-        ends = [0.0]
-        for result in results:
-            judged = [each for each in result.comparisons.values() if each.outcome != "too_early"]
-            if result.role == "primary":
-                ends += [abs(end) for each in judged for end in each.lift_interval or ()]
-            ends += [abs(each.lift or 0) for each in judged]
-        self._reach = next((reach for reach in _REACHES if reach >= max(ends)), _REACHES[-1])
+        # The metric that decides sets the scale. Whatever lies beyond it ends in an arrow.
+        comparisons = [each for result in results for each in result.comparisons.values()]
+        widest = max((abs(end) for each in comparisons for end in each.lift_interval or ()), default=1)
+        self._reach = next((reach for reach in _REACHES if reach >= widest), _REACHES[-1])
         self._half = (width - 1) // 2
         self.width = 2 * self._half + 1
 
@@ -93,7 +90,7 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     _arms(page, report)
 
     bar_width = page.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
-    axis = _Axis(report.metrics.values(), bar_width)
+    axis = _Axis([report.metrics[report.primary]], bar_width)
     for title, results in phrases.by_role(report):
         page.heading(title, axis.scale)
         for name, result in results.items():
