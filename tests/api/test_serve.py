@@ -8,7 +8,6 @@ import stat
 import subprocess
 import sys
 
-import httpx
 import psutil
 import pytest
 
@@ -166,9 +165,12 @@ def test_no_child_outlives_a_killed_server_and_a_restart_counts_all_that_was_ack
         orphans = psutil.Process(server.pid).children()
         assert len(orphans) == 2
         os.kill(server.pid, signal.SIGKILL)
-        with Server(server.data_dir, config=config, admin_token=None, port=server.port) as again:
-            assert all(map(gone, orphans))
-            eventually(lambda: exposures(server) == 30, ignoring=(httpx.TransportError,))
+        again = Server(server.data_dir, config=config, admin_token=None, port=server.port)
+        again.client.base_url = server.url
+        with again.start(wait=False):
+            eventually(lambda: all(map(gone, orphans)))
+            again.wait_until_ready()
+            eventually(lambda: exposures(server) == 30)
             assert assign(server, "u1")["config_version"] == 2
             assert token not in again.log
 
