@@ -17,6 +17,7 @@ from evenhand_service.cli.serve import serve
 from evenhand_service.cli.size import size
 from evenhand_service.cli.status import status
 from evenhand_service.formats import NewerFormat
+from evenhand_service.tables import TableError
 
 # Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
 app = typer.Typer(
@@ -62,7 +63,7 @@ def _message(error: Exception) -> str | None:
     """None for an error that is a bug, and so deserves its traceback."""
     from evenhand_service.settings import SettingsError
 
-    if isinstance(error, UserError | ConfigError | SettingsError | NewerFormat):
+    if isinstance(error, UserError | ConfigError | SettingsError | NewerFormat | TableError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

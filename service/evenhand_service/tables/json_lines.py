@@ -1,0 +1,56 @@
+"""JSON lines: an object a line. Arrow's own reader refuses a column that mixes 7 with "7"."""
+
+import io
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from evenhand_service.tables import TableError
+from evenhand_service.tables.source import Cells
+
+_BATCH_ROWS = 20_000
+
+
+class JsonLines:
+    point_is_decimal = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.names = list({name: None for _, row in islice(self._rows(), _BATCH_ROWS) for name in row})
+
+    def read(self, positions: Sequence[int]) -> Iterator[Cells]:
+        rows = self._rows()
+        while batch := list(islice(rows, _BATCH_ROWS)):
+            place = partial(self._place, [line for line, _ in batch])
+            names = (self.names[i] for i in positions)
+            yield Cells([_text([row.get(name) for _, row in batch]) for name in names], place)
+
+    def _place(self, lines: list[int], row: int) -> str:
+        return f"{self.path}, line {lines[row]}"
+
+    def _rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        stream = pa.input_stream(self.path, buffer_size=1 << 16)
+        with io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text:
+            for number, line in enumerate(text, 1):
+                if line.isspace():
+                    continue
+                try:
+                    row = orjson.loads(line)
+                except orjson.JSONDecodeError as error:
+                    raise TableError(
+                        f"{self.path}, line {number}: this is not JSON in UTF-8 ({error.msg})."
+                        " Give one whole object a line."
+                    ) from None
+                if not isinstance(row, dict):
+                    raise TableError(f"{self.path}, line {number}: give one JSON object a line.")
+                yield number, row
+
+
+def _text(values: list[Any]) -> pa.Array:
+    cells = [v or None if isinstance(v, str) else None if v is None else orjson.dumps(v) for v in values]
+    return pa.array(cells, pa.binary()).cast(pa.string())

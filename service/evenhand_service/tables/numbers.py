@@ -1,0 +1,75 @@
+"""Cells to numbers. TRUE and FALSE are 1 and 0, and a decimal comma is read once the file proves it one."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenhand_analysis.arrays import Floats
+from evenhand_service.tables import TableError
+
+Describe = Callable[[int], str]
+"""A row to the start of a message, such as `a.csv, line 3: price is "1,234"`."""
+
+_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+_COULD_BE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_PLAIN = "Write a plain number, with no thousands separator, currency or percent sign."
+
+
+class Numbers:
+    """One file's numbers. A file has one decimal mark, and any of its rows may show which."""
+
+    def __init__(self, point_is_decimal: bool) -> None:
+        self._point_is_decimal = point_is_decimal
+        self._first_use: dict[str, tuple[Describe, int]] = {}
+        self._proven = False
+
+    def parse(self, cells: pa.Array, describe: Describe) -> Floats:
+        """An empty cell becomes NaN."""
+        if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
+            is_flag = pa.types.is_boolean(cells.type)
+            cells = cells.cast(pa.int8()) if is_flag else self._parse_text(cells.cast(pa.string()), describe)
+        values: Floats = cells.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+        if pa.types.is_floating(cells.type) and np.isinf(values).any():
+            raise TableError(f"{describe(int(np.isinf(values).argmax()))}. Give a finite number.")
+        return values
+
+    def finish(self) -> None:
+        """Refuses a file whose every marked number could be read in two ways."""
+        for mark, (describe, row) in self._first_use.items():
+            if not self._proven:
+                raise TableError(
+                    f"{describe(row)}, and nothing in the file shows whether {mark!r} marks decimals or"
+                    " thousands. Save it comma-separated, with decimal points and no thousands separator."
+                )
+
+    def _parse_text(self, text: pa.Array, describe: Describe) -> pa.Array:
+        with suppress(pa.ArrowInvalid):
+            numbers = text.cast(pa.float64())
+            self._note(".", text, describe)
+            return numbers
+        text = pc.ascii_lower(pc.utf8_trim_whitespace(text))
+        for word, digit in (("true", "1"), ("false", "0")):
+            text = pc.if_else(pc.equal(text, word), digit, text)
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+        if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
+            raise TableError(f"{describe(row)}, which is not a number. {_PLAIN}")
+        for mark in ".,":
+            self._note(mark, text, describe)
+        return pc.replace_substring(text, ",", ".").cast(pa.float64())
+
+    def _note(self, mark: str, text: pa.Array, describe: Describe) -> None:
+        if mark in self._first_use and self._proven:
+            return
+        marked = pc.match_substring(text, mark)
+        if not marked.true_count:
+            return
+        self._first_use.setdefault(mark, (describe, pc.index(marked, True).as_py()))
+        if len(self._first_use) > 1:
+            one, other = (describe(row) for describe, row in self._first_use.values())
+            raise TableError(f"{other}, but {one}. Use one decimal mark and no thousands separator.")
+        self._proven = (mark == "." and self._point_is_decimal) or bool(
+            pc.match_substring_regex(text.filter(marked), _COULD_BE_THOUSANDS).false_count
+        )

@@ -1,0 +1,31 @@
+"""Parquet, a slice of a row group at a time."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from evenhand_service.tables.source import Cells
+
+_BATCH_ROWS = 1 << 17
+
+
+class Parquet:
+    point_is_decimal = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.names: list[str] = pq.read_schema(path).names
+
+    def read(self, positions: Sequence[int]) -> Iterator[Cells]:
+        names = [self.names[i] for i in positions]
+        start = 0
+        # Buffered reads keep memory flat however large a row group is.
+        with pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20) as file:
+            for batch in file.iter_batches(_BATCH_ROWS, columns=list(dict.fromkeys(names))):
+                yield Cells([batch[name] for name in names], partial(self._place, start))
+                start += batch.num_rows
+
+    def _place(self, start: int, row: int) -> str:
+        return f"{self.path}, row {start + row + 1}"

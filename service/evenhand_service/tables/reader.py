@@ -1,0 +1,141 @@
+"""Files or globs to batches of checked columns."""
+
+import glob
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+
+from evenhand.problems import show
+from evenhand_analysis.arrays import Floats
+from evenhand_service.tables import TableError
+from evenhand_service.tables.delimited import Delimited
+from evenhand_service.tables.json_lines import JsonLines
+from evenhand_service.tables.numbers import Numbers
+from evenhand_service.tables.parquet import Parquet
+from evenhand_service.tables.source import Cells, Source, matches, position
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows, never none. Columns go by the names that the caller asked for."""
+
+    rows: int
+    numbers: dict[str, Floats]
+    """Finite, or NaN for an empty cell where that is allowed. They may be read-only."""
+    texts: dict[str, pa.Array]
+    """Arrow strings; null for an empty cell where that is allowed."""
+    place: Callable[[int], str]
+    """A row of this batch to "a.csv, line 12". It may read the file again: call it only for a message."""
+
+    def reject(self, bad: ArrayLike, column: str, advice: str) -> None:
+        """Raises for the first row where `bad` holds, if any: "a.csv, line 12: COLUMN is VALUE. ADVICE"."""
+        if (mask := np.asarray(bad)).any():
+            cells = self.texts[column] if column in self.texts else pa.array(self.numbers[column])
+            raise TableError(f"{_describe(self.place, column, cells, int(mask.argmax()))}. {advice}")
+
+
+class Table:
+    """One or more files with the same columns, read as one.
+
+    `expected` names columns that the caller will ask for: they tell a header from a title above it.
+    Names match whatever their case, and a space matches an underscore.
+    """
+
+    def __init__(self, files: Files, expected: Sequence[str] = ()) -> None:
+        self._sources = [_open(path, expected) for path in expand(files)]
+
+    @property
+    def columns(self) -> list[str]:
+        """The first file's."""
+        return [name.strip() for name in self._sources[0].names if name.strip()]
+
+    def has(self, name: str) -> bool:
+        """In any file, so that reading the column names a file that lacks it."""
+        return any(matches(source, name) for source in self._sources)
+
+    def batches(
+        self, *, numbers: Sequence[str] = (), texts: Sequence[str] = (), may_be_empty: Collection[str] = ()
+    ) -> Iterator[Batch]:
+        """Read to the end before trusting any batch: a file's last row can show that it was misread."""
+        numbers, texts = list(dict.fromkeys(numbers)), list(dict.fromkeys(texts))
+        wanted = [[position(source, name) for name in (*numbers, *texts)] for source in self._sources]
+        rows = 0
+        for source, positions in zip(self._sources, wanted, strict=True):
+            parser = Numbers(source.point_is_decimal)
+            with _reading(source.path):
+                for cells in source.read(positions):
+                    if len(cells.columns[0]):
+                        rows += len(cells.columns[0])
+                        yield _checked(cells, parser, numbers, texts, may_be_empty)
+                parser.finish()
+        if not rows:
+            raise TableError(f"{self._sources[0].path} has a header but no rows.")
+
+
+def expand(files: Files) -> list[Path]:
+    """Each file once. A name that exists is never taken for a glob."""
+    found: dict[Path, Path] = {}
+    for given in [files] if isinstance(files, str | os.PathLike) else files:
+        name = os.fspath(given)
+        names = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
+        if not names:
+            raise TableError(f"{name}: no such file.")
+        for path in map(Path, names):
+            if not path.is_file():
+                raise TableError(f"{path} is a directory or a pipe. Give files, or a glob such as '*.csv'.")
+            found.setdefault(path.resolve(), path)
+    if not found:
+        raise TableError("No file was given.")
+    return list(found.values())
+
+
+def _open(path: Path, expected: Sequence[str]) -> Source:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise TableError(f"{path} is a workbook. Save the sheet as CSV in UTF-8.")
+    with _reading(path):
+        if suffix in (".parquet", ".pq"):
+            return Parquet(path)
+        return JsonLines(path) if suffix in (".jsonl", ".ndjson", ".json") else Delimited(path, expected)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise TableError(f"{path} cannot be read: {str(error)[:200]}") from None
+
+
+def _checked(
+    cells: Cells, parser: Numbers, numbers: list[str], texts: list[str], may_be_empty: Collection[str]
+) -> Batch:
+    batch = Batch(len(cells.columns[0]), {}, {}, cells.place)
+    for index, (name, column) in enumerate(zip((*numbers, *texts), cells.columns, strict=True)):
+        describe = partial(_describe, cells.place, name, column)
+        if index < len(numbers):
+            batch.numbers[name] = parser.parse(column, describe)
+            empty = np.isnan(batch.numbers[name])
+        else:
+            text = column.cast(pa.string())
+            blank = pc.fill_null(pc.equal(pc.binary_length(text), 0), True)
+            batch.texts[name] = pc.if_else(blank, None, text) if blank.true_count else text
+            empty = np.asarray(blank)
+        if name not in may_be_empty and empty.any():
+            raise TableError(f"{describe(int(empty.argmax()))}. Fill it in, or remove the row.")
+    return batch
+
+
+def _describe(place: Callable[[int], str], name: str, cells: pa.Array, row: int) -> str:
+    value = cells[row].as_py()
+    return f"{place(row)}: {name} is {'empty' if value in (None, '') else show(value)}"

@@ -1,0 +1,51 @@
+"""What the reader asks of one file, whatever its format, and how columns are found by name."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from evenhand.problems import show
+from evenhand_service.tables import TableError
+
+_NAMES_SHOWN = 30
+
+
+class Cells(NamedTuple):
+    """Some rows as the file holds them, an array a column. An empty cell is null."""
+
+    columns: list[pa.Array]
+    place: Callable[[int], str]
+    """A row's place for a message, such as "a.csv, line 12". It may read the file again."""
+
+
+class Source(Protocol):
+    path: Path
+    names: list[str]
+    point_is_decimal: bool
+    """Whether 1.234 is certainly not a thousand and more."""
+
+    def read(self, positions: Sequence[int]) -> Iterator[Cells]: ...
+
+
+def folded(name: str) -> str:
+    """A column's name without what people vary: case, and spaces for underscores."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def matches(source: Source, name: str) -> list[int]:
+    exact = [i for i, held in enumerate(source.names) if held == name]
+    return exact or [i for i, held in enumerate(source.names) if folded(held) == folded(name)]
+
+
+def position(source: Source, name: str) -> int:
+    found = matches(source, name)
+    if len(found) > 1:
+        raise TableError(f"{source.path} has {len(found)} columns named {show(name)}. Rename all but one.")
+    if not found:
+        names = [held.strip() for held in source.names if held.strip()]
+        listed = ", ".join(map(show, names[:_NAMES_SHOWN])) + (", ..." if names[_NAMES_SHOWN:] else "")
+        raise TableError(f"{source.path} has no column {show(name)}. Its header names {listed or 'none'}.")
+    return found[0]
