@@ -57,6 +57,7 @@ class Arm(Model):
 class Experiment(Model):
     description: Prose = ""
     hypothesis: Prose = ""
+    kind: Literal["ab", "interleaving"] = "ab"
     traffic: Share
     arms: Annotated[tuple[Arm, ...], Field(min_length=2, max_length=MAX_ARMS)]
     targeting: dict[Key, Rule] = Field(default_factory=dict)

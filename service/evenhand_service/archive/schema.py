@@ -16,6 +16,7 @@ SCHEMA = pa.schema(
         ("item", pa.string()),
         ("arms", pa.list_(pa.string())),
         ("dimensions", pa.list_(pa.string())),
+        ("pairs", pa.list_(pa.string())),
     ]
 )
 """What a record leaves out is null; the first six never are."""

@@ -47,6 +47,7 @@ class _Record(_Envelope):
     item: str | None = None
     arms: list[str] | None = None
     dimensions: list[str] | None = None
+    pairs: list[str] | None = None
 
 
 _REQUIRED = [name for name, field in _Record.model_fields.items() if field.is_required()]
@@ -86,7 +87,7 @@ def _parse_at_once(text: bytes, lines: int) -> Parsed | None:
 def _sound(table: pa.Table) -> bool:
     if any(table[name].null_count for name in _REQUIRED):
         return False
-    if any(pc.list_flatten(table[name]).null_count for name in ("arms", "dimensions")):
+    if any(pc.list_flatten(table[name]).null_count for name in ("arms", "dimensions", "pairs")):
         return False
     for name, (low, high) in _RANGES.items():
         values = table[name].drop_null().to_numpy()
