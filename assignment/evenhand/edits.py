@@ -25,6 +25,13 @@ class UnknownExperiment(LookupError):
     """No phase of that experiment has ever started."""
 
 
+def latest_phase(current: Version, experiment: str) -> Phase:
+    if (latest := current.phase(experiment)) is None:
+        hint = suggest(experiment, current.latest_phases)
+        raise UnknownExperiment(f"No experiment named {show(experiment)} has started. {hint}")
+    return latest
+
+
 def apply(current: Version | None, config: Config, *, author: str, now_ms: int) -> Version:
     """Raises `UnsafeEdit`, or `ConfigError` if the config is invalid in itself."""
     if (invalid := ConfigError(check(config))).problems:
@@ -49,9 +56,7 @@ def halt(
     now_ms: int,
 ) -> Version:
     """Ends the running phase. Name the `phase` so that evidence against it cannot halt its successor."""
-    if (latest := current.phase(experiment)) is None:
-        hint = suggest(experiment, current.latest_phases)
-        raise UnknownExperiment(f"No experiment named {show(experiment)} has started. {hint}")
+    latest = latest_phase(current, experiment)
     if latest.status != "running" or phase not in (None, latest.phase):
         return current
     edit = _Edit(current, current.config, author, now_ms)

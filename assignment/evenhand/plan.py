@@ -90,6 +90,10 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
         yield f"Dimensions go from {show(old.dimensions)} to {show(new.dimensions)}."
     for name, verb in _differences(old.metrics, new.metrics):
         yield f"Metric {name} {verb}."
+    if old.holdout and new.holdout:
+        for key, value in new.holdout.params.items():
+            if key not in old.holdout.params:
+                yield f"Held-out units keep {key} at {show(value)}."
     for name, layer in (old.layers | new.layers).items():
         if name not in new.layers:
             yield f"Layer {name} is removed: requests that name it will be refused."

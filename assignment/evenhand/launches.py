@@ -1,0 +1,87 @@
+"""Ramp and ship: the two steps of a launch, as pure edits of the applied config.
+
+Both go through `edits.apply`, so they are refused wherever the same change in a file would be.
+"""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from evenhand import edits
+from evenhand.config import Config
+from evenhand.fields import canonical
+from evenhand.plan import Plan, plan
+from evenhand.problems import ConfigError, Problem, UnsafeEdit, show, suggest
+from evenhand.versions import Phase, Version
+from evenhand.wording import reword
+
+
+def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_ms: int) -> Version:
+    """Gives a running experiment a larger share of its layer."""
+    phase = _phase_in_layer(current, experiment)
+    if phase.status != "running":
+        raise _refusal(f"{experiment} is {phase.status}. Raise its `phase` in the config to start afresh.")
+    file = current.config.model_dump()
+    file["layers"][phase.layer]["experiments"][experiment]["traffic"] = traffic
+    return _apply(current, file, author, now_ms)
+
+
+def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: int) -> Version:
+    """Makes an arm's params its layer's defaults, and stops the experiment. Held-out units keep what they had."""
+    phase = _phase_in_layer(current, experiment)
+    arms = {each.name: each.params for each in phase.definition.arms}
+    if arm not in arms:
+        raise ConfigError([Problem((), f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")])
+    file = current.config.model_dump()
+    layer = file["layers"][phase.layer]
+    if current.holdout:
+        for name, old in layer["defaults"].items():
+            if canonical(arms[arm].get(name, old)) != canonical(old):
+                file["holdout"]["params"].setdefault(name, old)
+    layer["defaults"] |= arms[arm]
+    if experiment in layer["experiments"]:
+        layer["experiments"][experiment]["status"] = "stopped"
+    shipped = _apply(current, file, author, now_ms)
+    if shipped is current:
+        return current
+    return shipped.model_copy(update={"note": f"{experiment}: shipped arm {arm}"})
+
+
+def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
+    """The plan, with a warning wherever the launch reaches units that the experiment does not speak for."""
+    shipped = ship(current, experiment, arm, author="", now_ms=0)
+    planned, phase = plan(current, shipped), current.latest_phases[experiment]
+    warnings = list(planned.warnings)
+    if targeting := phase.definition.targeting:
+        warnings.append(
+            f"{experiment} was targeted by {', '.join(targeting)}, but defaults reach every unit."
+        )
+    if current.holdout and phase.layer:
+        old, new = (each.config.layers[phase.layer].defaults for each in (current, shipped))
+        warnings += [
+            f"{show(name)} had no default to keep, so held-out units get it too."
+            for name in new
+            if name not in old and name not in current.holdout.definition.arms[0].params
+        ]
+    return planned.model_copy(update={"warnings": warnings})
+
+
+def _phase_in_layer(current: Version, experiment: str) -> Phase:
+    phase = edits.latest_phase(current, experiment)
+    if phase.layer is None:
+        raise _refusal(f"{experiment} is the holdout, which is not launched. Edit it in the config.")
+    if phase.layer not in current.config.layers:
+        raise _refusal(f"{experiment} ran in layer {phase.layer}, which is gone. Add that to the config.")
+    return phase
+
+
+def _apply(current: Version, file: dict[str, Any], author: str, now_ms: int) -> Version:
+    try:
+        config = Config.model_validate(file)
+    except ValidationError as error:
+        raise ConfigError(map(reword, error.errors())) from None
+    return edits.apply(current, config, author=author, now_ms=now_ms)
+
+
+def _refusal(message: str) -> UnsafeEdit:
+    return UnsafeEdit([Problem((), message)])
