@@ -37,7 +37,7 @@ lock: $(BIN)/pip ## Pin the dependencies again (ARGS=--upgrade moves to the newe
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
 
 servers:
-	@sh tests/support/install.sh redis kafka s3 compose traefik promtool
+	@sh tests/support/install.sh redis kafka s3 compose traefik promtool chromium
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

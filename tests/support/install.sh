@@ -66,6 +66,7 @@ for need in "$@"; do
     redis) debian redis-server redis-server || skip "the tests on Redis" redis-server ;;
     kafka) kafka || skip "the tests on Kafka" "Java 17 or later, and Maven" ;;
     wrk) debian wrk wrk || skip "the HTTP benchmarks" wrk ;;
+    chromium) debian chromium chromium || skip "the tests in a browser" Chromium ;;
     s3) conda weed seaweedfs || skip "the tests on S3" "SeaweedFS or micromamba" ;;
     compose) conda docker-compose docker-compose || skip "the tests of docker-compose.yml" "docker-compose or micromamba" ;;
     traefik) conda traefik traefik || skip "the test that runs docker-compose.yml" "Traefik or micromamba" ;;
