@@ -98,6 +98,24 @@ class MetricResult(Part):
     comparisons: dict[str, Comparison]
 
 
+class InterleavingResult(Part):
+    """Which of two rankers' items the same users clicked more."""
+
+    preference: float | None
+    """The treatment's credited clicks less the control's, as a share of both: from −1 to 1."""
+    interval: Interval | None
+    """Safe to look at any time."""
+    clicks: dict[str, int]
+    """Credited to each ranker."""
+    won: int
+    lost: int
+    tied: int
+    """Of the units with a credited click: those with more for the treatment, with fewer, and with as many."""
+    went_first: dict[str, int]
+    """The coin's balance, in requests."""
+    summary: str
+
+
 class EventTotal(Part):
     count: int
     sum: float
@@ -234,6 +252,8 @@ class Report(Part):
     health: dict[str, Check]
     arms: dict[str, ArmResult]
     metrics: dict[str, MetricResult]
+    interleaving: InterleavingResult | None = None
+    """Where it is set, `arms` has one entry for all units, and the one metric is the preference."""
     halts: list[Harm]
     """The guardrails that show clear harm now."""
     halt: Halted | None

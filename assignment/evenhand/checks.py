@@ -5,7 +5,7 @@ They stand apart from the models, so that a stored version still loads after a r
 
 from collections.abc import Iterable, Iterator
 
-from evenhand.config import Config, Entry, Layer
+from evenhand.config import Config, Entry, Experiment, Layer
 from evenhand.fields import canonical
 from evenhand.hashing import BUCKETS
 from evenhand.problems import FieldPath, Problem, show, suggest
@@ -26,7 +26,7 @@ def check(config: Config) -> Iterator[Problem]:
             owner = f"an experiment in layer {other.layer}" if other.layer else "the holdout"
             yield Problem(entry.path, f"{show(entry.name)} already names {owner}. Rename one of them.")
         yield from _arms(entry)
-        yield from _metrics(entry, config)
+        yield from _interleaving(entry) if entry.definition.interleaves else _metrics(entry, config)
         yield from _durations(entry)
     for name, layer in config.layers.items():
         yield from _overrides(name, layer)
@@ -84,6 +84,29 @@ def _metrics(entry: Entry, config: Config) -> Iterator[Problem]:
                 f"a margin of {guardrail.margin:g} tolerates losing all of {name}. "
                 "Write a share below 1, such as 0.05 for 5%.",
             )
+
+
+def _interleaving(entry: Entry) -> Iterator[Problem]:
+    experiment = entry.definition
+    if len(experiment.arms) != 2:
+        message = f"an interleaving compares two rankers, not {len(experiment.arms)}. Run one for each pair."
+        yield Problem((*entry.path, "arms"), message)
+    elif experiment.arms[0].weight != experiment.arms[1].weight:
+        message = "an interleaving gives every unit both rankers, in equal parts. Remove the weights."
+        yield Problem((*entry.path, "arms"), message)
+    for field in ("trigger", "primary", "metrics", "guardrails"):
+        if (value := getattr(experiment, field)) and value != Experiment.model_fields[field].default:
+            yield Problem(
+                (*entry.path, field),
+                "an interleaving gives every unit both rankers, so it can compare only the clicks on their "
+                f"items. Remove `{field}`, and keep it for the A/B test that follows.",
+            )
+    if experiment.mde is not None and experiment.mde >= 1:
+        yield Problem(
+            (*entry.path, "mde"),
+            f"{experiment.mde:g} is not a preference. Write the lead to detect as a share of credited "
+            "clicks, such as 0.04 for 52% against 48%.",
+        )
 
 
 def _durations(entry: Entry) -> Iterator[Problem]:

@@ -21,6 +21,7 @@ __all__ = [
     "Experiment",
     "Guardrail",
     "Holdout",
+    "Kind",
     "Layer",
     "Metric",
     "Params",
@@ -46,6 +47,7 @@ def _share(share: float) -> float:
 Share = Annotated[Number, AfterValidator(_share)]
 Effect = Annotated[Number, Field(gt=0, le=1000)]
 Params = dict[Key, JsonValue]
+Kind = Literal["ab", "interleaving"]
 
 
 class Arm(Model):
@@ -57,7 +59,7 @@ class Arm(Model):
 class Experiment(Model):
     description: Prose = ""
     hypothesis: Prose = ""
-    kind: Literal["ab", "interleaving"] = "ab"
+    kind: Kind = "ab"
     traffic: Share
     arms: Annotated[tuple[Arm, ...], Field(min_length=2, max_length=MAX_ARMS)]
     targeting: dict[Key, Rule] = Field(default_factory=dict)
@@ -71,6 +73,11 @@ class Experiment(Model):
     guardrails: dict[Name, Guardrail] = Field(default_factory=dict)
     status: Literal["draft", "running", "stopped"] = "running"
     phase: Count = 1
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether each unit gets both arms' rankings, merged, and not one arm."""
+        return self.kind == "interleaving"
 
     @property
     def min_duration_ms(self) -> int:

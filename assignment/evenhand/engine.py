@@ -19,7 +19,9 @@ from evenhand.problems import show, suggest
 from evenhand.targeting import Attributes, Test, compile_rules
 from evenhand.versions import Phase, Version
 
-Reason = Literal["assigned", "override", "no_experiment", "not_targeted", "missing_unit", "halted", "holdout"]
+Reason = Literal[
+    "assigned", "interleave", "override", "no_experiment", "not_targeted", "missing_unit", "halted", "holdout"
+]
 
 
 class UnknownLayer(LookupError):
@@ -41,6 +43,7 @@ class Decision:
     reason: Reason
     json: bytes  # `"layer":{...}`, ready to join with commas
     label: bytes  # `"experiment:phase:arm"` with its quotes; empty unless the decision is analysed
+    rankers: dict[str, Params] | None = None  # each arm's params, where the caller is to run both
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +105,17 @@ class _Layer:
             tests=shared.tests(experiment),
             salt=arm_salt(phase.experiment, phase.phase).encode(),
             arm_table=shared.arm_table(experiment),
-            arms=[self._inside("assigned", phase, arm) for arm in experiment.arms],
+            arms=[self._interleaved(phase)] * 2
+            if experiment.interleaves
+            else [self._inside("assigned", phase, arm) for arm in experiment.arms],
+        )
+
+    def _interleaved(self, phase: Phase) -> Decision:
+        """A caller that does not interleave serves the control, and is not analysed: there is no label."""
+        rankers = {arm.name: self.defaults | arm.params for arm in phase.definition.arms}
+        control = phase.definition.arms[0].name
+        return self._decision(
+            phase.experiment, phase.phase, control, rankers[control], "interleave", b"", rankers
         )
 
     def _inside(self, reason: Reason, phase: Phase, arm: Arm) -> Decision:
@@ -122,10 +135,13 @@ class _Layer:
         params: Params,
         reason: Reason,
         label: bytes,
+        rankers: dict[str, Params] | None = None,
     ) -> Decision:
         answer = {"experiment": experiment, "phase": phase, "arm": arm, "params": params, "reason": reason}
-        json = orjson.dumps({self.name: answer})[1:-1]
-        return Decision(self.name, self.unit_type, experiment, phase, arm, params, reason, json, label)
+        json = orjson.dumps({self.name: answer | {"rankers": rankers} if rankers else answer})[1:-1]
+        return Decision(
+            self.name, self.unit_type, experiment, phase, arm, params, reason, json, label, rankers
+        )
 
 
 class Snapshot:

@@ -20,6 +20,7 @@ class LayerExplanation(Model):
     arm: str | None
     params: Params
     reason: str
+    rankers: dict[str, Params] | None = None
     steps: list[str]
 
 
@@ -38,6 +39,7 @@ def explain(
             arm=each.arm,
             params=each.params,
             reason=each.reason,
+            rankers=each.rankers,
             steps=list(_steps(version, each, units, attributes)),
         )
         for each in decisions
@@ -84,7 +86,12 @@ def _phase_steps(phase: Phase, decision: "Decision", unit: str, attributes: Attr
     for (name, rule), test in zip(rules.items(), compile_rules(experiment.targeting), strict=True):
         value = "missing" if attributes.get(name) is None else show(attributes[name])
         yield f"{name} is {value}, which {'passes' if test(attributes) else 'fails'} the rule {show(rule)}."
-    if decision.arm is not None:
+    if decision.rankers:
+        yield (
+            f"{phase.experiment} is an interleaving: run {' and '.join(decision.rankers)}, and merge their "
+            f"lists. A caller that does not serves {decision.arm}, and is not analysed."
+        )
+    elif decision.arm is not None:
         index, limits = [arm.name for arm in experiment.arms].index(decision.arm), [0, *experiment.arm_limits]
         hashed = _hashed(arm_salt(phase.experiment, phase.phase) + unit)
         yield f"{hashed}, inside {decision.arm}'s [{limits[index]}, {limits[index + 1]})."

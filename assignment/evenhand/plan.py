@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from evenhand.allocation import size
+from evenhand.config import Kind
 from evenhand.edits import NOTHING
 from evenhand.fields import Model, canonical
 from evenhand.hashing import BUCKETS
@@ -15,6 +16,7 @@ class PhasePlan(Model):
     experiment: str
     phase: int
     layer: str | None
+    kind: Kind
     action: Literal["start", "update", "stop", "halt"]
     traffic_before: float
     traffic_after: float
@@ -63,6 +65,7 @@ def _phase(before: Version, phase: Phase) -> PhasePlan:
         experiment=phase.experiment,
         phase=phase.phase,
         layer=phase.layer,
+        kind=phase.definition.kind,
         action=("update" if earlier else "start") if running else ("halt" if phase.halt else "stop"),
         traffic_before=earlier.share if earlier else 0,
         traffic_after=phase.share if running else 0,

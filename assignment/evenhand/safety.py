@@ -27,12 +27,11 @@ def unsafe_changes(phase: Phase, old: Config, entry: Entry, new: Config) -> Iter
         yield from _defaults(before, old.layers[entry.layer].defaults, entry.layer, new)
     elif old.holdout and new.holdout:
         yield from _holdout(old.holdout, old, new.holdout, new)
-    for field in ("trigger", "mde", "primary"):
+    for field in ("kind", "trigger", "mde", "primary"):
         if (was := getattr(before, field)) != (now := getattr(after, field)):
             yield Problem((*entry.path, field), f"{_change(was, now)} changes the question")
-    if before.primary == after.primary and _question(old.metrics[before.primary]) != _question(
-        new.metrics[after.primary]
-    ):
+    judged_alike = before.primary == after.primary and not before.interleaves
+    if judged_alike and _question(old.metrics[before.primary]) != _question(new.metrics[after.primary]):
         yield Problem(("metrics", after.primary), "redefining the primary metric changes the question")
 
 

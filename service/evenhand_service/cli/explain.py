@@ -47,6 +47,8 @@ def explain(
         for step in each["steps"]:
             say(f"  {step}")
         say(f"  Params: {json.dumps(each['params'], ensure_ascii=False)}")
+        for ranker, params in (each["rankers"] or {}).items():
+            say(f"  Ranker {ranker}: {json.dumps(params, ensure_ascii=False)}")
 
 
 def _pair(option: str, text: str) -> tuple[str, str]:

@@ -30,8 +30,9 @@ def print_warnings(warnings: Sequence[str]) -> None:
 
 
 def _row(phase: Mapping[str, Any]) -> list[object]:
+    interleaves = phase["kind"] == "interleaving"
     change = {
-        "start": "starts, with arms drawn afresh",
+        "start": "starts: callers run both rankers" if interleaves else "starts, with arms drawn afresh",
         "update": f"{phase['summary']}; nobody in it is redrawn",
         "stop": "ends for good, and releases its units",
     }.get(phase["action"], phase["summary"])
