@@ -162,6 +162,7 @@ def test_no_child_outlives_a_killed_server_and_a_restart_counts_all_that_was_ack
         for unit in range(30):
             assign(server, unit)
 
+        eventually(lambda: children(server, "consumer"))
         orphans = psutil.Process(server.pid).children()
         assert len(orphans) == 2
         os.kill(server.pid, signal.SIGKILL)
@@ -192,7 +193,7 @@ def test_a_workers_memory_stays_flat_over_a_million_distinct_units(tmp_path, con
         return worker.memory_info().rss / 1e6
 
     with Server(tmp_path / "data", config=config) as server:
-        (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
+        (worker,), (consumer,) = children(server, "worker"), eventually(lambda: children(server, "consumer"))
         consumer.suspend()
         warm_mb = resident_mb_after(range(20))
         assert resident_mb_after(range(20, 200)) < min(warm_mb + 10, 150)

@@ -6,7 +6,7 @@ import psutil
 
 
 def children(server, role):
-    """The live ones whose role is "worker" or "consumer"."""
+    """The live ones whose role is "worker" or "consumer". The consumer starts a moment after the workers."""
     found = []
     for child in psutil.Process(server.pid).children():
         with suppress(psutil.Error):

@@ -78,7 +78,9 @@ def _supervise(
     try:
         started()
         while not signals:
-            for child in (*workers, *consumers):
+            # The consumer waits for a worker to be up, so that on few cores it does not delay serving.
+            serving = any(row[tallies.CONFIG_CONFIRMED_AT_S] for row in rows)
+            for child in (*workers, *consumers) if serving else workers:
                 child.keep_alive()
             time.sleep(0.05)
         log.info("Draining for up to %g s", settings.drain_s)
