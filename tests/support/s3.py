@@ -34,8 +34,6 @@ class S3Server(Process):
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=64"]
         command += ["-volume.minFreeSpace=0", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
         command += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]
-        # Without this, a lone master waits a quarter of a minute to elect itself.
-        command += ["-master.peers=none"]
         for part in ("master", "volume", "filer", "s3"):
             port = self.port if part == "s3" else free_port()
             command += [f"-{part}.port={port}", f"-{part}.port.grpc={free_port()}"]
