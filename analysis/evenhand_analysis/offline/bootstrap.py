@@ -1,0 +1,69 @@
+"""An exact bootstrap of totals, at about a nanosecond a resampled value.
+
+Drawing n values with replacement is the same as first drawing how many fall in each group of values, and
+then drawing within the groups. A group of equal values needs no second step. In a group of 256, two random
+bytes pick two values at once from a table of all their sums, which stays in the processor's cache.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenhand_analysis.arrays import Ints
+
+DRAWS = 4000
+_BLOCK = 256
+_DRAWS_AT_ONCE = 500
+_COMMON = 64
+"""A value that occurs this often is quicker to count than to draw."""
+
+Values = NDArray[Any]
+
+
+def resampled_totals(values: Values, seed: int, advance: Callable[[int], None] = lambda _: None) -> Values:
+    """The total of each of DRAWS resamples. Complex values carry two totals through the same draws.
+
+    The order of `values` does not matter. `advance` hears how many of them each step has finished.
+    """
+    rng = np.random.default_rng(seed)
+    totals = np.zeros(DRAWS, values.dtype)
+    to_draw, unvisited = np.full(DRAWS, len(values)), len(values)
+    for group, size in _groups(values):
+        counts = rng.binomial(to_draw, size / unvisited)
+        to_draw, unvisited = to_draw - counts, unvisited - size
+        if len(group) == 1:
+            totals += counts * group[0]
+        elif len(group) == _BLOCK:
+            totals += _from_block(group, counts, rng)
+        else:
+            totals += _run_totals(group.take(rng.integers(len(group), size=counts.sum() + 1)), counts)
+        advance(size)
+    return totals
+
+
+def _groups(values: Values) -> Iterator[tuple[Values, int]]:
+    distinct, counts = np.unique(values, return_counts=True)
+    common = counts >= _COMMON
+    for index in np.flatnonzero(common):
+        yield distinct[index : index + 1], int(counts[index])
+    rest = np.repeat(distinct[~common], counts[~common])
+    for start in range(0, len(rest), _BLOCK):
+        yield (block := rest[start : start + _BLOCK]), len(block)
+
+
+def _from_block(block: Values, counts: Ints, rng: np.random.Generator) -> Values:
+    sums = np.add.outer(block, block).ravel()
+    totals: Values = block.take(rng.integers(_BLOCK, size=DRAWS)) * (counts % 2)
+    for start in range(0, DRAWS, _DRAWS_AT_ONCE):
+        couples = counts[start : start + _DRAWS_AT_ONCE] // 2
+        picks = rng.bit_generator.random_raw(int(couples.sum()) // 4 + 1).view(np.uint16)
+        totals[start : start + _DRAWS_AT_ONCE] += _run_totals(sums.take(picks[: couples.sum() + 1]), couples)
+    return totals
+
+
+def _run_totals(drawn: Values, lengths: Ints) -> Values:
+    """`drawn` ends with one spare value, so that an empty last run still has a start."""
+    drawn[-1] = 0
+    return np.where(lengths > 0, np.add.reduceat(drawn, np.cumsum(lengths) - lengths), 0)

@@ -1,0 +1,142 @@
+"""The offline reports' shapes. Every judgement and sentence is in them, so that all renderings agree."""
+
+from typing import Literal
+
+from evenhand_analysis.model import Check, Interval, Part
+
+Estimator = Literal["ips", "clipped", "snips", "dr"]
+PairedOutcome = Literal["better", "worse", "unclear"]
+
+
+class PolicyEstimate(Part):
+    """The mean reward a row. `difference` is from the logging policy's. Null where it cannot be estimated."""
+
+    value: float | None = None
+    se: float | None = None
+    interval: Interval | None = None
+    difference: float | None = None
+    difference_interval: Interval | None = None
+
+
+class PolicyResult(Part):
+    policy: str
+    summary: str
+    reliable: bool
+    estimator: Estimator
+    """The one to quote."""
+    estimates: dict[Estimator, PolicyEstimate]
+    """`dr` is there only with a reward model."""
+    ess: float
+    mean_weight: float
+    max_weight: float
+    clipped_share: float
+    unlogged_probability: float | None
+    """The policy's probability on actions never logged in their context. Known with a cross-fitted model."""
+    checks: dict[str, Check]
+
+
+class PolicyReport(PolicyResult):
+    """`policies` holds every target policy. The first one's fields are repeated at the top."""
+
+    rows: int
+    units: int
+    clip: float
+    logging: PolicyEstimate
+    policies: dict[str, PolicyResult]
+    notes: list[str]
+
+
+class ScoreReport(Part):
+    run: str
+    scores: dict[str, float]
+    per_topic: dict[str, dict[str, float]]
+    """By topic, then by metric."""
+    missing_topics: list[str]
+    """Judged, but absent from the run."""
+    unjudged_topics: list[str]
+    """In the run, but not judged. They are never scored."""
+    notes: list[str]
+
+
+class Null(Part):
+    """The four parts of an honest null."""
+
+    estimate: str
+    ties: str
+    needed: str
+    mechanism: str
+
+
+class JudgeResult(Part):
+    difference: float
+    wins: int
+    losses: int
+    ties: int
+
+
+class Agreement(Part):
+    """On whether an input is a win, a loss or a tie, over the inputs that several judges scored."""
+
+    inputs: int
+    share: float | None
+    alpha: float | None
+    """Krippendorff's, for nominal data: 1 is full agreement and 0 is chance."""
+    summary: str
+    judges: dict[str, JudgeResult]
+
+
+class PairedFigures(Part):
+    """Treatment minus control. With too few non-ties there are no intervals, and the sign test decides."""
+
+    outcome: PairedOutcome
+    pairs: int
+    units: int
+    control: float
+    treatment: float
+    difference: float
+    wins: int
+    losses: int
+    ties: int
+    tie_rate: float
+    sign_p_value: float
+    """Exact and two-sided. Where units repeat, it counts units by the sign of their total."""
+    dropped: dict[str, int]
+    """The inputs that each arm has no score for."""
+    interval: Interval | None = None
+    unpaired_interval: Interval | None = None
+    sd: float | None = None
+    pairing_gain: float | None = None
+    """How many times more inputs an unpaired comparison would need."""
+    needed_pairs: int | None = None
+    needed_for: float | None = None
+    illustrative: bool = False
+    """`needed_pairs` is for the observed difference, because no smallest worthwhile effect was given."""
+
+
+class PairedResult(PairedFigures):
+    summary: str
+    null: Null | None
+    agreement: Agreement | None
+    remarks: list[str]
+
+
+class Firing(Part):
+    """The share of inputs on which each arm fired."""
+
+    control: float
+    treatment: float
+    difference: float
+    interval: Interval | None
+    sign_p_value: float
+    summary: str
+
+
+class PairedReport(Part):
+    summary: str
+    outcome: Literal["better", "worse", "mixed", "unclear"]
+    metrics: dict[str, PairedResult]
+    firing: Firing | None
+    min_effect: float | None
+    draws: int
+    seed: int
+    notes: list[str]

@@ -1,0 +1,151 @@
+"""A paired comparison in words, with the four parts of an honest null where nothing is shown."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from evenhand_analysis import words
+from evenhand_analysis.offline.bootstrap import DRAWS
+from evenhand_analysis.offline.model import Firing, Null, PairedFigures, PairedReport, PairedResult
+from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs, sign_test
+from evenhand_analysis.offline.wording import bounds, change, signed
+from evenhand_analysis.sequential import ALPHA, POWER
+
+Progress = Callable[[float], None]
+"""Hears the share of the work that is done."""
+
+
+def paired_report(
+    metrics: Mapping[str, Pairs],
+    *,
+    fired: Pairs | None = None,
+    min_effect: float | None = None,
+    mechanism: str | None = None,
+    seed: int = 0,
+    notes: Sequence[str] = (),
+    progress: Progress = lambda _: None,
+) -> PairedReport:
+    """`fired` is 1 or 0 for each input and arm. `mechanism` is the author's account of a null."""
+    total, done = sum(len(pairs.control) for pairs in metrics.values()), 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(done / total)
+
+    results = {}
+    for name, pairs in metrics.items():
+        figures = compare_pairs(pairs, min_effect, seed, advance)
+        results[name] = PairedResult(
+            **dict(figures),
+            summary=_estimate(figures),
+            null=_null(figures, min_effect, mechanism) if figures.outcome == "unclear" else None,
+            agreement=pairs.agreement,
+            remarks=list(_remarks(figures, min_effect)),
+        )
+    better, worse = ([name for name, r in results.items() if r.outcome == way] for way in ("better", "worse"))
+    method = [
+        f"Intervals are 95%, from {DRAWS:,} bootstrap draws with seed {seed}. Higher scores are better."
+    ]
+    if len(results) > 1:
+        method.append(f"They are not corrected for looking at {len(results)} metrics.")
+    return PairedReport(
+        summary=_verdict(better, worse, len(results)),
+        outcome="mixed" if better and worse else "better" if better else "worse" if worse else "unclear",
+        metrics=results,
+        firing=_firing(compare_pairs(fired, seed=seed)) if fired else None,
+        min_effect=min_effect,
+        draws=DRAWS,
+        seed=seed,
+        notes=[*notes, *method],
+    )
+
+
+def _verdict(better: Sequence[str], worse: Sequence[str], metrics: int) -> str:
+    if not better and not worse:
+        return "This does not show an improvement. Nor does it show that nothing got worse."
+    found = [
+        f"{way} on {words.listed(names)}" for way, names in (("better", better), ("worse", worse)) if names
+    ]
+    rest = metrics - len(better) - len(worse)
+    unclear = f" No difference is shown on {words.count(rest, 'other metric')}." if rest else ""
+    return f"The treatment is {', and '.join(found)}.{unclear}"
+
+
+def _estimate(figures: PairedFigures) -> str:
+    pairs = words.count(figures.pairs, "pair")
+    if figures.units < figures.pairs:
+        pairs += f" from {words.count(figures.units, 'unit')}"
+    if figures.interval:
+        return f"The difference is {change(figures.difference, figures.interval)} over {pairs}."
+    return (
+        f"Of {pairs}, fewer than {MIN_NON_TIES}{' units' if figures.units < figures.pairs else ''} differ, "
+        f"too few for an interval. The exact sign test gives p = {figures.sign_p_value:.3g}."
+    )
+
+
+def _ties(figures: PairedFigures) -> str:
+    return (
+        f"The tie rate is {figures.tie_rate:.0%}: "
+        f"{figures.wins:,} won, {figures.losses:,} lost and {figures.ties:,} tied."
+    )
+
+
+def _null(figures: PairedFigures, min_effect: float | None, mechanism: str | None) -> Null:
+    return Null(
+        estimate=_estimate(figures),
+        ties=_ties(figures),
+        needed=_needed(figures, min_effect),
+        mechanism=mechanism or "None was stated. Say with --mechanism why the change should have helped.",
+    )
+
+
+def _needed(figures: PairedFigures, min_effect: float | None) -> str:
+    if not figures.interval:
+        return f"At least {MIN_NON_TIES} that differ, before a sample can be sized."
+    if figures.needed_pairs is None or figures.needed_for is None:
+        return "Unknown, with no difference to size for. Give the smallest that matters as --min-effect."
+    needed = (
+        f"About {float(f'{figures.needed_pairs:.3g}'):,.0f} pairs to find {signed(figures.needed_for)} "
+        f"with {POWER:.0%} power."
+    )
+    if min_effect is None:
+        return (
+            f"{needed} That is only illustrative, as it sizes for the observed difference: give --min-effect."
+        )
+    if figures.interval[1] < min_effect:
+        return f"{needed} The interval already rules that gain out, so more pairs are not the answer."
+    return f"{needed} The interval does not rule that gain out."
+
+
+def _remarks(figures: PairedFigures, min_effect: float | None) -> Iterator[str]:
+    if figures.outcome != "unclear":
+        yield _ties(figures)
+    if figures.interval and min_effect and figures.outcome == "better" and figures.interval[0] < min_effect:
+        how = "is" if figures.interval[1] < min_effect else "may be"
+        yield f"The gain {how} smaller than the {signed(min_effect)} that is worth having."
+    if figures.pairing_gain is not None:
+        yield (
+            f"Unpaired, the interval would be {bounds(figures.unpaired_interval)}: "
+            f"pairing is worth {words.number(round(figures.pairing_gain, 2))} times the sample."
+        )
+    control, treatment = figures.dropped["control"], figures.dropped["treatment"]
+    if control or treatment:
+        uneven = " The arms differ in this, which can bias the result."
+        yield (
+            f"Dropped for want of a score: {words.count(control, 'input')} in the control and {treatment:,} "
+            f"in the treatment.{uneven if sign_test(control, treatment) < ALPHA else ''}"
+        )
+
+
+def _firing(figures: PairedFigures) -> Firing:
+    evidence = (
+        change(figures.difference, figures.interval)
+        if figures.interval
+        else f"{signed(figures.difference)} (sign test p = {figures.sign_p_value:.3g})"
+    )
+    finding = "No difference in rate is shown." if figures.outcome == "unclear" else "The rates differ."
+    return Firing(
+        **figures.model_dump(include={"control", "treatment", "difference", "interval", "sign_p_value"}),
+        summary=f"The control fired on {words.percent(figures.control)} of inputs and the treatment on "
+        f"{words.percent(figures.treatment)}, a difference of {evidence}. {finding} "
+        "Even equal rates do not make it safe to keep only the inputs where both fired.",
+    )

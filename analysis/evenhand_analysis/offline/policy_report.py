@@ -1,0 +1,183 @@
+"""Off-policy estimates, and the checks that say whether to believe them."""
+
+from collections.abc import Mapping, Sequence
+
+from evenhand_analysis import words
+from evenhand_analysis.estimates import MIN_UNITS, Effect
+from evenhand_analysis.model import Check
+from evenhand_analysis.offline.model import Estimator, PolicyEstimate, PolicyReport, PolicyResult
+from evenhand_analysis.offline.policy_sums import (
+    CLIPPED,
+    DEFAULT_CLIP,
+    REWARD,
+    ROBUST,
+    ROWS,
+    WEIGHT,
+    WEIGHTED,
+    PolicySums,
+    Ratio,
+    Spread,
+    slot,
+)
+from evenhand_analysis.offline.wording import change, level
+from evenhand_analysis.sequential import ALPHA, critical_z
+
+MIN_ESS = 500
+ESTIMATORS: dict[Estimator, str] = {
+    "ips": "IPS",
+    "clipped": "Clipped IPS",
+    "snips": "Self-normalised IPS",
+    "dr": "Doubly robust",
+}
+_LOGGING = (REWARD, ROWS)
+_WEIGHT_ROUNDING = 1e-6
+"""Propensities stored as 32-bit floats move the mean weight by less than this."""
+_UNLOGGED_WARNING = 0.01
+
+
+def policy_report(
+    sums: PolicySums,
+    names: Sequence[str],
+    *,
+    clip: float = DEFAULT_CLIP,
+    modelled: bool = False,
+    unlogged: Mapping[str, float] | None = None,
+    notes: Sequence[str] = (),
+) -> PolicyReport:
+    """`modelled` says that the rows had a reward model's predictions."""
+    policies = {
+        name: _result(sums, index, name, modelled, (unlogged or {}).get(name))
+        for index, name in enumerate(names)
+    }
+    method = f"Intervals are 95%. Clipped IPS caps weights at {clip:g}, which biases it."
+    several = ["Intervals are not corrected for picking the best policy."] if len(names) > 1 else []
+    return PolicyReport(
+        **dict(policies[names[0]]),
+        rows=sums.rows,
+        units=sums.spread.units,
+        clip=clip,
+        logging=_estimate(sums.spread, _LOGGING),
+        policies=policies,
+        notes=[method, *several, *notes],
+    )
+
+
+def _result(sums: PolicySums, policy: int, name: str, modelled: bool, unlogged: float | None) -> PolicyResult:
+    spread = sums.spread
+    ratios: dict[Estimator, Ratio] = {
+        "ips": (slot(policy, WEIGHTED), ROWS),
+        "clipped": (slot(policy, CLIPPED), ROWS),
+        "snips": (slot(policy, WEIGHTED), slot(policy, WEIGHT)),
+    }
+    if modelled:
+        ratios["dr"] = (slot(policy, ROBUST), ROWS)
+    estimates = {key: _estimate(spread, ratio) for key, ratio in ratios.items()}
+    estimator: Estimator = "dr" if modelled else "snips"
+
+    mean_weight = spread.ratio((slot(policy, WEIGHT), ROWS))
+    squares, largest = float(sums.weights.squares[policy]), float(sums.weights.largest[policy])
+    ess = (mean_weight.estimate * sums.rows) ** 2 / squares if squares else 0.0
+    clipped_share = float(sums.weights.clipped[policy]) / sums.rows
+    checks = {
+        "ess": _ess_check(ess, sums.rows, largest, clipped_share),
+        "support": _support_check(mean_weight),
+        "evidence": _evidence_check(spread.units, estimates["snips"]),
+    }
+    if unlogged is not None:
+        checks["unlogged"] = _unlogged_check(unlogged)
+    failed = [check for check in checks.values() if check.status == "fail"]
+    return PolicyResult(
+        policy=name,
+        summary=_doubt(failed) if failed else _finding(estimates[estimator], ESTIMATORS[estimator]),
+        reliable=not failed,
+        estimator=estimator,
+        estimates=estimates,
+        ess=ess,
+        mean_weight=mean_weight.estimate,
+        max_weight=largest,
+        clipped_share=clipped_share,
+        unlogged_probability=unlogged,
+        checks=checks,
+    )
+
+
+def _estimate(spread: Spread, ratio: Ratio) -> PolicyEstimate:
+    if spread.means[ratio[1]] < 1e-100:
+        return PolicyEstimate()
+    value, difference = spread.ratio(ratio), spread.ratio(ratio, minus=_LOGGING)
+    if spread.units < 2:
+        return PolicyEstimate(value=value.estimate, difference=difference.estimate)
+    z = critical_z(ALPHA)
+    return PolicyEstimate(
+        value=value.estimate,
+        se=value.se,
+        interval=value.interval(z),
+        difference=difference.estimate,
+        difference_interval=difference.interval(z),
+    )
+
+
+def _doubt(failed: Sequence[Check]) -> str:
+    return " ".join(["This estimate is unreliable: do not act on it.", *(check.detail for check in failed)])
+
+
+def _finding(estimate: PolicyEstimate, method: str) -> str:
+    low, high = estimate.difference_interval or (0, 0)
+    if low <= 0 <= high:
+        verdict = "This does not show an improvement on the logging policy"
+    else:
+        verdict = f"This policy earns {'more' if low > 0 else 'less'} than the logging policy"
+    return (
+        f"{verdict}: the difference is {change(estimate.difference, estimate.difference_interval)} a row. "
+        f"{method} puts its reward at {level(estimate.value, estimate.interval)}."
+    )
+
+
+def _ess_check(ess: float, rows: int, largest: float, clipped_share: float) -> Check:
+    enough = ess >= MIN_ESS
+    return Check(
+        title="effective sample",
+        status="pass" if enough else "fail",
+        detail=f"The effective sample is {int(ess + 1e-6):,} of {words.count(rows, 'row')}, "
+        f"and {MIN_ESS} are needed. The largest weight is {words.number(largest)}, "
+        f"and {words.percent(clipped_share)} of rows are clipped.",
+        advice=None if enough else "Log more, explore more, or evaluate a policy nearer to the logging one.",
+        observed={"ess": ess},
+        expected={"ess": MIN_ESS},
+    )
+
+
+def _support_check(mean: Effect) -> Check:
+    sound = abs(mean.estimate - 1) <= 3 * mean.se + _WEIGHT_ROUNDING
+    cause = "The policy takes actions that the log lacks, or the" if mean.estimate < 1 else "The"
+    return Check(
+        title="support",
+        status="pass" if sound else "fail",
+        detail=f"The mean weight is {mean.estimate:.6g}, {'within' if sound else 'more than'} three "
+        f"standard errors ({mean.se:.2g} each) {'of' if sound else 'from'} 1.",
+        advice=None if sound else f"{cause} propensities are wrong. More rows will not cure that.",
+        observed={"mean_weight": mean.estimate, "se": mean.se},
+        expected={"mean_weight": 1},
+    )
+
+
+def _evidence_check(units: int, snips: PolicyEstimate) -> Check:
+    if units < MIN_UNITS:
+        detail = f"An interval needs {MIN_UNITS} units, and the log has {units}."
+    elif not snips.se:
+        detail = "Rewards do not vary on the rows that this policy could have chosen."
+    else:
+        return Check(title="evidence", status="pass", detail=f"Rewards vary over {units:,} units.")
+    return Check(title="evidence", status="fail", detail=detail, advice="Log more.")
+
+
+def _unlogged_check(probability: float) -> Check:
+    rare = probability < _UNLOGGED_WARNING
+    return Check(
+        title="unlogged actions",
+        status="pass" if rare else "warn",
+        detail=f"The policy puts {words.percent(round(probability, 6))} of its probability on actions that "
+        "were never logged in their context.",
+        advice=None if rare else "That is harmless only if the logging policy could have chosen them.",
+        observed={"probability": probability},
+    )

@@ -1,0 +1,136 @@
+"""The streaming reduction behind off-policy estimates.
+
+Every estimate is a ratio of two of a unit's totals, so their means and co-moments over units are all
+that is needed. Sums of shards add, provided that no unit is in two shards.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.estimates import ROUNDING, Effect
+from evenhand_analysis.offline.totals import Totals
+
+DEFAULT_CLIP = 10.0
+ROWS, REWARD = range(2)
+"""The totals that policies share. Each policy's own follow them."""
+WEIGHT, WEIGHTED, CLIPPED, ROBUST = range(4)
+_SLICE = 1 << 16
+
+Ratio = tuple[int, int]
+
+
+def slot(policy: int, total: int) -> int:
+    return 2 + 4 * policy + total
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Centred, so that rewards far from zero lose no precision."""
+
+    units: int
+    means: Floats
+    comoments: Floats
+
+    @classmethod
+    def of(cls, totals: Floats) -> "Spread":
+        """`totals` has a row a total and a column a unit."""
+        means = totals.mean(axis=1)
+        centred = totals - means[:, None]
+        return cls(totals.shape[1], means, centred @ centred.T)
+
+    def __add__(self, other: "Spread") -> "Spread":
+        units, gap = self.units + other.units, other.means - self.means
+        share = other.units / units
+        between = np.outer(gap, gap) * self.units * share
+        return Spread(units, self.means + gap * share, self.comoments + other.comoments + between)
+
+    def ratio(self, ratio: Ratio, minus: Ratio | None = None) -> Effect:
+        """ΣY/ΣD, or the difference of two, with the delta method's standard error."""
+        value, gradient = 0.0, np.zeros(len(self.means))
+        for sign, (y, d) in [(1, ratio), *([(-1, minus)] if minus else [])]:
+            quotient = float(self.means[y] / self.means[d])
+            value += sign * quotient
+            gradient[y] += sign / self.means[d]
+            gradient[d] -= sign * quotient / self.means[d]
+        squares = float(gradient @ self.comoments @ gradient)
+        # What is left where totals cancel, or where a constant was centred, is rounding error.
+        noise = gradient**2 @ (self.comoments.diagonal() + 1e-16 * self.units * self.means**2)
+        if self.units < 2 or squares <= ROUNDING * noise:
+            return Effect(value, 0.0)
+        return Effect(value, math.sqrt(squares / (self.units - 1) / self.units))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Over rows, with an entry a policy."""
+
+    squares: Floats
+    largest: Floats
+    clipped: Floats
+
+    def __add__(self, other: "Weights") -> "Weights":
+        largest = np.maximum(self.largest, other.largest)
+        return Weights(self.squares + other.squares, largest, self.clipped + other.clipped)
+
+
+@dataclass(frozen=True)
+class PolicySums:
+    rows: int
+    spread: Spread
+    weights: Weights
+
+    def __add__(self, other: "PolicySums") -> "PolicySums":
+        return PolicySums(self.rows + other.rows, self.spread + other.spread, self.weights + other.weights)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Logged rows. `targets` and `q_targets` have an entry a policy."""
+
+    reward: Floats
+    propensity: Floats
+    targets: Sequence[Floats]
+    q_logged: Floats | None = None
+    q_targets: Sequence[Floats] = ()
+    units: Ints | None = None
+    """Numbered from 0 without gaps, across all batches. Without them each row is a unit."""
+
+
+class Reduction:
+    """Memory is constant without units. With them it holds each unit's totals until `sums`."""
+
+    def __init__(self, policies: int, clip: float = DEFAULT_CLIP) -> None:
+        self._clip, self._width = clip, slot(policies, 0)
+        self._rows = 0
+        self._spread = Spread(0, np.zeros(self._width), np.zeros((self._width, self._width)))
+        self._weights = Weights(*np.zeros((3, policies)))
+        self._by_unit = Totals(self._width)
+
+    def add(self, rows: Rows) -> None:
+        terms = np.zeros((self._width, len(rows.reward)))
+        terms[ROWS], terms[REWARD] = 1, rows.reward
+        for policy, target in enumerate(rows.targets):
+            own = terms[slot(policy, 0) :]
+            weight = np.divide(target, rows.propensity, out=own[WEIGHT])
+            np.multiply(weight, rows.reward, out=own[WEIGHTED])
+            np.multiply(np.minimum(weight, self._clip), rows.reward, out=own[CLIPPED])
+            if rows.q_logged is not None:
+                np.add(rows.q_targets[policy], weight * (rows.reward - rows.q_logged), out=own[ROBUST])
+        weights = terms[slot(0, WEIGHT) :: 4]
+        clipped = np.array([np.count_nonzero(each > self._clip) for each in weights], dtype=float)
+        self._weights += Weights(np.einsum("pr,pr->p", weights, weights), weights.max(axis=1), clipped)
+        self._rows += len(rows.reward)
+        if rows.units is None:
+            self._spread += Spread.of(terms)
+        else:
+            self._by_unit.add(rows.units, terms)
+
+    def sums(self) -> PolicySums:
+        spread, totals = self._spread, self._by_unit.table
+        for start in range(0, len(totals), _SLICE):
+            spread += Spread.of(np.ascontiguousarray(totals[start : start + _SLICE].T))
+        return PolicySums(self._rows, spread, self._weights)

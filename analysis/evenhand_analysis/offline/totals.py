@@ -1,0 +1,29 @@
+"""Running totals for a growing set of numbered things."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from evenhand_analysis.arrays import Floats, Ints
+
+
+class Totals:
+    """A row a thing, so that adding to it costs one cache miss however many totals it has."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._size = width, 0
+        self._cells = np.zeros(0)
+
+    @property
+    def table(self) -> Floats:
+        """A view that the next `add` makes invalid."""
+        return self._cells[: self._size * self._width].reshape(-1, self._width)
+
+    def add(self, numbers: Ints, columns: Iterable[Floats]) -> None:
+        self._size = max(self._size, int(numbers.max()) + 1)
+        if self._size * self._width > len(self._cells):
+            # In place: growing by a copy would double the peak.
+            self._cells.resize((self._size + self._size // 16) * self._width, refcheck=False)
+        starts = numbers * self._width
+        for offset, column in enumerate(columns):
+            np.add.at(self._cells[offset:], starts, column)
