@@ -8,6 +8,7 @@ import numpy as np
 from evenhand_analysis.heaviest import Heaviest
 from evenhand_analysis.histogram import Histogram, QuantileSums
 from evenhand_analysis.moments import Moments
+from evenhand_analysis.preference import Preference
 
 OTHER = "(other)"
 """Stands for the event types or dimension values that a summary had no room to list."""
@@ -99,6 +100,8 @@ class Summary:
     """Events other than exposures during the phase, of all units of its type, in it or not."""
     unmatched_events: int = 0
     """Those among `events` whose unit has never been assigned or exposed to anything."""
+    preference: Preference = field(default_factory=Preference)
+    """Where the phase interleaves."""
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
@@ -107,4 +110,5 @@ class Summary:
             add_by_key(self.breakdowns, other.breakdowns),
             self.events + other.events,
             self.unmatched_events + other.unmatched_events,
+            self.preference + other.preference,
         )

@@ -9,7 +9,6 @@ import pytest
 
 from evenhand_analysis.histogram import BUCKETS, bucket_of
 from evenhand_analysis.moments import Moments
-from evenhand_analysis.summary import ArmSummary
 from evenhand_service.documents import NO_VALUE
 from evenhand_service.rollup import Rollup, attribution, enrolment, fold, history, members, rollup, units
 from tests.rollup import world
@@ -27,7 +26,7 @@ def small_sizes(monkeypatch):
 
 
 def run(directory, rng, records, versions):
-    """Two partitions, with batches, config versions, surveys and publications in a random order."""
+    """Two partitions, with batches, config versions, surveys, restarts and publications in a random order."""
     published = []
     for partition in range(2):
         own = [record for record in records if int(record["unit"][1:]) % 2 == partition]
@@ -46,6 +45,10 @@ def run(directory, rng, records, versions):
             now_ms = world.START_MS + (world.NOW_MS - world.START_MS) * index // len(steps)
             if rng.random() < 0.4 and under_test.survey_due(now_ms):
                 under_test.survey(now_ms)
+            if rng.random() < 0.1:
+                under_test.save(saved := directory / f"saved-{partition}-{index}", None)
+                under_test.close()
+                under_test, _ = Rollup.load(saved, directory / f"loaded-{partition}-{index}")
             if rng.random() < 0.7:
                 latest |= under_test.documents(whole=False)
         if under_test.survey_due(world.NOW_MS):
@@ -71,6 +74,8 @@ def test_the_rollup_equals_plain_sql_over_shuffled_repeated_late_and_rebatched_e
         metrics = version.metrics_of(phase).values()
         assert (summary.events, summary.unmatched_events) == oracle.select(phase).traffic()
         assert_population(summary.exposed, oracle, metrics)
+        if phase.definition.kind == "interleaving":
+            assert_preference(summary.preference, oracle)
         if phase.definition.trigger:
             assert_population(summary.triggered, oracle.select(phase, triggered=True), metrics)
         assert_breakdowns(summary.breakdowns, oracle, version.metrics_of(phase)["revenue"])
@@ -95,9 +100,9 @@ def assert_population(population, oracle, metrics):
             if quantile
             else oracle.units(metric, world.NOW_MS)
         )
-        for name in "zam":
+        for name in population.arms:
             check = assert_quantiles if quantile else assert_moments
-            check(population.arms.get(name, ArmSummary()), metric, [row for row in rows if row[0] == name])
+            check(population.arms[name], metric, [row for row in rows if row[0] == name])
 
 
 def assert_moments(arm, metric, rows):
@@ -129,11 +134,20 @@ def assert_quantiles(arm, metric, rows):
     assert sums.capped_units == sum(len(values) > metric.limit for values in by_unit.values())
 
 
+def assert_preference(preference, oracle):
+    control, treatment = np.array(oracle.credits()).reshape(-1, 2).T
+    assert preference.clicks == (control.sum(), treatment.sum())
+    assert preference.preferring == ((control > treatment).sum(), (treatment > control).sum())
+    assert preference.coins == (oracle.coins().get("z", 0), oracle.coins().get("a", 0))
+    assert preference.moments.units == len(control)
+    assert preference.moments.products[1, 1] == ((treatment - control) ** 2).sum()
+
+
 def assert_breakdowns(breakdowns, oracle, metric):
     for dimension, breakdown in breakdowns.items():
         counts, sums = Counter(), Counter()
         for arm, pairs, y, *_ in oracle.units(metric, world.NOW_MS):
-            value = dict(pair.split("=", 1) for pair in pairs).get(dimension, NO_VALUE)
+            value = dict(pair.split("=", 1) for pair in pairs or ()).get(dimension, NO_VALUE)
             counts[value, arm] += 1
             sums[value, arm] += y
         found = {

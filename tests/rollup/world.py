@@ -24,6 +24,9 @@ METRICS = {
 }
 
 
+MERGE = {"kind": "interleaving", "traffic": 1, "arms": [{"name": "z"}, {"name": "a"}]}
+
+
 def experiment(**more):
     return {"traffic": 0.3, "arms": [{"name": "z"}, {"name": "a"}, {"name": "m"}], **more}
 
@@ -40,6 +43,7 @@ def versions(late_metric=False):
         "layers": {
             "one": {"experiments": {"plain": experiment(guardrails={"ctr": 0.1, "latency_p95": 0.1})}},
             "two": {"experiments": {"triggered": experiment(trigger="reranked")}},
+            "merged": {"experiments": {"merge": MERGE | {"phase": 1}}},
             "devices": {"unit_type": "device", "experiments": {"by-device": experiment()}},
         },
     }
@@ -54,6 +58,7 @@ def versions(late_metric=False):
     config["layers"]["one"]["experiments"]["plain"]["overrides"] = {"u1": "a"}
     apply(6)
     config["layers"]["two"]["experiments"]["triggered"]["phase"] = 2
+    config["layers"]["merged"]["experiments"]["merge"]["phase"] = 2
     if late_metric:
         config["metrics"]["reranks"] = {"ratio": ["reranked", "click"]}
     apply(12)
@@ -78,16 +83,30 @@ def records(rng: random.Random, count, units):
             "time": START_MS + minute * MINUTE_MS,
             "id": rng.choice([None, None, f"id{rng.randrange(4)}"]),
         }
-        if record["type"] == "exposure":
+        request = rng.randrange(3)
+        if record["type"] == "exposure" and unit_type == "user" and rng.random() < 0.3:
+            coin = "za"[(number + request + (rng.random() < 0.1)) % 2]
+            pairs = list("pqrstu")[2 * rng.randrange(2) :][: 2 * rng.randrange(4)]
+            record |= {
+                "arms": [f"merge:{1 + (minute > 10)}:{coin}"],
+                "request": f"r{request}",
+                "pairs": pairs,
+            }
+            # Rivals for an id at one instant are told apart by their arm and dimensions, not their items.
+            record["id"] = record["id"] and f"{request}{pairs}"
+        elif record["type"] == "click":
+            record |= {"request": f"r{request}", "item": rng.choice([*"pqrstuv", None])}
+            record["id"] = record["id"] and f"{request}{record['item']}"
+        elif record["type"] == "exposure":
             record["arms"] = [
                 phase.label("zam"[(number + (rng.random() < 0.1)) % 3])
                 for phase in phases
-                if phase.unit_type == unit_type and rng.random() < 0.5
+                if phase.unit_type == unit_type and phase.experiment != "merge" and rng.random() < 0.5
             ]
             record["dimensions"] = [f"country={'DE' if minute % 2 else 'a=b'}", f"app={number % 2}"][
                 : minute % 3
             ]
-        elif record["type"] != "click":
+        else:
             record["value"] = rng.choice([-7.3, 0.0, 0.1, 19.9, 41.7, 42.0, 7e5])
         made.append(record)
     return made

@@ -134,6 +134,25 @@ class Oracle:
             *(metric.events[0], metric.events[-1]),
         )
 
+    def credits(self):
+        """For each unit of an interleaving phase: clicks credited to the control and to the treatment."""
+        return self.rows(
+            """select count_if(to_control)::int, count_if(not to_control)::int from (
+                   select unit, request, item, bool_and(to_control) as to_control from (
+                       select unit, request, unnest(pairs) as item,
+                              (arm = $1) = (generate_subscripts(pairs, 1) % 2 = 1) as to_control
+                       from shown)
+                   group by all having bool_and(to_control) = bool_or(to_control))
+               semi join (select * from events where type = 'click' and unit_type = $2 and time < $3)
+               using (unit, request, item) group by unit""",
+            *(self.phase.definition.arms[0].name, self.phase.unit_type, self.end),
+        )
+
+    def coins(self):
+        """By arm, the requests in which it went first."""
+        first = "select min(arm) as arm from shown group by unit, request having min(arm) = max(arm)"
+        return dict(self.rows(f"select arm, count(*) from ({first}) group by arm"))
+
     def traffic(self):
         """Events in the phase's time, and those whose unit had no exposure record by its end."""
         return self.rows(

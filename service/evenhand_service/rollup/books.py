@@ -12,7 +12,9 @@ from evenhand_analysis.heaviest import observation_rows, total_rows
 from evenhand_analysis.histogram import BUCKETS, bucket_of, quantile_steps
 from evenhand_analysis.measures import unit_variables
 from evenhand_analysis.moments import WIDTH, sum_moments
+from evenhand_analysis.preference import PREFERENCE_WIDTH, sum_preferences
 from evenhand_service.rollup.attribution import Attribution, observations
+from evenhand_service.rollup.credit import credit
 from evenhand_service.rollup.events import EXPOSURE, LATENCY, Events
 from evenhand_service.rollup.layout import ANY_EARLIER, OTHER_ARMS, Measure, Scope, Total
 from evenhand_service.rollup.leaders import Leaders
@@ -41,6 +43,8 @@ class Books:
         self.moments: dict[str, dict[int, Ledger]] = defaultdict(partial(defaultdict, partial(Ledger, WIDTH)))
         """By metric and `tier`."""
         self.quantiles: dict[str, Ledger] = defaultdict(partial(Ledger, 5))
+        self.preferences = Ledger(PREFERENCE_WIDTH)
+        """By view."""
         self.most_y: dict[str, Leaders] = defaultdict(partial(Leaders, 2 + WIDTH))
         self.most_d: dict[str, Leaders] = defaultdict(partial(Leaders, 2 + WIDTH))
         self.most_observations: dict[str, Leaders] = defaultdict(partial(Leaders, 2 + BUCKETS))
@@ -120,10 +124,18 @@ class Books:
                     change = np.subtract(new.get(level, 0), old.get(level, 0))
                     groups.post(self.moments[measure.metric.key][level], change)
 
-    def enter_quantiles(
+    def enter_surveyed(
         self, events: Events, included: Flags, members: Members, scope: Scope, sign: int
     ) -> None:
-        """Put in, or take out, all of each member's included observations."""
+        """Put in, or take out, the sums that need all of a member's events at once, from those included."""
+        if scope.interleaves:
+            rows = members.counted[scope.layout.interleaves[members.view[members.counted]]]
+            clicks, coins = credit(events, included, members, scope)
+            views, groups = np.unique(members.view[rows], return_inverse=True)
+            self.preferences.add(
+                views, 0, sign * sum_preferences(groups, len(views), clicks[rows], coins[rows]).T
+            )
+            self.changed_views.update(views.tolist())
         for measure in scope.quantiles:
             key, cap = measure.metric.key, measure.metric.limit or np.inf
             for row, buckets in observations(events, included, members, scope, measure):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenhand_analysis.arrays import Ints
-from evenhand_service.rollup.events import EXPOSURE, ID_MASK, UNIT_SHIFT, Events, Lists
+from evenhand_service.rollup.events import CLICK, EXPOSURE, ID_MASK, UNIT_SHIFT, Events, Lists
 from evenhand_service.rollup.units import Units
 from evenhand_service.rollup.vocabulary import Vocabulary
 
@@ -24,6 +24,7 @@ def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int) 
     ids = np.zeros(len(table), dtype=np.int64)
     has_id = table["id"].is_valid().to_numpy()
     ids[has_id] = _qualified_hashes(table["id"].drop_null(), type_names, type_indices[has_id])
+    request, items = _requests(table, types)
     return Events(
         key=unit << UNIT_SHIFT | ids & ID_MASK,
         check=(ids >> UNIT_SHIFT).astype(np.int32),
@@ -32,6 +33,8 @@ def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int) 
         value=np.where(types == EXPOSURE, 1.0, table["value"].fill_null(1.0).to_numpy()),
         counts=np.ones(len(table), dtype=bool),
         arrival=np.full(len(table), arrival, dtype=np.uint32),
+        request=request,
+        items=items,
         labels=_lists(table["arms"], vocabulary.labels.code),
         dimensions=_lists(table["dimensions"], vocabulary.value_code),
     ).sorted()
@@ -41,6 +44,23 @@ def number_units(names: list[str], unit_type: str, vocabulary: Vocabulary, units
     same = np.zeros(len(names), dtype=np.int64)
     hashes = _qualified_hashes(pa.chunked_array([names], pa.string()), [unit_type], same)
     return units.numbers(hashes, same + vocabulary.unit_types.code(unit_type))
+
+
+def _requests(table: pa.Table, types: Ints) -> tuple[Ints, Lists]:
+    request, lengths = np.zeros(len(table), dtype=np.int64), np.zeros(len(table), dtype=np.int64)
+    if table["request"].null_count == len(table):
+        return request, Lists.of(lengths, lengths[:0])
+    named = table["request"].is_valid().to_numpy()
+    clicks = np.flatnonzero(named & (types == CLICK) & table["item"].is_valid().to_numpy())
+    merges = np.flatnonzero(named & (types == EXPOSURE))
+    for rows in (clicks, merges):
+        request[rows] = _text_hashes(table["request"].take(rows)) | 1
+    pairs = table["pairs"].take(merges)
+    lengths[clicks], lengths[merges] = 1, pc.list_value_length(pairs).fill_null(0).to_numpy()
+    items = Lists.of(lengths, np.repeat(3 * request, lengths))
+    for rows, texts in ((clicks, table["item"].take(clicks)), (merges, pc.list_flatten(pairs))):
+        items.items[items.locate(rows)[1]] ^= _text_hashes(texts)
+    return request, items
 
 
 def _distinct(texts: pa.ChunkedArray) -> tuple[list[str], Ints]:
@@ -60,8 +80,12 @@ def _lists(column: pa.ChunkedArray, code: Callable[[str], int]) -> Lists:
 def _qualified_hashes(texts: pa.ChunkedArray, kinds: list[str], kind_indices: Ints) -> Ints:
     """64 bits for each (kind, text), odd so that the low half is never zero."""
     kind_hashes = _hashes(b"kind:" + kind.encode() for kind in kinds) * 3
-    hashes: Ints = (_hashes(texts.cast(pa.binary()).to_numpy().tolist()) ^ kind_hashes[kind_indices]) | 1
+    hashes: Ints = (_text_hashes(texts) ^ kind_hashes[kind_indices]) | 1
     return hashes
+
+
+def _text_hashes(texts: pa.ChunkedArray) -> Ints:
+    return _hashes(texts.cast(pa.binary()).to_numpy().tolist())
 
 
 def _hashes(texts: Iterable[bytes]) -> Ints:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from evenhand_analysis.arrays import Flags, Floats, Ints, ranges
 
-EXPOSURE, LATENCY = 0, 1
-"""The codes of the two event types that every rollup knows."""
+EXPOSURE, LATENCY, CLICK = 0, 1, 2
+"""The codes of the event types that every rollup knows."""
 
 UNIT_SHIFT = 32
 ID_MASK = (1 << UNIT_SHIFT) - 1
@@ -42,6 +42,8 @@ class Lists:
         return lengths, ranges(starts, lengths)
 
     def take(self, events: Ints) -> "Lists":
+        if not len(self.items):
+            return Lists(np.zeros(len(events) + 1, dtype=np.uint8), self.items[:0].copy())
         lengths, positions = self.locate(events)
         return Lists.of(lengths, self.items[positions])
 
@@ -52,7 +54,9 @@ class Lists:
     @classmethod
     def concatenate(cls, parts: Sequence["Lists"]) -> "Lists":
         lengths = np.concatenate([np.diff(part.offsets) for part in parts])
-        return cls.of(lengths, np.concatenate([part.items for part in parts]))
+        return cls.of(
+            lengths, np.concatenate([part.items for part in parts if len(part.items)] or [parts[0].items])
+        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,10 @@ class Events:
     """False for an exposure that repeats another's id, and is kept only for phases that the other lacks."""
     arrival: Ints
     """The number of the batch that brought it."""
+    request: Ints
+    """Its hash, for an interleaved list or a click on an item. Otherwise zero."""
+    items: Lists
+    """Hashes of (request, item): the one clicked, or the list's competitive pairs."""
     labels: Lists
     """The arms that an exposure names."""
     dimensions: Lists
@@ -97,12 +105,12 @@ class Events:
             yield self.take(np.arange(start, min(start + size, len(self))))
 
     def arrays(self) -> list[NDArray[Any]]:
-        *plain, labels, dimensions = (getattr(self, field.name) for field in fields(self))
-        return [*plain, labels.offsets, labels.items, dimensions.offsets, dimensions.items]
+        columns = [getattr(self, field.name) for field in fields(self)]
+        return [*columns[:-3], *(array for each in columns[-3:] for array in (each.offsets, each.items))]
 
     @classmethod
     def of_arrays(cls, arrays: Sequence[NDArray[Any]]) -> "Events":
-        columns: list[Any] = [*arrays[:-4], Lists(*arrays[-4:-2]), Lists(*arrays[-2:])]
+        columns: list[Any] = [*arrays[:-6], *map(Lists, arrays[-6::2], arrays[-5::2])]
         return cls(*columns)
 
     @classmethod
@@ -118,6 +126,7 @@ class Events:
         return cls(*joined)
 
 
-_NONE = np.zeros(0, dtype=np.int64)
-_NO_LISTS = Lists.of(_NONE, _NONE)
-NO_EVENTS = Events(_NONE, _NONE, _NONE, _NONE, np.zeros(0), np.zeros(0, bool), _NONE, _NO_LISTS, _NO_LISTS)
+_NONE, _ZERO = np.zeros(0, dtype=np.int64), np.zeros(1, dtype=np.int64)
+NO_EVENTS = Events.of_arrays(
+    [*[_NONE] * 4, np.zeros(0), np.zeros(0, bool), _NONE, _NONE, *[_ZERO, _NONE] * 3]
+)

@@ -79,7 +79,7 @@ class Fold:
         return now_ms >= self._next_closing_ms or len(self._unsurveyed(now_ms)) > 0
 
     def survey(self, now_ms: int) -> None:
-        """Close the windows that have ended, and bring quantile metrics up to date."""
+        """Close the windows that have ended, and bring quantile metrics and interleaving up to date."""
         if now_ms >= self._next_closing_ms:
             later = self.scope.layout.running(now_ms)
             self._restate(self._closing(later, later.views), [self.scope], [later])
@@ -91,8 +91,8 @@ class Fold:
         for block in self._units.blocks(units):
             events = without_repeats(self._history.of_units(block), self.scope.layout.vocabulary)
             members, _ = self._roster.members(block, self.scope)
-            self.books.enter_quantiles(events, self._surveyed(events), members, self.scope, -1)
-            self.books.enter_quantiles(events, events.counts, members, self.scope, 1)
+            self.books.enter_surveyed(events, self._surveyed(events), members, self.scope, -1)
+            self.books.enter_surveyed(events, np.ones(len(events), bool), members, self.scope, 1)
             self._mark_surveyed(block)
 
     def _extend(self, events: Events) -> None:
@@ -106,9 +106,8 @@ class Fold:
         unit = events.unit
         assigned_at = np.where(units["assigned"][unit], 0, NEVER)
         self.books.enter_traffic(events, units["unit_type"][unit], assigned_at, scope, 1)
-        units["unsurveyed"][unit[np.isin(events.type, [each.totals[0].type for each in scope.quantiles])]] = (
-            True
-        )
+        observed = np.isin(events.type, [each.totals[0].type for each in scope.quantiles])
+        units["unsurveyed"][unit[observed | (events.request != 0) & scope.interleaves]] = True
 
     def _restate(self, units: Ints, out: list[Scope], back: list[Scope], batch: Events | None = None) -> None:
         """Take sorted units out of some scopes, and put them into others with their part of a new batch."""
@@ -130,8 +129,8 @@ class Fold:
         members = enrol(events, scope)
         totals = self.books.enter_events(events, members, scope, sign)
         self.books.enter_members(members, totals, scope, sign)
-        included = self._surveyed(events) if scope.live and sign < 0 else events.counts
-        self.books.enter_quantiles(events, included, members, scope, sign)
+        included = self._surveyed(events) if scope.live and sign < 0 else np.ones(len(events), bool)
+        self.books.enter_surveyed(events, included, members, scope, sign)
         index, exposures = np.searchsorted(units, events.unit), events.type == EXPOSURE
         assigned_at = np.full(len(units), NEVER)
         np.minimum.at(assigned_at, index[exposures], events.time[exposures])
@@ -151,7 +150,7 @@ class Fold:
             self._units["waiting"][events.unit[events.labels.owners[~known]]] = True
 
     def _surveyed(self, events: Events) -> Flags:
-        return events.counts & (events.arrival <= self._units["surveyed"][events.unit])
+        return events.arrival <= self._units["surveyed"][events.unit]
 
     def _mark_surveyed(self, units: Ints) -> None:
         self._units["surveyed"][units] = self._arrival

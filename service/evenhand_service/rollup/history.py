@@ -42,10 +42,6 @@ class History:
         self._final: list[_Run] = []
         self._runs: list[_Run] = []
 
-    @property
-    def files(self) -> set[Path]:
-        return {run.path for run in self._final + self._runs if run.path}
-
     def append(self, events: Events) -> None:
         run, replaced = _Run(events), []
         while peers := self._peers(run):
@@ -93,8 +89,7 @@ class History:
 def _write(events: Events, path: Path) -> _Run:
     """An Arrow file of one row, each array a list, because they differ in length."""
     arrays = events.arrays()
-    # Lists' offsets and codes are most of the bytes, and seldom need their full width.
-    arrays[-4:] = [array.astype(np.min_scalar_type(array.max(initial=0))) for array in arrays[-4:]]
+    arrays[-7:] = map(_narrowed, arrays[-7:])
     columns = {
         f"{index} {array.dtype}": pa.LargeListArray.from_arrays([0, array.nbytes], array.view(np.uint8))
         for index, array in enumerate(arrays)
@@ -103,6 +98,12 @@ def _write(events: Events, path: Path) -> _Run:
     with pa.ipc.new_file(str(path), batch.schema) as writer:
         writer.write(batch)
     return _read(path)
+
+
+def _narrowed(array: Ints) -> Ints:
+    """Lists' offsets and codes are most of the bytes, and seldom need their full width."""
+    narrow = np.min_scalar_type(array.max(initial=0))
+    return array.astype(narrow) if narrow.itemsize < 8 and array.min(initial=0) >= 0 else array
 
 
 def _read(path: Path) -> _Run:

@@ -111,6 +111,7 @@ class Layout:
         self.trigger = np.array([code for _, code in views], dtype=np.int64)
         self.arm_count = np.array([len(phase.definition.arms) for phase, _ in views], dtype=np.int64)
         self.unit_type = np.array([vocabulary.unit_types.code(phase.unit_type) for phase, _ in views])
+        self.interleaves = np.array([phase.definition.kind == "interleaving" for phase, _ in views], bool)
         self.is_triggered: Flags = self.trigger != NO_TRIGGER
         self.has_triggered: Flags = np.append(self.is_triggered, False)[1:]
         # The last entry stands for every label that is first seen later.
@@ -177,6 +178,10 @@ class Scope:
     @cached_property
     def totals(self) -> list[Total]:
         return list(dict.fromkeys([OTHER_ARMS, *(total for each in self.means for total in each.inputs)]))
+
+    @cached_property
+    def interleaves(self) -> bool:
+        return bool(self.layout.interleaves[self.views].any())
 
     @cached_property
     def window_ends_ms(self) -> set[int]:

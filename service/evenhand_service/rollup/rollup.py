@@ -3,12 +3,14 @@
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from evenhand.versions import Version
 from evenhand_analysis.summary import Summary
 from evenhand_service import documents
+from evenhand_service.rollup import saving
 from evenhand_service.rollup.encoding import encode
 from evenhand_service.rollup.fold import Fold
 from evenhand_service.rollup.history import History
@@ -88,7 +90,7 @@ class Rollup:
         if unwritten.surveyed:
             unwritten.surveyed = False
             for cells, summaries in map(phases.__getitem__, _drain(unwritten.quantiles)):
-                written[documents.quantiles_name(cells.phase)] = _dump(cells, summaries.quantiles())
+                written[documents.quantiles_name(cells.phase)] = _dump(cells, summaries.surveyed())
         if (started_s := time.monotonic()) >= unwritten.breakdowns_due_s and unwritten.breakdowns:
             cpu_s = time.thread_time()
             for cells, summaries in map(phases.__getitem__, _drain(unwritten.breakdowns)):
@@ -97,6 +99,16 @@ class Rollup:
                     written[name] = _dump(cells, summaries.breakdown(dimension))
             unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_REST
         return written
+
+    def save(self, directory: Path, companion: object) -> None:
+        """Write this rollup, and whatever must stay in step with it, into a new directory."""
+        saving.save((self, companion), self._directory, directory)
+
+    @staticmethod
+    def load(directory: Path, scratch_dir: Path) -> "tuple[Rollup, Any]":
+        """What `save` wrote. Only code of the same `saving.code_digest` may read it."""
+        rollup, companion = saving.load(directory, scratch_dir)
+        return rollup, companion
 
     def close(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)

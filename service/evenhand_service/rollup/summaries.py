@@ -10,6 +10,7 @@ from evenhand_analysis.arrays import Floats
 from evenhand_analysis.heaviest import Heaviest
 from evenhand_analysis.histogram import BUCKETS, Histogram, QuantileSums
 from evenhand_analysis.moments import WIDTH, Moments
+from evenhand_analysis.preference import Preference
 from evenhand_analysis.summary import OTHER, ArmSummary, Breakdown, Population, Summary, Tally
 from evenhand_service.documents import NO_VALUE
 from evenhand_service.rollup.books import UNLISTED_TYPES, WHOLE_ARM, Books, dimension_slots, tier
@@ -35,12 +36,14 @@ class Summaries:
         events, unmatched = _whole(self._books.traffic, self._cells.view).tolist()
         return Summary(exposed, triggered, events=round(events), unmatched_events=round(unmatched))
 
-    def quantiles(self) -> Summary:
+    def surveyed(self) -> Summary:
         exposed, triggered = (
             Population({arm: self._quantile_sums(cell) for arm, cell in zip(self._arms, cells, strict=False)})
             for cells in (self._cells.exposed, self._cells.triggered)
         )
-        return Summary(exposed, triggered)
+        return Summary(
+            exposed, triggered, preference=Preference(_whole(self._books.preferences, self._cells.view))
+        )
 
     def breakdown(self, dimension: str) -> Summary:
         index, count = self._layout.dimensions.index(dimension), len(self._layout.dimensions)

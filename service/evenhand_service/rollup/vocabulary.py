@@ -38,7 +38,7 @@ class Codes:
 
 class Vocabulary:
     def __init__(self) -> None:
-        self.types = Codes(["exposure", "latency"])
+        self.types = Codes(["exposure", "latency", "click"])
         self.unit_types = Codes()
         self.labels = Codes()
         """`experiment:phase:arm`."""
