@@ -95,8 +95,8 @@ def quantile_halt(pair: QuantilePair, limit: Limit) -> dict[str, float] | None:
     if z <= multiplier:
         return None
     # Rounded timings leave gaps that a quantile jumps by chance. The harm must survive moving each
-    # arm's quantile towards the other's by its sampling error; on smooth data it always does.
-    step = (-1 if limit.higher_is_better else 1) * multiplier / 2
+    # arm's quantile towards the other's by its sampling error; on smooth data that asks no more.
+    step = (-1 if limit.higher_is_better else 1) * multiplier / math.sqrt(2)
     control = pair.control.at(pair.control.p + step * pair.control.share_se)
     treatment = pair.treatment.at(pair.treatment.p - step * pair.treatment.share_se)
     beyond = step * (treatment - (1 + limit.tolerated_lift) * control) > 0

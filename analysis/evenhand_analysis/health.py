@@ -68,7 +68,7 @@ def lag(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> 
 
 def lost_events(coverage: Coverage, counted: int) -> Check:
     detail = f"{words.count(coverage.lost_events, 'acknowledged event')} can never be counted."
-    advice = "They expired or were damaged unread. Check Kafka's retention and raise `phase`."
+    advice = "They expired or were damaged. Check Kafka's retention, then raise `phase`."
     return _missing("Lost events", coverage.lost_events, counted, detail, advice)
 
 
@@ -115,7 +115,7 @@ def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSumm
     return _check(
         "Trigger balance",
         status,
-        f"{' / '.join(map(words.percent, rates.values())) or '0%'} of units triggered; the arms should agree.",
+        f"{' / '.join(map(words.percent, rates.values())) or '0%'} triggered; the arms should agree.",
         "Log the trigger in the same way in every arm, before they behave differently, then raise `phase`.",
         rates,
         dict.fromkeys(rates, pooled),

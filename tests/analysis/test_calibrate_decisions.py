@@ -60,7 +60,7 @@ def ratio_z(arms, event):
 def test_watched_aa_runs_with_returning_users_rarely_win_or_halt(rng, show, cohort):
     runs, looks = 1000, 100
     phase = phase_of(
-        primary="ctr", mde=0.15, min_duration="0s", guardrails={"rate": {"margin": 0, "halt_only": True}}
+        primary="ctr", mde=0.3, min_duration="0s", guardrails={"rate": {"margin": 0, "halt_only": True}}
     )
     wins = decided = halts = naive = 0
     for _ in range(runs):
@@ -138,14 +138,15 @@ def test_harm_exactly_at_the_margin_rarely_halts(rng, show, margin, higher, coun
     assert at_most(share(halts), 0.01, runs)
 
 
-@pytest.mark.parametrize(("rate", "step", "median"), [(0.04, 100, 11_000), (0, 20, 1000)])
-def test_real_harm_halts_soon(rng, show, rate, step, median):
-    runs, limit = 500, Limit(0, higher_is_better=True, guardrails=4)
+@pytest.mark.parametrize(("rate", "median"), [(0.04, 11_000), (0, 1000)])
+def test_real_harm_halts_soon(rng, show, rate, median):
+    runs, step, limit = 500, 100, Limit(0, higher_is_better=True, guardrails=4)
     units = [
         step * first_halt(*(binary_sums(rng, r, step, 500) for r in (0.05, rate)), limit) for _ in range(runs)
     ]
     show(f"5% falling to {rate:.0%}: halts at a median of {np.median(units):,.0f} units an arm")
-    assert within_error(share(units, median), 0.5, runs)
+    assert at_most(share(units, median - 1), 0.5, runs)
+    assert at_most(1 - share(units, median), 0.5, runs)
 
 
 def test_three_null_arms_share_the_error_rate(rng, show):

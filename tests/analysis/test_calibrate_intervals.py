@@ -33,7 +33,8 @@ def test_the_unit_level_test_holds_where_the_impression_level_one_fails(rng, sho
         by_unit += not covers(effect, 0)
         by_impression += abs(effect.estimate) > 1.96 * math.sqrt(rate * (1 - rate) * sum(1 / shown.sum(1)))
     show(
-        f"{mean} impressions a user: false positives {by_unit / RUNS:.1%}, by impression {by_impression / RUNS:.1%}"
+        f"{mean} impressions a user: false positives {by_unit / RUNS:.1%}, "
+        f"by impression {by_impression / RUNS:.1%}"
     )
     assert within_error(by_unit / RUNS, expected, RUNS)
     assert by_impression > 1.5 * by_unit
@@ -56,7 +57,8 @@ def test_cuped_covers_the_truth_with_less_variance(rng, show, ratio, known):
     )
     actual = np.var([e.estimate for e in adjusted]) / np.var([each.relative.estimate for each in pairs])
     show(
-        f"CUPED, ratio={ratio}, history {known:.0%}: coverage {coverage:.1%}, variance ratio {claimed:.2f} (seen {actual:.2f})"
+        f"CUPED, ratio={ratio}, history {known:.0%}: coverage {coverage:.1%}, "
+        f"variance ratio {claimed:.2f} (seen {actual:.2f})"
     )
     assert within_error(coverage, 0.95, RUNS)
     assert claimed < 0.9
@@ -83,7 +85,8 @@ def test_quantile_intervals_respect_clustering(rng, show):
             independent[p].append(abs(effect.estimate - math.log(1.05)) < 1.96 * naive_se)
     for p, expected in ((0.95, 0.944), (0.99, 0.94)):
         show(
-            f"Quantile {p}: coverage {np.mean(clustered[p]):.1%}, ignoring clustering {np.mean(independent[p]):.1%}"
+            f"Quantile {p}: coverage {np.mean(clustered[p]):.1%}, "
+            f"ignoring clustering {np.mean(independent[p]):.1%}"
         )
         assert within_error(np.mean(clustered[p]), expected, RUNS)
         assert np.mean(independent[p]) < 0.85
@@ -111,7 +114,8 @@ def test_watched_quantiles_rarely_differ_or_halt_by_chance(rng, show):
             )
         halts += any(quantile_halt(each, limit) for each in pairs[0.95])
     show(
-        f"Watched p95 and p99: wrong {wrong[0.95] / runs:.1%} and {wrong[0.99] / runs:.1%}; halts at the margin {halts / runs:.1%}"
+        f"Watched p95 and p99: wrong {wrong[0.95] / runs:.1%} and {wrong[0.99] / runs:.1%}; "
+        f"halts at the margin {halts / runs:.1%}"
     )
     assert within_error(wrong[0.95] / runs, 0.035, runs)
     assert within_error(wrong[0.99] / runs, 0.025, runs)

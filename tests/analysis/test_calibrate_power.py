@@ -12,10 +12,10 @@ from scipy.stats import binom
 from evenhand_analysis.estimates import Sample
 from evenhand_analysis.metric_results import primary_boundary
 from evenhand_analysis.moments import ONE, PRE_Y, SLOTS, Moments, Y
-from evenhand_analysis.sequential import Boundary
+from evenhand_analysis.sequential import Boundary, mixture
 from evenhand_analysis.sizing import Baseline, Design, size_for_effect
 from tests.analysis.builders import at_most, running_sums, within_error
-from tests.analysis.watching import binary_sums, first_decision, share
+from tests.analysis.watching import binary_sums, first, first_decision, pair_at, rough_z, share
 
 pytestmark = [pytest.mark.calibrate, pytest.mark.timeout(900)]
 
@@ -40,16 +40,34 @@ def gbstats(tmp_path_factory):
     return looks_needed
 
 
+def with_their_boundary(control, treatment, two_sided):
+    """gbstats' default boundary on our statistic and gate, which tells the boundaries' part from the rest."""
+
+    def crosses(look):
+        pair = pair_at(control, treatment, look)
+        x = (pair.control.units + pair.treatment.units) * 7.936 / 5000
+        return pair.gate_open and abs(pair.relative.z) > mixture(1, math.sqrt(x), 0.05)
+
+    z = rough_z(control, treatment)
+    return first((abs(z) if two_sided else z) > 2.9, crosses)
+
+
 def race(rng, gbstats, mde, lift, *, draw=binary_sums, theta=0.0, planned=True, runs=RUNS):
-    """Ours and theirs: the units that each run needed, in fixed-horizon sizes."""
+    """Ours, gbstats and its boundary alone: the units that each run needed, in fixed-horizon sizes."""
     step = round(size_for_effect(Baseline(0.05), mde, Design()).fixed_horizon_per_arm / LOOKS_PER_N)
     boundary = primary_boundary(mde, 1) if planned else Boundary()
-    ours, successes = [], []
+    ours, alike, successes = [], [], []
     for _ in range(runs):
         arms = [draw(rng, rate, step, LOOKS) for rate in (0.05, 0.05 * (1 + lift))]
         ours.append(first_decision(*arms, boundary, two_sided=not lift, theta=theta))
+        alike.append(with_their_boundary(*arms, not lift))
         successes.append([arm[:, SLOTS[ONE, Y]].copy() for arm in arms])
-    return np.array(ours) / LOOKS_PER_N, gbstats(step, successes, not lift) / LOOKS_PER_N
+    return np.array([ours, gbstats(step, successes, not lift), alike]) / LOOKS_PER_N
+
+
+def ratios(statistic, ours, theirs, alike):
+    mine = statistic(ours)
+    return f"{mine / statistic(theirs):.2f} of gbstats, {mine / statistic(alike):.2f} of its boundary"
 
 
 def for_80(units):
@@ -69,25 +87,23 @@ def near(statistic, expected, ours, theirs):
 
 @pytest.mark.parametrize(("planned", "by_n", "by_4n"), [(True, 0.028, 0.044), (False, 0.025, 0.034)])
 def test_false_positives_stay_under_five_percent(rng, gbstats, show, planned, by_n, by_4n):
-    ours, theirs = race(rng, gbstats, 0.06, 0, planned=planned)
-    show(
-        f"A/A, planned={planned}: {share(ours, 1):.1%} by N, {share(ours):.1%} by 4N; gbstats {share(theirs):.1%}"
-    )
+    ours, theirs, alike = race(rng, gbstats, 0.06, 0, planned=planned)
+    show(f"A/A, planned={planned}: {share(ours, 1):.1%} by N, {share(ours):.1%} by 4N")
+    show(f"  by 4N: gbstats {share(theirs):.1%}, its boundary {share(alike):.1%}")
     assert within_error(share(ours, 1), by_n, RUNS)
     assert within_error(share(ours), by_4n, RUNS)
+    assert within_error(share(alike), 0.031, RUNS)
 
 
 @pytest.mark.parametrize(
     ("mde", "ratio", "mean_ratio"), [(0.18, 0.73, 0.88), (0.06, 0.61, 0.73), (0.018, 0.5, 0.59)]
 )
 def test_the_plan_needs_fewer_units_at_the_mde(rng, gbstats, show, mde, ratio, mean_ratio):
-    ours, theirs = race(rng, gbstats, mde, mde)
-    show(
-        f"MDE {mde:.1%}: 80% power at {for_80(ours):.2f} N against {for_80(theirs):.2f} N, ratio "
-        f"{for_80(ours) / for_80(theirs):.2f}; mean ratio {mean(ours) / mean(theirs):.2f}; power at N {share(ours, 1):.0%}"
-    )
-    assert near(for_80, ratio, ours, theirs)
-    assert near(mean, mean_ratio, ours, theirs)
+    ours, theirs, alike = units = race(rng, gbstats, mde, mde)
+    show(f"MDE {mde:.1%}: power at N {share(ours, 1):.0%}; 80% at {for_80(ours):.2f} N")
+    show(f"  for 80%: {ratios(for_80, *units)}; mean: {ratios(mean, *units)}")
+    assert near(for_80, ratio, ours, alike)
+    assert near(mean, mean_ratio, ours, alike)
     if mde == 0.06:
         assert for_80(ours) / for_80(theirs) <= 0.65
         assert within_error(share(ours, 1), 0.67, RUNS)
@@ -97,15 +113,15 @@ def test_the_plan_needs_fewer_units_at_the_mde(rng, gbstats, show, mde, ratio, m
     ("mde", "times", "ratio"), [(0.18, 2, 1.07), (0.06, 2, 1.0), (0.018, 2, 0.82), (0.06, 4, 1.4)]
 )
 def test_effects_far_above_the_mde_lose_the_saving(rng, gbstats, show, mde, times, ratio):
-    ours, theirs = race(rng, gbstats, mde, times * mde, runs=500)
-    show(f"MDE {mde:.1%}, effect {times}x: mean units ratio {mean(ours) / mean(theirs):.2f}")
-    assert near(mean, ratio, ours, theirs)
+    ours, _, alike = units = race(rng, gbstats, mde, times * mde, runs=500)
+    show(f"MDE {mde:.1%}, effect {times}x: mean units {ratios(mean, *units)}")
+    assert near(mean, ratio, ours, alike)
 
 
 def test_without_a_plan_the_mixture_still_has_power(rng, gbstats, show):
-    ours, theirs = race(rng, gbstats, 0.06, 0.06, planned=False, runs=500)
-    show(f"No plan: power at N {share(ours, 1):.0%}, units ratio {for_80(ours) / for_80(theirs):.2f}")
-    assert within_error(share(ours, 1), 0.54, 500)
+    units = race(rng, gbstats, 0.06, 0.06, planned=False, runs=500)
+    show(f"No plan: power at N {share(units[0], 1):.0%}; 80% at {ratios(for_80, *units)}")
+    assert within_error(share(units[0], 1), 0.54, 500)
 
 
 _CELLS = [(earlier, y) for earlier in range(4) for y in (0, 1)]
@@ -129,7 +145,7 @@ def slope():
 
 def test_cuped_halves_the_units_for_users_with_history(rng, gbstats, show):
     theta, removed = slope()
-    ours, theirs = race(rng, gbstats, 0.06, 0.06, draw=with_history, theta=theta, runs=500)
+    ours, theirs, _ = race(rng, gbstats, 0.06, 0.06, draw=with_history, theta=theta, runs=500)
     show(f"CUPED removing {removed:.0%}: units ratio for 80% power {for_80(ours) / for_80(theirs):.2f}")
     assert for_80(ours) / for_80(theirs) <= 0.5
 

@@ -63,5 +63,5 @@ def first_halt(control, treatment, limit):
     return first(harm > 3, lambda look: mean_halt(pair_at(control, treatment, look), limit))
 
 
-def share(looks, by=np.finfo(float).max):
+def share(looks, by=1e300):
     return float(np.mean(np.asarray(looks) <= by))
