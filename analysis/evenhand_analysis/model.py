@@ -229,6 +229,8 @@ class Halted(Part):
 
 
 class Report(Part):
+    source: Literal["service", "table"] = "service"
+    """A table has no times, layer or phase: the fields for those hold nothing of use."""
     experiment: str
     phase: int
     layer: str | None
@@ -237,7 +239,7 @@ class Report(Part):
     status: Literal["running", "stopped", "halted"]
     description: str
     hypothesis: str
-    started: datetime
+    started: datetime | None
     ended: datetime | None
     as_of: datetime | None
     quantiles_as_of: datetime | None

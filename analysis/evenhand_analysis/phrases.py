@@ -18,12 +18,20 @@ def printable(text: str) -> str:
 
 
 def subtitle(report: Report) -> str:
+    if report.source == "table":
+        return f"by {report.unit_type}"
     place = "holdout" if report.layer is None else f"layer {report.layer}"
     return f"phase {report.phase}, {place}, {report.status}"
 
 
 def decision(report: Report) -> str:
     return report.verdict.decision.replace("_", " ").upper()
+
+
+def progress(report: Report) -> float | None:
+    """Of the plan, in the arm that is furthest from completing it."""
+    comparisons = report.metrics[report.primary].comparisons.values()
+    return min((each.progress for each in comparisons if each.progress is not None), default=None)
 
 
 def flat_parts(report: Report) -> list[tuple[str, str]]:
@@ -45,7 +53,8 @@ def arm_table(report: Report) -> list[list[str]]:
     columns = {"Arm": list(report.arms), "Units": [f"{arm.units:,}" for arm in arms]}
     if any(arm.triggered_units is not None for arm in arms):
         columns["Triggered"] = [f"{arm.triggered_units:,}" for arm in arms]
-    columns["Exposures"] = [f"{arm.exposures:,}" for arm in arms]
+    if report.source == "service":
+        columns["Exposures"] = [f"{arm.exposures:,}" for arm in arms]
     for name in ("p50", "p95", "p99") if any(arm.latency.count for arm in arms) else ():
         columns[f"{name} ms"] = [words.number(getattr(arm.latency, name)) for arm in arms]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
@@ -92,4 +101,5 @@ def history(report: Report) -> list[str]:
 
 def footnotes(report: Report) -> list[str]:
     method = report.metrics[report.primary].method
-    return [report.population, f"{report.primary}: {method}.", *report.notes, report.freshness]
+    notes = [report.population, f"{report.primary}: {method}.", *report.notes, report.freshness]
+    return [note for note in notes if note]

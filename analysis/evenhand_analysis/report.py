@@ -45,12 +45,17 @@ def build_report(
     now_ms: int,
     by: str | None = None,
     findings: Findings | None = None,
+    shares: dict[str, float] | None = None,
 ) -> Report:
-    """`metrics` must hold the primary and the guardrails. `by` names a dimension to break results down by."""
+    """`metrics` must hold the primary and the guardrails. `by` names a dimension to break results down by.
+
+    `shares` are the arms' expected shares of units, where buckets did not decide them.
+    """
     experiment, findings = phase.definition, findings or Findings()
     exposed = _arms(phase, summary.exposed)
     triggered = _arms(phase, summary.triggered) if experiment.trigger else None
-    shares = dict(zip(exposed, (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist(), strict=True))
+    of_buckets = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
+    shares = shares or dict(zip(exposed, of_buckets, strict=True))
 
     counted = summary.events + sum(map(_exposures, exposed.values()))
     data = {

@@ -7,13 +7,16 @@ import typer
 
 from evenhand.problems import ConfigError
 from evenhand_service.cli import config
+from evenhand_service.cli.analyze import analyze
 from evenhand_service.cli.consume import consume
+from evenhand_service.cli.dashboard import dashboard
 from evenhand_service.cli.demo import demo
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.output import UserError, say
 from evenhand_service.cli.results import results
 from evenhand_service.cli.serve import serve
+from evenhand_service.cli.ship import ship
 from evenhand_service.cli.size import size
 from evenhand_service.cli.status import status
 from evenhand_service.formats import NewerFormat
@@ -28,9 +31,12 @@ app.command()(serve)
 app.add_typer(config.app, name="config")
 app.command()(consume)
 app.command()(results)
+app.command()(dashboard)
 app.command()(halt)
+app.command()(ship)
 app.command()(explain)
 app.command()(size)
+app.command()(analyze)
 app.command()(status)
 
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from evenhand_service.tables.source import Cells
-
-_BATCH_ROWS = 1 << 17
+from evenhand_service.tables.source import BATCH_ROWS, Cells, numbered_row
 
 
 class Parquet:
@@ -23,9 +21,6 @@ class Parquet:
         start = 0
         # Buffered reads keep memory flat however large a row group is.
         with pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20) as file:
-            for batch in file.iter_batches(_BATCH_ROWS, columns=list(dict.fromkeys(names))):
-                yield Cells([batch[name] for name in names], partial(self._place, start))
+            for batch in file.iter_batches(BATCH_ROWS, columns=list(dict.fromkeys(names))):
+                yield Cells([batch[name] for name in names], partial(numbered_row, self.path, start))
                 start += batch.num_rows
-
-    def _place(self, start: int, row: int) -> str:
-        return f"{self.path}, row {start + row + 1}"

@@ -17,12 +17,14 @@ from evenhand.problems import show
 from evenhand_analysis.arrays import Floats
 from evenhand_service.tables import TableError
 from evenhand_service.tables.delimited import Delimited
+from evenhand_service.tables.frames import Frame, InMemory
 from evenhand_service.tables.json_lines import JsonLines
 from evenhand_service.tables.numbers import Numbers
 from evenhand_service.tables.parquet import Parquet
 from evenhand_service.tables.source import Cells, Source, matches, position
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Data = Files | Frame
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,21 @@ class Batch:
 
 
 class Table:
-    """One or more files with the same columns, read as one.
+    """One or more files with the same columns, read as one; or a data frame.
 
     `expected` names columns that the caller will ask for: they tell a header from a title above it.
     Names match whatever their case, and a space matches an underscore.
     """
 
-    def __init__(self, files: Files, expected: Sequence[str] = ()) -> None:
-        self._sources = [_open(path, expected) for path in expand(files)]
+    def __init__(self, data: Data, expected: Sequence[str] = ()) -> None:
+        self._sources: list[Source] = (
+            [InMemory(data)] if isinstance(data, Frame) else [_open(path, expected) for path in expand(data)]
+        )
+
+    @property
+    def name(self) -> str:
+        first, *others = self._sources
+        return first.path.name + (f" and {len(others)} more" if others else "")
 
     @property
     def columns(self) -> list[str]:

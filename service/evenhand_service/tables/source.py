@@ -10,6 +10,7 @@ import pyarrow as pa
 from evenhand.problems import show
 from evenhand_service.tables import TableError
 
+BATCH_ROWS = 1 << 16
 _NAMES_SHOWN = 30
 
 
@@ -28,6 +29,10 @@ class Source(Protocol):
     """Whether 1.234 is certainly not a thousand and more."""
 
     def read(self, positions: Sequence[int]) -> Iterator[Cells]: ...
+
+
+def numbered_row(path: Path, start: int, row: int) -> str:
+    return f"{path}, row {start + row + 1}"
 
 
 def folded(name: str) -> str:

@@ -1,0 +1,161 @@
+"""A report on units that are given as columns of numbers, and so have no clock, lag or partitions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from evenhand.config import Arm, Experiment, Guardrail, Metric
+from evenhand.versions import Phase
+from evenhand_analysis.arrays import Flags, Floats, Ints, run_starts
+from evenhand_analysis.coverage import Coverage
+from evenhand_analysis.model import Report
+from evenhand_analysis.moments import Moments, sum_moments
+from evenhand_analysis.report import build_report
+from evenhand_analysis.summary import ArmSummary, Breakdown, Population, Summary
+
+_ADVICE = {
+    "srm": "If the arms were meant to be unequal, give their weights. Otherwise one is losing or gaining "
+    "units: look for a crash, timeout or filter that keeps rows out of the table in one arm only.",
+    "mixed_units": "They count in the arm of their first row. Check that the unit is what was randomised.",
+}
+
+
+@dataclass(frozen=True)
+class Quotient:
+    """A column, or the sum of one over the sum of another."""
+
+    numerator: str
+    denominator: str | None = None
+
+
+@dataclass(frozen=True)
+class Units:
+    """Some units, none of which appears again."""
+
+    cells: Ints
+    """Each one's arm and segment, as an index into a list of both."""
+    columns: Mapping[str, Floats]
+    """A covariate is NaN for a unit with no history."""
+    mixed: Flags | None = None
+
+
+@dataclass
+class Sums:
+    """Moments by cell and metric name, gathered from one batch of units after another."""
+
+    metrics: Mapping[str, Quotient]
+    covariate: Quotient | None
+    cells: dict[int, ArmSummary] = field(default_factory=dict)
+    beyond_binary: set[str] = field(default_factory=set)
+
+    def add(self, units: Units) -> None:
+        # On keys of 16 bits or fewer, numpy sorts by radix.
+        order = np.argsort(units.cells.astype(np.min_scalar_type(units.cells.max())), kind="stable")
+        cells = units.cells[order]
+        starts = run_starts(cells)
+        sizes = np.diff(starts, append=len(order))
+        groups = np.repeat(np.arange(len(starts)), sizes)
+        columns = {name: column.take(order) for name, column in units.columns.items()}
+        ones, never = np.ones(len(order)), np.zeros(len(order), bool)
+        history = self._history(columns, np.zeros(len(order)))
+        sums = {}
+        for name, metric in self.metrics.items():
+            y, d = columns[metric.numerator], columns[metric.denominator] if metric.denominator else ones
+            if name not in self.beyond_binary and not (((y == 0) | (y == 1)) & (d == 1)).all():
+                self.beyond_binary.add(name)
+            sums[name] = sum_moments(groups, len(starts), [y, d, *history], never)
+        mixed = np.add.reduceat(never if units.mixed is None else units.mixed[order], starts, dtype=int)
+        for row, cell in enumerate(cells[starts].tolist()):
+            moments = {name: Moments(sums[name][row]) for name in sums}
+            found = ArmSummary(int(sizes[row]), int(mixed[row]), moments=moments)
+            self.cells[cell] = self.cells[cell] + found if cell in self.cells else found
+
+    def _history(self, columns: Mapping[str, Floats], zeros: Floats) -> list[Floats]:
+        if not self.covariate:
+            return [zeros] * 3
+        y = columns[self.covariate.numerator]
+        d = columns[self.covariate.denominator] if self.covariate.denominator else zeros
+        known = ~np.isnan(y + d)
+        return [*((y, d) if known.all() else (np.where(known, y, 0), np.where(known, d, 0))), known * 1.0]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What is asked of a table. The first metric is the primary, and the first arm the control."""
+
+    name: str
+    unit_type: str
+    weights: Mapping[str, float]
+    lower_is_better: frozenset[str]
+    margins: Mapping[str, float]
+    mde: float | None
+    hypothesis: str
+    by: str | None
+    population: str
+
+
+def table_report(asked: Question, sums: Sums, cells: Mapping[int, tuple[str, str]]) -> Report:
+    """`cells` gives the arm and segment that each index in `sums` stands for."""
+    metrics = {name: _metric(name, sums, name in asked.lower_is_better) for name in sums.metrics}
+    everyone, segments = Population(), Breakdown()
+    for cell, own in sums.cells.items():
+        arm, segment = cells[cell]
+        moments = {metrics[name].key: each for name, each in own.moments.items()}
+        population = Population({arm: ArmSummary(own.units, own.mixed_units, moments=moments)})
+        everyone += population
+        segments.values[segment] = segments.values.get(segment, Population()) + population
+    summary = Summary(everyone, breakdowns={asked.by: segments} if asked.by else {})
+    shares = {arm: weight / sum(asked.weights.values()) for arm, weight in asked.weights.items()}
+    report = build_report(
+        _phase(asked, next(iter(metrics))),
+        metrics,
+        summary,
+        Coverage(0),
+        now_ms=0,
+        by=asked.by,
+        shares=shares,
+    )
+    health = {
+        name: check.model_copy(update={"advice": check.advice and _ADVICE[name]})
+        for name, check in report.health.items()
+        if name in _ADVICE
+    }
+    timeless = dict.fromkeys(("started", "ended", "as_of"))
+    words = {"source": "table", "population": asked.population, "freshness": ""}
+    return report.model_copy(update={"health": health, "halts": [], **timeless, **words})
+
+
+def _metric(name: str, sums: Sums, lower_is_better: bool) -> Metric:
+    """Built unchecked, here and below, since columns and arms need not be spelled as a config's names are."""
+    quotient = sums.metrics[name]
+    better: Literal["higher", "lower"] = "lower" if lower_is_better else "higher"
+    if name not in sums.beyond_binary:
+        return Metric.model_construct(any=name, better=better)
+    if quotient.denominator:
+        return Metric.model_construct(ratio=(quotient.numerator, quotient.denominator), better=better)
+    return Metric.model_construct(sum=name, better=better)
+
+
+def _phase(asked: Question, primary: str) -> Phase:
+    """One that is over, so that the verdict is never to keep running."""
+    definition = Experiment.model_construct(
+        traffic=1,
+        arms=tuple(Arm.model_construct(name=arm) for arm in asked.weights),
+        primary=primary,
+        mde=asked.mde,
+        hypothesis=asked.hypothesis,
+        min_duration="0s",
+        guardrails={name: Guardrail(margin=margin) for name, margin in asked.margins.items()},
+    )
+    return Phase.model_construct(
+        experiment=asked.name,
+        phase=1,
+        layer="",
+        unit_type=asked.unit_type,
+        definition=definition,
+        started_ms=0,
+        ended_ms=0,
+        status="stopped",
+    )

@@ -1,0 +1,79 @@
+"""`evenhand analyze`: the report on an experiment whose data is in a file."""
+
+from typing import Annotated
+
+import typer
+
+from evenhand_service.cli.output import Json, UserError
+from evenhand_service.cli.results import Markdown, print_report
+
+
+def analyze(
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="CSV, TSV, Parquet or JSON lines. Globs too.")
+    ],
+    arm: Annotated[str, typer.Option(metavar="COL", help="The column that names each row's arm.")],
+    control: Annotated[str, typer.Option(metavar="NAME", help="The control's name in that column.")],
+    metric: Annotated[
+        list[str],
+        typer.Option(
+            metavar="COL|NUM/DEN", help="A mean over rows, or a ratio of sums. Repeatable; the first decides."
+        ),
+    ],
+    unit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COL", help="What was randomised, if it has several rows. NUM/COL is then a unit's total."
+        ),
+    ] = None,
+    covariate: Annotated[
+        str | None, typer.Option(metavar="COL|NUM/DEN", help="From before the experiment, for CUPED.")
+    ] = None,
+    weight: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ARM=N", help="An arm's intended weight. Repeatable.", show_default="equal"),
+    ] = None,
+    mde: Annotated[float | None, typer.Option(help="The relative effect that was planned for.")] = None,
+    lower: Annotated[
+        list[str] | None, typer.Option(metavar="METRIC", help="A metric that should fall. Repeatable.")
+    ] = None,
+    guardrail: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METRIC=MARGIN", help="0.1 tolerates a rise of 10%, -0.02 a fall. Repeatable."),
+    ] = None,
+    by: Annotated[str | None, typer.Option(metavar="COL", help="Break the results down by this.")] = None,
+    hypothesis: Annotated[str, typer.Option(help="Quoted beside a flat result.")] = "",
+    as_json: Json = False,
+    markdown: Markdown = False,
+) -> None:
+    """Report on an experiment from a file with a row for each unit or event."""
+    from evenhand_service.tables.analyze import analyze as analyze_table
+
+    report = analyze_table(
+        files,
+        arm=arm,
+        control=control,
+        metrics=metric,
+        unit=unit,
+        covariate=covariate,
+        weights=_numbers_by_name("--weight", weight, "control=90"),
+        mde=mde,
+        lower_is_better=lower or (),
+        guardrails=_numbers_by_name("--guardrail", guardrail, "errors/requests=0.1"),
+        by=by,
+        hypothesis=hypothesis,
+    )
+    print_report(report, as_json, markdown)
+
+
+def _numbers_by_name(option: str, texts: list[str] | None, example: str) -> dict[str, float]:
+    found = {}
+    for text in texts or ():
+        try:
+            name, number = text.rsplit("=", 1)
+            found[name] = float(number)
+        except ValueError:
+            raise UserError(
+                f"{option} is {text[:60]!r}. Give a name and a number, as in {example}."
+            ) from None
+    return found
