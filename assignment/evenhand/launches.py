@@ -27,8 +27,12 @@ def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_
 
 
 def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: int) -> Version:
-    """Makes an arm's params its layer's defaults, and stops the experiment. Held-out units keep what they had."""
+    """Makes an arm's params its layer's defaults, and stops the experiment. The holdout keeps its own."""
     phase = _phase_in_layer(current, experiment)
+    if phase.definition.interleaves:
+        raise _refusal(
+            f"{experiment} is an interleaving: it shows preference, not lift. Run an A/B test first."
+        )
     arms = {each.name: each.params for each in phase.definition.arms}
     if arm not in arms:
         raise ConfigError([Problem((), f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")])

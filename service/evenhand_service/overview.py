@@ -6,14 +6,24 @@ from pydantic import BaseModel
 
 from evenhand.config import Entry
 from evenhand.versions import Phase, Version
+from evenhand_analysis import phrases
 from evenhand_analysis.gauges import Gauge, gauges
-from evenhand_analysis.model import Decision, Report
+from evenhand_analysis.model import Decision, Outcome, Report
 from evenhand_analysis.words import instant
 from evenhand_service.stores import Store
 
 GLANCES = "glances"
 GAUGES = "gauges"
 """Kinds of note, by `Phase.key`."""
+
+
+class Lead(BaseModel):
+    """The primary metric in the arm to ship, or else in the arm that is ahead."""
+
+    metric: str
+    arm: str
+    outcome: Outcome
+    summary: str
 
 
 class Glance(BaseModel):
@@ -23,6 +33,9 @@ class Glance(BaseModel):
     units: int
     progress: float | None
     """Of the plan, in the arm that is furthest from completing it."""
+    headline: str = ""
+    """The decision, as a report words it."""
+    lead: Lead | None = None
 
 
 class Listing(BaseModel):
@@ -42,13 +55,14 @@ class _Gauges(BaseModel):
 
 
 def leave_glance(store: Store, phase: Phase, report: Report) -> None:
-    progress = [each.progress for each in report.metrics[report.primary].comparisons.values()]
     glance = Glance(
         as_of=report.as_of,
         decision=report.verdict.decision,
         reason=report.verdict.reason,
         units=sum(arm.units for arm in report.arms.values()),
-        progress=min((each for each in progress if each is not None), default=None),
+        progress=phrases.progress(report),
+        headline=phrases.decision(report),
+        lead=_lead(report),
     )
     store.put_note(GLANCES, phase.key, glance.model_dump_json().encode())
     store.put_note(GAUGES, phase.key, _Gauges(gauges=list(gauges(report))).model_dump_json().encode())
@@ -79,6 +93,17 @@ def result_gauges(store: Store, version: Version) -> list[Gauge]:
     phases = [version.phase(entry.name) for entry in version.config.entries()]
     notes = [stored[phase.key] for phase in phases if phase and phase.key in stored]
     return [gauge for note in notes for gauge in _Gauges.model_validate_json(note).gauges]
+
+
+def _lead(report: Report) -> Lead | None:
+    primary = report.metrics[report.primary]
+    sign = 1 if primary.better == "higher" else -1
+    gains = {arm: sign * c.difference for arm, c in primary.comparisons.items() if c.difference is not None}
+    if not gains:
+        return None
+    arm = report.verdict.arm or max(gains, key=gains.__getitem__)
+    found = primary.comparisons[arm]
+    return Lead(metric=report.primary, arm=arm, outcome=found.outcome, summary=found.summary)
 
 
 def _unstarted(entry: Entry) -> Listing:

@@ -31,7 +31,7 @@ class Access:
 
     def check_caller(self, headers: Headers) -> None:
         if b"origin" in headers or b"sec-fetch-site" in headers:
-            _check_same_origin(headers)
+            check_same_origin(headers)
         if self._api_key is not None:
             if not _bears(headers, self._api_key):
                 raise _unauthorized("the API key", "api_key")
@@ -45,17 +45,20 @@ class Access:
             )
 
     def check_admin(self, headers: Headers) -> None:
-        _check_same_origin(headers)
-        if not _bears(headers, self._admin_token):
+        check_same_origin(headers)
+        if not self.is_admin(headers):
             raise _unauthorized("the admin token", "admin_token")
+
+    def is_admin(self, headers: Headers) -> bool:
+        return _bears(headers, self._admin_token)
 
     def may_scrape_results(self, headers: Headers) -> bool:
         """Without an API key the server is on loopback, and no proxy can stand before it."""
         local = self._api_key is None and _names_loopback(headers.get(b"host", b"localhost"))
-        return local or _bears(headers, self._admin_token)
+        return local or self.is_admin(headers)
 
 
-def _check_same_origin(headers: Headers) -> None:
+def check_same_origin(headers: Headers) -> None:
     """A browser marks every request that can write, whatever its content type, with where it came from."""
     origin = headers.get(b"origin")
     site = headers.get(b"sec-fetch-site")

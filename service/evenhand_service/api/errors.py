@@ -13,7 +13,7 @@ from evenhand_service.formats import NewerFormat
 from evenhand_service.keeper import UnknownVersion, VersionConflict
 from evenhand_service.stores import StoreUnavailable
 
-_EXPECTED = (
+EXPECTED = (
     Problem,
     InvalidMessage,
     RequestValidationError,
@@ -30,16 +30,16 @@ _EXPECTED = (
 
 def answer_errors(app: FastAPI) -> None:
     # Starlette answers an expected exception and is done. Any other it answers, and then logs.
-    for kind in (*_EXPECTED, Exception):
+    for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _respond)
 
 
 async def _respond(request: Request, error: Exception) -> Response:
-    problem = _problem(request, error)
+    problem = problem_of(request, error)
     return Response(problem.body, problem.status, problem.headers, MEDIA_TYPE)
 
 
-def _problem(request: Request, error: Exception) -> Problem:
+def problem_of(request: Request, error: Exception) -> Problem:
     match error:
         case Problem():
             return error

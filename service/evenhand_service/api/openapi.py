@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter
 
@@ -45,7 +45,6 @@ def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
     app.add_api_route("/docs", _page, include_in_schema=False)
-    app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
 
 
 async def _page() -> HTMLResponse:

@@ -41,11 +41,11 @@ class Problem(Exception):
         super().__init__(detail)
         self.status = status
         self.headers = dict(headers or {})
-        details = ProblemDetails(
+        self.details = ProblemDetails(
             title=HTTPStatus(status).phrase,
             status=status,
             code=code,
             detail=detail,
             errors=list(errors) or None,
         )
-        self.body = details.model_dump_json(exclude_none=True).encode()
+        self.body = self.details.model_dump_json(exclude_none=True).encode()

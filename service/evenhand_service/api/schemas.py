@@ -9,6 +9,8 @@ from evenhand.fields import Model
 from evenhand.versions import Action, Version
 from evenhand_analysis.coverage import Coverage
 
+MAX_REASON = 1_000
+
 
 class LayerAssignment(BaseModel):
     experiment: str | None
@@ -51,7 +53,7 @@ class NodeStatus(BaseModel):
 
 
 class HaltRequest(Model):
-    reason: Annotated[str, Field(max_length=1_000)] = ""
+    reason: Annotated[str, Field(max_length=MAX_REASON)] = ""
 
 
 class RollbackRequest(Model):

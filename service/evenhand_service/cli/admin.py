@@ -67,6 +67,11 @@ class Admin:
                 raise UserError("The admin token holds a line break or a control character. Remove it.")
             self._headers[b"authorization"] = f"Bearer {token.strip()}".encode()
 
+    @property
+    def url(self) -> str:
+        """Without any user name or password."""
+        return f"{self._url.scheme}://{self._url.netloc.decode()}"
+
     def call(
         self, method: str, path: str, *, headers: Mapping[str, str] | None = None, **request: Any
     ) -> Any:

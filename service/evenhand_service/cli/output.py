@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the report as one self-contained page.")
+]
 
 
 class UserError(Exception):
@@ -24,6 +28,13 @@ def say(text: str = "", *, err: bool = False) -> None:
 
 def print_json(value: object) -> None:
     typer.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def write_html(path: Path, template: str, **context: object) -> None:
+    from evenhand_service.dashboard.rendering import standalone
+
+    path.write_text(standalone(template, **context), "utf-8")
+    say(f"Wrote {path}.", err=True)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -14,7 +14,9 @@ def print_plan(plan: Mapping[str, Any]) -> None:
         say(f"Applying this would make version {plan['version']}.")
     if plan["phases"]:
         say()
-        print_table(["Layer", "Experiment", "Phase", "Traffic", "Change"], list(map(_row, plan["phases"])))
+        print_table(
+            ["Layer", "Experiment", "Phase", "Traffic", "Change"], list(map(phase_row, plan["phases"]))
+        )
     if plan["layers"]:
         say()
         rows = [[each["layer"], _shift(each["free_before"], each["free_after"])] for each in plan["layers"]]
@@ -29,7 +31,7 @@ def print_warnings(warnings: Sequence[str]) -> None:
         say(f"Warning: {warning}")
 
 
-def _row(phase: Mapping[str, Any]) -> list[object]:
+def phase_row(phase: Mapping[str, Any]) -> list[object]:
     interleaves = phase["kind"] == "interleaving"
     change = {
         "start": "starts: callers run both rankers" if interleaves else "starts, with arms drawn afresh",

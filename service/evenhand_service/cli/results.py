@@ -3,12 +3,13 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from evenhand_service.cli.admin import Admin, DataDir, Url, experiment_path
-from evenhand_service.cli.output import Json, UserError, print_json
+from evenhand_service.cli.output import Html, Json, UserError, print_json, write_html
 
 if TYPE_CHECKING:
     from evenhand_analysis.report import Report
@@ -22,6 +23,7 @@ def results(
     by: Annotated[str | None, typer.Option(help="Break the results down by this dimension.")] = None,
     as_json: Json = False,
     markdown: Markdown = False,
+    html: Html = None,
     url: Url = None,
     data_dir: DataDir = None,
 ) -> None:
@@ -38,15 +40,19 @@ def results(
         raise UserError(
             "The server's report has another shape. Use the server's version of Evenhand."
         ) from None
-    print_report(report, as_json, markdown)
+    print_report(report, as_json, markdown, html)
 
 
-def print_report(report: "Report", as_json: bool = False, markdown: bool = False) -> None:
+def print_report(
+    report: "Report", as_json: bool = False, markdown: bool = False, html: Path | None = None
+) -> None:
     from evenhand_analysis.markdown import render as render_markdown
     from evenhand_analysis.terminal import render
 
     if as_json and markdown:
         raise UserError("--json and --markdown cannot go together. Give one.")
+    if html:
+        write_html(html, "report", report=report)
     if as_json:
         print_json(report.model_dump(mode="json"))
     elif markdown:

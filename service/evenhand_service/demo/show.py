@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from evenhand_service.cli.output import UserError, say
 from evenhand_service.cli.results import print_report
+from evenhand_service.dashboard.passes import fresh_link
 from evenhand_service.demo.driver import Driver
 from evenhand_service.demo.simulation import TRUTH, USERS
 from evenhand_service.serving import node
@@ -73,6 +74,9 @@ def _simulate(settings: Settings, progress: Progress, keep_serving: bool) -> Non
         say(f"""  curl {url}/v1/assign -d '{{"unit": "user-7"}}'""")
         say(f"  {shlex.quote(sys.argv[0])} results two-tower --by country {options}")
         say(f"  {shlex.quote(sys.argv[0])} explain user-7 {options}")
+        say(f"  {shlex.quote(sys.argv[0])} dashboard {options}")
+        link = fresh_link(url, settings.find_admin_token() or "")
+        say(f"\nThe dashboard (for ten minutes, this link signs in):\n  {link}")
 
 
 def _free_port() -> int:

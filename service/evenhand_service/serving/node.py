@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -16,6 +17,7 @@ from evenhand_service import logs
 from evenhand_service.api import tallies
 from evenhand_service.api.access import is_loopback
 from evenhand_service.api.live import NO_CONFIG
+from evenhand_service.dashboard.passes import fresh_link
 from evenhand_service.keeper import ConfigKeeper
 from evenhand_service.serving.supervisor import Child, stop
 from evenhand_service.settings import Settings, SettingsError, variable
@@ -75,6 +77,7 @@ def _supervise(
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     mode = "cluster" if settings.cluster else "embedded"
     log.info("Serving on %s in %s mode, with data in %s", url, mode, settings.data_dir)
+    log.info("Dashboard: %s", _invitation(settings, url))
     try:
         started()
         while not signals:
@@ -91,6 +94,14 @@ def _supervise(
         for children in (workers, consumers):
             within_s = max(0.0, deadline - time.monotonic()) + _EXIT_S
             stop(children, within_s, hurried=lambda: signals.count(signal.SIGINT) > 1)
+
+
+def _invitation(settings: Settings, url: str) -> str:
+    """Others read a deployed server's log, so only a developer's own server prints a link that signs in."""
+    alone = not settings.cluster and settings.api_key is None
+    if is_loopback(settings.host) and (alone or sys.stderr.isatty()):
+        return fresh_link(url, settings.find_admin_token() or "")
+    return f"{url}/ (`evenhand dashboard` prints a link that signs in)"
 
 
 def _require_secrets(settings: Settings) -> None:

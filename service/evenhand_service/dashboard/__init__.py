@@ -1,0 +1,1 @@
+"""The dashboard, and the self-contained reports that share its templates."""

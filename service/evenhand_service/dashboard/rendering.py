@@ -1,0 +1,46 @@
+"""Templates to HTML. Every value is escaped, and a misspelt name is an error."""
+
+import json
+from base64 import b64encode
+from functools import cache, partial
+from hashlib import sha256
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from evenhand.problems import percent
+from evenhand_analysis import phrases, words
+from evenhand_service.dashboard import charts, figures
+
+_ENVIRONMENT = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_ENVIRONMENT.globals |= {"phrases": phrases, "words": words, "figures": figures, "charts": charts}
+_ENVIRONMENT.filters |= {
+    "thousands": "{:,}".format,
+    "share": percent,
+    "json": partial(json.dumps, ensure_ascii=False),
+    "sentence": lambda text: text.capitalize().replace("a/b", "A/B"),
+    "spaced": lambda name: name.replace("_", " "),
+}
+
+
+def render(template: str, **context: object) -> str:
+    return _ENVIRONMENT.get_template(f"{template}.html").render(context)
+
+
+def standalone(template: str, **context: object) -> str:
+    """One file that holds its own styles, runs no script and fetches nothing."""
+    styles = _styles()
+    digest = b64encode(sha256(styles.encode()).digest()).decode()
+    return render(template, **context, standalone={"styles": styles, "digest": digest})
+
+
+@cache
+def _styles() -> str:
+    return (files(__package__) / "static" / "dashboard.css").read_text("utf-8")

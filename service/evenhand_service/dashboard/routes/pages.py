@@ -1,0 +1,109 @@
+"""The pages that only read. They block, so FastAPI runs them in threads."""
+
+from collections import defaultdict
+from typing import Annotated
+
+import orjson
+from fastapi import Path, Query, Request, Response
+
+from evenhand.config import DEFAULT_UNIT_TYPE, Config
+from evenhand.messages import ASSIGN_REQUEST, Arrival
+from evenhand.parsing import InvalidMessage
+from evenhand_analysis import health
+from evenhand_service.api.requests import Service
+from evenhand_service.api.routes.config import Newest
+from evenhand_service.api.routes.operators import get_status
+from evenhand_service.api.routes.results import get_results
+from evenhand_service.api.schemas import Revision
+from evenhand_service.background import now_ms
+from evenhand_service.dashboard.differences import differences
+from evenhand_service.dashboard.routes.frame import guarded_router, page
+from evenhand_service.overview import list_experiments
+
+router = guarded_router()
+
+_VERSIONS_A_PAGE = 10
+"""Each is a whole config to read."""
+_UNIT = "unit."
+
+
+@router.get("/")
+def overview(runtime: Service, snapshot: Newest) -> Response:
+    version, by_layer = snapshot.version, defaultdict(list)
+    listings = list_experiments(runtime.store, version)
+    for listing in listings:
+        by_layer[listing.layer].append(listing)
+    node, now = get_status(runtime), now_ms()
+    read = node.consumers
+    checks = (health.partitions(read), health.lag(read, 0, now, None)) if read else ()
+    return page(
+        "overview",
+        version=version,
+        listings=listings,
+        by_layer=by_layer,
+        node=node,
+        troubles=[check for check in checks if check.status == "fail"],
+        now_ms=now,
+    )
+
+
+@router.get("/experiments/{name}")
+def experiment(
+    runtime: Service,
+    snapshot: Newest,
+    name: str,
+    phase: Annotated[int | None, Query(ge=1)] = None,
+    by: str | None = None,
+) -> Response:
+    version = snapshot.version
+    phases = [each for each in version.phases if each.experiment == name]
+    if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
+        return page("unstarted", entry=entry)
+    report = get_results(runtime, snapshot, name, phase, by)
+    return page("experiment", report=report, version=version, phases=phases)
+
+
+@router.get("/history")
+def history(
+    runtime: Service, snapshot: Newest, before: Annotated[int | None, Query(ge=2)] = None
+) -> Response:
+    current = snapshot.version.version
+    newest = current if before is None else min(before - 1, current)
+    numbers = range(newest, 0, -1)[:_VERSIONS_A_PAGE]
+    revisions = [Revision.of(runtime.keeper.version(number)) for number in numbers]
+    return page("history", revisions=revisions, current=current)
+
+
+@router.get("/history/{number}")
+def version(runtime: Service, snapshot: Newest, number: Annotated[int, Path(ge=1)]) -> Response:
+    shown = runtime.keeper.version(number)
+    before = runtime.keeper.version(number - 1).config if number > 1 else Config()
+    changed = list(differences(before, shown.config))
+    return page("version", version=shown, differences=changed, current=snapshot.version.version)
+
+
+@router.get("/units")
+def look_up(request: Request, snapshot: Newest, attributes: str = "") -> Response:
+    config = snapshot.version.config
+    kinds = [each.unit_type for each in (*config.layers.values(), config.holdout) if each]
+    units = {kind: request.query_params.get(_UNIT + kind, "") for kind in kinds or [DEFAULT_UNIT_TYPE]}
+    explanation, error = None, None
+    if given := {kind: unit for kind, unit in units.items() if unit}:
+        try:
+            body = orjson.dumps({"units": given, "attributes": orjson.loads(attributes.strip() or "{}")})
+            asked = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
+            explanation = snapshot.explain(asked["units"], asked["attributes"], None)
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            error = 'The attributes are not JSON. Write them as in {"country": "DE", "premium": true}.'
+        except InvalidMessage as invalid:
+            error = " ".join(fault.detail for fault in invalid.faults)
+    targeted = sorted({name for entry in config.entries() for name in entry.definition.targeting})
+    return page(
+        "units",
+        422 if error else 200,
+        units=units,
+        attributes=attributes,
+        targeted=targeted,
+        explanation=explanation,
+        error=error,
+    )
