@@ -1,3 +1,5 @@
+import os
+
 import pyarrow as pa
 import pytest
 
@@ -67,6 +69,27 @@ def test_a_compaction_cut_short_changes_nothing_and_is_finished_later(archive):
     assert replay(archive) == list(range(80))
     compaction.compact(archive, 0)
     assert ranges(archive) == [(0, 80)]
+
+
+def test_a_damaged_file_is_set_aside_and_stops_only_one_compaction(archive, tmp_path):
+    put(archive, *tens(0, 100))
+    archive.write(EventFile(0, 10, 20), encoded(10, 20)[:-1])
+    with pytest.raises(parquet.DamagedFile):
+        compaction.compact(archive, 0)
+    compaction.compact(archive, 0)
+    assert ranges(archive) == [(0, 10), (20, 100)]
+    [kept] = tmp_path.glob("archive/*/set-aside/*/*.damaged")
+    assert kept.read_bytes() == encoded(10, 20)[:-1]
+
+
+def test_what_a_killed_writer_left_is_swept_but_not_what_a_live_one_is_writing(archive, tmp_path):
+    put(archive, (0, 10))
+    [directory] = tmp_path.glob("archive/*/events/*")
+    for name in (".old.partial", ".new.partial"):
+        (directory / name).touch()
+    os.utime(directory / ".old.partial", (0, 0))
+    compaction.compact(archive, 0)
+    assert [path.name for path in directory.glob(".*")] == [".new.partial"]
 
 
 def test_a_month_of_small_flushes_leaves_few_files_and_little_rewriting():

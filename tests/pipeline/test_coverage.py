@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from evenhand_service.consumer.status import Status, assess
+from evenhand_service.consumer.status import SILENT_MS, Status, assess
 from evenhand_service.journal.ledger import Missing
 
 
@@ -17,6 +17,12 @@ def test_coverage_is_as_old_as_its_stalest_partition_or_node():
     assert assess(found, [], None, 1000).as_of_ms == 800
     held = assess(found, [Missing(kind="backlog", records=10, since_ms=700, until_ms=990)], None, 1000)
     assert (held.as_of_ms, held.lag_events) == (700, 15)
+
+
+def test_the_backlog_of_a_node_that_never_returns_becomes_a_loss():
+    held = Missing(kind="backlog", records=10, since_ms=700, until_ms=990)
+    found = assess([status()], [held], None, 991 + SILENT_MS)
+    assert (found.as_of_ms, found.lag_events, found.lost_events) == (900, 0, 10)
 
 
 def test_a_partition_that_has_not_published_is_missing():

@@ -145,7 +145,7 @@ class Site:
         run_against(self.settings, ship())
 
     def report(self):
-        return Results(self.store).report(self.version, "trial", now_ms=now_ms())
+        return Results(self.store, self.keeper.partitions).report(self.version, "trial", now_ms=now_ms())
 
     def counted(self):
         """The exposures in whatever the partitions have published."""

@@ -55,10 +55,14 @@ def _merge(archive: Archive, run: list[EventFile]) -> None:
     def tables() -> Iterator[pa.Table]:
         marks = Marks()
         for file in run:
-            yield from map(marks.admit, archive.read(file).tables())
+            with archive.reading(file) as contents:
+                yield from map(marks.admit, contents.tables())
 
-    opened_ms = archive.read(run[0]).cursor.opened_ms
-    cursor = archive.read(run[-1]).cursor.model_copy(update={"opened_ms": opened_ms})
+    def cursor_of(file: EventFile) -> parquet.Cursor:
+        with archive.reading(file) as contents:
+            return contents.cursor
+
+    cursor = cursor_of(run[-1]).model_copy(update={"opened_ms": cursor_of(run[0]).opened_ms})
     merged = EventFile(run[0].partition, run[0].start, run[-1].end)
     archive.write(merged, parquet.encode(tables(), cursor))
     log.debug("Merged %d archive files into %s", len(run), merged.stem)

@@ -3,8 +3,8 @@
 import json
 import re
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from evenhand.versions import Version
-from evenhand_service.archive.parquet import FORMAT, Contents
+from evenhand_service.archive.parquet import FORMAT, Contents, DamagedFile
 from evenhand_service.files import write_atomically
 from evenhand_service.formats import require_format
 from evenhand_service.settings import Settings, SettingsError
@@ -91,11 +91,16 @@ class Archive:
         with suppress(FileNotFoundError):
             self._fs.delete_file(f"{self._root}/events/{file.stem}.parquet")
 
-    def quarantine(self, file: EventFile) -> None:
-        """Take a damaged file out of the record, and keep it for a person to look at."""
-        with suppress(FileNotFoundError):
-            self._write(f"set-aside/{file.stem}.damaged", self._read(f"events/{file.stem}.parquet"))
-        self.delete(file)
+    @contextmanager
+    def reading(self, file: EventFile) -> Iterator[Contents]:
+        """As `read`, but a file that proves damaged is moved to where a person can look at it."""
+        try:
+            yield self.read(file)
+        except DamagedFile:
+            with suppress(FileNotFoundError):
+                self._write(f"set-aside/{file.stem}.damaged", self._read(f"events/{file.stem}.parquet"))
+            self.delete(file)
+            raise
 
     def sweep(self, partition: int) -> None:
         """Delete what writers that were killed left half written."""

@@ -18,18 +18,17 @@ def rebuild(partition: Partition, archive: Archive, feed: Feed, pace: Callable[[
         for file in files:
             pace()
             try:
-                contents = archive.read(file)
-                if file.start > partition.position:
-                    for _ in feed.refill(partition, file, contents.cursor):
-                        pace()
-                    partition.flush()
-                    partition.skip_to(file.start, contents.cursor.opened_ms)
-                partition.replay(file, contents)
+                with archive.reading(file) as contents:
+                    if file.start > partition.position:
+                        for _ in feed.refill(partition, file, contents.cursor):
+                            pace()
+                        partition.flush()
+                        partition.skip_to(file.start, contents.cursor.opened_ms)
+                    partition.replay(file, contents)
             except VanishedFile:
                 break
             except DamagedFile as error:
-                log.error("%s. Setting it aside", error)
-                archive.quarantine(file)
+                log.error("%s. It has been set aside", error)
                 break
 
 

@@ -10,6 +10,8 @@ from evenhand_service.journal.ledger import Missing, read_missing
 from evenhand_service.stores import Store
 
 DOCUMENT = "status"
+SILENT_MS = 3_600_000
+"""A backlog that no process has spoken of for this long counts as lost, until its node comes back."""
 
 
 class Status(BaseModel, frozen=True):
@@ -48,7 +50,7 @@ def assess(
     """`coverage` for a reader that has fetched the statuses along with the summaries."""
     present = [status for status in found if status is not None]
     everything = [*from_nodes, *(gap for status in present for gap in status.gaps)]
-    missing = [entry for entry in everything if phase is None or _during(entry, phase)]
+    missing = [_aged(entry, now_ms) for entry in everything if phase is None or _during(entry, phase)]
 
     def total(kind: str) -> int:
         return sum(entry.records for entry in missing if entry.kind == kind)
@@ -63,6 +65,11 @@ def assess(
         lost_events=total("lost"),
         unlogged_exposures=total("unlogged"),
     )
+
+
+def _aged(entry: Missing, now_ms: int) -> Missing:
+    silent = entry.kind == "backlog" and now_ms - entry.until_ms > SILENT_MS
+    return entry.model_copy(update={"kind": "lost"}) if silent else entry
 
 
 def _during(entry: Missing, phase: Phase) -> bool:
