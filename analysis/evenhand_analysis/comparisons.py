@@ -112,7 +112,7 @@ def _no_estimate(reason: str, outcome: Outcome = "no_estimate", **known: Any) ->
     return Comparison(outcome=outcome, summary=summary, reason=reason, **known)
 
 
-def _one_look(effect: Effect) -> FixedHorizon:
+def one_look(effect: Effect) -> FixedHorizon:
     return FixedHorizon(z=effect.z, p_value=p_value(effect.z), interval=effect.interval(_Z))
 
 
@@ -124,7 +124,7 @@ def _figures(absolute: Effect, relative: Effect | None, boundary: Boundary) -> d
         "difference_interval": absolute.interval(multiplier),
         "lift": relative and to_lift(relative.estimate),
         "lift_interval": relative and tuple(map(to_lift, relative.interval(multiplier))),
-        "fixed_horizon": _one_look(absolute),
+        "fixed_horizon": one_look(absolute),
     }
 
 
@@ -160,5 +160,5 @@ def _judged(
 
 def _tail(pair: QuantilePair, bucket: int) -> Tail:
     control, treatment, effect = pair.shares_above(bucket)
-    test = _one_look(effect) if effect.se else None
+    test = one_look(effect) if effect.se else None
     return Tail(threshold=upper_bound(bucket), control=control, treatment=treatment, fixed_horizon=test)

@@ -6,7 +6,7 @@ from evenhand_analysis import words
 from evenhand_analysis.model import Check, Figures, Part, Point, Report, Ruling
 
 FORMAT = 1
-LATCHED = ("srm", "triggered_srm", "trigger_balance")
+LATCHED = ("srm", "triggered_srm", "trigger_balance", "coin")
 """Sequential tests: one alarm stands, even if later data dilutes its evidence."""
 MAX_POINTS = 120
 MAX_DECISIONS = 20
@@ -58,7 +58,9 @@ def update_findings(findings: Findings, report: Report) -> Findings:
         units=units,
         exposures={name: arm.exposures for name, arm in report.arms.items()},
         primary={
-            arm: Figures(difference=each.difference, lift=each.lift, lift_interval=each.lift_interval)
+            arm: Figures(
+                **each.model_dump(include={"difference", "difference_interval", "lift", "lift_interval"})
+            )
             for arm, each in report.metrics[report.primary].comparisons.items()
         },
     )

@@ -17,6 +17,10 @@ HELP = {
     "metric_lift_low": "The lower end of the lift's sequential interval.",
     "metric_lift_high": "The upper end of the lift's sequential interval.",
     "guardrail_breached": "1 if the arm is beyond the guardrail's margin.",
+    "preference": "In an interleaving, the treatment's share of credited clicks less the control's.",
+    "preference_low": "The lower end of the preference's sequential interval.",
+    "preference_high": "The upper end of the preference's sequential interval.",
+    "preference_units": "Units that the treatment won, lost or tied.",
 }
 
 
@@ -48,6 +52,13 @@ def _samples(report: Report) -> Iterator[tuple[str, dict[str, str], float | None
         yield "arm_exposures", {"arm": name}, arm.exposures
         for quantile, ms in (("0.5", arm.latency.p50), ("0.95", arm.latency.p95), ("0.99", arm.latency.p99)):
             yield "arm_latency_ms", {"arm": name, "quantile": quantile}, ms
+    if merged := report.interleaving:
+        low, high = merged.interval or (None, None)
+        yield "preference", {}, merged.preference
+        yield "preference_low", {}, low
+        yield "preference_high", {}, high
+        for outcome, units in (("won", merged.won), ("lost", merged.lost), ("tied", merged.tied)):
+            yield "preference_units", {"outcome": outcome}, units
     for metric, result in report.metrics.items():
         for name, value in result.values.items():
             labels = {"arm": name, "metric": metric}

@@ -18,7 +18,7 @@ MAX_UNMATCHED_SHARE = 0.1
 _TRIGGER_ALPHA, _TRIGGER_SCALE = 0.001, 0.05
 
 
-def _check(
+def check(
     title: str,
     status: Status,
     detail: str,
@@ -38,7 +38,7 @@ def _check(
 
 def partitions(coverage: Coverage) -> Check:
     present = coverage.partitions - len(coverage.missing_partitions)
-    return _check(
+    return check(
         "Partitions",
         "fail" if coverage.missing_partitions else "pass",
         f"{present} of {coverage.partitions} partitions have reported.",
@@ -52,11 +52,11 @@ def lag(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> 
     """Lag is uneven across nodes, so clicks may be in while their exposures are not, or the reverse."""
     advice = "Check that consumers keep up and that every node reaches Kafka. See `evenhand status`."
     if coverage.as_of_ms is None:
-        return _check("Lag", "fail", "The events have not yet been read to their end.", advice)
+        return check("Lag", "fail", "The events have not yet been read to their end.", advice)
     age_ms = max(0, now_ms - coverage.as_of_ms)
     settled = ended_ms is not None and coverage.as_of_ms > ended_ms + MAX_AGE_MS
     behind = age_ms > MAX_AGE_MS or coverage.lag_events > MAX_LAG_SHARE * counted > 0
-    return _check(
+    return check(
         "Lag",
         "pass" if not behind else "warn" if settled else "fail",
         f"The data is {words.span(age_ms)} old, with {words.count(coverage.lag_events, 'event')} on the way.",
@@ -80,7 +80,7 @@ def unlogged_exposures(coverage: Coverage, counted: int) -> Check:
 
 def _missing(title: str, missing: int, counted: int, detail: str, advice: str) -> Check:
     status: Status = "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
-    return _check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})
+    return check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})
 
 
 def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, float]) -> Check:
@@ -88,7 +88,7 @@ def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, floa
     expected = {name: share * sum(units.values()) for name, share in shares.items()}
     alarm = srm_evidence(list(units.values()), list(shares.values())) >= SRM_ALARM
     seen, due = (" / ".join(f"{n:,.0f}" for n in counts.values()) for counts in (units, expected))
-    return _check(
+    return check(
         title,
         "fail" if alarm else "pass" if any(units.values()) else "pending",
         f"{seen} units; expected {due}.",
@@ -112,7 +112,7 @@ def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSumm
             gap = abs(rates[name] - rates[control]) / pooled
             if gap > se * mixture(se, _TRIGGER_SCALE, _TRIGGER_ALPHA / len(treatments)):
                 status = "fail"
-    return _check(
+    return check(
         "Trigger balance",
         status,
         f"{' / '.join(map(words.percent, rates.values())) or '0%'} triggered; the arms should agree.",
@@ -124,7 +124,7 @@ def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSumm
 
 def mixed_units(arms: dict[str, ArmSummary]) -> Check:
     mixed, units = sum(arm.mixed_units for arm in arms.values()), sum(arm.units for arm in arms.values())
-    return _check(
+    return check(
         "Units in several arms",
         "pass" if not mixed else "fail" if mixed > MAX_MIXED_SHARE * units else "warn",
         f"{mixed:,} of {words.count(units, 'unit')}; up to {words.percent(MAX_MIXED_SHARE)} is tolerated.",
@@ -138,7 +138,7 @@ def mixed_units(arms: dict[str, ArmSummary]) -> Check:
 def capped_units(results: dict[str, MetricResult]) -> Check:
     capped = {name: result.capped_units for name, result in results.items() if result.capped_units}
     detail = [f"{words.count(units, 'unit')} in {name}" for name, units in capped.items()]
-    return _check(
+    return check(
         "Capped units",
         "warn" if capped else "pass",
         f"{words.listed(detail)}." if capped else "None.",
@@ -154,7 +154,7 @@ def silent_metrics(metrics: dict[str, Metric], arms: dict[str, ArmSummary]) -> C
     unseen = {name: set(metric.events) - seen for name, metric in metrics.items() if OTHER not in seen}
     silent = [f"{name} ({words.listed(sorted(events))})" for name, events in unseen.items() if events]
     enough = sum(arm.units for arm in arms.values()) >= MIN_UNITS
-    return _check(
+    return check(
         "Metrics with no events",
         "pass" if not silent else "warn" if enough else "pending",
         f"No events for {words.listed(silent)}." if silent else "None.",
@@ -166,7 +166,7 @@ def silent_metrics(metrics: dict[str, Metric], arms: dict[str, ArmSummary]) -> C
 
 def unmatched_events(summary: Summary) -> Check:
     share = summary.unmatched_events / max(summary.events, 1)
-    return _check(
+    return check(
         "Unmatched events",
         "warn" if share > MAX_UNMATCHED_SHARE else "pass" if summary.events else "pending",
         f"{summary.unmatched_events:,} of {words.count(summary.events, 'event')} are from unassigned units.",

@@ -20,6 +20,8 @@ def render(report: Report) -> str:
         "## Arms",
         _table(phrases.arm_table(report)),
     ]
+    if merged := report.interleaving:
+        blocks += ["## Rankers", _table(phrases.ranker_table(merged)), _text(merged.summary)]
     for title, results in phrases.by_role(report):
         rows = [row for name, result in results.items() for row in _rows(name, result)]
         blocks += [f"## {title}", _table([["Metric", *_COLUMNS], *rows])]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from evenhand.config import Experiment, Metric
-from evenhand_analysis import guardrails, words
+from evenhand_analysis import guardrails
 from evenhand_analysis.bots import without_dominant_observations, without_dominant_totals
 from evenhand_analysis.comparisons import compare_means, compare_quantiles, with_overall
 from evenhand_analysis.estimates import NO_UNITS, Pair, Sample
@@ -71,8 +71,7 @@ def metric_result(asked: Question, arms: Arms, exposed: Arms | None = None) -> M
                 rate = min(1, sum(arm.units for arm in arms.values()) / units)
                 baseline = _sample(exposed[control], metric)
                 comparisons[name] = with_overall(comparisons[name], pair, baseline, rate, units)
-    kind = "planned" if boundary.planned else "mixture"
-    method = f"{words.percent(1 - boundary.alpha)} {kind} sequential interval"
+    method = boundary.description
     return MetricResult(
         role=asked.role,
         better="higher" if metric.higher_is_better else "lower",

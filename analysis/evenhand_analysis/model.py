@@ -103,8 +103,11 @@ class InterleavingResult(Part):
 
     preference: float | None
     """The treatment's credited clicks less the control's, as a share of both: from −1 to 1."""
+    se: float | None
     interval: Interval | None
     """Safe to look at any time."""
+    outcome: Outcome
+    """The treatment's."""
     clicks: dict[str, int]
     """Credited to each ranker."""
     won: int

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evenhand_analysis import words
-from evenhand_analysis.model import Comparison, MetricResult, Report, Role, Tail
+from evenhand_analysis.model import Comparison, InterleavingResult, MetricResult, Report, Role, Tail
 
 ROLES: dict[Role, str] = {
     "primary": "Primary metric",
@@ -21,10 +21,14 @@ def subtitle(report: Report) -> str:
     if report.source == "table":
         return f"by {report.unit_type}"
     place = "holdout" if report.layer is None else f"layer {report.layer}"
-    return f"phase {report.phase}, {place}, {report.status}"
+    return (
+        f"phase {report.phase}, {'interleaving in ' if report.interleaving else ''}{place}, {report.status}"
+    )
 
 
 def decision(report: Report) -> str:
+    if report.interleaving and report.verdict.decision == "ship":
+        return "A/B TEST NEXT"
     return report.verdict.decision.replace("_", " ").upper()
 
 
@@ -58,6 +62,14 @@ def arm_table(report: Report) -> list[list[str]]:
     for name in ("p50", "p95", "p99") if any(arm.latency.count for arm in arms) else ():
         columns[f"{name} ms"] = [words.number(getattr(arm.latency, name)) for arm in arms]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def ranker_table(merged: InterleavingResult) -> list[list[str]]:
+    rows = zip(merged.clicks.items(), (merged.lost, merged.won), merged.went_first.values(), strict=True)
+    return [
+        ["Ranker", "Credited clicks", "Units won", "Went first"],
+        *([name, f"{clicks:,}", f"{won:,}", f"{first:,}"] for (name, clicks), won, first in rows),
+    ]
 
 
 def outcome(comparison: Comparison) -> str:

@@ -1,39 +1,30 @@
 """From a phase's summary to its report."""
 
-import math
 
-import numpy as np
 
 from evenhand.config import Metric
-from evenhand.hashing import BUCKETS
 from evenhand.versions import Phase
 from evenhand_analysis import health, words
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.findings import Findings, update_findings
-from evenhand_analysis.histogram import OVERFLOW, Histogram, upper_bound
-from evenhand_analysis.metric_results import Arms, Question, metric_result, question
+from evenhand_analysis.interleaving import NOT_LIFT, PREFERENCE
+from evenhand_analysis.metric_results import Question, metric_result
 from evenhand_analysis.model import (
-    ArmResult,
     BreakdownResult,
-    Check,
     ConfigChange,
-    EventTotal,
     Halted,
     Harm,
-    Latency,
     MetricResult,
     Report,
     Segment,
     Timeline,
 )
-from evenhand_analysis.quantiles import quantile_of
+from evenhand_analysis.readings import arms_of, read_ab, read_interleaving
 from evenhand_analysis.sequential import ALPHA, Boundary
-from evenhand_analysis.summary import ArmSummary, Breakdown, Population, Summary
+from evenhand_analysis.summary import Breakdown, Summary
 from evenhand_analysis.verdicts import decide
 
 __all__ = ["Findings", "Report", "build_report", "update_findings"]
-
-_NO_ARM = ArmSummary()
 
 
 def build_report(
@@ -51,34 +42,26 @@ def build_report(
 
     `shares` are the arms' expected shares of units, where buckets did not decide them.
     """
-    experiment, findings = phase.definition, findings or Findings()
-    exposed = _arms(phase, summary.exposed)
-    triggered = _arms(phase, summary.triggered) if experiment.trigger else None
-    of_buckets = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
-    shares = shares or dict(zip(exposed, of_buckets, strict=True))
-
-    counted = summary.events + sum(map(_exposures, exposed.values()))
+    findings = findings or Findings()
+    counted = summary.events + sum(arm.exposures for arm in summary.exposed.arms.values())
     data = {
         "partitions": health.partitions(coverage),
         "lag": health.lag(coverage, counted, now_ms, phase.ended_ms),
     }
     incomplete = [check for check in data.values() if check.status == "fail"]
-    checks = _balance(exposed, triggered, shares, complete=not incomplete) | findings.alarms
-    balanced = all(
-        checks[name].status != "fail" for name in ("triggered_srm", "trigger_balance") if name in checks
-    )
-    analysed = triggered if triggered and balanced else exposed
-
-    results = {
-        name: metric_result(
-            question(name, metric, experiment), analysed, None if analysed is exposed else exposed
+    if phase.definition.interleaves:
+        if by:
+            raise LookupError(
+                f"{phase.experiment} is an interleaving, which has no breakdown. Leave out `by`."
+            )
+        phase = phase.model_copy(
+            update={"definition": phase.definition.model_copy(update={"primary": PREFERENCE})}
         )
-        for name, metric in metrics.items()
-    }
-    checks |= {
-        "mixed_units": health.mixed_units(exposed),
-        "capped_units": health.capped_units(results),
-        "silent_metrics": health.silent_metrics(metrics, exposed),
+        reading = read_interleaving(phase, summary, findings.alarms, complete=not incomplete)
+    else:
+        reading = read_ab(phase, metrics, summary, findings.alarms, complete=not incomplete)
+    experiment, results = phase.definition, reading.results
+    checks = reading.checks | {
         "unmatched_events": health.unmatched_events(summary),
         "lost_events": health.lost_events(coverage, counted),
         "unlogged_exposures": health.unlogged_exposures(coverage, counted),
@@ -110,42 +93,18 @@ def build_report(
         freshness=_freshness(coverage),
         control=experiment.arms[0].name,
         primary=experiment.primary,
-        population=_population(phase, balanced),
+        population=reading.population,
         verdict=verdict,
         health=checks,
-        arms={
-            name: _arm_result(arm, shares[name], triggered[name] if triggered else None)
-            for name, arm in exposed.items()
-        },
+        arms=reading.arms,
         metrics=results,
+        interleaving=reading.interleaving,
         halts=halts,
         halt=Halted(**dict(phase.halt)) if phase.halt else None,
         breakdown=_breakdown(phase, metrics, by, summary.breakdowns.get(by, Breakdown())) if by else None,
         timeline=Timeline(points=findings.points, decisions=findings.decisions, changes=changes),
         notes=_notes(phase, results, verdict.decision == "ship"),
     )
-
-
-def _arms(phase: Phase, population: Population) -> Arms:
-    return {arm.name: population.arms.get(arm.name, _NO_ARM) for arm in phase.definition.arms}
-
-
-def _exposures(arm: ArmSummary) -> int:
-    return tally.count if (tally := arm.events.get("exposure")) else 0
-
-
-def _balance(
-    exposed: Arms, triggered: Arms | None, shares: dict[str, float], *, complete: bool
-) -> dict[str, Check]:
-    checks = {"srm": health.sample_ratio("Sample ratio", exposed, shares)}
-    if triggered:
-        checks["triggered_srm"] = health.sample_ratio("Triggered sample ratio", triggered, shares)
-        checks["trigger_balance"] = health.trigger_balance(exposed, triggered)
-    if complete:
-        return checks
-    return {
-        name: check.model_copy(update={"status": "pending", "advice": None}) for name, check in checks.items()
-    }
 
 
 def _halts(results: dict[str, MetricResult]) -> list[Harm]:
@@ -157,39 +116,8 @@ def _halts(results: dict[str, MetricResult]) -> list[Harm]:
     ]
 
 
-def _arm_result(arm: ArmSummary, share: float, triggered: ArmSummary | None) -> ArmResult:
-    return ArmResult(
-        share=share,
-        units=arm.units,
-        triggered_units=triggered.units if triggered else None,
-        exposures=_exposures(arm),
-        events={
-            name: EventTotal(count=tally.count, sum=tally.sum) for name, tally in sorted(arm.events.items())
-        },
-        latency=_latency(arm.latency),
-    )
-
-
-def _latency(histogram: Histogram) -> Latency:
-    counts = histogram.dense()
-    running = np.cumsum(counts)
-    found = [quantile_of(running, p) if running[-1] else math.inf for p in (0.5, 0.95, 0.99)]
-    p50, p95, p99 = (value if value < math.inf else None for value in found)
-    used = np.flatnonzero(counts[:OVERFLOW]).tolist()
-    reason = "A quantile is above ten minutes." if running[-1] else "There are no latency events."
-    return Latency(
-        count=round(running[-1]),
-        p50=p50,
-        p95=p95,
-        p99=p99,
-        buckets=[(float(f"{upper_bound(bucket):.5g}"), round(counts[bucket])) for bucket in used],
-        overflow=round(counts[OVERFLOW]),
-        reason=reason if p99 is None else None,
-    )
-
-
 def _breakdown(phase: Phase, metrics: dict[str, Metric], by: str, breakdown: Breakdown) -> BreakdownResult:
-    groups = {value: _arms(phase, population) for value, population in breakdown.values.items()}
+    groups = {value: arms_of(phase, population) for value, population in breakdown.values.items()}
     boundary = Boundary(ALPHA / (max(1, len(groups)) * (len(phase.definition.arms) - 1)))
     asked = {
         name: Question(metric, "exploratory", boundary)
@@ -219,18 +147,10 @@ def _freshness(coverage: Coverage) -> str:
     return f"Data as of {words.clock(words.instant(coverage.as_of_ms))}.{older}"
 
 
-def _population(phase: Phase, balanced: bool) -> str:
-    if phase.layer is None:
-        return "Everyone else against the held-out units: what all launches and experiments add up to."
-    if not (trigger := phase.definition.trigger):
-        return "All exposed units, from their first exposure."
-    if balanced:
-        return f"The units that fired {trigger}, from then on."
-    return f"All exposed units, since the arms do not fire {trigger} equally."
-
-
 def _notes(phase: Phase, results: dict[str, MetricResult], ships: bool) -> list[str]:
     notes = ["Intervals are safe to look at any time. Fixed-horizon p-values hold for one planned look only."]
+    if phase.definition.interleaves:
+        notes.append(NOT_LIFT)
     if any(result.role == "exploratory" for result in results.values()):
         notes.append("Exploratory metrics are not corrected for their number, and decide nothing.")
     primary = results[phase.definition.primary].comparisons.values()

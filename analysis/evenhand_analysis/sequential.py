@@ -8,6 +8,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from evenhand_analysis import words
+
 ALPHA = 0.05
 POWER = 0.8
 DEFAULT_SCALE = 0.1
@@ -55,6 +57,12 @@ class Boundary:
     @property
     def planned(self) -> bool:
         return bool(self.effect) and min(_HEIGHTS) <= self.alpha <= max(_HEIGHTS)
+
+    @property
+    def description(self) -> str:
+        return (
+            f"{words.percent(1 - self.alpha)} {'planned' if self.planned else 'mixture'} sequential interval"
+        )
 
     def detectable(self, se: float) -> float:
         """The effect that a plan ending at this standard error finds with 80% power."""

@@ -57,6 +57,10 @@ class ArmSummary:
     heaviest: dict[str, Heaviest] = field(default_factory=dict)
     """For guardrails' metrics, as of the same instant as their `moments` or `quantiles`."""
 
+    @property
+    def exposures(self) -> int:
+        return tally.count if (tally := self.events.get("exposure")) else 0
+
     def __add__(self, other: "ArmSummary") -> "ArmSummary":
         return ArmSummary(
             self.units + other.units,

@@ -87,7 +87,11 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     for label, text in phrases.flat_parts(report):
         page.prose(text, 16, f"  {label}", _DIM)
     _health(page, report)
-    _arms(page, report)
+    _table(page, phrases.arm_table(report))
+    if merged := report.interleaving:
+        _table(page, phrases.ranker_table(merged))
+        page.prose(merged.summary)
+        report = _with_preference_as_lift(report)
 
     bar_width = page.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
     axis = _Axis([report.metrics[report.primary]], bar_width)
@@ -108,14 +112,14 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
         for entry in history[-_RECENT:]:
             page.prose(entry)
     page.lines.append("")
-    legend = "● lift, ─ its interval, ¦ a guardrail's margin."
+    legend = "● preference, ─ its interval." if merged else "● lift, ─ its interval, ¦ a guardrail's margin."
     page.prose(" ".join([legend, *phrases.footnotes(report)]), 0, "", _DIM)
     return "\n".join(line.rstrip() for line in page.lines)
 
 
 def _health(page: _Page, report: Report) -> None:
     page.heading("Health")
-    shown = {name: c for name, c in report.health.items() if name == "srm" or c.status in ("warn", "fail")}
+    shown = {n: c for n, c in report.health.items() if n in ("srm", "coin") or c.status in ("warn", "fail")}
     for check in shown.values():
         text = f"{check.title}: {check.detail} {check.advice or ''}"
         page.prose(text, 11, f"  {check.status}", _STYLES.get(check.status))
@@ -126,8 +130,19 @@ def _health(page: _Page, report: Report) -> None:
             page.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", _STYLES.get(status))
 
 
-def _arms(page: _Page, report: Report) -> None:
-    table = [[phrases.printable(cell) for cell in row] for row in phrases.arm_table(report)]
+def _with_preference_as_lift(report: Report) -> Report:
+    """For drawing only: bars show lifts, and a preference is a share too."""
+    result = report.metrics[report.primary]
+    drawn = {
+        arm: each.model_copy(update={"lift": each.difference, "lift_interval": each.difference_interval})
+        for arm, each in result.comparisons.items()
+    }
+    metrics = {report.primary: result.model_copy(update={"comparisons": drawn})}
+    return report.model_copy(update={"metrics": metrics})
+
+
+def _table(page: _Page, rows: list[list[str]]) -> None:
+    table = [[phrases.printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for index, (name, *cells) in enumerate(table):
         figures = "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True))

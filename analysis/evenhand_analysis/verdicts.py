@@ -4,6 +4,7 @@ import math
 
 from evenhand.versions import Phase
 from evenhand_analysis import words
+from evenhand_analysis.interleaving import NOT_LIFT
 from evenhand_analysis.model import Check, Comparison, Flat, Harm, MetricResult, Verdict
 
 
@@ -72,7 +73,8 @@ def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: in
         return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
     if ready:
         checked = " Every guardrail holds." if experiment.guardrails else ""
-        return Verdict(decision="ship", reason=state + checked, arm=best)
+        caveat = f" {NOT_LIFT}" if experiment.interleaves else ""
+        return Verdict(decision="ship", reason=state + checked + caveat, arm=best)
     if ended:
         return Verdict(decision="inconclusive", reason=state, flat=flat)
     if experiment.max_duration_ms is not None and elapsed_ms >= experiment.max_duration_ms:
@@ -110,7 +112,9 @@ def _flat(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int) -> Fla
         return Flat(arm=arm, estimate=estimate, sensitivity=unknown, needed=needed, hypothesis=hypothesis)
     planned = experiment.mde is not None and experiment.mde < detectable
     target = experiment.mde if experiment.mde and planned else detectable / 2
-    growth = (math.log1p(detectable) / math.log1p(target)) ** 2
+    growth = (
+        detectable / target if experiment.interleaves else math.log1p(detectable) / math.log1p(target)
+    ) ** 2
     units = math.ceil(growth * sum(primary.units.values()))
     aim = f"the planned {words.percent(target)}" if planned else f"half of that, {words.percent(target)},"
     time = f", or {words.span(growth * elapsed_ms)} at this traffic" if elapsed_ms else ""

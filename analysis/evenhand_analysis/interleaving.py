@@ -1,0 +1,130 @@
+"""Which of two interleaved rankers users prefer: one sample's ratio, with the unit as the observation."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from evenhand_analysis import health, words
+from evenhand_analysis.comparisons import one_look
+from evenhand_analysis.estimates import MIN_UNITS, Effect, Sample
+from evenhand_analysis.model import Check, Comparison, InterleavingResult, MetricResult, Outcome
+from evenhand_analysis.moments import D
+from evenhand_analysis.preference import Preference, sum_preferences
+from evenhand_analysis.sequential import ALPHA, SRM_ALARM, Boundary, srm_evidence
+from evenhand_analysis.summary import ArmSummary
+
+PREFERENCE = "preference"
+"""The name of an interleaving's one metric."""
+EVERYONE = "interleaved"
+"""The name of its one group of units."""
+NOT_LIFT = "Preference is not lift: confirm a winner by an A/B test before you ship it."
+
+
+def compare_rankers(
+    control_clicks: ArrayLike, treatment_clicks: ArrayLike, *, mde: float | None = None
+) -> InterleavingResult:
+    """The live report's analysis, from each user's credited clicks on each ranker's items.
+
+    Both arguments have one count a user, in the same order. `mde` is the preference to plan for, chosen
+    before any data was seen. The interval stays valid however often this is called as clicks come in.
+    """
+    control, treatment = np.asarray(control_clicks, float), np.asarray(treatment_clicks, float)
+    if control.ndim != 1 or control.shape != treatment.shape:
+        raise ValueError(f"Give one count a user for each ranker. Got {control.shape} and {treatment.shape}.")
+    clicks = np.column_stack([control, treatment])
+    if len(bad := np.flatnonzero(~((clicks >= 0) & (clicks < 1e15) & (clicks == clicks.round())).all(1))):
+        raise ValueError(f"Clicks are whole numbers from 0. User {bad[0]} has {clicks[bad[0]].tolist()}.")
+    if mde is not None and not 0 < mde < 1:
+        raise ValueError(f"mde must lie between 0 and 1, such as 0.04 for 52% against 48%. Got {mde}.")
+    sums = sum_preferences(np.zeros(len(clicks), np.int64), 1, clicks, np.zeros_like(clicks))
+    return judge_preference(Preference(sums[0]), ("control", "treatment"), mde)[0]
+
+
+def judge_preference(
+    preference: Preference, arms: Sequence[str], mde: float | None
+) -> tuple[InterleavingResult, MetricResult]:
+    """The result, and the same as a report's primary metric, whose values are shares of credited clicks."""
+    boundary, sample = Boundary(ALPHA, mde), Sample(preference.moments)
+    comparison, (control, treatment) = _compare(sample, boundary), arms
+    lost, won = preference.preferring
+    tied = sample.units - won - lost
+    result = InterleavingResult(
+        preference=comparison.difference,
+        se=comparison.se,
+        interval=comparison.difference_interval,
+        outcome=comparison.outcome,
+        clicks=dict(zip(arms, preference.clicks, strict=True)),
+        won=won,
+        lost=lost,
+        tied=tied,
+        went_first=dict(zip(arms, preference.coins, strict=True)),
+        summary=f"Of {words.count(sample.units, 'unit')} with a credited click, {treatment} won {won:,}, "
+        f"lost {lost:,} and tied {tied:,}.",
+    )
+    shares = {control: (1 - sample.value) / 2, treatment: (1 + sample.value) / 2}
+    metric = MetricResult(
+        role="primary",
+        better="higher",
+        method=f"{treatment}'s share of credited clicks less {control}'s, with a {boundary.description}",
+        alpha=boundary.alpha,
+        values={arm: share if sample.has_value else None for arm, share in shares.items()},
+        units=dict.fromkeys(arms, sample.units),
+        capped_units=preference.moments.capped_units,
+        comparisons={treatment: comparison},
+    )
+    return result, metric
+
+
+def _compare(sample: Sample, boundary: Boundary) -> Comparison:
+    if not sample.has_value:
+        return Comparison(outcome="no_estimate", summary="no estimate", reason="No click has been credited.")
+    se = math.sqrt(sample.variance)
+    if not se or sample.units < sample.units_needed:
+        # A unit's lead is at most its clicks, which bounds the variance with no appeal to normality. So a
+        # bot, or users who all agree, widen the interval and do not block the verdict.
+        se = max(se, math.sqrt(sample.products[D, D]) / sample.denominator)
+    effect = Effect(sample.value, se)
+    low, high = (min(max(end, -1.0), 1.0) for end in effect.interval(boundary.multiplier(se)))
+    early = sample.units < MIN_UNITS
+    outcome: Outcome = "too_early" if early else "better" if low > 0 else "worse" if high < 0 else "unclear"
+    return Comparison(
+        difference=effect.estimate,
+        se=se,
+        difference_interval=(low, high),
+        fixed_horizon=one_look(effect),
+        outcome=outcome,
+        summary="{} ({} to {})".format(*map(words.lift, (effect.estimate, low, high))),
+        reason=f"It takes {MIN_UNITS} units with a credited click to judge this." if early else None,
+        progress=boundary.progress(se),
+        detectable_lift=min(boundary.detectable(se), 1.0),
+    )
+
+
+def coin_balance(result: InterleavingResult) -> Check:
+    tosses = result.went_first
+    requests = sum(tosses.values())
+    alarm = srm_evidence(list(tosses.values()), [0.5, 0.5]) >= SRM_ALARM
+    return health.check(
+        "Coin",
+        "fail" if alarm else "pass" if requests else "pending",
+        f"{' / '.join(f'{count:,}' for count in tosses.values())} requests went first; expected half each.",
+        "Going first wins clicks by position alone. Check that the caller logs every page, with the arm "
+        "that the coin chose. Fix it, then raise `phase`.",
+        tosses,
+        dict.fromkeys(tosses, requests / 2),
+    )
+
+
+def credited_clicks(result: InterleavingResult, everyone: ArmSummary) -> Check:
+    credited = sum(result.clicks.values())
+    sent = tally.count if (tally := everyone.events.get("click")) else 0
+    return health.check(
+        "Credited clicks",
+        "pass" if credited else "warn" if everyone.units >= MIN_UNITS else "pending",
+        f"{credited:,} credited, and {words.count(sent, 'click')} sent in all.",
+        "A click needs the `request` and `item` that its list had. If it has them, the rankers agree on "
+        "all that is clicked.",
+        {"credited": credited, "clicks": sent},
+    )
