@@ -22,6 +22,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
+from evenhand.config import MAX_LAYERS
 from evenhand.fields import MAX_UNIT_BYTES, Name
 from evenhand.parsing import NotYetKnown, Objection, Parser
 from evenhand.problems import show
@@ -32,6 +33,7 @@ DEFAULT_UNIT_TYPE = "user"
 MAX_BATCH = 5_000
 MAX_ATTRIBUTES = 100
 MAX_UNIT_TYPES = 10
+MAX_ARMS_EXPOSED = MAX_LAYERS + 1  # and the holdout
 MAX_VALUE = 1e15
 MAX_AGE_MS = 7 * 86_400_000
 MAX_LEAD_MS = 5 * 60_000
@@ -112,7 +114,7 @@ class AssignRequest(TypedDict, total=False):
 
 @with_config(_STRICT | ConfigDict(json_schema_extra={"examples": [{"type": "click", "unit": "u1"}]}))
 class Event(TypedDict, total=False):
-    """Needs `unit` or `units`. An exposure also needs `experiment`, `phase` and `arm`."""
+    """Needs `unit` or `units`. An exposure also needs `arms`, or `experiment`, `phase` and `arm`."""
 
     type: Required[Name]
     unit: Identifier
@@ -126,6 +128,10 @@ class Event(TypedDict, total=False):
     experiment: Name | None
     phase: int | None
     arm: Name | None
+    arms: Annotated[
+        list[str],
+        Field(max_length=MAX_ARMS_EXPOSED, description='"experiment:phase:arm" for each layer assigned.'),
+    ]
 
 
 @dataclass(slots=True)
@@ -158,11 +164,28 @@ def _check_event(event: Event, info: ValidationInfo) -> Event:
     kind, version = event["type"], _arrival(info).version
     if "value" not in event and kind in version.valued_events:
         raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
-    if kind == EXPOSURE:
+    if "arms" in event:
+        _check_arms(event, version)
+    elif kind == EXPOSURE:
         _check_exposure(event, version)
     elif event.get("experiment") or event.get("phase") or event.get("arm"):
         raise Objection("must be exposure, or else leave out experiment, phase and arm", "type")
     return event
+
+
+def _check_arms(event: Event, version: Version) -> None:
+    if event["type"] != EXPOSURE or "experiment" in event or "phase" in event or "arm" in event:
+        raise Objection("is only for an exposure, in place of experiment, phase and arm", "arms")
+    seen = set()
+    for label in event["arms"]:
+        if (phase := version.phases_by_label.get(label)) is None:
+            phrase = f'must hold "experiment:phase:arm" of A/B phases that have run, not {show(label)}'
+            raise NotYetKnown(phrase, "arms") if label.count(":") == 2 else Objection(phrase, "arms")
+        if phase.experiment in seen:
+            raise Objection(f"must name {phase.experiment} only once", "arms")
+        if phase.unit_type not in event["units"]:
+            raise Objection(f"must hold a {phase.unit_type}, the unit type of {phase.experiment}", "units")
+        seen.add(phase.experiment)
 
 
 def _check_exposure(event: Event, version: Version) -> None:
@@ -190,6 +213,7 @@ def _check_exposure(event: Event, version: Version) -> None:
 
 
 _Request = Annotated[AssignRequest, AfterValidator(_with_units)]
+_Event = Annotated[Event, AfterValidator(_check_event)]
 
 
 @with_config(_STRICT)
@@ -199,9 +223,10 @@ class AssignBatch(TypedDict):
 
 @with_config(_STRICT)
 class EventBatch(TypedDict):
-    events: Annotated[list[Annotated[Event, AfterValidator(_check_event)]], Field(max_length=MAX_BATCH)]
+    events: Annotated[list[_Event], Field(max_length=MAX_BATCH)]
 
 
 ASSIGN_REQUEST: Parser[AssignRequest] = Parser(TypeAdapter(_Request))
 ASSIGN_BATCH = Parser(TypeAdapter(AssignBatch))
+EVENT: Parser[Event] = Parser(TypeAdapter(_Event))
 EVENT_BATCH = Parser(TypeAdapter(EventBatch))

@@ -86,6 +86,17 @@ class Version(Model):
         return {(phase.experiment, phase.phase): phase for phase in self.phases}
 
     @cached_property
+    def phases_by_label(self) -> dict[str, Phase]:
+        """The labels that an assignment can have, and so none of an interleaving's."""
+        split = (phase for phase in self.phases if not phase.definition.interleaves)
+        return {phase.label(arm.name): phase for phase in split for arm in phase.definition.arms}
+
+    @cached_property
+    def holdouts(self) -> list[Phase]:
+        """Every phase of every holdout so far."""
+        return [phase for phase in self.phases if phase.layer is None]
+
+    @cached_property
     def valued_events(self) -> frozenset[str]:
         """The event types whose `value` a metric reads."""
         metrics = self.config.metrics.values()

@@ -17,12 +17,12 @@ def guarded_routes(worker):
     paths = worker.anonymous.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
     assert len(routes) >= 15
-    return [(method, path.format(name="two-tower", version=1)) for method, path in routes]
+    return [(method, path.format(name="two-tower", version=1, key="model")) for method, path in routes]
 
 
 def test_every_route_but_the_probes_needs_its_own_secret(worker):
     for method, path in guarded_routes(worker):
-        right, other = (KEY, TOKEN) if path in CALLERS else (TOKEN, KEY)
+        right, other = (KEY, TOKEN) if path in CALLERS or "/ofrep/" in path else (TOKEN, KEY)
         for secret in (None, other, right[:-1], right + "x"):
             reply = worker.anonymous.request(method, path, content=UNIT, headers=bearer(secret))
             assert problem(reply, 401)["code"] == "unauthorized"

@@ -8,13 +8,14 @@ from time import monotonic
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evenhand_service.api import openapi
+from evenhand_service.api import ofrep, openapi
 from evenhand_service.api.errors import answer_errors
 from evenhand_service.api.hot import HOT_ROUTES
 from evenhand_service.api.lane import shared_state
-from evenhand_service.api.routes import callers, config, operators, results
+from evenhand_service.api.routes import callers, config, launches, openfeature, operators, results
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.tallies import Tallies
+from evenhand_service.dashboard.routes import add_dashboard
 
 _ROUTE_NAMES = {route.path: route.name for route in HOT_ROUTES}
 
@@ -37,10 +38,11 @@ def create_app(runtime: Runtime) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.runtime = runtime
-    for module in (callers, config, results, operators):
+    for module in (callers, openfeature, config, launches, results, operators):
         app.include_router(module.router)
+    add_dashboard(app)
     answer_errors(app)
-    openapi.document(app, callers.BODIES | config.BODIES)
+    openapi.document(app, callers.BODIES | openfeature.BODIES | config.BODIES | launches.BODIES)
     app.add_middleware(_Counting, tallies=runtime.tallies)
     return app
 
@@ -55,7 +57,8 @@ class _Counting:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        route, began = _ROUTE_NAMES.get(scope["path"], "other"), monotonic()
+        path, began = scope["path"], monotonic()
+        route = _ROUTE_NAMES.get(path) or ("ofrep" if path.startswith(ofrep.BULK_PATH) else "other")
 
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from evenhand import records
-from evenhand.engine import Snapshot
+from evenhand import exposures, records
+from evenhand.engine import Decision, Snapshot
 from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest
 from evenhand.parsing import Parser
 from evenhand.records import unit_hash
@@ -50,6 +50,7 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     for event in events:
         kind, units, time_ms = event.pop("type"), event.pop("units"), event.pop("time", now_ms)
         event.pop("unit", None)
+        labels = None
         if event:
             experiment, number, arm = (
                 event.pop("experiment", None),
@@ -57,37 +58,44 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
                 event.pop("arm", None),
             )
             if experiment and (phase := version.phase(experiment, number)):
-                units = {phase.unit_type: units[phase.unit_type]}
-                event["arms"] = [phase.label(arm)]
+                labels = exposures.of_arm(version, units, phase, arm, time_ms)
+            elif kind == records.EXPOSURE:
+                labels = exposures.of_arms(version, units, event.pop("arms", ()), time_ms)
             attributes = event.pop("attributes", None)
             if attributes and (dimensions := records.dimensions(version.config.dimensions, attributes)):
                 event["dimensions"] = dimensions
-        for unit_type, unit in units.items():
-            hashes.append(unit_hash(unit))
-            bodies.append(records.body(kind, unit_type, unit, time_ms, event))
+        for unit_type in labels or units:
+            details = event | {"arms": labels[unit_type]} if labels and labels[unit_type] else event
+            hashes.append(unit_hash(units[unit_type]))
+            bodies.append(records.body(kind, unit_type, units[unit_type], time_ms, details))
     return Answer(b'{"accepted":%d}' % len(events), len(events), hashes, bodies)
 
 
 def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
     """Returns the request's result, and adds its exposures to the answer."""
-    version, units = snapshot.version, request["units"]
     attributes = request.get("attributes", _NO_ATTRIBUTES)
-    decisions = snapshot.decide(units, attributes, request.get("layers"))
+    decisions = snapshot.decide(request["units"], attributes, request.get("layers"))
     if request.get("expose", True):
-        time_ms, dimensions = (
-            request.get("time", now_ms),
-            records.dimensions(version.config.dimensions, attributes),
-        )
-        for unit_type, unit in units.items():
-            labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
-            if unit_type == snapshot.holdout_unit_type:
-                labels.append(snapshot.holdout_label(units))
-            answer.hashes.append(unit_hash(unit))
-            answer.bodies.append(
-                records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
-            )
+        expose(snapshot, request, decisions, now_ms, answer)
     members = b",".join([decision.json for decision in decisions])
-    return b'{"config_version":%d,"layers":{%b}}' % (version.version, members)
+    return b'{"config_version":%d,"layers":{%b}}' % (snapshot.version.version, members)
+
+
+def expose(
+    snapshot: Snapshot, request: AssignRequest, decisions: list[Decision], now_ms: int, answer: Answer
+) -> None:
+    """Adds to the answer one record for each unit type, enrolled or not."""
+    units, time_ms = request["units"], request.get("time", now_ms)
+    attributes = request.get("attributes", _NO_ATTRIBUTES)
+    dimensions = records.dimensions(snapshot.version.config.dimensions, attributes)
+    for unit_type, unit in units.items():
+        labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
+        if unit_type == snapshot.holdout_unit_type:
+            labels.append(snapshot.holdout_label(units))
+        answer.hashes.append(unit_hash(unit))
+        answer.bodies.append(
+            records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
+        )
 
 
 @dataclass(slots=True)

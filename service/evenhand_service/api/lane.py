@@ -9,6 +9,7 @@ from time import monotonic, time_ns
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
+from evenhand_service.api import ofrep
 from evenhand_service.api.connection import Connection
 from evenhand_service.api.hot import HOT_ROUTES, Answer, HotRoute
 from evenhand_service.api.problems import Problem
@@ -105,7 +106,7 @@ class Lane(Connection):
             self._remember(head, self._answered)
 
     def on_headers_complete(self) -> None:
-        route = _ROUTES.get(self._target)
+        route = _ROUTES.get(self._target) or ofrep.plain_route(self._target)
         if route is not None and not self._unanswered and self._is_plain():
             self._route, self._body = route, b""
         else:

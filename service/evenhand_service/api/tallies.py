@@ -11,7 +11,7 @@ from bisect import bisect_left
 from pathlib import Path
 from typing import IO
 
-ROUTES = ("assign", "assign_batch", "events", "other")
+ROUTES = ("assign", "assign_batch", "events", "ofrep", "other")
 BOUNDS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
 (

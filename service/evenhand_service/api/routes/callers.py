@@ -13,27 +13,31 @@ from evenhand.versions import Version
 from evenhand_service.api.hot import HOT_ROUTES, HotRoute
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.requests import CALLER, Service, read_body, runtime_of
+from evenhand_service.api.runtime import Runtime
 from evenhand_service.background import now_ms
 
 router = APIRouter(tags=["Assignment and events"], dependencies=[CALLER])
 BODIES = {route.name: RequestBody(route.request.adapter) for route in HOT_ROUTES}
 
 
+async def answer_with(route: HotRoute, runtime: Runtime, body: bytes) -> Response:
+    try:
+        answer = route.handle(runtime.live.require(), body, now_ms())
+    except InvalidMessage as invalid:
+        # Another worker may have served a phase that this one has yet to hear of.
+        if not any(fault.config_may_lag for fault in invalid.faults):
+            raise
+        await runtime.live.catch_up()
+        answer = route.handle(runtime.live.require(), body, now_ms())
+    failure = runtime.recorder.append(answer.hashes, answer.bodies)
+    if problem := runtime.recorder.settle(route, answer, failure):
+        raise problem
+    return Response(answer.reply, route.status, media_type="application/json")
+
+
 def _endpoint(route: HotRoute) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        runtime, body = await runtime_of(request), await read_body(request)
-        try:
-            answer = route.handle(runtime.live.require(), body, now_ms())
-        except InvalidMessage as invalid:
-            # Another worker may have served a phase that this one has yet to hear of.
-            if not any(fault.config_may_lag for fault in invalid.faults):
-                raise
-            await runtime.live.catch_up()
-            answer = route.handle(runtime.live.require(), body, now_ms())
-        failure = runtime.recorder.append(answer.hashes, answer.bodies)
-        if problem := runtime.recorder.settle(route, answer, failure):
-            raise problem
-        return Response(answer.reply, route.status, media_type="application/json")
+        return await answer_with(route, await runtime_of(request), await read_body(request))
 
     return endpoint
 
@@ -53,7 +57,10 @@ for _route in HOT_ROUTES:
 @router.get("/v1/snapshot", response_model=Version, responses={304: {"description": "The same as before."}})
 def get_snapshot(runtime: Service, if_none_match: Annotated[str, Header()] = "") -> Response:
     """All that deciding locally needs."""
-    etag, body = _published(runtime.live.require())
+    return unless_unchanged(*_published(runtime.live.require()), if_none_match)
+
+
+def unless_unchanged(etag: str, body: bytes, if_none_match: str) -> Response:
     headers = {"etag": etag, "cache-control": "no-cache"}
     if {etag, "*"} & {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}:
         return Response(status_code=304, headers=headers)
