@@ -41,7 +41,7 @@ def unsettled(batch: Events, members: Members, scope: Scope) -> Ints:
 def _first_exposures(events: Events, scope: Scope) -> tuple[Ints, Ints]:
     """The event and cell of each member's first exposure, in the members' order."""
     event, cell, key = scope.exposures(events)
-    order = np.argsort(key, kind="stable")
+    order = np.argsort(key)
     time = events.time[event[order]]
     starts = run_starts(key[order])
     if len(starts) < len(order):

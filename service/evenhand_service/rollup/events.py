@@ -95,7 +95,7 @@ class Events:
         return self if flags.all() else self.take(np.flatnonzero(flags))
 
     def sorted(self) -> "Events":
-        return self.take(np.argsort(self.key, kind="stable"))
+        return self.take(np.argsort(self.key))
 
     def slices(self, size: int) -> Iterator["Events"]:
         if len(self) <= size:

@@ -22,14 +22,16 @@ def without_repeats(events: Events, vocabulary: Vocabulary) -> Events:
     rivals = np.flatnonzero(np.append(same_as_next, False) | np.append(False, same_as_next))
     identity = (events.check[rivals], events.key[rivals])
     time, tie_break = events.time[rivals], fingerprints(events, rivals, vocabulary)
+    # An exact copy loses to its original.
+    arrival = events.arrival[rivals]
     counts = events.counts.copy()
-    counts[rivals] = _firsts((~counts[rivals], tie_break, events.value[rivals], time), identity)
+    counts[rivals] = _firsts((arrival, tie_break, events.value[rivals], time), identity)
 
     lengths, positions = events.labels.locate(rivals)
     owner, label = np.repeat(np.arange(len(rivals)), lengths), events.labels.items[positions]
     kept = np.ones(len(events.labels.items), dtype=bool)
     kept[positions] = _firsts(
-        (tie_break[owner], vocabulary.labels.ranks[label], time[owner]),
+        (arrival[owner], tie_break[owner], vocabulary.labels.ranks[label], time[owner]),
         (vocabulary.phase_of_label[label], *(part[owner] for part in identity)),
     )
     labels = events.labels.keep(kept)
@@ -42,7 +44,6 @@ def admit(batch: Events, history: History, vocabulary: Vocabulary) -> tuple[Even
     old = history.with_keys(keys[run_starts(keys)])
     if not len(old):
         return without_repeats(batch, vocabulary), old.unit
-    # The sort is stable and old events come first, so an exact copy loses to its original.
     winners = without_repeats(Events.concatenate([old, batch]).sorted(), vocabulary)
     new = winners.where(winners.arrival == batch.arrival[0])
     starts = run_starts(old.key)
