@@ -51,10 +51,16 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
     return shipped.model_copy(update={"note": f"{experiment}: shipped arm {arm}"})
 
 
+def plan_edit(current: Version, proposed: Version) -> Plan:
+    """The plan of one small edit, without the warnings that the config had before it."""
+    planned, standing = plan(current, proposed), set(plan(current, current).warnings)
+    return planned.model_copy(update={"warnings": [each for each in planned.warnings if each not in standing]})
+
+
 def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
     """The plan, with a warning wherever the launch reaches units that the experiment does not speak for."""
     shipped = ship(current, experiment, arm, author="", now_ms=0)
-    planned, phase = plan(current, shipped), current.latest_phases[experiment]
+    planned, phase = plan_edit(current, shipped), current.latest_phases[experiment]
     warnings = list(planned.warnings)
     if targeting := phase.definition.targeting:
         warnings.append(

@@ -44,6 +44,12 @@ def linear(values: Iterable[float], label: Label, *, steps: int = 4, least: floa
     return Scale(first * step, last * step, [(n * step, label(n * step)) for n in range(first, last + 1)])
 
 
+def around_zero(values: Sequence[float], label: Label, *, steps: int = 5, least: float = 1e-9) -> Scale:
+    """Zero has room on both sides, so that an interval is seen to clear it."""
+    room = max(*map(abs, values), least) / 20
+    return linear([*values, -room, room], label, steps=steps, least=least)
+
+
 def logarithmic(low: float, high: float, label: Label) -> Scale:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for factors in ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1,)):

@@ -40,10 +40,9 @@ def layer_holdings(version: Version, layer: str) -> dict[str, Holding]:
 
 
 def lift_scale(lifts: Iterable[float], steps: int = 5) -> Scale:
-    """Zero always has room on both sides. What lies beyond ±100% ends in an arrow."""
+    """What lies beyond ±100% ends in an arrow."""
     ends = [min(max(lift, -_WIDEST_LIFT), _WIDEST_LIFT) for lift in lifts] or [-0.1, 0.1]
-    room = max(map(abs, ends)) / 20
-    return charts.linear([*ends, -room, room], charts.lift_label, steps=steps, least=1e-4)
+    return charts.around_zero(ends, charts.lift_label, steps=steps, least=1e-4)
 
 
 def shared_axis(results: Iterable[MetricResult]) -> Scale:

@@ -11,7 +11,7 @@ from fastapi.responses import RedirectResponse
 from evenhand import edits, launches
 from evenhand.allocation import size
 from evenhand.hashing import BUCKETS
-from evenhand.plan import Plan, plan
+from evenhand.plan import Plan
 from evenhand.problems import ConfigError, Problem, show
 from evenhand.versions import Version
 from evenhand_service.api.requests import Service
@@ -43,7 +43,7 @@ class _Action:
         planned, changed, problems = None, [], []
         try:
             proposed = self.edit(current, "", "")
-            planned = self.planner(current) if self.planner else plan(current, proposed)
+            planned = self.planner(current) if self.planner else launches.plan_edit(current, proposed)
             changed = list(differences(current.config, proposed.config))
         except ConfigError as error:
             problems = error.problems

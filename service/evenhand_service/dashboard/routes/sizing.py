@@ -25,20 +25,20 @@ class Question(BaseModel):
         ge=1e-9,
         le=1e15,
         title="Standard deviation",
-        description="Between units. Empty for a proportion.",
+        description="Empty for a proportion",
     )
     effect: float = Field(
-        5, ge=0.001, le=1000, title="Effect to detect, %", description="Relative to the baseline"
+        5, ge=0.001, le=1000, title="Effect to detect, %", description="Of the baseline"
     )
-    arms: int = Field(2, ge=2, le=100, title="Arms", description="Equal in size, with the control")
+    arms: int = Field(2, ge=2, le=100, title="Arms", description="With the control")
     triggered: float = Field(
-        100, ge=0.001, le=100, title="Triggered, %", description="Units that meet the change"
+        100, ge=0.001, le=100, title="Triggered, %", description="That meet the change"
     )
     power: float = Field(
-        80, ge=50, le=99.99, title="Power, %", description="The chance of finding the effect"
+        80, ge=50, le=99.99, title="Power, %", description="Chance of finding it"
     )
     daily: float | None = Field(
-        None, ge=1e-3, le=1e15, title="New units a day", description="To get the answer in days"
+        None, ge=1e-3, le=1e15, title="New units a day", description="To answer in days"
     )
 
     def size(self, effect: float) -> Size:

@@ -19,7 +19,7 @@ function useLink() {
   const code = new URLSearchParams(location.hash.slice(1)).get("code");
   if (!code) return;
   history.replaceState(null, "", location.pathname + location.search);
-  signIn(code, "This link has expired. Run `evenhand dashboard` for a new one.");
+  signIn(code, "This link has expired. Ask for a new one, or enter the token.");
 }
 useLink();
 addEventListener("hashchange", useLink);
