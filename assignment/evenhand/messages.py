@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Annotated, Any, Required
 
+import orjson
 from pydantic import (
     AfterValidator,
     ConfigDict,
@@ -34,6 +35,7 @@ MAX_BATCH = 5_000
 MAX_ATTRIBUTES = 100
 MAX_UNIT_TYPES = 10
 MAX_ARMS_EXPOSED = MAX_LAYERS + 1  # and the holdout
+MAX_PAIRS_BYTES = 256 * 1024  # so that a record fits a Kafka message
 MAX_VALUE = 1e15
 MAX_AGE_MS = 7 * 86_400_000
 MAX_LEAD_MS = 5 * 60_000
@@ -41,10 +43,10 @@ MAX_LEAD_MS = 5 * 60_000
 _LISTED_LAYERS = 10
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-def _identifier(value: object) -> str:
+def identifier(value: object) -> str:
     if type(value) is int:
         value = str(value)
     if type(value) is str and 0 < len(value.encode()) <= MAX_UNIT_BYTES:
@@ -77,6 +79,12 @@ def _known_layers(names: list[str], info: ValidationInfo) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def fitting_a_record(pairs: list[str]) -> list[str]:
+    if len(orjson.dumps(pairs)) > MAX_PAIRS_BYTES:
+        raise Objection(f"must come to at most {MAX_PAIRS_BYTES >> 10} KiB: serve shorter pages")
+    return pairs
+
+
 def _scalar(source: Any, handler: Any) -> Any:
     """One error for a union, where pydantic would give one for each member."""
     message = "Input should be a string, a finite number, a boolean or null"
@@ -86,7 +94,7 @@ def _scalar(source: Any, handler: Any) -> Any:
 
 
 _IdentifierInput = Annotated[str, Field(min_length=1, max_length=MAX_UNIT_BYTES)] | int
-Identifier = Annotated[str, PlainValidator(_identifier, json_schema_input_type=_IdentifierInput)]
+Identifier = Annotated[str, PlainValidator(identifier, json_schema_input_type=_IdentifierInput)]
 Time = Annotated[
     int,
     PlainValidator(_time_ms, json_schema_input_type=int | datetime),
@@ -97,7 +105,7 @@ Scalar = Annotated[str | bool | int | float | None, GetPydanticSchema(_scalar)]
 Attributes = Annotated[dict[str, Scalar], Field(max_length=MAX_ATTRIBUTES)]
 
 
-@with_config(_STRICT | ConfigDict(json_schema_extra={"examples": [{"unit": "u1"}]}))
+@with_config(STRICT | ConfigDict(json_schema_extra={"examples": [{"unit": "u1"}]}))
 class AssignRequest(TypedDict, total=False):
     """Needs `unit`, which is short for `"units": {"user": ...}`, or `units`."""
 
@@ -112,7 +120,7 @@ class AssignRequest(TypedDict, total=False):
     time: Time
 
 
-@with_config(_STRICT | ConfigDict(json_schema_extra={"examples": [{"type": "click", "unit": "u1"}]}))
+@with_config(STRICT | ConfigDict(json_schema_extra={"examples": [{"type": "click", "unit": "u1"}]}))
 class Event(TypedDict, total=False):
     """Needs `unit` or `units`. An exposure also needs `arms`, or `experiment`, `phase` and `arm`."""
 
@@ -132,6 +140,11 @@ class Event(TypedDict, total=False):
         list[str],
         Field(max_length=MAX_ARMS_EXPOSED, description='"experiment:phase:arm" for each layer assigned.'),
     ]
+    pairs: Annotated[
+        list[Identifier],
+        Field(fail_fast=True, description="An interleaved page's credited items. `arm` went first."),
+        AfterValidator(fitting_a_record),
+    ]
 
 
 @dataclass(slots=True)
@@ -146,7 +159,7 @@ def _arrival(info: ValidationInfo) -> Arrival:
     return info.context  # type: ignore[return-value]
 
 
-def _with_units(message: Any) -> Any:
+def with_units(message: Any) -> Any:
     if "units" not in message:
         if "unit" not in message:
             raise Objection('is required: send "unit", or "units" by unit type', "unit")
@@ -160,10 +173,12 @@ def _with_units(message: Any) -> Any:
 
 
 def _check_event(event: Event, info: ValidationInfo) -> Event:
-    _with_units(event)
+    with_units(event)
     kind, version = event["type"], _arrival(info).version
     if "value" not in event and kind in version.valued_events:
         raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
+    if "pairs" in event:
+        _check_pairs(event, version)
     if "arms" in event:
         _check_arms(event, version)
     elif kind == EXPOSURE:
@@ -171,6 +186,16 @@ def _check_event(event: Event, info: ValidationInfo) -> Event:
     elif event.get("experiment") or event.get("phase") or event.get("arm"):
         raise Objection("must be exposure, or else leave out experiment, phase and arm", "type")
     return event
+
+
+def _check_pairs(event: Event, version: Version) -> None:
+    phase = version.phase(event.get("experiment") or "", event.get("phase"))
+    if not event.get("experiment") or (phase and event.get("phase") and not phase.definition.interleaves):
+        raise Objection("is only for an exposure to an experiment with `kind: interleaving`", "pairs")
+    if "request" not in event:
+        raise Objection("is required with pairs, since clicks are credited by it", "request")
+    if len(event["pairs"]) % 2:
+        raise Objection("must hold whole pairs: leave out an item whose partner is on another page", "pairs")
 
 
 def _check_arms(event: Event, version: Version) -> None:
@@ -212,16 +237,16 @@ def _check_exposure(event: Event, version: Version) -> None:
         raise Objection(f"must hold a {phase.unit_type}, the unit type of {experiment}", "units")
 
 
-_Request = Annotated[AssignRequest, AfterValidator(_with_units)]
+_Request = Annotated[AssignRequest, AfterValidator(with_units)]
 _Event = Annotated[Event, AfterValidator(_check_event)]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class AssignBatch(TypedDict):
     requests: Annotated[list[_Request], Field(max_length=MAX_BATCH)]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class EventBatch(TypedDict):
     events: Annotated[list[_Event], Field(max_length=MAX_BATCH)]
 

@@ -92,6 +92,15 @@ class Version(Model):
         return {phase.label(arm.name): phase for phase in split for arm in phase.definition.arms}
 
     @cached_property
+    def interleavings(self) -> dict[str, tuple[str, ...]]:
+        """The arms of each that is or was one, so that starting or ending it fails no caller's request."""
+        started = [(phase.experiment, phase.definition) for phase in self.phases]
+        waiting = [(entry.name, entry.definition) for entry in self.config.entries()]
+        return {
+            name: tuple(arm.name for arm in each.arms) for name, each in waiting + started if each.interleaves
+        }
+
+    @cached_property
     def holdouts(self) -> list[Phase]:
         """Every phase of every holdout so far."""
         return [phase for phase in self.phases if phase.layer is None]

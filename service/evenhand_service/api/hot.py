@@ -7,11 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from evenhand import exposures, records
 from evenhand.engine import Decision, Snapshot
-from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest
+from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest, Event
+from evenhand.pages import INTERLEAVE_REQUEST, serve_page
 from evenhand.parsing import Parser
 from evenhand.records import unit_hash
+from evenhand.versions import Version
 from evenhand_service.api import schemas, tallies
 
 _NO_ATTRIBUTES: dict[str, Any] = {}
@@ -44,6 +48,24 @@ def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     version = snapshot.version
     events = EVENT_BATCH.parse(body, Arrival(now_ms, version))["events"]
+    return _logging(version, events, now_ms, b'{"accepted":%d}' % len(events), len(events))
+
+
+def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
+    served = serve_page(snapshot, request, now_ms)
+    items = [
+        {"item": item, "arm": arm} for item, arm in zip(served.page.items, served.page.arms, strict=True)
+    ]
+    reply: dict[str, Any] = {"items": items, "reason": served.reason}
+    events = [served.exposure] if served.exposure else []
+    if not request.get("expose", True):
+        reply["exposure"], events = served.exposure, []
+    return _logging(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
+
+
+def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, size: int) -> Answer:
+    """An answer with the records of these events, which are used up."""
     hashes, bodies = [], []
     # What is left of an event, once the fields below are taken out, goes into its records as it is.
     event: Any
@@ -57,7 +79,9 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
                 event.pop("phase", 0),
                 event.pop("arm", None),
             )
-            if experiment and (phase := version.phase(experiment, number)):
+            phase = version.phase(experiment, number) if experiment else None
+            # Only a merged page enrols in an interleaving. Being told to merge does not.
+            if phase and ("pairs" in event or not phase.definition.interleaves):
                 labels = exposures.of_arm(version, units, phase, arm, time_ms)
             elif kind == records.EXPOSURE:
                 labels = exposures.of_arms(version, units, event.pop("arms", ()), time_ms)
@@ -68,7 +92,7 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
             details = event | {"arms": labels[unit_type]} if labels and labels[unit_type] else event
             hashes.append(unit_hash(units[unit_type]))
             bodies.append(records.body(kind, unit_type, units[unit_type], time_ms, details))
-    return Answer(b'{"accepted":%d}' % len(events), len(events), hashes, bodies)
+    return Answer(reply, size, hashes, bodies)
 
 
 def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
@@ -144,5 +168,15 @@ HOT_ROUTES = (
         202,
         tallies.EVENTS_ACCEPTED,
         needs_journal=True,
+    ),
+    HotRoute(
+        "interleave",
+        "/v1/interleave",
+        "Merge two rankers' lists, and log who gave what",
+        interleave,
+        INTERLEAVE_REQUEST,
+        schemas.Interleaved,
+        200,
+        tallies.PAGES,
     ),
 )

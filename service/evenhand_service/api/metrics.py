@@ -14,6 +14,7 @@ from evenhand_service.api.tallies import Tallies
 
 _COUNTERS = {
     "assignments": (cells.ASSIGNMENTS, "Assign requests answered, counting each in a batch."),
+    "interleaved_pages": (cells.PAGES, "Interleave requests answered, merged or not."),
     "events_accepted": (cells.EVENTS_ACCEPTED, "Events acknowledged."),
     "events_refused": (cells.EVENTS_REFUSED, "Events answered with 503 because the journal was full."),
     "exposures_unlogged": (cells.EXPOSURES_UNLOGGED, "Exposures served while the journal was full."),

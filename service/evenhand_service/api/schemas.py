@@ -18,6 +18,9 @@ class LayerAssignment(BaseModel):
     arm: str | None
     params: dict[str, JsonValue] = Field(description="The layer's defaults, overlaid with the arm's.")
     reason: Reason
+    rankers: dict[str, dict[str, JsonValue]] | None = Field(
+        None, description="Only with the reason `interleave`: run each with its params, and merge the lists."
+    )
 
 
 class Assignment(BaseModel):
@@ -27,6 +30,19 @@ class Assignment(BaseModel):
 
 class Assignments(BaseModel):
     results: list[Assignment] = Field(description="In the order of the requests.")
+
+
+class PageItem(BaseModel):
+    item: str | int
+    arm: str | None = Field(description="The ranker that a click on it is credited to, if any.")
+
+
+class Interleaved(BaseModel):
+    items: list[PageItem]
+    reason: Reason = Field(description="`interleave` if the lists were merged.")
+    exposure: dict[str, JsonValue] | None = Field(
+        None, description='Only with `"expose": false`: the event to send, if any, once the page is shown.'
+    )
 
 
 class Accepted(BaseModel):

@@ -11,11 +11,12 @@ from bisect import bisect_left
 from pathlib import Path
 from typing import IO
 
-ROUTES = ("assign", "assign_batch", "events", "ofrep", "other")
+ROUTES = ("assign", "assign_batch", "events", "interleave", "ofrep", "other")
 BOUNDS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
 (
     ASSIGNMENTS,
+    PAGES,
     EVENTS_ACCEPTED,
     EVENTS_REFUSED,
     EXPOSURES_UNLOGGED,
@@ -28,7 +29,7 @@ BOUNDS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.002, 0.005, 0.01, 0.0
     WORKER_RESTARTS,
     CONSUMER_RESTARTS,
     _FIRST_ROUTE,
-) = range(12)
+) = range(13)
 
 # Within a route's block: the time spent, a count for each of 1xx to 5xx, then the histogram.
 SECONDS = 0
