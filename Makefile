@@ -20,7 +20,7 @@ lint: .venv/.dev ## Check style and types
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/.dev ## Measure speed and memory; run it on an idle machine
+bench: .venv/.bench ## Measure speed and memory; run it on an idle machine
 	@sh tests/support/install.sh redis kafka wrk
 	$(BIN)/python -m loadtest.bench $(ARGS)
 
@@ -33,7 +33,7 @@ calibrate: .venv/.dev ## Run the long simulations that check the statistics
 
 lock: $(BIN)/pip ## Pin the dependencies again (ARGS=--upgrade moves to the newest)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
-	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
 
 servers:
@@ -54,3 +54,8 @@ $(BIN)/pip:
 	@echo "Installing Evenhand and its development tools into .venv"
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.runtime
+
+.venv/.bench: .venv/.dev
+	@echo "Installing the clients that the benchmark compares with"
+	@$(INSTALL) --editable '.[bench]'
+	@touch $@
