@@ -45,7 +45,7 @@ def layout(report: OfflineReport, per_topic: bool = False) -> list[Section]:
 
 def _policy(result: PolicyResult, report: PolicyReport) -> Section:
     table = [["Estimator", "Reward a row", "Difference from logging"]]
-    table.append(["Logging policy", level(report.logging.value, report.logging.interval), ""])
+    table.append(["Logging", level(report.logging.value, report.logging.interval), ""])
     for key, each in result.estimates.items():
         name = ESTIMATORS[key] + (" *" if key == result.estimator else "")
         table.append(

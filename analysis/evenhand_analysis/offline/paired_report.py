@@ -104,7 +104,7 @@ def _needed(figures: PairedFigures, min_effect: float | None) -> str:
     if figures.needed_pairs is None or figures.needed_for is None:
         return "Unknown, with no difference to size for. Give the smallest that matters as --min-effect."
     needed = (
-        f"About {float(f'{figures.needed_pairs:.3g}'):,.0f} pairs to find {signed(figures.needed_for)} "
+        f"About {float(f'{figures.needed_pairs:.2g}'):,.0f} pairs to find {signed(figures.needed_for)} "
         f"with {POWER:.0%} power."
     )
     if min_effect is None:

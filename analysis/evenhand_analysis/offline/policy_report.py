@@ -26,7 +26,7 @@ MIN_ESS = 500
 ESTIMATORS: dict[Estimator, str] = {
     "ips": "IPS",
     "clipped": "Clipped IPS",
-    "snips": "Self-normalised IPS",
+    "snips": "SNIPS",
     "dr": "Doubly robust",
 }
 _LOGGING = (REWARD, ROWS)
@@ -118,7 +118,8 @@ def _estimate(spread: Spread, ratio: Ratio) -> PolicyEstimate:
 
 
 def _doubt(failed: Sequence[Check]) -> str:
-    return " ".join(["This estimate is unreliable: do not act on it.", *(check.detail for check in failed)])
+    titles = words.listed(check.title for check in failed)
+    return f"Do not act on this estimate. It is unreliable, because it fails the check of {titles}."
 
 
 def _finding(estimate: PolicyEstimate, method: str) -> str:
@@ -164,10 +165,10 @@ def _support_check(mean: Effect) -> Check:
 def _evidence_check(units: int, snips: PolicyEstimate) -> Check:
     if units < MIN_UNITS:
         detail = f"An interval needs {MIN_UNITS} units, and the log has {units}."
-    elif not snips.se:
-        detail = "Rewards do not vary on the rows that this policy could have chosen."
+    elif not snips.value and not snips.se:
+        detail = "No row that this policy could have chosen has a reward."
     else:
-        return Check(title="evidence", status="pass", detail=f"Rewards vary over {units:,} units.")
+        return Check(title="evidence", status="pass", detail=f"The log has {units:,} units, and rewards.")
     return Check(title="evidence", status="fail", detail=detail, advice="Log more.")
 
 

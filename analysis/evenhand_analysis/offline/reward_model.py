@@ -27,7 +27,7 @@ class RewardModel:
     def expected(self, probabilities: Floats) -> Floats:
         """Σ π(a|x)·q(x,a) by fold and context, from a policy's probability of each logged cell."""
         gains = (self.cells - self.contexts[:, self.context_of]) * probabilities
-        return self.contexts + np.array([np.bincount(self.context_of, gain) for gain in gains])
+        return np.asarray(self.contexts + [np.bincount(self.context_of, gain) for gain in gains])
 
 
 class RewardTally:
@@ -48,8 +48,8 @@ class RewardTally:
             count = max(rows.sum(), 1)
             mean = rewards.sum() / count
             noise = max(squares.sum() / count - mean**2, 0)
-            by_context = np.bincount(context_of, rows), np.bincount(context_of, rewards)
-            contexts.append(_shrunk(*by_context, mean, noise))
+            by_context = np.array([np.bincount(context_of, each) for each in (rows, rewards)])
+            contexts.append(_shrunk(by_context[0], by_context[1], mean, noise))
             cells.append(_shrunk(rows, rewards, contexts[-1][context_of], noise))
         return RewardModel(np.array(cells), np.array(contexts), context_of, everything[:, 0] > 0)
 

@@ -6,13 +6,16 @@ from typing import Annotated
 import typer
 
 from evenhand.problems import ConfigError
-from evenhand_service.cli import config
+from evenhand_service.cli import config, offline
 from evenhand_service.cli.analyze import analyze
 from evenhand_service.cli.consume import consume
 from evenhand_service.cli.dashboard import dashboard
 from evenhand_service.cli.demo import demo
 from evenhand_service.cli.explain import explain
+from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
+from evenhand_service.cli.ope import ope
+from evenhand_service.cli.init import init, schema
 from evenhand_service.cli.output import UserError, say
 from evenhand_service.cli.results import results
 from evenhand_service.cli.serve import serve
@@ -27,7 +30,9 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(demo)
+app.command()(init)
 app.command()(serve)
+config.app.command()(schema)
 app.add_typer(config.app, name="config")
 app.command()(consume)
 app.command()(results)
@@ -37,7 +42,10 @@ app.command()(ship)
 app.command()(explain)
 app.command()(size)
 app.command()(analyze)
+app.command()(export)
 app.command()(status)
+app.add_typer(offline.app, name="offline")
+app.command()(ope)
 
 
 def _print_version(asked: bool) -> None:

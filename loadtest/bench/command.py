@@ -1,0 +1,35 @@
+"""Timing a whole `evenhand` command, start-up included."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from loadtest.bench.rig import WrongAnswer
+
+# The kernel's own figure for a child's peak includes what its parent had, so the child reports its own.
+_MAIN = """
+import atexit, sys
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
+from evenhand_service.cli.main import main
+main()
+"""
+
+
+@dataclass(frozen=True)
+class Finished:
+    report: dict[str, Any]
+    seconds: float
+    peak_bytes: int
+
+
+def evenhand(*arguments: object) -> Finished:
+    began = time.monotonic()
+    command = [sys.executable, "-c", _MAIN, *map(str, arguments), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    seconds = time.monotonic() - began
+    if done.returncode:
+        raise WrongAnswer(done.stderr)
+    return Finished(json.loads(done.stdout), seconds, 1024 * int(done.stderr.split()[-1]))

@@ -1,0 +1,149 @@
+"""`evenhand offline`: a run's relevance, and paired comparisons."""
+
+import os
+import shutil
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from evenhand_service.cli.output import Json, UserError, print_json, say
+from evenhand_service.cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from evenhand_analysis.offline.layout import OfflineReport
+
+app = typer.Typer(help="Score and compare rankers on judged data.", no_args_is_help=True)
+
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option("--metric", help="precision@K, recall@K, ndcg[@K], mrr[@K] or map[@K]. Repeatable."),
+]
+RelevanceLevel = Annotated[int, typer.Option(help="The lowest grade that counts as relevant.")]
+SkipMissing = Annotated[
+    bool, typer.Option("--skip-missing", help="Leave out judged topics that a run lacks, not score them 0.")
+]
+
+
+def column(text: str, default: str | bool = True, *names: str) -> Any:
+    return typer.Option(*names, metavar="COL", help=text, show_default=default)
+
+
+@app.command()
+def score(
+    qrels: Annotated[str, typer.Argument(help="The judgements: a TREC file or a table.")],
+    run: Annotated[str, typer.Argument(help="The ranking: a TREC file or a table.")],
+    metrics: Metrics = None,
+    relevance_level: RelevanceLevel = 1,
+    skip_missing: SkipMissing = False,
+    per_topic: Annotated[bool, typer.Option("--per-topic", help="Show each topic too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score a run as trec_eval does."""
+    from evenhand_service.offline.score import DEFAULT_METRICS, score_run
+
+    with progress_bar() as progress:
+        report = score_run(
+            qrels,
+            run,
+            metrics or DEFAULT_METRICS,
+            relevance_level=relevance_level,
+            skip_missing=skip_missing,
+            progress=progress,
+        )
+    if not as_json:
+        print_offline(report, as_json, per_topic)
+        return
+    print_json(report.scores | ({"per_topic": report.per_topic} if per_topic else {}))
+    for note in report.notes:
+        say(note, err=True)
+
+
+@app.command()
+def compare(
+    files: Annotated[
+        list[str],
+        typer.Argument(help="Tables of scores; with --qrels, the control's run and the treatment's."),
+    ],
+    qrels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Judgements, to compare two runs.")
+    ] = None,
+    metrics: Metrics = None,
+    relevance_level: RelevanceLevel = 1,
+    skip_missing: SkipMissing = False,
+    control: Annotated[list[str] | None, column("The control's scores. Repeat for each dimension.")] = None,
+    treatment: Annotated[list[str] | None, column("The treatment's, in the same order.")] = None,
+    unit: Annotated[str | None, column("Whose input a row is, where users repeat.")] = None,
+    dimension: Annotated[str | None, column("What a row scores, where dimensions are rows.")] = None,
+    judge: Annotated[str | None, column("Who scored a row. Needs --input.")] = None,
+    input_id: Annotated[str | None, column("The input that a row scores.", True, "--input")] = None,
+    pre_treatment: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL=VALUE", help="Keep these rows. Declares that no arm could change COL."),
+    ] = None,
+    fired: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="CONTROL_COL TREATMENT_COL", help="Compare how often the arms fired."),
+    ] = None,
+    min_effect: Annotated[float | None, typer.Option(help="The smallest gain worth having.")] = None,
+    mechanism: Annotated[str | None, typer.Option(help="Why the change should help, for a null.")] = None,
+    seed: Annotated[int, typer.Option(help="The bootstrap's.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare two runs, or two arms' judged scores, input by input."""
+    from evenhand_service.offline.compare import compare_runs, compare_scores
+
+    with progress_bar() as progress:
+        shared: dict[str, Any] = {"min_effect": min_effect, "mechanism": mechanism, "seed": seed}
+        if qrels is None:
+            if metrics or relevance_level != 1 or skip_missing:
+                raise UserError("--metric, --relevance-level and --skip-missing are for runs: give --qrels.")
+            report = compare_scores(
+                files,
+                control or (),
+                treatment or (),
+                unit=unit,
+                dimension=dimension,
+                judge=judge,
+                input_id=input_id,
+                pre_treatment=_conditions(pre_treatment or []),
+                fired=fired,
+                progress=progress,
+                **shared,
+            )
+        elif len(files) != 2 or any(
+            (control, treatment, unit, dimension, judge, input_id, pre_treatment, fired)
+        ):
+            raise UserError("With --qrels, give the control's run and the treatment's, and name no columns.")
+        else:
+            report = compare_runs(
+                qrels,
+                files[0],
+                files[1],
+                metrics or ["ndcg@10"],
+                relevance_level=relevance_level,
+                skip_missing=skip_missing,
+                progress=progress,
+                **shared,
+            )
+    print_offline(report, as_json)
+
+
+def print_offline(report: "OfflineReport", as_json: bool, per_topic: bool = False) -> None:
+    from evenhand_analysis.offline.terminal import render
+
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        typer.echo(render(report, shutil.get_terminal_size().columns, colour, per_topic))
+
+
+def _conditions(texts: list[str]) -> dict[str, str]:
+    conditions: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals or name in conditions:
+            raise UserError(f"--pre-treatment is {text[:60]!r}. Give COL=VALUE, once for a column.")
+        conditions[name] = value
+    return conditions

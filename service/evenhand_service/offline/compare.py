@@ -1,0 +1,220 @@
+"""Paired comparisons of two runs, or of two arms' scores in a table."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from evenhand.problems import show
+from evenhand_analysis.arrays import Flags, Floats, Ints
+from evenhand_analysis.offline.judges import pool_judges
+from evenhand_analysis.offline.model import PairedReport, ScoreReport
+from evenhand_analysis.offline.paired import TIE, Pairs
+from evenhand_analysis.offline.paired_report import paired_report
+from evenhand_service.offline import LARGEST, Progress, silent, trec
+from evenhand_service.offline.sheet import Sheet
+from evenhand_service.tables import TableError
+from evenhand_service.tables.reader import Files
+from evenhand_service.tables.source import folded
+
+MAX_METRICS = 100
+
+
+def compare_runs(
+    qrels: trec.File,
+    control: trec.File,
+    treatment: trec.File,
+    metrics: Sequence[str] = ("ndcg@10",),
+    *,
+    relevance_level: int = 1,
+    skip_missing: bool = False,
+    min_effect: float | None = None,
+    mechanism: str | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> PairedReport:
+    """Compare two runs topic by topic, each scored as by `score.score_run`.
+
+    `min_effect` is the smallest gain worth having, and sizes the sample. `mechanism` is your account of why
+    the change should have helped, which a null result quotes.
+    """
+    from evenhand_service.offline.score import Scorer
+
+    _check(min_effect, seed)
+    scorer = Scorer(qrels, metrics, relevance_level, progress)
+    arms = [scorer.score(run, skip_missing) for run in (control, treatment)]
+
+    def scores(arm: ScoreReport, name: str) -> Floats:
+        return np.array([arm.per_topic.get(topic, {}).get(name, np.nan) for topic in scorer.topics])
+
+    pairs = {name: Pairs(scores(arms[0], name), scores(arms[1], name)) for name in metrics}
+    return _report(pairs, None, min_effect, mechanism, seed, [*arms[0].notes, *arms[1].notes], progress)
+
+
+def compare_scores(
+    files: Files,
+    control: str | Sequence[str],
+    treatment: str | Sequence[str],
+    *,
+    unit: str | None = None,
+    dimension: str | None = None,
+    judge: str | None = None,
+    input_id: str | None = None,
+    pre_treatment: Mapping[str, str] | None = None,
+    fired: tuple[str, str] | None = None,
+    min_effect: float | None = None,
+    mechanism: str | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> PairedReport:
+    """Compare the scores in the columns `control` and `treatment`. An empty score drops its pair.
+
+    Several dimensions are several such columns, matched in order, or rows labelled by `dimension`. With a
+    `judge` column, `input_id` tells which rows judge the same input. `unit` names whose input a row is,
+    where that repeats. `pre_treatment` keeps the rows with these values: you declare that neither arm could
+    have changed them. `fired` names the control's and the treatment's column of 1 or 0. For `min_effect`
+    and `mechanism`, see `compare_runs`.
+    """
+    _check(min_effect, seed)
+    scores = _score_columns(*([arm] if isinstance(arm, str) else arm for arm in (control, treatment)))
+    selection = pre_treatment or {}
+    score_columns = [column for pair in scores.values() for column in pair]
+    numbers = [*score_columns, *(fired or ())]
+    if judge and not input_id:
+        raise TableError("--judge needs --input, the column that tells which rows judge the same input.")
+    if outcomes := [name for name in selection if folded(name) in map(folded, numbers)]:
+        raise TableError(
+            f"{outcomes[0]} is an outcome of an arm, and selecting on it biases the comparison."
+            " Select on a column that was fixed before either arm ran."
+        )
+    labels = [name for name in (unit, dimension, judge, input_id) if name]
+    optional = {*score_columns, *selection} - {*labels, *(fired or ())}
+    sheet = Sheet(files, numbers, [*labels, *selection], optional, progress)
+    inputs = _Inputs(sheet, unit, judge, input_id)
+    inputs.check(dimension, fired or ())
+
+    kept, notes = np.ones(sheet.rows, dtype=bool), []
+    for column, value in selection.items():
+        kept &= sheet.equal(column, value)
+        notes.append(f"Only rows whose {column} is {value} count, as that was declared pre-treatment.")
+    if selection:
+        notes.append(f"That keeps {kept.sum():,} of {sheet.rows:,} rows.")
+    metrics = {}
+    for value, rows in _dimensions(sheet, dimension, kept).items():
+        for name, columns in scores.items():
+            title = name if not dimension else value if len(scores) == 1 else f"{value}: {name}"
+            metrics[title] = inputs.pairs(title, columns, rows)
+    firing = inputs.firing(fired, kept) if fired else None
+    return _report(metrics, firing, min_effect, mechanism, seed, notes, progress)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    sheet: Sheet
+    unit: str | None
+    judge: str | None
+    input_id: str | None
+
+    def check(self, dimension: str | None, fired: Sequence[str]) -> None:
+        sheet = self.sheet
+        for name in fired:
+            sheet.reject(~np.isin(sheet.numbers[name], (0, 1)), name, "Give 1 or 0, or TRUE or FALSE.")
+        if not self.input_id:
+            if dimension and fired:
+                raise TableError("Firing rates with --dimension need --input, so that an input counts once.")
+            return
+        repeats = sheet.repeats([name for name in (self.input_id, self.judge, dimension) if name])
+        advice = "An earlier row scores it too. Remove one, or tell them apart by --judge or --dimension."
+        sheet.reject(repeats, self.input_id, advice)
+        inputs = sheet.codes(self.input_id)
+        first = np.unique(inputs, return_index=True)[1][inputs]
+        constants = {name: sheet.numbers[name] for name in fired}
+        for name, values in (constants | ({self.unit: sheet.codes(self.unit)} if self.unit else {})).items():
+            sheet.reject(
+                values != values[first], name, "An earlier row of this input differs. Give it one value."
+            )
+
+    def pairs(self, name: str, columns: tuple[str, str], rows: Flags) -> Pairs:
+        pairs = self._rows(columns, rows)
+        _require_a_pair(name, pairs)
+        if not (self.judge and self.input_id):
+            return pairs
+        inputs, judges = (self.sheet.codes(column)[rows] for column in (self.input_id, self.judge))
+        return pool_judges(pairs, inputs, judges, self.sheet.names(self.judge))
+
+    def firing(self, columns: tuple[str, str], rows: Flags) -> Pairs:
+        chosen = np.flatnonzero(rows)
+        if self.input_id:
+            chosen = chosen[np.unique(self.sheet.codes(self.input_id)[chosen], return_index=True)[1]]
+        return self._rows(columns, chosen)
+
+    def _rows(self, columns: tuple[str, str], rows: Flags | Ints) -> Pairs:
+        control, treatment = (self.sheet.numbers[column][rows] for column in columns)
+        return Pairs(control, treatment, self.sheet.codes(self.unit)[rows] if self.unit else None)
+
+
+def _dimensions(sheet: Sheet, dimension: str | None, kept: Flags) -> dict[str, Flags]:
+    if not kept.any():
+        raise TableError("No row meets every --pre-treatment condition. Give fewer.")
+    if not dimension:
+        return {"": kept}
+    codes, names = sheet.codes(dimension), sheet.names(dimension)
+    if len(names) > MAX_METRICS:
+        raise TableError(
+            f"{dimension} has {len(names):,} values, and --dimension takes {MAX_METRICS} at most."
+        )
+    return {names[code]: kept & (codes == code) for code in np.unique(codes[kept])}
+
+
+def _score_columns(controls: Sequence[str], treatments: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """Each pair of columns under the words that they share: old_fluency and new_fluency are `fluency`."""
+    if not controls or len(controls) != len(treatments):
+        raise TableError("Give a --control column and a --treatment column for each dimension.")
+    pairs = list(zip(controls, treatments, strict=True))
+    names = []
+    for control, treatment in pairs:
+        if folded(control) == folded(treatment):
+            raise TableError(f"--control and --treatment are both {show(control)}. Give two columns.")
+        ours, theirs = (re.split(r"[\s_.-]+", column) for column in (control, treatment))
+        names.append("_".join(word for word in ours if word in theirs))
+    if len(pairs) == 1:
+        names = [names[0] or "score"]
+    elif not all(names) or len(set(names)) < len(names):
+        names = [f"{treatment} - {control}" for control, treatment in pairs]
+    return dict(zip(names, pairs, strict=True))
+
+
+def _check(min_effect: float | None, seed: int) -> None:
+    if min_effect is not None and not TIE <= min_effect <= LARGEST:
+        raise TableError(f"--min-effect is {min_effect}. Give a gain from {TIE:g} to {LARGEST:g}.")
+    if seed < 0:
+        raise TableError(f"--seed is {seed}. Give 0 or more.")
+
+
+def _require_a_pair(name: str, pairs: Pairs) -> None:
+    if np.isnan(pairs.control + pairs.treatment).all():
+        raise TableError(f"No input has a score in both arms for {name}, so nothing can be paired.")
+
+
+def _report(
+    metrics: Mapping[str, Pairs],
+    fired: Pairs | None,
+    min_effect: float | None,
+    mechanism: str | None,
+    seed: int,
+    notes: Sequence[str],
+    progress: Progress,
+) -> PairedReport:
+    for name, pairs in metrics.items():
+        _require_a_pair(name, pairs)
+    return paired_report(
+        metrics,
+        fired=fired,
+        min_effect=min_effect,
+        mechanism=mechanism,
+        seed=seed,
+        notes=notes,
+        progress=partial(progress, "Resampling"),
+    )

@@ -1,0 +1,101 @@
+"""Fitting a reward model to a log in one pass, so that a second can score each row without its own fold."""
+
+import numpy as np
+
+from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
+from evenhand_analysis.offline.totals import Totals
+from evenhand_service.offline import Progress
+from evenhand_service.offline.keys import keys
+from evenhand_service.offline.logs import Log, Policy
+from evenhand_service.rollup.numbering import Numbering
+from evenhand_service.tables import TableError
+from evenhand_service.tables.reader import Batch
+
+MAX_CELLS = 2_000_000
+_SAME_PROBABILITY = 1e-6
+_ROUNDED_TOTAL = 1.01
+_UNEVEN = (
+    "An earlier row has another value for the same action and context, so the policy's other actions cannot"
+    " be known. Name every column that it depends on with --context, or give its choices as"
+    " --target-action, or your own model as --q-logged and --q-target."
+)
+
+
+class CrossFit:
+    """Memory follows the cells: the distinct pairs of context and action."""
+
+    def __init__(self, log: Log, action: str, progress: Progress) -> None:
+        self._log, self._action = log, action
+        self._cells, self._contexts = Numbering(), Numbering()
+        self._spread = [policy for policy in log.policies if not policy.chooses]
+        self._facts = Totals(2 + len(self._spread))
+        """By cell: its context, whether it was logged, and each of `_spread`'s probability of it."""
+        tally, rows = RewardTally(), 0
+        for batch in log.batches("Fitting the reward model", progress):
+            folds = self._folds(batch, rows, log.unit_keys(batch))
+            tally.add(self._learn(batch), folds, batch.numbers[log.reward])
+            rows += batch.rows
+        facts = self._facts.table
+        self._model = tally.fit(facts[:, 0].astype(np.int64))
+        self._expected: dict[Policy, Floats] = {}
+        self._unlogged_by_context: dict[Policy, Floats] = {}
+        for policy, probabilities in zip(self._spread, facts[:, 2:].T, strict=True):
+            logged = np.bincount(self._model.context_of, probabilities)
+            if logged.max() > _ROUNDED_TOTAL:
+                raise TableError(
+                    f"{policy.name} adds up to {logged.max():.3g} over the actions of one context, and may"
+                    " add up to 1 at most. Check it, and name any slot or position with --context."
+                )
+            self._expected[policy] = self._model.expected(probabilities)
+            self._unlogged_by_context[policy] = np.maximum(1 - logged, 0)
+        self._rows, self._scored = rows, 0
+        self.unlogged = {policy.name: 0.0 for policy in log.policies}
+        """Each policy's probability on cells that were never logged, once every batch is predicted."""
+
+    def predict(self, batch: Batch, unit_keys: Ints | None) -> list[Floats]:
+        """The logged action's reward, then each policy's expected reward. Batches come in the log's order."""
+        folds = self._folds(batch, self._scored, unit_keys)
+        self._scored += batch.rows
+        logged = self._cell_numbers(batch, self._action)
+        contexts = self._model.context_of[logged]
+        predictions = [self._model.cells[folds, logged]]
+        for policy in self._log.policies:
+            if policy.chooses:
+                chosen = self._cell_numbers(batch, policy.name)
+                predictions.append(self._model.cells[folds, chosen])
+                unlogged = float(np.count_nonzero(~self._model.logged[chosen]))
+            else:
+                predictions.append(self._expected[policy][folds, contexts])
+                unlogged = float(self._unlogged_by_context[policy][contexts].sum())
+            self.unlogged[policy.name] += unlogged / self._rows
+        return predictions
+
+    def _learn(self, batch: Batch) -> Ints:
+        """Numbers the batch's cells, notes the facts of new ones, and returns the logged ones."""
+        contexts = self._contexts.numbers(keys([batch.texts[name] for name in self._log.context], batch.rows))
+        for column in (*(policy.name for policy in self._log.policies if policy.chooses), self._action):
+            cells = self._cell_numbers(batch, column)
+            self._facts.add(cells, ())
+            self._facts.table[cells, 0] = contexts
+        if self._cells.size > MAX_CELLS:
+            raise TableError(
+                f"The log has over {MAX_CELLS:,} pairs of context and action. Give coarser --context columns."
+            )
+        facts = self._facts.table
+        # Backwards, so that a new cell keeps its first row's value and a later row takes the blame.
+        new = np.flatnonzero(facts[cells, 1] == 0)[::-1]
+        facts[cells[new], 1] = 1
+        for index, policy in enumerate(self._spread, 2):
+            target = self._log.target(policy, batch)
+            facts[cells[new], index] = target[new]
+            batch.reject(np.abs(facts[cells, index] - target) > _SAME_PROBABILITY, policy.name, _UNEVEN)
+        return cells
+
+    def _cell_numbers(self, batch: Batch, action: str) -> Ints:
+        columns = [batch.texts[name] for name in (*self._log.context, action)]
+        return self._cells.numbers(keys(columns, batch.rows))
+
+    @staticmethod
+    def _folds(batch: Batch, first_row: int, unit_keys: Ints | None) -> Ints:
+        return (np.arange(first_row, first_row + batch.rows) if unit_keys is None else unit_keys) % FOLDS

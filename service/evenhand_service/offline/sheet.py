@@ -1,0 +1,69 @@
+"""A table of judged scores, whole in memory, that can still name any row's line."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenhand.problems import show
+from evenhand_analysis.arrays import Flags, Ints, run_starts
+from evenhand_service.offline import Progress
+from evenhand_service.offline.logs import within_limit
+from evenhand_service.tables import TableError
+from evenhand_service.tables.reader import Files, Table
+
+
+class Sheet:
+    def __init__(
+        self,
+        files: Files,
+        numbers: Sequence[str],
+        texts: Sequence[str],
+        may_be_empty: Collection[str],
+        progress: Progress,
+    ) -> None:
+        self._batches, self.rows = [], 0
+        table = Table(files, expected=[*numbers, *texts])
+        for batch in table.batches(numbers=numbers, texts=texts, may_be_empty=may_be_empty):
+            for name in numbers:
+                within_limit(batch, name)
+            self._batches.append(batch)
+            self.rows += batch.rows
+            progress(f"Reading: {self.rows:,} rows", None)
+        self.numbers = {name: np.concatenate([b.numbers[name] for b in self._batches]) for name in numbers}
+        self._labels: dict[str, tuple[Ints, pa.Array]] = {}
+        for name in texts:
+            column = pc.utf8_trim_whitespace(pa.chunked_array([b.texts[name] for b in self._batches]))
+            encoded = column.fill_null("").combine_chunks().dictionary_encode()
+            self._labels[name] = np.asarray(encoded.indices, dtype=np.int64), encoded.dictionary
+
+    def codes(self, column: str) -> Ints:
+        """Each row's index in `names`."""
+        return self._labels[column][0]
+
+    def names(self, column: str) -> list[str]:
+        return list(self._labels[column][1].to_pylist())
+
+    def reject(self, bad: Flags, column: str, advice: str) -> None:
+        """Raises for the first row where `bad` holds, naming its line."""
+        start = 0
+        for batch in self._batches:
+            batch.reject(bad[start : start + batch.rows], column, advice)
+            start += batch.rows
+
+    def repeats(self, columns: Sequence[str]) -> Flags:
+        """The rows that equal an earlier one in all these columns."""
+        codes = [self.codes(name) for name in columns]
+        order = np.lexsort(codes)
+        repeated = np.ones(self.rows, dtype=bool)
+        repeated[order[run_starts(*(each[order] for each in codes))]] = False
+        return repeated
+
+    def equal(self, column: str, value: str) -> Flags:
+        """Whatever its case, since spreadsheets turn true into TRUE."""
+        names = [name.casefold() for name in self.names(column)]
+        if value.casefold() not in names:
+            seen = ", ".join(map(show, self.names(column)[:10]))
+            raise TableError(f"No row has {show(value)} as its {column}. Some of its values: {seen}.")
+        return np.array([name == value.casefold() for name in names])[self.codes(column)]
