@@ -74,6 +74,7 @@ class Runtime:
     async def _keep_gauges(self) -> None:
         while True:
             self.update_gauges()
+            self.tallies.own[cells.HEARTBEATS] += 1
             await asyncio.sleep(REFRESH_S)
 
 

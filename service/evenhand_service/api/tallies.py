@@ -25,11 +25,12 @@ BOUNDS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.002, 0.005, 0.01, 0.0
     CONFIG_VERSION,
     CONFIG_CONFIRMED_AT_S,
     JOURNAL_BACKLOG_BYTES,
+    HEARTBEATS,
     # The supervisor writes these two.
     WORKER_RESTARTS,
     CONSUMER_RESTARTS,
     _FIRST_ROUTE,
-) = range(13)
+) = range(14)
 
 # Within a route's block: the time spent, a count for each of 1xx to 5xx, then the histogram.
 SECONDS = 0

@@ -19,7 +19,7 @@ from evenhand_service.api.access import is_loopback
 from evenhand_service.api.live import NO_CONFIG
 from evenhand_service.dashboard.passes import fresh_link
 from evenhand_service.keeper import ConfigKeeper
-from evenhand_service.serving.supervisor import Child, stop
+from evenhand_service.serving.supervisor import CHECK_S, Child, stop
 from evenhand_service.settings import Settings, SettingsError, variable
 from evenhand_service.stores import StoreUnavailable, open_store
 
@@ -58,6 +58,9 @@ def _supervise(
             raise SettingsError("A worker could not start. The log above says why.")
         rows[number][tallies.WORKER_RESTARTS] += 1
 
+    def heartbeats(number: int) -> float:
+        return rows[number][tallies.HEARTBEATS]
+
     def consumer_died(_: int) -> None:
         rows[0][tallies.CONSUMER_RESTARTS] += 1
 
@@ -66,7 +69,13 @@ def _supervise(
     # Children inherit the lock, so the directory is free only when the last of them has gone.
     shared = (listener.fileno(), tallies_fd)
     workers = [
-        Child(("worker", n, *shared), environment, (lock, *shared), partial(worker_died, n))
+        Child(
+            ("worker", n, *shared),
+            environment,
+            (lock, *shared),
+            partial(worker_died, n),
+            partial(heartbeats, n),
+        )
         for n in range(settings.workers)
     ]
     consumers = []
@@ -85,7 +94,7 @@ def _supervise(
             serving = any(row[tallies.CONFIG_CONFIRMED_AT_S] for row in rows)
             for child in (*workers, *consumers) if serving else workers:
                 child.keep_alive()
-            time.sleep(0.05)
+            time.sleep(CHECK_S)
         log.info("Draining for up to %g s", settings.drain_s)
     finally:
         listener.close()

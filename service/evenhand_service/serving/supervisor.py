@@ -9,14 +9,37 @@ from contextlib import suppress
 
 log = logging.getLogger(__name__)
 
+CHECK_S = 0.05
+FROZEN_S = 10.0
+STARTING_S = 120.0
 _STEADY_S = 10.0
 _LONGEST_PAUSE_S = 5.0
+
+
+class Watchdog:
+    """Notices that a process's heartbeats have stopped.
+
+    It counts checks and reads no clock, so a machine that was paused as a whole wakes with no process blamed.
+    """
+
+    def __init__(self, heartbeats: Callable[[], float]) -> None:
+        self._heartbeats = heartbeats
+        self._seen = heartbeats()
+        self._left_s = STARTING_S
+
+    def frozen(self) -> bool:
+        """Call it every `CHECK_S`."""
+        self._left_s -= CHECK_S
+        if (beats := self._heartbeats()) != self._seen:
+            self._seen, self._left_s = beats, FROZEN_S
+        return self._left_s < 0
 
 
 class Child:
     """A process that is started again when it dies: at once, then more slowly if it keeps dying.
 
-    `on_death` gets its exit code first, and may raise instead.
+    `on_death` gets its exit code first, and may raise instead. If its count of `heartbeats` stands still, it
+    is killed: a frozen worker would keep its callers waiting, and its journal from being adopted.
     """
 
     def __init__(
@@ -25,6 +48,7 @@ class Child:
         environment: Mapping[str, str],
         descriptors: Sequence[int],
         on_death: Callable[[int], None],
+        heartbeats: Callable[[], float] | None = None,
     ) -> None:
         self._role = arguments[0]
         # -P keeps the working directory's files from shadowing our imports.
@@ -32,12 +56,19 @@ class Child:
         self._environment = environment
         self._descriptors = descriptors
         self._on_death = on_death
+        self._heartbeats = heartbeats
+        self._watchdog: Watchdog | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._start_at = 0.0
         self._pause_s = 0.0
 
     def keep_alive(self) -> None:
+        """Call it every `CHECK_S`."""
         now = time.monotonic()
+        if self._process is not None and self._watchdog is not None and self._watchdog.frozen():
+            log.error("The %s (pid %d) is frozen: killing it.", self._role, self._process.pid)
+            self._watchdog = None
+            self._process.kill()
         if self._process is not None and (code := self._process.poll()) is not None:
             log.error("The %s (pid %d) ended with code %d.", self._role, self._process.pid, code)
             self._reap()
@@ -47,6 +78,7 @@ class Child:
             self._start_at = now + self._pause_s
         if self._process is None and now >= self._start_at:
             self._start_at = now
+            self._watchdog = Watchdog(self._heartbeats) if self._heartbeats else None
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, env=self._environment, pass_fds=self._descriptors
             )
