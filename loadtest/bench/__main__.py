@@ -11,7 +11,18 @@ from pathlib import Path
 
 from loadtest.bench.rig import Bench, Row, WrongAnswer, on_core
 
-MODULES = ("throughput", "freshness", "startup")
+MODULES = (
+    "throughput",
+    "peer",
+    "consumer",
+    "latency",
+    "large_config",
+    "freshness",
+    "history",
+    "startup",
+    "dashboard",
+    "interleaving",
+)
 
 
 def main() -> None:
@@ -19,6 +30,8 @@ def main() -> None:
     parser.add_argument("--only", choices=MODULES, action="append", help="run this module alone")
     parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds; the median is reported")
     parser.add_argument("--seconds", type=int, default=5, help="the length of a round")
+    parser.add_argument("--flagr", type=Path, metavar="BINARY", help="compare with this Flagr 1.2.3")
+    parser.add_argument("--large", action="store_true", help="add 100 million events: 8 GB and 20 GB of disk")
     options = parser.parse_args()
     if min(options.rounds, options.seconds) < 1:
         parser.error("--rounds and --seconds must be at least 1")
@@ -29,7 +42,15 @@ def main() -> None:
 
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="evenhand-bench-") as scratch, on_core(cores[-1]):
-        bench = Bench(Path(scratch), cores[0], options.rounds, options.seconds)
+        bench = Bench(
+            Path(scratch),
+            cores[0],
+            options.rounds,
+            options.seconds,
+            frozenset(cores),
+            options.flagr,
+            options.large,
+        )
         for name in options.only or MODULES:
             try:
                 rows += import_module(f"loadtest.bench.{name}").measure(bench)

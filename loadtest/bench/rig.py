@@ -5,11 +5,13 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually
@@ -17,6 +19,7 @@ from tests.support.waiting import eventually
 API_KEY = secrets.token_urlsafe(32)
 LAYERS = 10
 EXPERIMENTS = 5
+UNITS = 100_000
 
 
 class WrongAnswer(Exception):
@@ -39,51 +42,72 @@ class Bench:
     server_core: int
     rounds: int
     seconds: int
+    all_cores: frozenset[int]
+    flagr: Path | None = None
+    large: bool = False
+    found: dict[str, float] = field(default_factory=dict)
+    """Figures that a later module compares its own with."""
 
     def say(self, progress: str) -> None:
         print(progress, file=sys.stderr, flush=True)
 
     @contextmanager
-    def evenhand(self) -> Iterator[Server]:
+    def evenhand(self, config: dict[str, Any] | None = None) -> Iterator[Server]:
         """A fresh embedded server, all of it on the server's core, with its consumer at work."""
         data_dir = self.scratch / secrets.token_hex(4)
         with on_core(self.server_core):
             server = Server(data_dir, api_key=API_KEY).start()
         with server:
-            server.apply(json.dumps(ten_layers()))
+            server.apply(json.dumps(ten_layers() if config is None else {"layers": {}} | config))
             eventually(lambda: not server.admin.get("/v1/status").json()["consumers"]["missing_partitions"])
             yield server
         shutil.rmtree(data_dir, ignore_errors=True)
 
 
+def on_core(core: int) -> AbstractContextManager[None]:
+    return on_cores({core})
+
+
 @contextmanager
-def on_core(core: int) -> Iterator[None]:
-    """Processes started inside inherit the core, and keep it."""
+def on_cores(cores: Set[int]) -> Iterator[None]:
+    """Processes started inside inherit the cores, and keep them."""
     before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {core})
+    os.sched_setaffinity(0, cores)
     try:
         yield
     finally:
         os.sched_setaffinity(0, before)
 
 
-def ten_layers() -> dict[str, Any]:
+def ten_layers(count: int = LAYERS, experiments: int = EXPERIMENTS) -> dict[str, Any]:
     """Every layer is full, so a unit from DE is in exactly one experiment of each."""
     layers = {
         f"layer-{layer}": {
             "defaults": {f"model-{layer}": "current"},
             "experiments": {
                 f"exp-{layer}-{number}": {
-                    "traffic": 1 / EXPERIMENTS,
+                    "traffic": 1 / experiments,
                     "targeting": {"country": ["US", "DE"]},
                     "arms": [{"name": "control"}, {"name": "treatment", "params": {f"model-{layer}": "new"}}],
                 }
-                for number in range(EXPERIMENTS)
+                for number in range(experiments)
             },
         }
-        for layer in range(LAYERS)
+        for layer in range(count)
     }
     return {"dimensions": ["country"], "layers": layers}
+
+
+def five_metrics() -> dict[str, Any]:
+    """Ten layers, with three metrics beside the two built in, and a latency guardrail on every experiment."""
+    config = ten_layers()
+    for layer in config["layers"].values():
+        for experiment in layer["experiments"].values():
+            experiment["guardrails"] = {"latency_p95": 0.1}
+    errors = {"ratio": ["error", "exposure"], "better": "lower"}
+    return config | {
+        "metrics": {"errors": errors, "revenue": {"sum": "purchase"}, "clicked": {"any": "click"}}
+    }
 
 
 def request_for(unit: str) -> dict[str, Any]:
@@ -93,3 +117,19 @@ def request_for(unit: str) -> dict[str, Any]:
 def arms_of(server: Server, experiment: str) -> list[dict[str, Any]]:
     reply = server.admin.get(f"/v1/experiments/{experiment}/results").raise_for_status()
     return list(reply.json()["arms"].values())
+
+
+def counted(server: Server) -> int:
+    """The records in the results. Each is in exactly one experiment of the first layer."""
+    arms = [arm for number in range(EXPERIMENTS) for arm in arms_of(server, f"exp-0-{number}")]
+    return sum(total["count"] for arm in arms for total in arm["events"].values())
+
+
+def is_whole(server: Server, after_ms: int) -> bool:
+    """Do the results hold everything that was acknowledged by then?"""
+    return (server.admin.get("/v1/status").json()["consumers"]["as_of_ms"] or 0) > after_ms
+
+
+def journalled(server: Server) -> int:
+    families = text_string_to_metric_families(server.client.get("/metrics").text)
+    return next(int(each.samples[0].value) for each in families if each.name == "evenhand_records_journalled")

@@ -11,18 +11,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from loadtest.bench import wrk
-from loadtest.bench.rig import EXPERIMENTS, LAYERS, Bench, Row, WrongAnswer, arms_of, on_core, request_for
+from loadtest.bench.rig import (
+    LAYERS,
+    UNITS,
+    Bench,
+    Row,
+    WrongAnswer,
+    counted,
+    journalled,
+    on_core,
+    request_for,
+)
 from tests.support.children import children
-from tests.support.evenhand import Server
 from tests.support.process import Process, free_port, listens
 from tests.support.waiting import eventually
 
-UNITS = 100_000
 BATCH = 500
-LAST_LAYER = f'"layer-{LAYERS - 1}":{{"experiment":"exp-{LAYERS - 1}-'
 
 
 @dataclass(frozen=True)
@@ -67,10 +72,18 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield Row("The worker's peak resident memory", f"{peak_mb:.0f} MB", "under 150 MB", peak_mb < 150)
 
 
+def assign_load(bench: Bench, layers: int) -> wrk.Load:
+    bodies = (request_for(f"user-{number}") for number in range(UNITS))
+    return wrk.Load("/v1/assign", wrk.write_bodies(bench.scratch / "singles", bodies), 200, _last_of(layers))
+
+
+def _last_of(layers: int) -> str:
+    return f'"layer-{layers - 1}":{{"experiment":"exp-{layers - 1}-'
+
+
 def _loads(bench: Bench) -> tuple[wrk.Load, wrk.Load, wrk.Load]:
     units = [f"user-{number}" for number in range(UNITS)]
     groups = [units[start : start + BATCH] for start in range(0, UNITS, BATCH)]
-    singles = wrk.write_bodies(bench.scratch / "singles", map(request_for, units))
     batches = wrk.write_bodies(
         bench.scratch / "batches", ({"requests": [*map(request_for, g)]} for g in groups)
     )
@@ -82,8 +95,8 @@ def _loads(bench: Bench) -> tuple[wrk.Load, wrk.Load, wrk.Load]:
         ),
     )
     return (
-        wrk.Load("/v1/assign", singles, 200, LAST_LAYER),
-        wrk.Load("/v1/assign/batch", batches, 200, LAST_LAYER, connections=4),
+        assign_load(bench, LAYERS),
+        wrk.Load("/v1/assign/batch", batches, 200, _last_of(LAYERS), connections=4),
         wrk.Load("/v1/events", events, 202, f'{{"accepted":{BATCH}}}', connections=4),
     )
 
@@ -107,7 +120,7 @@ def _evenhand(
     with bench.evenhand() as server:
         for body in enrolling.bodies.read_bytes().splitlines() if enrolling else ():
             server.client.post("/v1/assign/batch", content=body).raise_for_status()
-        before = _journalled(server)
+        before = journalled(server)
         (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
         if not whole:
             consumer.suspend()
@@ -117,28 +130,17 @@ def _evenhand(
         consumer.resume()
 
         # wrk hangs up on the requests in flight, which may be journalled though it never saw their replies.
-        journalled = _journalled(server)
-        if not 0 <= journalled - before - run.requests * size <= load.connections * size:
+        written = journalled(server)
+        if not 0 <= written - before - run.requests * size <= load.connections * size:
             raise WrongAnswer(
-                f"{run.requests * size} records were acknowledged, and {journalled - before} written"
+                f"{run.requests * size} records were acknowledged, and {written - before} written"
             )
         try:
-            eventually(lambda: _counted(server) == _journalled(server), timeout_s=300, interval_s=0.2)
+            eventually(lambda: counted(server) == journalled(server), timeout_s=300, interval_s=0.2)
         except AssertionError:
-            raise WrongAnswer(f"{journalled} records were written, and {_counted(server)} counted") from None
+            raise WrongAnswer(f"{written} records were written, and {counted(server)} counted") from None
         seconds = run.seconds + (time.monotonic() - ended if whole else 0)
     return Round(run.requests * size / seconds, run.p99_ms, worker_mb)
-
-
-def _journalled(server: Server) -> int:
-    families = text_string_to_metric_families(server.client.get("/metrics").text)
-    return next(int(each.samples[0].value) for each in families if each.name == "evenhand_records_journalled")
-
-
-def _counted(server: Server) -> int:
-    """Each record is in exactly one experiment of the first layer."""
-    arms = [arm for number in range(EXPERIMENTS) for arm in arms_of(server, f"exp-0-{number}")]
-    return sum(arm["exposures"] + arm["events"].get("latency", {}).get("count", 0) for arm in arms)
 
 
 def _peak_mb(pid: int) -> float:
