@@ -1,1 +1,16 @@
-"""What a recommender server imports: config, bucketing and the assignment engine."""
+"""What a recommender server imports: the client, and the config and engine behind it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from evenhand.client import Assignment, AsyncClient, Client, InvalidMessage, Stats
+
+__all__ = ["Assignment", "AsyncClient", "Client", "InvalidMessage", "Stats"]
+
+
+def __getattr__(name: str) -> object:
+    """The client loads on first use, because every command imports this package and few need it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("evenhand.client"), name)

@@ -1,0 +1,246 @@
+"""All that the blocking and the asyncio client share, which is all but the waiting."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import datetime
+from time import monotonic, time_ns
+from typing import Any, Generic, TypeVar
+
+import orjson
+
+from evenhand.client import wire
+from evenhand.client.answers import Assignment, Interleaved, LayerAssignment
+from evenhand.client.http import Endpoint, Failure, Reply
+from evenhand.client.lifetime import EXIT_TIMEOUT_S, OPEN
+from evenhand.client.threads import Options, Threads
+from evenhand.engine import UnknownLayer
+from evenhand.messages import ASSIGN_REQUEST, EVENT, Arrival, AssignRequest
+from evenhand.pages import INTERLEAVE_REQUEST, InterleaveRequest, serve_page, unmerged
+from evenhand.parsing import InvalidMessage
+
+T = TypeVar("T")
+Id = str | int
+
+_NO_CONFIG = "there is no config: none has arrived yet, or the client is closed"
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Of this process."""
+
+    queued: int
+    sent: int
+    dropped: int
+    fallbacks: int
+    config_version: int | None
+    """The snapshot's, in local mode."""
+    config_age_s: float | None
+    """Since the server last confirmed that snapshot."""
+
+
+@dataclass(slots=True)
+class Question(Generic[T]):
+    """A request on its way to the server. It logs nothing there, so it can be abandoned."""
+
+    future: Future[Reply | Failure]
+    read: Callable[[Any], T]
+    fall_back: Callable[[object], T]
+
+    def settle(self, outcome: Reply | Failure | None) -> T:
+        """None means that the deadline came first."""
+        if outcome is None:
+            return self.fall_back("no answer came within deadline_s")
+        if isinstance(outcome, Failure):
+            return self.fall_back(outcome)
+        if outcome.status != 200:
+            return self.fall_back(outcome.refusal())
+        try:
+            return self.read(orjson.loads(outcome.body))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return self.fall_back("the answer is not Evenhand's: check the url")
+
+
+class Core:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        local: bool = False,
+        deadline_s: float = 0.05,
+        poll_interval_s: float = 1.0,
+        flush_interval_s: float = 0.5,
+        max_queue_bytes: int = 64 * 2**20,
+    ) -> None:
+        """Make one for the life of the process. It does not wait for the server.
+
+        `api_key` is `EVENHAND_API_KEY` unless given. `defaults` are served when Evenhand cannot decide,
+        and for any parameter that it does not set. With `local`, decisions are made in this process.
+        """
+        endpoint = Endpoint(url, api_key or os.environ.get("EVENHAND_API_KEY"))
+        self._options = Options(
+            endpoint, local, deadline_s, poll_interval_s, flush_interval_s, max_queue_bytes
+        )
+        self._defaults = dict(defaults or {})
+        self._by_process: dict[int, Threads] = {}
+        self._latest: Threads | None = None
+        self._closed = False
+        self._threads()
+        OPEN[self._threads] = self._close
+
+    def track(
+        self,
+        type: str,
+        unit: Id | None = None,
+        *,
+        units: Mapping[str, Id] | None = None,
+        value: float | None = None,
+        id: Id | None = None,
+        time: datetime | int | None = None,
+        request: Id | None = None,
+        item: Id | None = None,
+        propensity: float | None = None,
+    ) -> None:
+        """Queue an event, without waiting. Raises `InvalidMessage` if it is not valid."""
+        outbox, now_ms = self._threads().outbox, time_ns() // 1_000_000
+        event = wire.about(unit, units, None)
+        event["type"] = type
+        event["id"] = outbox.new_id() if id is None else id
+        event["time"] = now_ms if time is None else time
+        optional = (("value", value), ("request", request), ("item", item), ("propensity", propensity))
+        for field, given in optional:
+            if given is not None:
+                event[field] = given
+        body = wire.encode(event)
+        EVENT.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
+        outbox.offer(wire.compact(body))
+
+    def expose(self, answer: Assignment | Interleaved) -> None:
+        """Log an answer that was asked for with `expose=False`, as of when it was decided. It counts once."""
+        if answer.exposure is not None:
+            self._threads().outbox.offer(answer.exposure)
+
+    @property
+    def stats(self) -> Stats:
+        threads = self._threads()
+        outbox, poller = threads.outbox, threads.poller
+        snapshot, confirmed_at = (poller.snapshot, poller.confirmed_at) if poller else (None, None)
+        return Stats(
+            queued=len(outbox),
+            sent=outbox.sent,
+            dropped=outbox.dropped.count,
+            fallbacks=threads.fallbacks.count,
+            config_version=snapshot.version.version if snapshot else None,
+            config_age_s=None if confirmed_at is None else monotonic() - confirmed_at,
+        )
+
+    def _assign(
+        self, message: dict[str, Any], layers: Sequence[str] | None, id: Id | None, expose: bool
+    ) -> Assignment | Question[Assignment]:
+        if id is not None:
+            message["id"] = id
+        request = ASSIGN_REQUEST.parse(wire.encode(message))
+        if layers is not None:
+            layers = wire.layer_names(layers)
+        threads = self._threads()
+        if threads.poller is None:
+            return self._ask_to_assign(threads, request, layers, expose)
+        if (snapshot := threads.poller.snapshot) is None or self._closed:
+            return self._only_defaults(_NO_CONFIG)
+        attributes, version = request.get("attributes", {}), snapshot.version
+        try:
+            decisions = snapshot.decide(request["units"], attributes, layers)
+        except UnknownLayer as error:
+            return self._only_defaults(error)
+        logged = {name: attributes[name] for name in version.config.dimensions if name in attributes}
+        labels = [each.label for each in decisions if each.label]
+        exposure = wire.exposure(request, threads.outbox.new_id(), logged, labels)
+        if expose:
+            threads.outbox.offer(exposure)
+        return Assignment(self._defaults, decisions, version.version, exposure)
+
+    def _ask_to_assign(
+        self, threads: Threads, request: AssignRequest, layers: Sequence[str] | None, expose: bool
+    ) -> Question[Assignment]:
+        def read(reply: Any) -> Assignment:
+            answers = {name: LayerAssignment.of(answer) for name, answer in reply["layers"].items()}
+            labels = [
+                orjson.dumps(f"{each.experiment}:{each.phase}:{each.arm}")
+                for each in answers.values()
+                if each.reason == "assigned"
+            ]
+            # Only the server knows which attributes are dimensions.
+            exposure = wire.exposure(request, threads.outbox.new_id(), request.get("attributes", {}), labels)
+            assignment = Assignment(self._defaults, answers, reply["config_version"], exposure)
+            if expose:
+                self.expose(assignment)
+            return assignment
+
+        body = {**request, "expose": False} | ({} if layers is None else {"layers": layers})
+        return Question(threads.couriers.post("/v1/assign", wire.encode(body)), read, self._only_defaults)
+
+    def _only_defaults(self, why: object) -> Assignment:
+        self._threads().fallbacks.add(why)
+        return Assignment(self._defaults, {}, fallback=str(why))
+
+    def _interleave(self, message: dict[str, Any], expose: bool) -> Interleaved | Question[Interleaved]:
+        body, now_ms = wire.encode(message | {"expose": False}), time_ns() // 1_000_000
+        request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
+        threads = self._threads()
+
+        def show(items: list[Any], arms: list[str | None], reason: str, event: Any) -> Interleaved:
+            # On this process's clock, as the page's clicks will be.
+            exposure = wire.compact(wire.encode(event | {"time": now_ms})) if event else None
+            page = Interleaved(wire.as_given(items, message["rankings"], request), arms, reason, exposure)
+            if expose:
+                self.expose(page)
+            return page
+
+        def read(reply: Any) -> Interleaved:
+            items, arms = ([each[field] for each in reply["items"]] for field in ("item", "arm"))
+            return show(items, arms, reply["reason"], reply["exposure"])
+
+        def fall_back(why: object) -> Interleaved:
+            threads.fallbacks.add(why)
+            items = wire.as_given(_first_ranking(request), message["rankings"], request)
+            return Interleaved(items, [None] * len(items), None, fallback=str(why))
+
+        if threads.poller is None:
+            return Question(threads.couriers.post("/v1/interleave", body), read, fall_back)
+        if (snapshot := threads.poller.snapshot) is None or self._closed:
+            return fall_back(_NO_CONFIG)
+        try:
+            served = serve_page(snapshot, request, now_ms)
+        except InvalidMessage as error:
+            return fall_back(error)
+        return show(served.page.items, served.page.arms, served.reason, served.exposure)
+
+    def _wait_until_ready(self, timeout_s: float) -> bool:
+        poller = self._threads().poller
+        return poller is None or poller.ready.wait(timeout_s)
+
+    def _close(self, timeout_s: float = EXIT_TIMEOUT_S) -> None:
+        self._threads().close(timeout_s)
+        self._closed = True
+        OPEN.pop(self._threads, None)
+
+    def _threads(self) -> Threads:
+        """By process id, because a server written in C can fork without telling Python."""
+        if (threads := self._by_process.get(os.getpid())) is None:
+            new = Threads(self._options, self._latest)
+            threads = self._latest = self._by_process.setdefault(os.getpid(), new)
+            self._by_process = {os.getpid(): threads}  # an ancestor's id can come round again
+            if self._closed:
+                threads.close(0)
+            elif threads is new:
+                threads.start()
+        return threads
+
+
+def _first_ranking(request: InterleaveRequest) -> list[Any]:
+    rankings = request["rankings"]
+    k = request.get("k") or max(map(len, rankings.values()), default=0)
+    return unmerged(next(iter(rankings.values()), []), k, request.get("offset", 0)).items

@@ -1,0 +1,145 @@
+"""The events that wait to be sent, and the thread that sends them.
+
+Each is queued as finished JSON with an id and a time, so sending it again or late changes no result.
+Every event that is offered ends up counted as sent or as dropped.
+"""
+
+import random
+import threading
+from collections import deque
+from contextlib import closing, suppress
+from itertools import count
+from secrets import token_urlsafe
+
+import orjson
+
+from evenhand.client.http import Connection, Endpoint, Failure, Reply
+from evenhand.client.troubles import Trouble
+
+BATCH_BYTES = 256 * 1024
+"""Under the usual limits of proxies, and a few milliseconds of a server's time."""
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 5.0
+
+
+class Outbox:
+    def __init__(self, endpoint: Endpoint, interval_s: float, limit_bytes: int) -> None:
+        self.sent = 0
+        self.dropped = Trouble("dropped events")
+        self._failures = Trouble("failed to send events, and will try again")
+        self._connection = Connection(endpoint)
+        self._interval_s, self._limit_bytes = interval_s, limit_bytes
+        self._hurry_bytes = min(BATCH_BYTES, limit_bytes // 2)
+        self._id_prefix, self._numbers = token_urlsafe(9), count()
+        # An event leaves only once the server has answered for it.
+        self._events: deque[bytes] = deque()
+        self._bytes = 0
+        self._settled = 0
+        self._flush_to = 0
+        self._closed = False
+        # Reentrant, because a signal handler may close the client in the middle of `offer`.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self.thread = threading.Thread(target=self._run, name="evenhand-events", daemon=True)
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def new_id(self) -> str:
+        return f"{self._id_prefix}{next(self._numbers)}"
+
+    def offer(self, event: bytes) -> None:
+        """Never waits for the network."""
+        with self._lock:
+            before, after = self._bytes, self._bytes + len(event)
+            if after <= self._limit_bytes and not self._closed:
+                self._events.append(event)
+                self._bytes = after
+                if before < self._hurry_bytes <= after:
+                    self._changed.notify_all()
+                return
+        self.dropped.add("the client is closed" if self._closed else "the queue is at max_queue_bytes")
+
+    def flush(self, timeout_s: float) -> bool:
+        """Whether the server answered in time for every event that was queued before now."""
+        with self._lock:
+            if self._closed:
+                return False
+            self._flush_to = goal = self._settled + len(self._events)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._settled >= goal or self._closed, timeout_s)
+            return self._settled >= goal
+
+    def close(self, timeout_s: float) -> None:
+        self.flush(timeout_s)
+        with self._lock:
+            self._closed = True
+            left, self._events = len(self._events), deque()
+            self._changed.notify_all()
+        if left:
+            self.dropped.add("the client closed before the server had confirmed them", left)
+        self.dropped.report(at_once=True)
+
+    def _run(self) -> None:
+        pause_s = _FIRST_PAUSE_S
+        with closing(self._connection):
+            while not self._closed:
+                self.dropped.report()
+                try:
+                    self._send(self._next_batch())
+                    pause_s = _FIRST_PAUSE_S
+                except Failure as failure:
+                    self._failures.add(failure)
+                    # At random, so that a fleet does not return all at once. A flush ends the pause.
+                    with self._lock:
+                        self._changed.wait(pause_s * random.uniform(0.5, 1))
+                    longest_s = _LONGEST_PAUSE_S / 10 if self._flush_to > self._settled else _LONGEST_PAUSE_S
+                    pause_s = min(2 * pause_s, longest_s)
+
+    def _next_batch(self) -> list[bytes]:
+        batch: list[bytes] = []
+        with self._lock:
+            self._changed.wait_for(self._is_due, self._interval_s)
+            room_bytes = BATCH_BYTES
+            for event in self._events:
+                room_bytes -= len(event)
+                if room_bytes < 0 and batch:
+                    break
+                batch.append(event)
+        return batch
+
+    def _is_due(self) -> bool:
+        return self._closed or self._bytes >= self._hurry_bytes or self._flush_to > self._settled
+
+    def _send(self, batch: list[bytes]) -> None:
+        """The server takes all of a batch or none, so it goes again without those that were refused."""
+        good, reasons = batch, list[object]()
+        while good:
+            reply = self._connection.request("POST", "/v1/events", b'{"events":[%b]}' % b",".join(good))
+            if reply.status == 202:
+                break
+            if reply.status not in (413, 422):
+                raise reply.refusal()
+            bad = _named_events(reply, len(good)) or ({0} if len(good) == 1 else set())
+            if not bad:
+                self._send(batch[: len(batch) // 2])
+                self._send(batch[len(batch) // 2 :])
+                return
+            good = [event for index, event in enumerate(good) if index not in bad]
+            reasons.append(reply.refusal())
+        with self._lock:
+            if self._closed:
+                return
+            for _ in batch:
+                self._bytes -= len(self._events.popleft())
+            self.sent += len(good)
+            self._settled += len(batch)
+            if reasons:
+                self.dropped.add(reasons[0], len(batch) - len(good))
+            self._changed.notify_all()
+
+
+def _named_events(reply: Reply, size: int) -> set[int]:
+    with suppress(ValueError, LookupError, TypeError):
+        return {error["index"] for error in orjson.loads(reply.body)["errors"]} & set(range(size))
+    return set()
