@@ -44,7 +44,7 @@ def _share(share: float) -> float:
     return share
 
 
-Share = Annotated[Number, AfterValidator(_share)]
+Share = Annotated[Number, AfterValidator(_share), Field(json_schema_extra={"minimum": 0, "maximum": 1})]
 Effect = Annotated[Number, Field(gt=0, le=1000)]
 Params = dict[Key, JsonValue]
 Kind = Literal["ab", "interleaving"]

@@ -4,7 +4,7 @@ import re
 from typing import Annotated
 
 import orjson
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
 from pydantic_core import to_jsonable_python
 
 from evenhand.problems import show
@@ -51,6 +51,8 @@ Name = Annotated[StrictStr, Field(pattern=NAME_PATTERN, max_length=MAX_NAME_LENG
 Key = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Prose = Annotated[StrictStr, Field(max_length=10_000)]
 Unit = Annotated[StrictStr, AfterValidator(_unit)]
-Duration = Annotated[str, BeforeValidator(_duration)]
+Duration = Annotated[
+    str, BeforeValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^{_DURATION.pattern}$"})
+]
 Number = Annotated[float, Field(strict=True)]
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]

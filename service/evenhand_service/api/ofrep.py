@@ -145,7 +145,7 @@ def _evaluation(key: str, flag: _Flag, decision: Decision) -> Evaluation:
 
 @lru_cache(maxsize=1)
 def _flags(snapshot: Snapshot) -> dict[str, _Flag]:
-    config, flags = snapshot.version.config, {}
+    config, flags = snapshot.version.config, dict[str, _Flag]()
     held = config.holdout.params if config.holdout else {}
     for name, layer in config.layers.items():
         arms = [arm for experiment in layer.experiments.values() for arm in experiment.arms]
