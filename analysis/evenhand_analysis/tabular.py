@@ -1,17 +1,18 @@
 """A report on units that are given as columns of numbers, and so have no clock, lag or partitions."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
 
 from evenhand.config import Arm, Experiment, Guardrail, Metric
 from evenhand.versions import Phase
-from evenhand_analysis.arrays import Flags, Floats, Ints, run_starts
+from evenhand_analysis.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.model import Report
-from evenhand_analysis.moments import Moments, sum_moments
+from evenhand_analysis.moments import HAS_HISTORY, ONE, PRE_D, PRE_Y, SLOTS, WIDTH, D, Moments, Y
 from evenhand_analysis.report import build_report
 from evenhand_analysis.summary import ArmSummary, Breakdown, Population, Summary
 
@@ -52,33 +53,51 @@ class Sums:
 
     def add(self, units: Units) -> None:
         # On keys of 16 bits or fewer, numpy sorts by radix.
-        order = np.argsort(units.cells.astype(np.min_scalar_type(units.cells.max())), kind="stable")
-        cells = units.cells[order]
-        starts = run_starts(cells)
-        sizes = np.diff(starts, append=len(order))
-        groups = np.repeat(np.arange(len(starts)), sizes)
-        columns = {name: column.take(order) for name, column in units.columns.items()}
-        ones, never = np.ones(len(order)), np.zeros(len(order), bool)
-        history = self._history(columns, np.zeros(len(order)))
-        sums = {}
+        keys = units.cells.astype(np.min_scalar_type(units.cells.max()))
+        order = np.argsort(keys, kind="stable")
+        starts = run_starts(keys.take(order))
+        columns: dict[Hashable, Floats] = {
+            name: each.take(order, mode="clip") for name, each in units.columns.items()
+        }
+        history = self._history(columns)
+        # Metrics share columns, and most of their variables are 1, so few of their sums are distinct.
+        totals: dict[tuple[Hashable, ...], Floats] = {(): run_lengths(starts, len(order)).astype(float)}
+        sums, multiply = {}, partial(np.multiply, out=np.empty(len(order)))
         for name, metric in self.metrics.items():
-            y, d = columns[metric.numerator], columns[metric.denominator] if metric.denominator else ones
-            if name not in self.beyond_binary and not (((y == 0) | (y == 1)) & (d == 1)).all():
+            variables = {ONE: None, Y: metric.numerator, D: metric.denominator, **history}
+            sums[name] = np.zeros((len(starts), WIDTH))
+            for term, slot in SLOTS.items():
+                if variables.keys() >= set(term):
+                    factors = tuple(sorted(filter(None, map(variables.get, term)), key=repr))
+                    if factors not in totals:
+                        product = reduce(multiply, (columns[factor] for factor in factors))
+                        totals[factors] = np.add.reduceat(product, starts)
+                    sums[name][:, slot] = totals[factors]
+            if name not in self.beyond_binary and not _is_binary(metric, units.columns):
                 self.beyond_binary.add(name)
-            sums[name] = sum_moments(groups, len(starts), [y, d, *history], never)
-        mixed = np.add.reduceat(never if units.mixed is None else units.mixed[order], starts, dtype=int)
-        for row, cell in enumerate(cells[starts].tolist()):
-            moments = {name: Moments(sums[name][row]) for name in sums}
-            found = ArmSummary(int(sizes[row]), int(mixed[row]), moments=moments)
+        for row, cell in enumerate(keys[order[starts]].tolist()):
+            mixed = 0 if units.mixed is None else int((keys[units.mixed] == cell).sum())
+            found = ArmSummary(int(totals[()][row]), mixed, moments={n: Moments(sums[n][row]) for n in sums})
             self.cells[cell] = self.cells[cell] + found if cell in self.cells else found
 
-    def _history(self, columns: Mapping[str, Floats], zeros: Floats) -> list[Floats]:
+    def _history(self, columns: dict[Hashable, Floats]) -> dict[int, Hashable]:
+        """The column of each variable from before: None for one that is all ones, no entry for zeros."""
         if not self.covariate:
-            return [zeros] * 3
-        y = columns[self.covariate.numerator]
-        d = columns[self.covariate.denominator] if self.covariate.denominator else zeros
-        known = ~np.isnan(y + d)
-        return [*((y, d) if known.all() else (np.where(known, y, 0), np.where(known, d, 0))), known * 1.0]
+            return {}
+        named = {PRE_Y: self.covariate.numerator, PRE_D: self.covariate.denominator}
+        history: dict[int, Hashable] = {variable: name for variable, name in named.items() if name}
+        unknown = np.isnan(reduce(np.add, (columns[name] for name in history.values())))
+        if not unknown.any():
+            return history | {HAS_HISTORY: None}
+        for name in history.values():
+            columns[name][unknown] = 0
+        columns[HAS_HISTORY] = 1.0 - unknown
+        return history | {HAS_HISTORY: HAS_HISTORY}
+
+
+def _is_binary(metric: Quotient, columns: Mapping[str, Floats]) -> bool:
+    y, d = columns[metric.numerator], columns[metric.denominator] if metric.denominator else 1
+    return bool((((y == 0) | (y == 1)) & (d == 1)).all())
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,9 @@ class Event(TypedDict, total=False):
     time: Time
     request: Identifier
     item: Identifier
+    propensity: Annotated[
+        float, Field(gt=0, le=1, description="The chance that `item` had of being shown for `request`.")
+    ]
     attributes: Attributes
     experiment: Name | None
     phase: int | None
@@ -179,6 +182,8 @@ def _check_event(event: Event, info: ValidationInfo) -> Event:
         raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
     if "pairs" in event:
         _check_pairs(event, version)
+    if "propensity" in event and not ("request" in event and "item" in event):
+        raise Objection("needs request and item, by which its reward is found", "propensity")
     if "arms" in event:
         _check_arms(event, version)
     elif kind == EXPOSURE:

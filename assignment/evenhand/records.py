@@ -3,8 +3,8 @@
     {"format":1,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
      "time":1798884000000}
 
-`value`, `id`, `request`, `item`, `arms` and `dimensions` follow where they apply. The journal writes
-the first three fields. What comes after them is called the body, and is made here.
+`value`, `id`, `request`, `item`, `propensity`, `arms` and `dimensions` follow where they apply. The journal
+writes the first three fields. What comes after them is called the body, and is made here.
 """
 
 from collections.abc import Mapping, Sequence

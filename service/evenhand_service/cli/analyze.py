@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.output import Json, UserError
+from evenhand_service.cli.output import Html, Json, UserError
 from evenhand_service.cli.results import Markdown, print_report
 
 
@@ -45,6 +45,7 @@ def analyze(
     hypothesis: Annotated[str, typer.Option(help="Quoted beside a flat result.")] = "",
     as_json: Json = False,
     markdown: Markdown = False,
+    html: Html = None,
 ) -> None:
     """Report on an experiment from a file with a row for each unit or event."""
     from evenhand_service.tables.analyze import analyze as analyze_table
@@ -63,7 +64,7 @@ def analyze(
         by=by,
         hypothesis=hypothesis,
     )
-    print_report(report, as_json, markdown)
+    print_report(report, as_json, markdown, html)
 
 
 def _numbers_by_name(option: str, texts: list[str] | None, example: str) -> dict[str, float]:

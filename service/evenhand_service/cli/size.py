@@ -1,19 +1,25 @@
 """`evenhand size`: the units that an effect needs, or the effect that some units can find."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from evenhand_service.cli.archive import WAIT_S, Kafka, Location, Namespace, Redis, ServerDir, Wait, scanning
 from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
 
 if TYPE_CHECKING:
+    from evenhand_analysis.forecast import Horizon
     from evenhand_analysis.sizing import Baseline, Size
+    from evenhand_service.export.scanning import Scan
 
 _SMALL, _LARGE = 1e-9, 1e15
 
 
 def size(
-    baseline: Annotated[float, typer.Option(help="The control's value. Without --sd, a proportion.")],
+    baseline: Annotated[
+        float | None, typer.Option(help="The control's value. Without --sd, a proportion.")
+    ] = None,
     mde: Annotated[float | None, typer.Option(help="The relative effect to detect: 0.06 is 6%.")] = None,
     units: Annotated[int | None, typer.Option(help="The units in all arms, to find the effect.")] = None,
     sd: Annotated[
@@ -33,8 +39,21 @@ def size(
     alpha: Annotated[float, typer.Option(help="Two-sided. Reports use 0.05.")] = 0.05,
     power: float = 0.8,
     as_json: Json = False,
+    from_metric: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Take this metric's variance and traffic from the archive."),
+    ] = None,
+    traffic: Annotated[float, typer.Option(help="With --from-metric, the experiment's share.")] = 1.0,
+    unit_type: Annotated[str, typer.Option(help="With --from-metric.")] = "user",
+    wait: Wait = WAIT_S,
+    data_dir: ServerDir = None,
+    archive: Location = None,
+    namespace: Namespace = None,
+    redis: Redis = None,
+    kafka: Kafka = None,
 ) -> None:
     """Size an experiment before launch."""
+    from evenhand_analysis.forecast import forecast
     from evenhand_analysis.sizing import MAX_MDE, CannotSize, Design, size_for_effect, size_for_units
 
     guardrails = {}
@@ -54,17 +73,48 @@ def size(
         alpha=_within("--alpha", alpha, 1e-6, 0.5),
         power=_within("--power", power, 0.5, 0.9999),
     )
-    control = _baseline("--", baseline, sd) if denominator is None else _ratio(baseline, sd, denominator)
+    if mde is not None and units is None:
+        size_for = partial(size_for_effect, mde=_within("--mde", mde, 1e-6, MAX_MDE), design=design)
+    elif units is not None and mde is None:
+        size_for = partial(size_for_units, units=int(_within("--units", units, 1, _LARGE)), design=design)
+    else:
+        raise UserError("Give either --mde, to find the units, or --units, to find the effect.")
     try:
-        if mde is not None and units is None:
-            result = size_for_effect(control, _within("--mde", mde, 1e-6, MAX_MDE), design)
-        elif units is not None and mde is None:
-            result = size_for_units(control, int(_within("--units", units, 1, _LARGE)), design)
+        if baseline is not None and from_metric is None:
+            if traffic != 1:
+                raise UserError("--traffic goes with --from-metric. With --baseline, give --units-per-day.")
+            control = (
+                _baseline("--", baseline, sd) if denominator is None else _ratio(baseline, sd, denominator)
+            )
+            print_size(size_for(control), as_json)
+        elif from_metric is not None and (baseline, sd, denominator, units_per_day) == (None,) * 4:
+            share = _within("--traffic", traffic, 1e-4, 1)
+            with scanning(
+                wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
+            ) as scan:
+                result = forecast(_horizons(scan, from_metric, unit_type), size_for, share)
+            print_size(result, as_json)
+            if not as_json:
+                say(result.basis)
         else:
-            raise UserError("Give either --mde, to find the units, or --units, to find the effect.")
+            raise UserError(
+                "Give either --baseline, or --from-metric without --sd, --denominator and --units-per-day."
+            )
     except CannotSize as error:
         raise UserError(str(error)) from None
-    print_size(result, as_json)
+
+
+def _horizons(scan: "Scan", name: str, unit_type: str) -> list["Horizon"]:
+    from evenhand.problems import show, suggest
+    from evenhand_analysis.sizing import CannotSize
+    from evenhand_service.export.horizons import horizons
+
+    if name not in (metrics := scan.version.config.metrics):
+        raise UserError(f"The applied config has no metric {show(name)}. {suggest(name, metrics)}")
+    try:
+        return horizons(scan, metrics[name], unit_type)
+    except CannotSize as error:
+        raise UserError(f"{name} cannot be sized from the archive. {error}") from None
 
 
 def print_size(result: "Size", as_json: bool) -> None:

@@ -52,9 +52,9 @@ def analyze(
     guardrails = guardrails or {}
     names = list(dict.fromkeys([*([metrics] if isinstance(metrics, str) else metrics), *guardrails]))
     _check(names, weights or {}, mde, lower_is_better, guardrails)
-    texts = [arm, *filter(None, (unit, by))]
+    texts, labels = [unit] if unit else [], [arm, by] if by else [arm]
     spelled = [*names, covariate or arm]
-    table = Table(data, [*texts, *spelled, *(part for name in spelled for part in name.split("/"))])
+    table = Table(data, [*texts, *labels, *spelled, *(part for name in spelled for part in name.split("/"))])
     sums = Sums(
         {name: _over_units(_quotient(name, table), unit) for name in names},
         _quotient(covariate, table) if covariate else None,
@@ -65,7 +65,9 @@ def analyze(
 
     numbers = [name for name in (*summed, *earlier) if name != ROWS]
     optional = {*earlier, by or ""} - {arm, unit, *summed}
-    batches = _plausible(table.batches(numbers=numbers, texts=texts, may_be_empty=optional), sums)
+    batches = _plausible(
+        table.batches(numbers=numbers, texts=texts, labels=labels, may_be_empty=optional), sums
+    )
     cells = Cells(arm, by)
     if unit:
         found = by_unit(batches, cells, unit, summed, earlier)
@@ -136,8 +138,10 @@ def _plausible(batches: Iterable[Batch], sums: Sums) -> Iterator[Batch]:
     denominators = {metric.denominator for metric in sums.metrics.values()}
     for batch in batches:
         for name, values in batch.numbers.items():
-            batch.reject(np.abs(values) > MAX_VALUE, name, f"Give a number within ±{MAX_VALUE:g}.")
-            if name in denominators:
+            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+            if max(-low, high) > MAX_VALUE:
+                batch.reject(np.abs(values) > MAX_VALUE, name, f"Give a number within ±{MAX_VALUE:g}.")
+            if name in denominators and low < 0:
                 batch.reject(values < 0, name, "A denominator cannot be negative.")
         yield batch
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from evenhand_service.tables import TableError
-from evenhand_service.tables.source import Cells, folded
+from evenhand_service.tables.source import Cells, folded, without_empty
 
 _DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 20
@@ -168,6 +168,4 @@ def _named(cells: Sequence[str], expected: Sequence[str]) -> int:
 
 
 def _trimmed(cells: pa.Array) -> pa.Array:
-    text = pc.ascii_trim_whitespace(cells.cast(pa.string()))
-    empty = pc.equal(pc.binary_length(text), 0)
-    return pc.if_else(empty, None, text) if empty.true_count else text
+    return without_empty(pc.ascii_trim_whitespace(cells.cast(pa.string())))

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from evenhand_analysis.arrays import Floats
 from evenhand_service.tables import TableError
+from evenhand_service.tables.source import as_numpy
 
 Describe = Callable[[int], str]
 """A row to the start of a message, such as `a.csv, line 3: price is "1,234"`."""
@@ -31,7 +32,7 @@ class Numbers:
         if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
             is_flag = pa.types.is_boolean(cells.type)
             cells = cells.cast(pa.int8()) if is_flag else self._parse_text(cells.cast(pa.string()), describe)
-        values: Floats = cells.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+        values: Floats = as_numpy(cells).astype(np.float64, copy=False)
         if pa.types.is_floating(cells.type) and np.isinf(values).any():
             raise TableError(f"{describe(int(np.isinf(values).argmax()))}. Give a finite number.")
         return values
@@ -66,7 +67,7 @@ class Numbers:
         marked = pc.match_substring(text, mark)
         if not marked.true_count:
             return
-        self._first_use.setdefault(mark, (describe, pc.index(marked, True).as_py()))
+        self._first_use.setdefault(mark, (describe, pc.indices_nonzero(marked)[0].as_py()))
         if len(self._first_use) > 1:
             one, other = (describe(row) for describe, row in self._first_use.values())
             raise TableError(f"{other}, but {one}. Use one decimal mark and no thousands separator.")

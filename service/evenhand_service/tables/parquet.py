@@ -14,13 +14,26 @@ class Parquet:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.names: list[str] = pq.read_schema(path).names
+        with pq.ParquetFile(path) as file:
+            self.names: list[str] = file.schema_arrow.names
+            self._repetitive = _repetitive(file.metadata)
 
     def read(self, positions: Sequence[int]) -> Iterator[Cells]:
         names = [self.names[i] for i in positions]
         start = 0
         # Buffered reads keep memory flat however large a row group is.
-        with pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20) as file:
+        with pq.ParquetFile(
+            self.path, read_dictionary=self._repetitive, pre_buffer=False, buffer_size=1 << 20
+        ) as file:
             for batch in file.iter_batches(BATCH_ROWS, columns=list(dict.fromkeys(names))):
                 yield Cells([batch[name] for name in names], partial(numbered_row, self.path, start))
                 start += batch.num_rows
+
+
+def _repetitive(metadata: pq.FileMetaData) -> list[str]:
+    """The columns of under a byte a row, such as arms. They are far quicker to read as dictionaries."""
+    if not metadata.num_row_groups:
+        return []
+    group = metadata.row_group(0)
+    columns = map(group.column, range(group.num_columns))
+    return [column.path_in_schema for column in columns if column.total_uncompressed_size < group.num_rows]

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from evenhand.problems import show
@@ -21,7 +20,7 @@ from evenhand_service.tables.frames import Frame, InMemory
 from evenhand_service.tables.json_lines import JsonLines
 from evenhand_service.tables.numbers import Numbers
 from evenhand_service.tables.parquet import Parquet
-from evenhand_service.tables.source import Cells, Source, matches, position
+from evenhand_service.tables.source import Cells, Source, as_numpy, matches, position, without_empty
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Data = Files | Frame
@@ -36,13 +35,15 @@ class Batch:
     """Finite, or NaN for an empty cell where that is allowed. They may be read-only."""
     texts: dict[str, pa.Array]
     """Arrow strings; null for an empty cell where that is allowed."""
+    labels: dict[str, pa.DictionaryArray]
+    """The same, for columns of few values. A dictionary may hold values that no row has."""
     place: Callable[[int], str]
     """A row of this batch to "a.csv, line 12". It may read the file again: call it only for a message."""
 
     def reject(self, bad: ArrayLike, column: str, advice: str) -> None:
         """Raises for the first row where `bad` holds, if any: "a.csv, line 12: COLUMN is VALUE. ADVICE"."""
         if (mask := np.asarray(bad)).any():
-            cells = self.texts[column] if column in self.texts else pa.array(self.numbers[column])
+            cells = pa.array((self.labels | self.texts | self.numbers)[column])
             raise TableError(f"{_describe(self.place, column, cells, int(mask.argmax()))}. {advice}")
 
 
@@ -73,11 +74,17 @@ class Table:
         return any(matches(source, name) for source in self._sources)
 
     def batches(
-        self, *, numbers: Sequence[str] = (), texts: Sequence[str] = (), may_be_empty: Collection[str] = ()
+        self,
+        *,
+        numbers: Sequence[str] = (),
+        texts: Sequence[str] = (),
+        labels: Sequence[str] = (),
+        may_be_empty: Collection[str] = (),
     ) -> Iterator[Batch]:
         """Read to the end before trusting any batch: a file's last row can show that it was misread."""
-        numbers, texts = list(dict.fromkeys(numbers)), list(dict.fromkeys(texts))
-        wanted = [[position(source, name) for name in (*numbers, *texts)] for source in self._sources]
+        kinds = {"number": numbers, "text": texts, "label": labels}
+        asked = [(kind, name) for kind, names in kinds.items() for name in dict.fromkeys(names)]
+        wanted = [[position(source, name) for _, name in asked] for source in self._sources]
         rows = 0
         for source, positions in zip(self._sources, wanted, strict=True):
             parser = Numbers(source.point_is_decimal)
@@ -85,7 +92,7 @@ class Table:
                 for cells in source.read(positions):
                     if len(cells.columns[0]):
                         rows += len(cells.columns[0])
-                        yield _checked(cells, parser, numbers, texts, may_be_empty)
+                        yield _checked(cells, parser, asked, may_be_empty)
                 parser.finish()
         if not rows:
             raise TableError(f"{self._sources[0].path} has a header but no rows.")
@@ -127,19 +134,24 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _checked(
-    cells: Cells, parser: Numbers, numbers: list[str], texts: list[str], may_be_empty: Collection[str]
+    cells: Cells, parser: Numbers, asked: list[tuple[str, str]], may_be_empty: Collection[str]
 ) -> Batch:
-    batch = Batch(len(cells.columns[0]), {}, {}, cells.place)
-    for index, (name, column) in enumerate(zip((*numbers, *texts), cells.columns, strict=True)):
+    batch = Batch(len(cells.columns[0]), {}, {}, {}, cells.place)
+    for (kind, name), column in zip(asked, cells.columns, strict=True):
         describe = partial(_describe, cells.place, name, column)
-        if index < len(numbers):
+        if kind == "number":
             batch.numbers[name] = parser.parse(column, describe)
             empty = np.isnan(batch.numbers[name])
+        elif kind == "text":
+            batch.texts[name] = without_empty(column.cast(pa.string()))
+            empty = as_numpy(batch.texts[name].is_null().cast(pa.uint8()))
         else:
-            text = column.cast(pa.string())
-            blank = pc.fill_null(pc.equal(pc.binary_length(text), 0), True)
-            batch.texts[name] = pc.if_else(blank, None, text) if blank.true_count else text
-            empty = np.asarray(blank)
+            encoded = column.dictionary_encode()
+            if (names := without_empty(encoded.dictionary.cast(pa.string()))).null_count:
+                batch.labels[name] = without_empty(column.cast(pa.string())).dictionary_encode()
+            else:
+                batch.labels[name] = pa.DictionaryArray.from_arrays(encoded.indices, names, safe=False)
+            empty = as_numpy(batch.labels[name].is_null().cast(pa.uint8()))
         if name not in may_be_empty and empty.any():
             raise TableError(f"{describe(int(empty.argmax()))}. Fill it in, or remove the row.")
     return batch

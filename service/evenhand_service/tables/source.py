@@ -3,9 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from evenhand.problems import show
 from evenhand_service.tables import TableError
@@ -54,3 +57,14 @@ def position(source: Source, name: str) -> int:
         listed = ", ".join(map(show, names[:_NAMES_SHOWN])) + (", ..." if names[_NAMES_SHOWN:] else "")
         raise TableError(f"{source.path} has no column {show(name)}. Its header names {listed or 'none'}.")
     return found[0]
+
+
+def without_empty(text: pa.Array) -> pa.Array:
+    """With null for each empty string."""
+    lengths = pc.binary_length(text)
+    return pc.if_else(lengths.cast(pa.bool_()), text, None) if pc.min(lengths).as_py() == 0 else text
+
+
+def as_numpy(numbers: pa.Array) -> NDArray[Any]:
+    """With NaN for null. Arrow's usual way first imports pandas, which takes as long as a large file."""
+    return np.asarray(numbers) if numbers.null_count else np.from_dlpack(numbers)

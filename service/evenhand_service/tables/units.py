@@ -13,6 +13,7 @@ from evenhand_analysis.tabular import Units
 from evenhand_service.documents import NO_VALUE
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Batch
+from evenhand_service.tables.source import as_numpy
 
 ROWS = "(rows)"
 """Stands for a column of ones."""
@@ -30,17 +31,22 @@ class Labels:
 
     def codes(self, batch: Batch) -> Ints:
         if self._column is None:
-            return np.zeros(batch.rows, np.int32)
-        encoded = batch.texts[self._column].fill_null(NO_VALUE).dictionary_encode()
-        indices, codes = encoded.indices.to_numpy(), []
-        for index, name in enumerate(encoded.dictionary[: self._limit + 1].to_pylist()):
-            if name not in self.names:
+            return np.zeros(batch.rows, np.uint16)
+        labels = batch.labels[self._column]
+        if labels.null_count:
+            labels = labels.dictionary_decode().fill_null(NO_VALUE).dictionary_encode()
+        indices, codes = (
+            as_numpy(labels.indices).astype(np.intp),
+            np.zeros(len(labels.dictionary), np.uint16),
+        )
+        for index in np.flatnonzero(np.bincount(indices)).tolist():
+            if (name := labels.dictionary[index].as_py()) not in self.names:
                 if len(self.names) == self._limit:
                     advice = f"That makes over {self._limit} different values: check that it is the column."
                     batch.reject(indices == index, self._column, advice)
                 self.names.append(name)
-            codes.append(self.names.index(name))
-        return np.asarray(np.array(codes, np.int32).take(indices))
+            codes[index] = self.names.index(name)
+        return codes.take(indices, mode="clip")
 
 
 class Cells:

@@ -26,6 +26,7 @@ from evenhand_service.api.problems import Problem
 from evenhand_service.api.requests import ADMIN, Body, Service
 from evenhand_service.api.schemas import Committed, HaltRequest, History, Revision, RollbackRequest
 from evenhand_service.background import now_ms
+from evenhand_service.power import power_warnings
 from evenhand_service.stores import StoreUnavailable
 
 router = APIRouter(tags=["Config"], dependencies=[ADMIN])
@@ -122,7 +123,13 @@ def plan_config(runtime: Service, body: Body) -> Plan:
     config = load_config(text)
     current = runtime.keeper.refresh()
     with with_lines(text):
-        return plan(current, edits.apply(current, config, author="", now_ms=now_ms()))
+        proposed = edits.apply(current, config, author="", now_ms=now_ms())
+    planned = plan(current, proposed)
+    if current:
+        planned.warnings.extend(
+            power_warnings(current, proposed, runtime.results, runtime.keeper.version, now_ms())
+        )
+    return planned
 
 
 @router.get("/v1/config/history")

@@ -1,0 +1,100 @@
+"""`evenhand export`: the archive's events, units or logged choices, as Parquet or CSV."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenhand_service.cli.archive import WAIT_S, Kafka, Location, Namespace, Redis, ServerDir, Wait, scanning
+from evenhand_service.cli.output import UserError, say
+
+_SUFFIXES = (".parquet", ".csv", ".csv.gz")
+
+
+def export(
+    experiment: Annotated[
+        str | None, typer.Argument(help="Only what counts for this experiment, each row with its arm.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="A .parquet, .csv or .csv.gz.", show_default="CSV, printed"
+        ),
+    ] = None,
+    units: Annotated[bool, typer.Option("--units", help="A row for each unit, with its metrics.")] = False,
+    ope: Annotated[
+        bool, typer.Option("--ope", help="A row for each event with a propensity, with its reward.")
+    ] = False,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 7d, 2027-01-02 or 2027-01-02T10:00:00Z.")
+    ] = None,
+    phase: Annotated[int | None, typer.Option(help="An earlier phase.", show_default="the latest")] = None,
+    triggered: Annotated[
+        bool, typer.Option("--triggered", help="Only units that fired the trigger, from then on.")
+    ] = False,
+    reward: Annotated[str, typer.Option(metavar="TYPE", help="With --ope, the rewarding event.")] = "click",
+    unit_type: Annotated[str, typer.Option(help="With --ope and no experiment.")] = "user",
+    wait: Wait = WAIT_S,
+    data_dir: ServerDir = None,
+    archive: Location = None,
+    namespace: Namespace = None,
+    redis: Redis = None,
+    kafka: Kafka = None,
+) -> None:
+    """Write deduplicated events from the archive, or a row for each unit."""
+    from evenhand_analysis.words import count
+    from evenhand_service.background import now_ms
+    from evenhand_service.export.exporting import Request, tables
+    from evenhand_service.export.writing import write_file, write_standard_output
+    from evenhand_service.results import find_phase
+
+    if units and ope:
+        raise UserError("--units and --ope cannot go together. Give one.")
+    if experiment is None and (units or triggered or phase is not None):
+        raise UserError("--units, --triggered and --phase need an experiment: evenhand export NAME --units.")
+    if out and not out.name.lower().endswith(_SUFFIXES):
+        raise UserError(f"--out is {out}. Give a name that ends in {', '.join(_SUFFIXES)}.")
+    if out and not out.parent.is_dir():
+        raise UserError(f"--out is {out}, but there is no directory {out.parent}.")
+    since_ms = 0 if since is None else _time_ms(since, now_ms())
+    with scanning(
+        wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
+    ) as scan:
+        try:
+            found = None if experiment is None else find_phase(scan.version, experiment, phase)
+        except LookupError as error:
+            raise UserError(str(error)) from None
+        if found and triggered and not found.definition.trigger:
+            raise UserError(f"{experiment} has no trigger. Leave out --triggered.")
+        asked = Request(
+            "units" if units else "choices" if ope else "events",
+            found,
+            triggered,
+            since_ms,
+            reward,
+            unit_type,
+        )
+        made = tables(scan.shards(), scan.version, asked, now_ms())
+        rows = write_file(made, out) if out else write_standard_output(made)
+    hint = (
+        f" --ope needs events of a {unit_type} with request, item and propensity." if ope and not rows else ""
+    )
+    say(f"Wrote {count(rows, 'row')}{f' to {out}' if out else ''}.{hint}", err=True)
+    if found and found.definition.trigger and not triggered:
+        say("Its report's metrics count from the trigger: add --triggered for those.", err=True)
+
+
+def _time_ms(text: str, now_ms: int) -> int:
+    from evenhand.fields import duration_ms
+
+    with suppress(ValueError):
+        return now_ms - duration_ms(text)
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise UserError(
+            f"--since is {text[:60]!r}. Give a span such as 7d, a date or a time, as in 2027-01-02T10:00:00Z."
+        ) from None
+    return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000)

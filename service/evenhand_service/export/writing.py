@@ -1,0 +1,60 @@
+"""An export's tables to Parquet or CSV. A file appears whole or not at all."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+FORMAT = 1
+_FORMULA = r"^(\s*[=+\-@']|[\t\r])"
+
+
+def write_file(tables: Iterator[pa.Table], path: Path) -> int:
+    """Returns the number of rows."""
+    partial = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        if path.suffix.lower() == ".parquet":
+            first = next(tables)
+            schema = first.schema.with_metadata({"evenhand.export": str(FORMAT)})
+            with pq.ParquetWriter(partial, schema, compression="zstd") as writer:
+                rows = _write(writer, chain([first], tables))
+        else:
+            with pa.output_stream(partial) as sink:
+                rows = _write_csv(tables, sink)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return rows
+
+
+def write_standard_output(tables: Iterator[pa.Table]) -> int:
+    return _write_csv(tables, sys.stdout.buffer)
+
+
+def _write_csv(tables: Iterator[pa.Table], sink: object) -> int:
+    first = next(tables)
+    with pyarrow.csv.CSVWriter(sink, first.schema) as writer:
+        return _write(writer, map(_as_text, chain([first], tables)))
+
+
+def _write(writer: pq.ParquetWriter | pyarrow.csv.CSVWriter, tables: Iterable[pa.Table]) -> int:
+    rows = 0
+    for table in filter(len, tables):
+        writer.write_table(table)
+        rows += len(table)
+    return rows
+
+
+def _as_text(table: pa.Table) -> pa.Table:
+    """An apostrophe before what a spreadsheet would run, and before an apostrophe, so ids stay distinct."""
+    columns = [
+        pc.replace_substring_regex(column, _FORMULA, r"'\1") if pa.types.is_string(column.type) else column
+        for column in table.columns
+    ]
+    return pa.table(columns, table.schema)
