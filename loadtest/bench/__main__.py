@@ -20,6 +20,7 @@ MODULES = (
     "freshness",
     "history",
     "startup",
+    "client",
     "dashboard",
     "interleaving",
 )
