@@ -40,7 +40,7 @@ class KafkaFeed:
         self._commit: Future[None] | None = None
         self._loop = asyncio.new_event_loop()
         self._running = self._loop.create_task(self._group.run())
-        self._thread = threading.Thread(target=self._loop.run_forever, name="kafka", daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, name="kafka", daemon=True)
         self._thread.start()
 
     def owned(self) -> frozenset[int]:
@@ -95,10 +95,11 @@ class KafkaFeed:
         if self._commit is not None:
             wait([self._commit], CLOSE_S / 2)
         self._loop.call_soon_threadsafe(self._running.cancel)
-        wait([self._call(asyncio.wait([self._running]))], CLOSE_S + 1)
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._thread.join(CLOSE_S + 1)
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._running]))
 
     def _call(self, work: Awaitable[T]) -> Future[T]:
         async def call() -> T:

@@ -85,7 +85,6 @@ class Sender:
         producer, self._producer = self._producer, None
         if producer is not None:
             await stop_client(producer)
-            await producer.client.close()
 
     async def _connect(self) -> AIOKafkaProducer:
         if self._producer is None:

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 TIMEOUT_MS = 10_000
 CLOSE_S = 2.0
 MAX_REPLICATION = 3
+_stopping: set[asyncio.Task[None]] = set()
 
 
 class KafkaUnavailable(OSError):
@@ -56,9 +57,19 @@ async def ensure_topic(settings: Settings, options: dict[str, Any], partitions: 
 
 
 async def stop_client(client: Any) -> None:
-    """Stop a producer or a consumer, which would otherwise wait for a broker that may never answer."""
-    with suppress(Exception):
-        await asyncio.wait_for(client.stop(), CLOSE_S)
+    """Stop a producer or a consumer. If its broker is slow, that goes on without the caller.
+
+    Cancelling it instead would leave the client's tasks and connections running for ever.
+    """
+
+    async def stop() -> None:
+        with suppress(Exception):
+            await client.stop()
+
+    task = asyncio.create_task(stop())
+    _stopping.add(task)
+    task.add_done_callback(_stopping.discard)
+    await asyncio.wait([task], timeout=CLOSE_S)
 
 
 async def _create(admin: AIOKafkaAdminClient, name: str, partitions: int, replication: int | None) -> None:
