@@ -1,0 +1,107 @@
+"""Dealing faults from a seed, and injecting them alone or together.
+
+The seed fixes the faults, their targets and their lengths. How they overlap also depends on the machine.
+"""
+
+import logging
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from tests.chaos.faults import FAULTS
+from tests.chaos.topic import Topic
+
+log = logging.getLogger(__name__)
+
+
+class Card(NamedTuple):
+    name: str
+    targets: tuple
+    seed: float
+
+
+class Storm:
+    def __init__(self, fleet, seed, *, kafka=None, redis=None):
+        self.fleet = fleet
+        self.topic = Topic(fleet.settings)
+        self.injected = []
+        self.overlapping = 0
+        self.crashes = []
+        """Processes that ended although no fault had told them to."""
+        self.excused = set()
+        self._rng = random.Random(seed)
+        self._targets = {
+            "node": fleet.nodes,
+            "embedded": [] if fleet.settings.cluster else fleet.nodes,
+            "consumer": fleet.consumers,
+            "kafka": [kafka] if kafka else [],
+            "redis": [redis] if redis else [],
+        }
+        self._busy = set()
+        self._changed = threading.Condition()
+
+    def possible(self, without=()):
+        """The names of the faults that this fleet has the targets for."""
+        return [
+            name
+            for name, fault in FAULTS.items()
+            if name not in without and all(self._targets[kind] for kind in fault.targets)
+        ]
+
+    def draw(self, names, count):
+        return self._rng.choices(names, [FAULTS[name].weight for name in names], k=count) if count else []
+
+    def run(self, names, *, at_once, rest_s):
+        """Inject each of `names`, in a random order. Faults that overlap never share a target."""
+        deck = [self._deal(name) for name in self._rng.sample(names, len(names))]
+        with ThreadPoolExecutor(at_once) as pool:
+            for injector in [pool.submit(self._inject_from, deck, rest_s) for _ in range(at_once)]:
+                injector.result()
+        self._revive(*self.fleet.nodes, *self.fleet.consumers)
+
+    def _deal(self, name):
+        shuffled = {kind: self._rng.sample(each, len(each)) for kind, each in self._targets.items()}
+        return Card(name, tuple(shuffled[kind].pop() for kind in FAULTS[name].targets), self._rng.random())
+
+    def _inject_from(self, deck, rest_s):
+        while card := self._take(deck):
+            try:
+                self._revive(*card.targets)
+                log.info("%s %s", card.name, " ".join(_names(card.targets)))
+                rng = random.Random(card.seed)
+                FAULTS[card.name].inject(self, rng, *card.targets)
+                self.injected.append(card.name)
+                # The target gets back to work, so that its next fault meets it at some other point.
+                time.sleep(rng.uniform(0, 2 * rest_s))
+            except BaseException as error:
+                deck.clear()
+                error.add_note(f"While injecting {card.name}")
+                raise
+            finally:
+                with self._changed:
+                    self._busy -= set(card.targets)
+                    self._changed.notify_all()
+
+    def _take(self, deck):
+        with self._changed:
+            while deck:
+                if card := next((card for card in deck if self._busy.isdisjoint(card.targets)), None):
+                    deck.remove(card)
+                    self.overlapping += bool(self._busy)
+                    self._busy.update(card.targets)
+                    return card
+                self._changed.wait()
+        return None
+
+    def _revive(self, *targets):
+        for process in targets:
+            if process in (*self.fleet.nodes, *self.fleet.consumers) and not process.running:
+                if process.pid not in self.excused:
+                    self.crashes.append(f"{process.data_dir.name}: {process.log.splitlines()[-1][:200]}")
+                process.start()
+
+
+def _names(targets):
+    return [target.data_dir.name for target in targets if hasattr(target, "data_dir")]

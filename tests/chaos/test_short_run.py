@@ -1,0 +1,12 @@
+"""A short run of the fault suite. Nothing here depends on how fast the machine is."""
+
+from tests.chaos import lossless, lossy
+from tests.chaos.audit import misses
+
+
+def test_a_cluster_counts_every_acknowledged_event_once_through_overlapping_faults(tmp_path):
+    assert misses(lossless.cluster(tmp_path, seed=1, size=lossless.SHORT)) == []
+
+
+def test_what_is_truly_lost_is_reported_to_the_event(tmp_path, kafka_server, redis_server, namespace):
+    assert misses(lossy.losses(tmp_path, 1, kafka_server, redis_server, namespace)) == []
