@@ -54,7 +54,9 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
 def plan_edit(current: Version, proposed: Version) -> Plan:
     """The plan of one small edit, without the warnings that the config had before it."""
     planned, standing = plan(current, proposed), set(plan(current, current).warnings)
-    return planned.model_copy(update={"warnings": [each for each in planned.warnings if each not in standing]})
+    return planned.model_copy(
+        update={"warnings": [each for each in planned.warnings if each not in standing]}
+    )
 
 
 def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:

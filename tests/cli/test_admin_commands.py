@@ -151,3 +151,18 @@ def test_help_loads_nothing_heavy():
     script = "import sys, evenhand_service.cli.main; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert loaded & {"numpy", "pyarrow", "fastapi", "httpx", "redis", "aiokafka"} == set()
+
+
+def test_ship_shows_its_plan_and_then_changes_the_defaults(run, write):
+    run("config", "apply", write())
+    planned = run("ship", "tower", "--arm", "treatment", "--plan")
+    assert 'goes from "old" to "[bold]new"' in planned and "The verdict is not to ship treatment" in planned
+    assert json.loads(run("config", "show"))["version"] == 1
+    assert "Shipped treatment in version 2" in run("ship", "tower", "--arm", "treatment")
+    assert json.loads(run("config", "show"))["layers"]["ranking"]["defaults"] == {"model": "[bold]new"}
+
+
+def test_dashboard_prints_a_link_whose_code_signs_in(run, server):
+    url, code = run("dashboard").strip().split("/#code=")
+    assert url == server.url
+    assert server.client.post("/sign-in", data={"secret": code}).is_success

@@ -99,6 +99,8 @@ class Plot:
     y: Scale
     series: list[Series]
     marks: list[Mark] = field(default_factory=list)
+    hints: list[tuple[float, str]] = field(default_factory=list)
+    """The figures at each x, shown under the pointer."""
 
     def points(self, pairs: Iterable[Pair]) -> str:
         """For an SVG polyline in a 100 by 100 box, which clips what leaves it."""

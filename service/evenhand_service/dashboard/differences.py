@@ -17,7 +17,7 @@ _ABSENT = object()
 class Difference:
     field: str
     before: str | None
-    """JSON, or None where the setting does not exist."""
+    """As a config file could spell it, or None where the setting does not exist."""
     after: str | None
 
 
@@ -43,5 +43,6 @@ def _shown(value: object) -> str | None:
     if value is _ABSENT:
         return None
     if isinstance(value, BaseModel):
-        value = value.model_dump(mode="json", exclude_defaults=True)
+        settings = value.model_dump(mode="json", exclude_defaults=True)
+        return "\n".join(f"{name}: {_shown(each)}" for name, each in settings.items()) or "{}"
     return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)

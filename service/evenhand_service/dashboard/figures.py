@@ -1,8 +1,10 @@
 """What the charts draw. They place the numbers of a report or a config, and judge nothing."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from evenhand.allocation import size
 from evenhand.hashing import BUCKETS as LAYER_BUCKETS
 from evenhand.records import EXPOSURE
 from evenhand.versions import Version
+from evenhand_analysis import words
 from evenhand_analysis.arrays import Floats
 from evenhand_analysis.histogram import BUCKETS, OVERFLOW, bucket_of, upper_bound
 from evenhand_analysis.model import BreakdownResult, Figures, Latency, MetricResult, Report
@@ -71,7 +74,7 @@ def event_table(report: Report) -> list[list[str]]:
 
 
 def lift_over_time(report: Report) -> Plot | None:
-    series, reach = [], []
+    series, reach, hints = [], [], defaultdict(list)
     for colour, arm in enumerate(report.metrics[report.primary].comparisons, 1):
         looks = []
         for point in report.timeline.points:
@@ -83,6 +86,9 @@ def lift_over_time(report: Report) -> Plot | None:
             )
             if estimate is not None and interval:
                 looks.append((point.time.timestamp(), estimate, *interval))
+                hints[point.time].append(
+                    "{}: {} ({} to {})".format(arm, *map(words.lift, (estimate, *interval)))
+                )
         if len(looks) > 1:
             band = [(x, low) for x, _, low, _ in looks] + [(x, high) for x, _, _, high in reversed(looks)]
             series.append(Series(arm, colour, [(x, lift) for x, lift, _, _ in looks], band))
@@ -93,20 +99,28 @@ def lift_over_time(report: Report) -> Plot | None:
     caption = f"Against {report.control}, with its interval. Times are UTC."
     x, marks = _timeline(report)
     title = "Preference over time" if report.interleaving else f"Lift in {report.primary}"
-    return Plot(title, caption, x, lift_scale(reach, steps=4), series, marks)
+    return Plot(title, caption, x, lift_scale(reach, steps=4), series, marks, _hints(hints))
 
 
 def exposures_over_time(report: Report) -> Plot | None:
     points = report.timeline.points
     if len(points) < 2 or not any(points[-1].exposures.values()):
         return None
+    start = [(report.started.timestamp(), 0)] if report.started else []
     series = [
-        Series(arm, colour, [(point.time.timestamp(), point.exposures.get(arm, 0)) for point in points])
+        Series(arm, colour, start + [(each.time.timestamp(), each.exposures.get(arm, 0)) for each in points])
         for colour, arm in enumerate(report.arms)
     ]
+    hints = {each.time: [f"{arm}: {count:,}" for arm, count in each.exposures.items()] for each in points}
     y = charts.linear((count for each in series for _, count in each.line), charts.count_label, least=1)
     x, marks = _timeline(report)
-    return Plot("Exposures", "Running totals. Dashed lines are config changes.", x, y, series, marks)
+    return Plot(
+        "Exposures", "Running totals. Dashed lines are config changes.", x, y, series, marks, _hints(hints)
+    )
+
+
+def _hints(lines: Mapping[datetime, list[str]]) -> list[tuple[float, str]]:
+    return [(time.timestamp(), "\n".join([words.clock(time), *each])) for time, each in lines.items()]
 
 
 def _timeline(report: Report) -> tuple[Scale, list[Mark]]:

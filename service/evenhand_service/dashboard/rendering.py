@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from evenhand.problems import percent
 from evenhand_analysis import phrases, words
-from evenhand_service.dashboard import charts, figures
+from evenhand_service.dashboard import figures
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader(__package__),
@@ -20,12 +20,12 @@ _ENVIRONMENT = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_ENVIRONMENT.globals |= {"phrases": phrases, "words": words, "figures": figures, "charts": charts}
+_ENVIRONMENT.globals |= {"phrases": phrases, "words": words, "figures": figures}
 _ENVIRONMENT.filters |= {
     "thousands": "{:,}".format,
     "share": percent,
     "json": partial(json.dumps, ensure_ascii=False),
-    "sentence": lambda text: text.capitalize().replace("a/b", "A/B"),
+    "sentence": lambda text: text.capitalize().replace("A/b", "A/B"),
     "spaced": lambda name: name.replace("_", " "),
 }
 

@@ -27,16 +27,10 @@ class Question(BaseModel):
         title="Standard deviation",
         description="Empty for a proportion",
     )
-    effect: float = Field(
-        5, ge=0.001, le=1000, title="Effect to detect, %", description="Of the baseline"
-    )
+    effect: float = Field(5, ge=0.001, le=1000, title="Effect to detect, %", description="Of the baseline")
     arms: int = Field(2, ge=2, le=100, title="Arms", description="With the control")
-    triggered: float = Field(
-        100, ge=0.001, le=100, title="Triggered, %", description="That meet the change"
-    )
-    power: float = Field(
-        80, ge=50, le=99.99, title="Power, %", description="Chance of finding it"
-    )
+    triggered: float = Field(100, ge=0.001, le=100, title="Triggered, %", description="That meet the change")
+    power: float = Field(80, ge=50, le=99.99, title="Power, %", description="Chance of finding it")
     daily: float | None = Field(
         None, ge=1e-3, le=1e15, title="New units a day", description="To answer in days"
     )

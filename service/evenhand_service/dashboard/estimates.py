@@ -1,0 +1,57 @@
+"""The intervals that an offline report's page draws."""
+
+from dataclasses import dataclass
+
+from evenhand_analysis import words
+from evenhand_analysis.model import Interval
+from evenhand_analysis.offline.layout import OfflineReport
+from evenhand_analysis.offline.model import PairedReport, PairedResult, PolicyReport, PolicyResult
+from evenhand_analysis.offline.policy_report import ESTIMATORS
+from evenhand_analysis.offline.wording import change
+from evenhand_service.dashboard import charts
+
+
+@dataclass(frozen=True)
+class Estimate:
+    name: str
+    difference: float
+    interval: Interval
+    outcome: str = ""
+
+    @property
+    def summary(self) -> str:
+        return change(self.difference, self.interval)
+
+
+@dataclass(frozen=True)
+class Estimates:
+    title: str
+    rows: list[Estimate]
+
+    @property
+    def scale(self) -> charts.Scale:
+        return charts.around_zero([end for row in self.rows for end in row.interval], words.number)
+
+
+def estimates(report: OfflineReport) -> dict[int, Estimates]:
+    """By the position of the section of `layout(report)` that they belong to."""
+    if isinstance(report, PolicyReport):
+        return dict(enumerate(map(_of_policy, report.policies.values())))
+    if isinstance(report, PairedReport):
+        return dict(enumerate(map(_of_pairs, report.metrics.values()), 1))
+    return {}
+
+
+def _of_policy(result: PolicyResult) -> Estimates:
+    rows = [
+        Estimate(ESTIMATORS[key], each.difference, each.difference_interval)
+        for key, each in result.estimates.items()
+        if each.difference is not None and each.difference_interval
+    ]
+    return Estimates("Difference from the logging policy", rows)
+
+
+def _of_pairs(result: PairedResult) -> Estimates:
+    found = (("Paired", result.interval, result.outcome), ("Unpaired", result.unpaired_interval, ""))
+    rows = [Estimate(name, result.difference, ends, outcome) for name, ends, outcome in found if ends]
+    return Estimates("Treatment minus control", rows)
