@@ -1,42 +1,14 @@
 """A report as text for a terminal. Colour only repeats what the words say."""
 
-import textwrap
 from collections.abc import Iterable
 
 from evenhand_analysis import phrases, words
 from evenhand_analysis.model import Comparison, MetricResult, Report
+from evenhand_analysis.page import BOLD, DIM, STYLES, Page
 
-_BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
-_STYLES = (
-    dict.fromkeys(("ship", "better", "pass"), _GREEN)
-    | dict.fromkeys(("hold", "worse", "fail"), _RED)
-    | dict.fromkeys(("inconclusive", "warn"), _YELLOW)
-)
 _REACHES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 _NAME, _VALUE, _SUMMARY, _OUTCOME = 13, 9, 26, 9
 _RECENT = 6
-
-
-class _Page:
-    def __init__(self, width: int, colour: bool) -> None:
-        self.width, self._colour = width, colour
-        self.lines: list[str] = []
-
-    def paint(self, text: str, *styles: str | None) -> str:
-        codes = ";".join(filter(None, styles))
-        return f"\x1b[{codes}m{text}\x1b[0m" if self._colour and codes and text else text
-
-    def heading(self, text: str, right: str = "") -> None:
-        gap = " " * (self.width - len(text) - len(right)) if right else ""
-        self.lines += ["", self.paint(text, _BOLD) + gap + self.paint(right, _DIM)]
-
-    def prose(self, text: str, indent: int = 2, label: str = "", *styles: str | None) -> None:
-        """Wrapped, with `label` in the margin. The styles go to the label, or without one to the text."""
-        for index, line in enumerate(textwrap.wrap(phrases.printable(text), self.width - indent)):
-            if label and not index:
-                self.lines.append(self.paint(label, *styles) + " " * (indent - len(label)) + line)
-            else:
-                self.lines.append(" " * indent + (line if label else self.paint(line, *styles)))
 
 
 class _Axis:
@@ -76,16 +48,14 @@ class _Axis:
 
 
 def render(report: Report, width: int = 80, colour: bool = False) -> str:
-    page = _Page(min(max(width, 80), 110), colour)
-    page.prose(f"{report.experiment} ({phrases.subtitle(report)})", 0, "", _BOLD)
-    page.prose(report.description, 0, "", _DIM)
+    page = Page(width, colour)
+    page.prose(f"{report.experiment} ({phrases.subtitle(report)})", 0, "", BOLD)
+    page.prose(report.description, 0, "", DIM)
     page.lines.append("")
     decision = phrases.decision(report)
-    page.prose(
-        report.verdict.reason, len(decision) + 2, decision, _BOLD, _STYLES.get(report.verdict.decision)
-    )
+    page.prose(report.verdict.reason, len(decision) + 2, decision, BOLD, STYLES.get(report.verdict.decision))
     for label, text in phrases.flat_parts(report):
-        page.prose(text, 16, f"  {label}", _DIM)
+        page.prose(text, 16, f"  {label}", DIM)
     _health(page, report)
     _table(page, phrases.arm_table(report))
     if merged := report.interleaving:
@@ -103,7 +73,7 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
         primaries = {value: each.metrics.get(report.primary) for value, each in breakdown.segments.items()}
         axis = _Axis(filter(None, primaries.values()), bar_width)
         page.heading(phrases.printable(f"{report.primary} by {breakdown.dimension}"), axis.scale)
-        page.prose(breakdown.note, 2, "", _DIM)
+        page.prose(breakdown.note, 2, "", DIM)
         for value, shown in primaries.items():
             if shown:
                 _metric(page, axis, f"{value} ({words.count(sum(shown.units.values()), 'unit')})", shown)
@@ -113,21 +83,21 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
             page.prose(entry)
     page.lines.append("")
     legend = "● preference, ─ its interval." if merged else "● lift, ─ its interval, ¦ a guardrail's margin."
-    page.prose(" ".join([legend, *phrases.footnotes(report)]), 0, "", _DIM)
+    page.prose(" ".join([legend, *phrases.footnotes(report)]), 0, "", DIM)
     return "\n".join(line.rstrip() for line in page.lines)
 
 
-def _health(page: _Page, report: Report) -> None:
+def _health(page: Page, report: Report) -> None:
     page.heading("Health")
     shown = {n: c for n, c in report.health.items() if n in ("srm", "coin") or c.status in ("warn", "fail")}
     for check in shown.values():
         text = f"{check.title}: {check.detail} {check.advice or ''}"
-        page.prose(text, 11, f"  {check.status}", _STYLES.get(check.status))
+        page.prose(text, 11, f"  {check.status}", STYLES.get(check.status))
     for status in ("pending", "pass"):
         if titles := [
             c.title for name, c in report.health.items() if c.status == status and name not in shown
         ]:
-            page.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", _STYLES.get(status))
+            page.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", STYLES.get(status))
 
 
 def _with_preference_as_lift(report: Report) -> Report:
@@ -141,7 +111,7 @@ def _with_preference_as_lift(report: Report) -> Report:
     return report.model_copy(update={"metrics": metrics})
 
 
-def _table(page: _Page, rows: list[list[str]]) -> None:
+def _table(page: Page, rows: list[list[str]]) -> None:
     table = [[phrases.printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for index, (name, *cells) in enumerate(table):
@@ -152,7 +122,7 @@ def _table(page: _Page, rows: list[list[str]]) -> None:
             page.heading(f"{name.ljust(widths[0] + 2)}{figures}")
 
 
-def _metric(page: _Page, axis: _Axis, title: str, result: MetricResult) -> None:
+def _metric(page: Page, axis: _Axis, title: str, result: MetricResult) -> None:
     page.prose(title)
     for arm, value in result.values.items():
         name = f"    {phrases.printable(arm)}"
@@ -163,7 +133,7 @@ def _metric(page: _Page, axis: _Axis, title: str, result: MetricResult) -> None:
         if not (comparison := result.comparisons.get(arm)):
             page.lines.append(row)
             continue
-        style = _STYLES.get(comparison.outcome)
+        style = STYLES.get(comparison.outcome)
         row = f"{row}  {comparison.summary} ".ljust(_NAME + _VALUE + _SUMMARY + 2)
         outcome = phrases.outcome(comparison)
         gap = " " * (page.width - axis.width - len(row) - len(outcome))
@@ -172,4 +142,4 @@ def _metric(page: _Page, axis: _Axis, title: str, result: MetricResult) -> None:
         gap = gap or "\n" + " " * (page.width - axis.width)
         page.lines.append(row + page.paint(outcome, style) + (gap + page.paint(bar, style) if bar else ""))
         for remark in phrases.remarks(result, comparison):
-            page.prose(remark, 6, "", _DIM)
+            page.prose(remark, 6, "", DIM)

@@ -1,37 +1,35 @@
 """An offline report as text for a terminal."""
 
 from evenhand_analysis.offline.layout import OfflineReport, Section, layout
+from evenhand_analysis.page import BOLD, DIM, STYLES, Page
 from evenhand_analysis.phrases import printable
-from evenhand_analysis.terminal import _BOLD, _DIM, _STYLES, _Page
-
-_VERDICT_STYLES = _STYLES | {"reliable": _STYLES["pass"], "unreliable": _STYLES["fail"]}
 
 
 def render(report: OfflineReport, width: int = 80, colour: bool = False, per_topic: bool = False) -> str:
-    page = _Page(min(max(width, 80), 110), colour)
+    page = Page(width, colour)
     for section in layout(report, per_topic):
         _section(page, section)
     page.lines.append("")
-    page.prose(" ".join(report.notes), 0, "", _DIM)
+    page.prose(" ".join(report.notes), 0, "", DIM)
     return "\n".join(line.rstrip() for line in page.lines).strip("\n")
 
 
-def _section(page: _Page, section: Section) -> None:
+def _section(page: Page, section: Section) -> None:
     if section.title:
         page.heading(printable(section.title))
     if section.verdict:
         label = f"  {section.verdict.upper()}"
-        page.prose(section.summary, len(label) + 2, label, _BOLD, _VERDICT_STYLES.get(section.verdict))
+        page.prose(section.summary, len(label) + 2, label, BOLD, STYLES.get(section.verdict))
     elif section.title:
         page.prose(section.summary)
     else:
-        page.prose(section.summary, 0, "", _BOLD)
+        page.prose(section.summary, 0, "", BOLD)
     for label, text in section.parts:
-        page.prose(text, 14, f"  {label}", _DIM)
+        page.prose(text, 14, f"  {label}", DIM)
     if section.checks:
         page.lines.append("")
     for check in section.checks:
-        page.prose(f"{check.detail} {check.advice or ''}", 8, f"  {check.status}", _STYLES.get(check.status))
+        page.prose(f"{check.detail} {check.advice or ''}", 8, f"  {check.status}", STYLES.get(check.status))
     for table in section.tables:
         _table(page, [[printable(cell) for cell in row] for row in table])
     if section.remarks:
@@ -40,7 +38,7 @@ def _section(page: _Page, section: Section) -> None:
         page.prose(remark)
 
 
-def _table(page: _Page, table: list[list[str]]) -> None:
+def _table(page: Page, table: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     header, *rows = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-    page.lines += ["", page.paint(header, _DIM), *rows]
+    page.lines += ["", page.paint(header, DIM), *rows]

@@ -1,13 +1,10 @@
 """`evenhand offline`: a run's relevance, and paired comparisons."""
 
-import os
-import shutil
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evenhand_service.cli.output import Json, UserError, print_json, say
+from evenhand_service.cli.output import Json, UserError, print_json, say, screen
 from evenhand_service.cli.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -135,8 +132,7 @@ def print_offline(report: "OfflineReport", as_json: bool, per_topic: bool = Fals
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        typer.echo(render(report, shutil.get_terminal_size().columns, colour, per_topic))
+        typer.echo(render(report, *screen(), per_topic))
 
 
 def _conditions(texts: list[str]) -> dict[str, str]:

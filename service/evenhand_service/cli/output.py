@@ -1,6 +1,9 @@
 """How commands print. Users' text stays text: no markup is read and no terminal escape gets through."""
 
 import json
+import os
+import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +27,11 @@ def plain(text: str) -> str:
 
 def say(text: str = "", *, err: bool = False) -> None:
     typer.echo("\n".join(map(plain, text.split("\n"))), err=err)
+
+
+def screen() -> tuple[int, bool]:
+    """Standard output's width, and whether it takes colour."""
+    return shutil.get_terminal_size().columns, sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
 def print_json(value: object) -> None:

@@ -1,15 +1,12 @@
 """`evenhand results`: an experiment's report."""
 
-import os
-import shutil
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from evenhand_service.cli.admin import Admin, DataDir, Url, experiment_path
-from evenhand_service.cli.output import Html, Json, UserError, print_json, write_html
+from evenhand_service.cli.output import Html, Json, UserError, print_json, screen, write_html
 
 if TYPE_CHECKING:
     from evenhand_analysis.report import Report
@@ -58,5 +55,4 @@ def print_report(
     elif markdown:
         typer.echo(render_markdown(report))
     else:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        typer.echo(render(report, shutil.get_terminal_size().columns, colour))
+        typer.echo(render(report, *screen()))
