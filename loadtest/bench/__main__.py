@@ -18,11 +18,14 @@ MODULES = (
     "latency",
     "large_config",
     "freshness",
+    "halts",
     "history",
     "startup",
     "client",
     "dashboard",
     "interleaving",
+    "ope",
+    "paired",
 )
 
 

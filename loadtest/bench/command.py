@@ -12,7 +12,8 @@ from loadtest.bench.rig import WrongAnswer
 # The kernel's own figure for a child's peak includes what its parent had, so the child reports its own.
 _MAIN = """
 import atexit, sys
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
+peak_kb = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+atexit.register(lambda: print(peak_kb(), file=sys.stderr))
 from evenhand_service.cli.main import main
 main()
 """
