@@ -60,7 +60,7 @@ def judge_preference(
         lost=lost,
         tied=tied,
         went_first=dict(zip(arms, preference.coins, strict=True)),
-        summary=f"Of {words.count(sample.units, 'unit')} with a credited click, {treatment} won {won:,}, "
+        summary=f"Of {words.count(sample.units, 'unit')} with credit, {treatment} won {won:,}, "
         f"lost {lost:,} and tied {tied:,}.",
     )
     shares = {control: (1 - sample.value) / 2, treatment: (1 + sample.value) / 2}

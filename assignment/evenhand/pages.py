@@ -1,100 +1,21 @@
-"""An interleave request: its shape, the page that answers it, and what is logged of that page."""
+"""From a snapshot and an interleave request to the page that answers it, and what is logged of that page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Annotated, Any, Required
+from typing import Any
 
 from mmh3 import mmh3_x64_128_digest
-from pydantic import AfterValidator, ConfigDict, Field, GetPydanticSchema, TypeAdapter, with_config
-from typing_extensions import TypedDict
 
 from evenhand import records
 from evenhand.engine import Reason, Snapshot
-from evenhand.fields import MAX_UNIT_BYTES, Name
 from evenhand.interleaving import Page, coin, merge
-from evenhand.messages import (
-    STRICT,
-    Attributes,
-    Event,
-    Identifier,
-    Time,
-    Units,
-    fitting_a_record,
-    identifier,
-    with_units,
-)
-from evenhand.parsing import Fault, InvalidMessage, Objection, Parser
+from evenhand.messages import Event, fitting_a_record
+from evenhand.page_requests import INTERLEAVE_REQUEST, InterleaveRequest, Item
+from evenhand.parsing import Fault, InvalidMessage, Objection
 from evenhand.problems import show
 from evenhand.versions import Phase
 
-MAX_RANKING = 10_000
-
-Item = str | int
-Rankings = dict[str, list[Item]]
-
-
-def _one_error(source: Any, handler: Any) -> Any:
-    message = f"Input should be a string of 1 to {MAX_UNIT_BYTES} bytes, or a 64-bit integer"
-    return handler(source) | {
-        "mode": "left_to_right",
-        "custom_error_type": "item",
-        "custom_error_message": message,
-    }
-
-
-def _of_one_type(rankings: Rankings) -> Rankings:
-    """All text or all integers, so that 7 and "7" are one item. Only odd lists are walked in Python."""
-    try:
-        plain = "".join(map("".join, rankings.values())).isascii()  # type: ignore[arg-type]
-    except TypeError:
-        plain = str not in set(map(type, chain(*rankings.values())))
-    try:
-        return rankings if plain else {arm: [*map(identifier, items)] for arm, items in rankings.items()}
-    except Objection:
-        raise Objection(f"must hold no item of more than {MAX_UNIT_BYTES} bytes") from None
-
-
-_Item = Annotated[
-    Annotated[str, Field(min_length=1, max_length=MAX_UNIT_BYTES)]
-    | Annotated[int, Field(ge=-(2**63), lt=2**64)],
-    GetPydanticSchema(_one_error),
-]
-_Ranking = Annotated[list[_Item], Field(max_length=MAX_RANKING, fail_fast=True)]
-_EXAMPLE = {
-    "unit": "u1",
-    "experiment": "two-tower",
-    "request": "r-1",
-    "rankings": {"control": ["a", "b", "c"], "treatment": ["a", "c", "d"]},
-    "k": 3,
-}
-
-
-@with_config(STRICT | ConfigDict(json_schema_extra={"examples": [_EXAMPLE]}))
-class InterleaveRequest(TypedDict, total=False):
-    """Needs `unit` or `units`, and the `attributes` that the experiment targets."""
-
-    unit: Identifier
-    units: Units
-    attributes: Attributes
-    experiment: Required[Name]
-    request: Required[Annotated[Identifier, Field(description="The same on all pages, and on their clicks.")]]
-    rankings: Required[
-        Annotated[
-            dict[str, _Ranking],
-            Field(max_length=2, description="Each arm's whole list, best first."),
-            AfterValidator(_of_one_type),
-        ]
-    ]
-    k: Annotated[int, Field(ge=1, description="The page's length. The longer ranking's by default.")]
-    offset: Annotated[int, Field(ge=0, description="How many items the earlier pages held.")]
-    expose: Annotated[bool, Field(description="If false, the reply holds the exposure, and none is logged.")]
-    time: Time
-
-
-INTERLEAVE_REQUEST: Parser[InterleaveRequest] = Parser(
-    TypeAdapter(Annotated[InterleaveRequest, AfterValidator(with_units)])
-)
+__all__ = ["INTERLEAVE_REQUEST", "InterleaveRequest", "Item", "Served", "serve_page", "unmerged"]
 
 
 @dataclass(slots=True)
