@@ -35,12 +35,19 @@ class Reading:
 
 
 def read_ab(
-    phase: Phase, metrics: dict[str, Metric], summary: Summary, alarms: dict[str, Check], *, complete: bool
+    phase: Phase,
+    metrics: dict[str, Metric],
+    summary: Summary,
+    alarms: dict[str, Check],
+    *,
+    complete: bool,
+    shares: dict[str, float] | None = None,
 ) -> Reading:
     experiment = phase.definition
     exposed = arms_of(phase, summary.exposed)
     triggered = arms_of(phase, summary.triggered) if experiment.trigger else None
-    shares = dict(zip(exposed, (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist(), strict=True))
+    of_buckets = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
+    shares = shares or dict(zip(exposed, of_buckets, strict=True))
     checks = _if_whole(_balance(exposed, triggered, shares), complete) | alarms
     balanced = all(
         checks[name].status != "fail" for name in ("triggered_srm", "trigger_balance") if name in checks

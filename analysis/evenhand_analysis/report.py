@@ -1,7 +1,5 @@
 """From a phase's summary to its report."""
 
-
-
 from evenhand.config import Metric
 from evenhand.versions import Phase
 from evenhand_analysis import health, words
@@ -59,7 +57,7 @@ def build_report(
         )
         reading = read_interleaving(phase, summary, findings.alarms, complete=not incomplete)
     else:
-        reading = read_ab(phase, metrics, summary, findings.alarms, complete=not incomplete)
+        reading = read_ab(phase, metrics, summary, findings.alarms, complete=not incomplete, shares=shares)
     experiment, results = phase.definition, reading.results
     checks = reading.checks | {
         "unmatched_events": health.unmatched_events(summary),

@@ -57,15 +57,25 @@ class Archive:
 
     def pin(self, partitions: int) -> None:
         """Refuse an archive that was split another way: a unit's records would lie in two partitions."""
-        if not any(info.base_name == "archive.json" for info in self._list("")):
+        if self.partitions() is None:
             self._write("archive.json", json.dumps({"format": FORMAT, "partitions": partitions}).encode())
-        manifest = json.loads(self._read("archive.json"))
-        require_format(f"The archive {self._root}", manifest["format"], FORMAT)
-        if manifest["partitions"] != partitions:
+        if (pinned := self.partitions()) != partitions:
             raise SettingsError(
-                f"The archive {self._root} has {manifest['partitions']} partitions, but the store has "
+                f"The archive {self._root} has {pinned} partitions, but the store has "
                 f"{partitions}. Give --archive the archive that belongs to this store."
             )
+
+    def partitions(self) -> int | None:
+        """None until a consumer has used the archive."""
+        if not any(info.base_name == "archive.json" for info in self._list("")):
+            return None
+        manifest = json.loads(self._read("archive.json"))
+        require_format(f"The archive {self._root}", manifest["format"], FORMAT)
+        return int(manifest["partitions"])
+
+    def latest_version(self) -> Version | None:
+        names = [info.base_name for info in self._list("config") if info.extension == "json"]
+        return Version.model_validate_json(self._read(f"config/{max(names)}")) if names else None
 
     def files(self, partition: int) -> list[EventFile]:
         return [

@@ -14,6 +14,7 @@ SCHEMA = pa.schema(
         ("id", pa.string()),
         ("request", pa.string()),
         ("item", pa.string()),
+        ("propensity", pa.float64()),
         ("arms", pa.list_(pa.string())),
         ("dimensions", pa.list_(pa.string())),
         ("pairs", pa.list_(pa.string())),

@@ -34,6 +34,9 @@ class Consumer:
         self.partitions = self._holdings.ready
         self._releases: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._delivering = False
+        self.flush_request: bytes | None = None
+        """Any thread may change it, to have the next round archive what is in memory."""
+        self._request_met: bytes | None = None
         self._survey_credit_s = SURVEY_BURST_S
         self._credited_at = time.monotonic()
 
@@ -49,7 +52,8 @@ class Consumer:
         if version is not None:
             self._survey()
             self._publisher.offer(self.partitions.values(), version.version)
-        if self._flush_due():
+        if (request := self.flush_request) != self._request_met or self._flush_due():
+            self._request_met = request
             self._flush()
         self._release()
         return more

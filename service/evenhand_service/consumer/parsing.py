@@ -20,7 +20,13 @@ from evenhand_service.archive.schema import SCHEMA
 from evenhand_service.formats import require_format
 
 _SOURCE = "^[0-9a-f]{16}$"
-_RANGES = {"format": (FORMAT, FORMAT), "seq": (0, 2**62), "time": (0, 2**43), "value": (-1e15, 1e15)}
+_RANGES = {
+    "format": (FORMAT, FORMAT),
+    "seq": (0, 2**62),
+    "time": (0, 2**43),
+    "value": (-1e15, 1e15),
+    "propensity": (0, 1),
+}
 _WIRE = SCHEMA.set(SCHEMA.get_field_index("time"), pa.field("time", pa.int64())).append(
     pa.field("format", pa.int64())
 )
@@ -45,6 +51,7 @@ class _Record(_Envelope):
     id: str | None = None
     request: str | None = None
     item: str | None = None
+    propensity: float | None = None
     arms: list[str] | None = None
     dimensions: list[str] | None = None
     pairs: list[str] | None = None

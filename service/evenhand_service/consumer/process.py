@@ -7,7 +7,7 @@ import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from evenhand_service.background import Complaints, Repeater
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.journal_feed import JournalFeed
 from evenhand_service.consumer.loop import Consumer
+from evenhand_service.consumer.status import FLUSH_REQUEST
 from evenhand_service.disk import Claim, claimable
 from evenhand_service.formats import NewerFormat
 from evenhand_service.journal.layout import journal_root
@@ -116,6 +117,11 @@ def _chores(
             archive.keep_versions(keeper.history())
             archived = current
 
+    def take_flush_request() -> None:
+        # The judge and the publisher already say when the store is away.
+        with suppress(StoreUnavailable):
+            consumer.flush_request = store.note(*FLUSH_REQUEST)
+
     def compact_archive() -> None:
         for number in list(consumer.partitions):
             compact(archive, number)
@@ -130,6 +136,7 @@ def _chores(
 
         yield Repeater("Posting to the webhook", 1.0, announce_halts)
     yield Repeater("Archiving the config", 1.0, archive_config)
+    yield Repeater("Watching for exports", ROUND_S, take_flush_request)
     yield Repeater("Compacting the archive", COMPACT_S, compact_archive)
 
 

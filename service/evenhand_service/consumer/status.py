@@ -10,6 +10,8 @@ from evenhand_service.journal.ledger import Missing, read_missing
 from evenhand_service.stores import Store
 
 DOCUMENT = "status"
+FLUSH_REQUEST = ("archive", "flush")
+"""A note. Whenever it changes, consumers archive what they hold, for a reader that is waiting."""
 SILENT_MS = 3_600_000
 """A backlog that no process has spoken of for this long counts as lost, until its node comes back."""
 

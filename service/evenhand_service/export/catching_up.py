@@ -16,11 +16,26 @@ from evenhand_service.settings import Settings
 from evenhand_service.stores import Store, StoreUnavailable, open_store
 
 _POLL_S = 0.1
+_STARTING_S = 20
 _CONFIG_MS = 300
 """How long a consumer takes to learn of a new config."""
 _BACKLOG_MS = 2500
 """How long a cluster's node takes to ship what it has acknowledged, or else to say that it has not."""
 _AS_IS = "Or give --wait 0 to read the archive as it is."
+
+
+def count_partitions(settings: Settings, archive: Archive, wait_s: float) -> int:
+    """A server that has only just started gets a moment to make its archive."""
+    expected = settings.cluster or journal_root(settings).is_dir()
+    deadline = time.monotonic() + min(wait_s, _STARTING_S) * expected
+    while (partitions := archive.partitions()) is None:
+        if time.monotonic() >= deadline:
+            raise ExportError(
+                f"There is no archive for the namespace {settings.namespace} here. "
+                "Give the server's --data-dir, or the consumers' --archive and --namespace."
+            )
+        time.sleep(_POLL_S)
+    return partitions
 
 
 def catch_up(settings: Settings, archive: Archive, partitions: int, wait_s: float) -> None:

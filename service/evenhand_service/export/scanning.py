@@ -15,7 +15,7 @@ from evenhand_service.archive.marks import Marks
 from evenhand_service.archive.parquet import DamagedFile
 from evenhand_service.archive.schema import SCHEMA
 from evenhand_service.export import ExportError
-from evenhand_service.export.catching_up import catch_up
+from evenhand_service.export.catching_up import catch_up, count_partitions
 from evenhand_service.settings import Settings
 
 SHARD_RECORDS = 500_000
@@ -28,11 +28,7 @@ class Scan:
 
     def __init__(self, settings: Settings, wait_s: float, progress: Callable[[float], None]) -> None:
         self._archive, self._progress = Archive(settings), progress
-        if (partitions := self._archive.partitions()) is None:
-            raise ExportError(
-                f"There is no archive for the namespace {settings.namespace} here. "
-                "Give the server's --data-dir, or the consumers' --archive and --namespace."
-            )
+        partitions = count_partitions(settings, self._archive, wait_s)
         if wait_s:
             catch_up(settings, self._archive, partitions, wait_s)
         if (version := self._archive.latest_version()) is None:

@@ -1,6 +1,7 @@
 """Some units' whole history, put through the rollup's own rules for repeats, enrolment and attribution."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,8 @@ class Shard:
         self._records, self.version = records.combine_chunks(), version
         self.vocabulary, self.units = _Unabridged(), Units()
         # As if each record had come in a batch of its own, so that an event's arrival is its row.
-        encoded = encode(self._records, self.vocabulary, self.units, np.arange(len(records)))
+        rows: Any = np.arange(len(records))
+        encoded = encode(self._records, self.vocabulary, self.units, rows)
         self.events = without_repeats(encoded, self.vocabulary)
         self.layout = Layout(version, self.vocabulary, self.units)
 

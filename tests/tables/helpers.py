@@ -1,0 +1,40 @@
+"""Running commands, and feeding a real server."""
+
+import subprocess
+import time
+from datetime import datetime
+
+from tests.support.evenhand import EVENHAND
+from tests.support.waiting import eventually
+
+
+def evenhand(*arguments, status=0):
+    done = subprocess.run([EVENHAND, *map(str, arguments)], capture_output=True, text=True, check=False)
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
+    return done
+
+
+def now_ms():
+    return time.time_ns() // 1_000_000
+
+
+def send(server, events):
+    for start in range(0, len(events), 5000):
+        reply = server.client.post("/v1/events", json={"events": events[start : start + 5000]})
+        assert reply.status_code == 202, reply.text
+
+
+def exposure(unit, experiment, arm, **more):
+    phase = experiment and 1
+    return {"type": "exposure", "unit": unit, "experiment": experiment, "phase": phase, "arm": arm, **more}
+
+
+def settled_report(server, experiment):
+    """The report on all that an embedded server has acknowledged."""
+    asked_s = time.time()
+
+    def current():
+        report = server.admin.get(f"/v1/experiments/{experiment}/results").json()
+        return report["complete"] and datetime.fromisoformat(report["as_of"]).timestamp() > asked_s and report
+
+    return eventually(current, timeout_s=60)
