@@ -209,3 +209,34 @@ def test_unlogged_exposures_reach_the_store_though_the_disk_refuses_them(setting
     journal.count_unlogged(4)
     journal.ledger.publish()
     assert missing(settings) == [("unlogged", 4)]
+
+
+@pytest.mark.parametrize("source_lives", [True, False])
+def test_a_rewound_store_does_not_bring_back_a_backlog_that_was_delivered(settings, journal, source_lives):
+    write(journal, range(3))
+    journal.ledger.set_backlog(journal.source, 3, since_ms=0)
+    journal.ledger.publish()
+    with closing(open_store(settings)) as store:
+        [older] = store.notes(NOTE_KIND).items()
+        journal.ledger.set_backlog(journal.source, 0, since_ms=0)
+        journal.ledger.publish()
+        assert missing(settings) == []
+        store.put_note(NOTE_KIND, *older)
+    if not source_lives:
+        shutil.rmtree(journal.directory)
+    with closing(Ledger(settings)) as another_workers:
+        another_workers.publish()
+    assert missing(settings) == []
+
+
+def test_a_backlog_stands_until_its_source_is_gone_even_if_nobody_lived_to_say_so(settings, journal):
+    write(journal, range(3))
+    journal.ledger.set_backlog(journal.source, 3, since_ms=0)
+    journal.close()
+    with closing(Ledger(settings)) as another_workers:
+        another_workers.publish()
+    assert missing(settings) == [("backlog", 3)]
+    shutil.rmtree(journal.directory)
+    with closing(Ledger(settings)) as another_workers:
+        another_workers.publish()
+    assert missing(settings) == []

@@ -14,12 +14,15 @@ from pydantic import BaseModel, ValidationError
 
 from evenhand_service.background import Repeater, now_ms
 from evenhand_service.files import write_atomically
+from evenhand_service.journal.layout import journal_root
 from evenhand_service.settings import Settings
 from evenhand_service.stores import Store, StoreUnavailable, open_store
 
 NOTE_KIND = "missing"
 PUBLISH_S = 0.5
 RESTORE_MS = 5_000
+REMEMBER_MS = 7 * 86_400_000
+"""How long a delivered backlog stays on disk, to be struck out of a store that is rewound to before then."""
 QUIET_MS = 60_000
 """Unlogged exposures this far apart get separate entries, so that phases between them are not blamed."""
 
@@ -41,6 +44,7 @@ class Ledger:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._directory = settings.data_dir / "ledger" / settings.namespace
+        self._journals = journal_root(settings)
         self._store: Store | None = None
         self._unpublished: dict[str, Missing] = {}
         self._lock = threading.Lock()
@@ -83,9 +87,6 @@ class Ledger:
             if not fresh and now_ms() - self._restored_ms < RESTORE_MS:
                 return
             for key, entry in fresh.items():
-                # A backlog is reported afresh while it lasts. A copy on disk could only be stale.
-                if entry.kind == "backlog" and entry.records:
-                    continue
                 with suppress(OSError):
                     write_atomically(self._directory / f"{key}.json", entry.model_dump_json().encode())
             with suppress(StoreUnavailable):
@@ -112,7 +113,15 @@ class Ledger:
         entries = {}
         for path in self._directory.glob("*.json"):
             with suppress(OSError, ValidationError):
-                entries[path.stem] = Missing.model_validate_json(path.read_bytes())
+                entry = Missing.model_validate_json(path.read_bytes())
+                if entry.kind == "backlog" and not (self._journals / path.stem.partition("-")[2]).exists():
+                    # Delivered, whether or not its adopter lived to say so.
+                    if now_ms() - entry.until_ms > REMEMBER_MS:
+                        path.unlink()
+                    entry = entry.model_copy(update={"records": 0, "until_ms": now_ms()})
+                # A backlog is reported afresh while it lasts. The copy on disk could only be stale.
+                if entry.kind != "backlog" or not entry.records:
+                    entries[path.stem] = entry
         return entries
 
     def _copy_to_store(self, entries: dict[str, Missing]) -> None:
@@ -127,6 +136,5 @@ class Ledger:
                 continue
             if entry.records:
                 self._store.put_note(NOTE_KIND, key, entry.model_dump_json().encode())
-            else:
+            elif known is not None:
                 self._store.drop_note(NOTE_KIND, key)
-                (self._directory / f"{key}.json").unlink(missing_ok=True)
