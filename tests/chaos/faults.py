@@ -1,21 +1,20 @@
 """The faults. Each takes the storm, a random generator and its targets, and mends what it broke."""
 
 import copy
-import resource
 import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
-from aiokafka.errors import KafkaError
 
 from evenhand_service.archive.files import Archive, chain
 from evenhand_service.journal import frames
 from tests.chaos import edits
 from tests.chaos.fleet import PARTITIONS, PATIENCE_S, SESSION_S, patiently
+from tests.chaos.levers import down, end_child, frozen, linger, on_kafka, rejoin, unwritable
 from tests.support.children import children
 from tests.support.waiting import eventually
 
@@ -38,62 +37,6 @@ def fault(*targets, weight=1):
         return inject
 
     return register
-
-
-def linger(rng):
-    time.sleep(rng.uniform(0.1, 1.5))
-
-
-def wait_until_gone(*processes):
-    def gone(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-        return True
-
-    eventually(lambda: all(map(gone, processes)), timeout_s=PATIENCE_S)
-
-
-@contextmanager
-def down(node, end):
-    with node.disturbed():
-        family = psutil.Process(node.pid).children()
-        end()
-        wait_until_gone(*family)
-        yield
-        node.restart()
-
-
-@contextmanager
-def frozen(process):
-    process.freeze()
-    try:
-        yield
-    finally:
-        process.thaw()
-
-
-@contextmanager
-def unwritable(processes):
-    """With a file size limit of zero the kernel refuses every write, as on a full disk. It needs no root."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    for process in processes:
-        process.rlimit(resource.RLIMIT_FSIZE, (0, before[1]))
-    yield
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.rlimit(resource.RLIMIT_FSIZE, before)
-
-
-def end_child(node, rng, role, how):
-    child = rng.choice(eventually(lambda: children(node, role)))
-    with node.disturbed():
-        how(child)
-        wait_until_gone(child)
-
-
-def on_kafka(call):
-    """An election may be under way."""
-    return eventually(call, timeout_s=PATIENCE_S, interval_s=0.5, ignoring=(KafkaError, OSError))
 
 
 @fault("node", weight=12)
@@ -158,14 +101,14 @@ def embedded_consumer_killed(storm, rng, node):
 def consumer_killed(storm, rng, consumer):
     consumer.kill()
     linger(rng)
-    consumer.start()
+    rejoin(consumer)
 
 
 @fault("consumer", weight=3)
 def consumer_leaves_and_joins(storm, rng, consumer):
     consumer.stop(PATIENCE_S)
     time.sleep(rng.uniform(1, SESSION_S))
-    consumer.start()
+    rejoin(consumer)
 
 
 @fault("consumer", weight=2)
@@ -178,7 +121,7 @@ def consumer_frozen_past_its_session(storm, rng, consumer):
 def consumer_state_deleted(storm, rng, consumer):
     consumer.kill()
     shutil.rmtree(consumer.data_dir, ignore_errors=True)
-    consumer.start()
+    rejoin(consumer)
 
 
 @fault("consumer", weight=1)
@@ -231,7 +174,7 @@ def partitions_added(storm, rng, kafka):
 def archived_offsets_expired(storm, rng, kafka, consumer):
     """Harmless, provided that the archive really has them."""
     consumer.stop(PATIENCE_S)
-    consumer.start()
+    rejoin(consumer)
     for partition in range(PARTITIONS):
         end = 0
         for file in chain(Archive(storm.fleet.settings).files(partition)):

@@ -50,7 +50,7 @@ def cluster(directory, seed, size=FULL):
                 names = storm.possible(without=(*LONG, "kafka_leader_lost", "worker_frozen_until_replaced"))
                 deck = names
             deck = deck + storm.draw(names, max(0, size.faults - len(storm.injected) - len(deck)))
-            storm.run(deck, at_once=5, rest_s=1.0 if size.thorough else 0.3)
+            storm.run(deck, at_once=5, rest_s=0.5, progress=traffic.progress_towards(size.events))
             traffic.wait_for(size.events)
         return _rows(storm, audit(fleet, traffic), size.faults, size.events)
 

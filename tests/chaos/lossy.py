@@ -3,8 +3,8 @@
 from evenhand_service.archive.files import Archive
 from loadtest.bench.rig import Row
 from tests.chaos.audit import audit
-from tests.chaos.faults import frozen, unwritable
 from tests.chaos.fleet import PARTITIONS, Fleet, patiently
+from tests.chaos.levers import frozen, unwritable
 from tests.chaos.topic import Topic
 from tests.chaos.traffic import Traffic
 from tests.support.children import children

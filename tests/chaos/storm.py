@@ -15,11 +15,16 @@ from tests.chaos.topic import Topic
 
 log = logging.getLogger(__name__)
 
+BURST = 8
+"""So many faults fall due together."""
+
 
 class Card(NamedTuple):
     name: str
     targets: tuple
     seed: float
+    due: float
+    """The progress at which it may begin."""
 
 
 class Storm:
@@ -53,20 +58,30 @@ class Storm:
     def draw(self, names, count):
         return self._rng.choices(names, [FAULTS[name].weight for name in names], k=count) if count else []
 
-    def run(self, names, *, at_once, rest_s):
-        """Inject each of `names`, in a random order. Faults that overlap never share a target."""
-        deck = [self._deal(name) for name in self._rng.sample(names, len(names))]
+    def run(self, names, *, at_once, rest_s, progress=lambda: 1):
+        """Inject each of `names` in a random order, spread over `progress` from 0 to 1.
+
+        Faults that overlap never share a target.
+        """
+        shuffled = self._rng.sample(names, len(names))
+        deck = [self._deal(name, (n - n % BURST) / len(names)) for n, name in enumerate(shuffled)]
         with ThreadPoolExecutor(at_once) as pool:
-            for injector in [pool.submit(self._inject_from, deck, rest_s) for _ in range(at_once)]:
-                injector.result()
+            injectors = [pool.submit(self._inject_from, deck, rest_s, progress) for _ in range(at_once)]
+            try:
+                for injector in injectors:
+                    injector.result()
+            finally:
+                with self._changed:
+                    deck.clear()
         self._revive(*self.fleet.nodes, *self.fleet.consumers)
 
-    def _deal(self, name):
+    def _deal(self, name, due):
         shuffled = {kind: self._rng.sample(each, len(each)) for kind, each in self._targets.items()}
-        return Card(name, tuple(shuffled[kind].pop() for kind in FAULTS[name].targets), self._rng.random())
+        targets = tuple(shuffled[kind].pop() for kind in FAULTS[name].targets)
+        return Card(name, targets, self._rng.random(), due)
 
-    def _inject_from(self, deck, rest_s):
-        while card := self._take(deck):
+    def _inject_from(self, deck, rest_s, progress):
+        while card := self._take(deck, progress):
             try:
                 self._revive(*card.targets)
                 log.info("%s %s", card.name, " ".join(_names(card.targets)))
@@ -76,7 +91,8 @@ class Storm:
                 # The target gets back to work, so that its next fault meets it at some other point.
                 time.sleep(rng.uniform(0, 2 * rest_s))
             except BaseException as error:
-                deck.clear()
+                with self._changed:
+                    deck.clear()
                 error.add_note(f"While injecting {card.name}")
                 raise
             finally:
@@ -84,15 +100,16 @@ class Storm:
                     self._busy -= set(card.targets)
                     self._changed.notify_all()
 
-    def _take(self, deck):
+    def _take(self, deck, progress):
         with self._changed:
             while deck:
-                if card := next((card for card in deck if self._busy.isdisjoint(card.targets)), None):
+                free = (card for card in deck if self._busy.isdisjoint(card.targets))
+                if (card := next(free, None)) and card.due <= progress():
                     deck.remove(card)
                     self.overlapping += bool(self._busy)
                     self._busy.update(card.targets)
                     return card
-                self._changed.wait()
+                self._changed.wait(0.2)
         return None
 
     def _revive(self, *targets):

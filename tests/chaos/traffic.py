@@ -25,12 +25,14 @@ class Record:
 
     def __init__(self):
         self.count = 0
+        self.added_at = time.monotonic()
         self._rows, self._batches = [], []
         self._lock = threading.Lock()
 
     def add(self, rows):
         with self._lock:
             self.count += len(rows)
+            self.added_at = time.monotonic()
             self._rows += rows
             if len(self._rows) > 10_000:
                 self._pack()
@@ -69,13 +71,20 @@ class Traffic:
         for client in self._running:
             client.result()
 
+    def progress_towards(self, events):
+        """A function that goes from 0 now to 1 when this many have been acknowledged in all."""
+        first = self.acknowledged.count
+
+        def progress():
+            assert time.monotonic() < self.acknowledged.added_at + 2 * TIMEOUT_S, "nothing is acknowledged"
+            return 1 if first >= events else (self.acknowledged.count - first) / (events - first)
+
+        return progress
+
     def wait_for(self, events):
-        """Until this many have been acknowledged in all."""
-        while (before := self.acknowledged.count) < events:
-            deadline = time.monotonic() + 2 * TIMEOUT_S
-            while self.acknowledged.count == before:
-                assert time.monotonic() < deadline, "nothing is being acknowledged"
-                time.sleep(0.05)
+        progress = self.progress_towards(events)
+        while progress() < 1:
+            time.sleep(0.05)
 
 
 class Client:
