@@ -24,6 +24,7 @@ MODULES = (
     "client",
     "dashboard",
     "interleaving",
+    "analyze",
     "ope",
     "paired",
 )

@@ -1,0 +1,39 @@
+"""The demo, as a new user gets it: from a wheel, away from the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from hatchling.builders.wheel import WheelBuilder
+
+
+def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_and_an_arm_to_halt(tmp_path):
+    (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(
+        directory=str(tmp_path), versions=["standard"]
+    )
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    start = "import evenhand_service.cli.main as cli; print(cli.__file__); cli.main()"
+    # The demo must ignore settings that point at a real deployment.
+    environment = os.environ | {
+        "PYTHONPATH": str(tmp_path / "site"),
+        "EVENHAND_ARCHIVE": str(tmp_path / "real"),
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", start, "demo", "--exit"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(str(tmp_path / "site"))
+    assert re.findall(r"^([\w-]+) \(phase 1, .*, (\w+)\)\n\n([A-Z]+)", done.stdout, re.MULTILINE) == [
+        ("two-tower", "running", "SHIP"),
+        ("clickbait", "halted", "HOLD"),
+        ("large-thumbnails", "running", "INCONCLUSIVE"),
+    ]
+    assert not (tmp_path / "real").exists()
