@@ -27,9 +27,11 @@ def subtitle(report: Report) -> str:
 
 
 def decision(report: Report) -> str:
-    if report.interleaving and report.verdict.decision == "ship":
-        return "A/B TEST NEXT"
-    return report.verdict.decision.replace("_", " ").upper()
+    return _worded(report, report.verdict.decision).upper()
+
+
+def _worded(report: Report, decided: str) -> str:
+    return "A/B test next" if report.interleaving and decided == "ship" else decided.replace("_", " ")
 
 
 def progress(report: Report) -> float | None:
@@ -107,7 +109,7 @@ def history(report: Report) -> list[str]:
     """Config changes and changes of verdict, oldest first."""
     timeline = report.timeline
     entries = [(c.time, f"version {c.version} by {c.author}: {c.summary}") for c in timeline.changes]
-    entries += [(d.time, f"verdict: {d.decision.replace('_', ' ')}") for d in timeline.decisions]
+    entries += [(d.time, f"verdict: {_worded(report, d.decision)}") for d in timeline.decisions]
     return [f"{time:%Y-%m-%d %H:%M:%S} {text}" for time, text in sorted(entries, key=lambda entry: entry[0])]
 
 

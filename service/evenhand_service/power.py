@@ -35,6 +35,8 @@ def power_warnings(
         experiment, touched = phase.definition, phase.changes[-1].version > current.version
         if not (touched and phase.status == "running" and experiment.mde and experiment.max_duration_ms):
             continue
+        if experiment.interleaves:  # its mde is a preference, which no metric's variance says anything about
+            continue
         key = proposed.metrics_of(phase)[experiment.primary].key
         alike = [index for index, other in enumerate(current.phases) if _alike(phase, other, key, current)]
         # Those that gathered most come first.

@@ -131,6 +131,11 @@ def test_integers_come_back_as_sent_and_are_logged_as_text(worker):
     assert served(worker, rankings={"old": [7], "new": ["7"]})[1] == [("7", None)]
 
 
+@pytest.mark.parametrize("item", ['say "hi"', "a\\b", "line\nbreak", "é漢😀", "%s{}", ",{item:"])
+def test_items_come_back_whatever_they_hold(worker, item):
+    assert served(worker, rankings={"old": ["s", item], "new": ["s", item]})[1] == [("s", None), (item, None)]
+
+
 def test_empty_lists_give_an_empty_page(worker):
     assert served(worker, rankings={"old": [], "new": []}, k=None) == ("interleave", [])
 

@@ -3,7 +3,7 @@
 A route added to `HOT_ROUTES` (and named in `tallies.ROUTES`) is served by both the app and the lane.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import orjson
 
 from evenhand import exposures, records
 from evenhand.engine import Decision, Snapshot
+from evenhand.interleaving import Page
 from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest, Event
 from evenhand.pages import INTERLEAVE_REQUEST, serve_page
 from evenhand.parsing import Parser
@@ -54,14 +55,23 @@ def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
     served = serve_page(snapshot, request, now_ms)
-    items = [
-        {"item": item, "arm": arm} for item, arm in zip(served.page.items, served.page.arms, strict=True)
-    ]
-    reply: dict[str, Any] = {"items": items, "reason": served.reason}
+    reply: dict[str, Any] = {"items": _items(served.page, request["rankings"], body), "reason": served.reason}
     events = [served.exposure] if served.exposure else []
     if not request.get("expose", True):
         reply["exposure"], events = served.exposure, []
     return _logging(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
+
+
+def _items(page: Page[Any], arms: Iterable[str], body: bytes) -> object:
+    """For orjson. Text that came with no escape needs none, and joining it takes a third of the time."""
+    if not page.items or type(page.items[0]) is int or b"\\" in body:
+        return [{"item": item, "arm": arm} for item, arm in zip(page.items, page.arms, strict=True)]
+    opening = ',{"item":"'
+    endings: dict[str | None, str] = {arm: f'","arm":"{arm}"}}{opening}' for arm in arms}
+    endings[None] = f'","arm":null}}{opening}'
+    parts = page.items * 2
+    parts[::2], parts[1::2] = page.items, map(endings.get, page.arms)
+    return orjson.Fragment(f'[{{"item":"{"".join(parts).removesuffix(opening)}]')
 
 
 def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, size: int) -> Answer:
