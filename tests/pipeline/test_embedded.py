@@ -35,7 +35,9 @@ def by_hand(site):
         closing(Ledger(site.settings)) as ledger,
         closing(journal_feed.JournalFeed(site.settings, PARTITIONS, ledger)) as feed,
     ):
-        consumer = loop.Consumer(Archive(site.settings), feed, site.store, PARTITIONS, scratch)
+        consumer = loop.Consumer(
+            Archive(site.settings), feed, site.store, PARTITIONS, scratch, site.directory / "saves"
+        )
 
         def until(check):
             eventually(lambda: (consumer.step(site.version), check())[1], interval_s=0.01)

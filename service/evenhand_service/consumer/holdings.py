@@ -1,11 +1,13 @@
 """The partitions that a consumer holds: rebuilt in the background when gained, closed when lost."""
 
 import logging
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import cycle
 from pathlib import Path
 
 from evenhand.versions import Version
@@ -15,11 +17,14 @@ from evenhand_service.consumer.archiver import Archiver
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.partition import Partition
 from evenhand_service.consumer.rebuild import rebuild
+from evenhand_service.consumer.saves import Saves
 from evenhand_service.rollup import Rollup
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
+MAX_REBUILDERS = 3
+"""Arrow and numpy let go of the interpreter for most of a rebuild, but not for all of it."""
 REFILL_BYTES = 32 << 20
 
 
@@ -34,13 +39,14 @@ class Holdings:
         archiver: Archiver,
         feed: Feed,
         scratch: Path,
+        saves: Saves,
         fences: Callable[[], list[int]],
     ) -> None:
         self.ready: dict[int, Partition] = {}
         self._archive, self._archiver, self._feed = archive, archiver, feed
-        self._scratch = scratch
+        self._scratch, self._saves = scratch, saves
         self._fences = fences
-        self._worker = Worker("rebuilder")
+        self._workers = [Worker("rebuilder") for _ in range(min(MAX_REBUILDERS, os.cpu_count() or 1))]
         self._opening: dict[int, tuple[Future[Partition], threading.Event]] = {}
 
     def update(self, owned: frozenset[int], version: Version | None) -> None:
@@ -56,17 +62,18 @@ class Holdings:
                 self.ready[number] = opening.result()
                 del self._opening[number]
         if gained := sorted(owned - self.ready.keys() - self._opening.keys()):
-            fences = self._worker.submit(self._fences)
-            for number in gained:
-                self._begin(number, version, fences)
+            fences = self._workers[0].submit(self._fences)
+            for number, worker in zip(gained, cycle(self._workers)):
+                self._begin(number, worker, version, fences)
 
     def close(self) -> None:
         self.update(frozenset(), None)
-        self._worker.stop(RETRY_S)
+        for worker in self._workers:
+            worker.stop(RETRY_S / len(self._workers))
 
-    def _begin(self, number: int, version: Version | None, fences: Future[list[int]]) -> None:
+    def _begin(self, number: int, worker: Worker, version: Version | None, fences: Future[list[int]]) -> None:
         abandoned = threading.Event()
-        opening = self._worker.submit(lambda: self._open(number, version, fences.result()[number], abandoned))
+        opening = worker.submit(lambda: self._open(number, version, fences.result()[number], abandoned))
         self._opening[number] = opening, abandoned
 
     def _open(
@@ -81,13 +88,18 @@ class Holdings:
                 time.sleep(RETRY_S)
             else:
                 if partition.position:
-                    log.info("Rebuilt partition %d up to position %d", number, partition.position)
+                    log.info(
+                        "Rebuilt partition %d from position %d to %d",
+                        number,
+                        partition.saved_position,
+                        partition.position,
+                    )
                 partition.fence = fence
                 return partition
         raise _Abandoned
 
     def _rebuild(self, number: int, version: Version | None, abandoned: threading.Event) -> Partition:
-        """Always from nothing: after an error, a rollup may hold part of a batch."""
+        """Always afresh: after an error, a rollup may hold part of a batch."""
 
         def pace() -> None:
             if abandoned.is_set():
@@ -98,13 +110,17 @@ class Holdings:
 
         # This consumer may have held the partition a moment ago, with its last file still on the way.
         self._archiver.barrier().result()
-        partition = Partition(number, Rollup(self._scratch / secrets.token_hex(8)), self._archiver)
+        saved = self._saves.load(number, self._archive)
+        rollup = saved[0] if saved else Rollup(self._scratch / secrets.token_hex(8))
+        partition = Partition(number, rollup, self._archiver)
         try:
+            if saved:
+                partition.resume(saved[1])
             if version is not None:
                 partition.rollup.configure(version)
             rebuild(partition, self._archive, self._feed, pace)
             # The first survey is the long one. Here it keeps no other partition waiting.
-            partition.rollup.survey(now_ms())
+            partition.survey(now_ms())
         except Exception:
             partition.close()
             raise

@@ -13,6 +13,7 @@ from evenhand_service.consumer.archiver import Archiver
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.holdings import Holdings
 from evenhand_service.consumer.publisher import Publisher
+from evenhand_service.consumer.saves import Saves
 from evenhand_service.stores import Store
 
 FLUSH_BYTES = 128 << 20
@@ -26,14 +27,19 @@ SURVEY_BURST_S = 0.25
 class Consumer:
     """Only the thread that calls `step` touches a partition that is ready."""
 
-    def __init__(self, archive: Archive, feed: Feed, store: Store, partitions: int, scratch: Path) -> None:
+    def __init__(
+        self, archive: Archive, feed: Feed, store: Store, partitions: int, scratch: Path, saves: Path
+    ) -> None:
         self._feed = feed
         self._archiver = Archiver(archive)
         self._publisher = Publisher(store, partitions)
-        self._holdings = Holdings(archive, self._archiver, feed, scratch, self._publisher.fences)
+        self._saves = Saves(saves, scratch, self._archiver)
+        self._holdings = Holdings(archive, self._archiver, feed, scratch, self._saves, self._publisher.fences)
         self.partitions = self._holdings.ready
         self._releases: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._delivering = False
+        self._sound = True
+        """False while a round is under way, and so after one that failed."""
         self.flush_request: bytes | None = None
         """Any thread may change it, to have the next round archive what is in memory."""
         self._request_met: bytes | None = None
@@ -42,6 +48,7 @@ class Consumer:
 
     def step(self, version: Version | None) -> bool:
         """One round. True if records are waiting, so that the next should follow at once."""
+        self._sound = False
         self._holdings.update(self._feed.owned(), version)
         if version is not None:
             for partition in self.partitions.values():
@@ -56,6 +63,8 @@ class Consumer:
             self._request_met = request
             self._flush()
         self._release()
+        self._saves.offer(self.partitions.values())
+        self._sound = True
         return more
 
     def publish_last(self, version: Version, wait_s: float) -> None:
@@ -65,8 +74,12 @@ class Consumer:
 
     def close(self, wait_s: float) -> None:
         """Archive what is in memory. If time runs out it is not released, and so is read again."""
+        deadline = time.monotonic() + wait_s
         wait([self._flush()], wait_s)
         self._release()
+        if self._sound:
+            self._saves.save(self.partitions.values(), (deadline - time.monotonic()) / 2)
+        self._saves.close(max(0.0, deadline - time.monotonic()))
         self._holdings.close()
         self._publisher.close()
         self._archiver.close()
@@ -97,8 +110,7 @@ class Consumer:
         earned_s = (now - self._credited_at) * SURVEY_SHARE
         self._survey_credit_s, self._credited_at = min(SURVEY_BURST_S, self._survey_credit_s + earned_s), now
         for partition in sorted(self.partitions.values(), key=lambda partition: partition.surveyed_ms):
-            if self._survey_credit_s > 0 and partition.publishable and partition.rollup.survey_due(now_ms()):
+            if self._survey_credit_s > 0 and partition.publishable:
                 started = time.monotonic()
-                partition.surveyed_ms = now_ms()
-                partition.rollup.survey(partition.surveyed_ms)
+                partition.survey(now_ms())
                 self._survey_credit_s -= time.monotonic() - started

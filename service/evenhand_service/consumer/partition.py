@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +22,17 @@ log = logging.getLogger(__name__)
 FOLD_RECORDS = 65_536
 
 
+class Progress(NamedTuple):
+    """What must be saved along with a rollup."""
+
+    position: int
+    cursor: Cursor
+    gaps: list[Missing]
+    marks: Marks
+    last_record: tuple[str, int] | None
+    """Its source and seq."""
+
+
 class Partition:
     """The rollup always holds exactly the new records before `position`, less the `gaps`."""
 
@@ -37,8 +49,18 @@ class Partition:
         self.lag: int | None = None
         self.as_of_ms: int | None = None
         self.surveyed_ms = 0
+        self.saved_position = 0
         self._marks = Marks()
+        self._last_record: tuple[str, int] | None = None
         self._archiver = archiver
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.position, self.cursor, self.gaps, self._marks, self._last_record)
+
+    def resume(self, progress: Progress) -> None:
+        self.position, self.cursor, self.gaps, self._marks, self._last_record = progress
+        self.saved_position = self.position
 
     def replay(self, file: EventFile, contents: Contents) -> None:
         """Count a file of the archive, which must begin at or before `position`."""
@@ -110,6 +132,11 @@ class Partition:
         if not lag:
             self.as_of_ms = time_ms
 
+    def survey(self, time_ms: int) -> None:
+        if self.rollup.survey_due(time_ms):
+            self.rollup.survey(time_ms)
+        self.surveyed_ms = time_ms
+
     def flush(self) -> None:
         if draft := self.draft:
             self.note(opened_ms=draft.opened_ms)
@@ -132,11 +159,14 @@ class Partition:
             position=self.position,
             version=version,
             as_of_ms=self.as_of_ms,
+            surveyed_ms=self.surveyed_ms,
             lag=self.lag or 0,
             gaps=tuple(self.gaps),
             set_aside=self.cursor.set_aside,
         )
 
     def _fold(self, table: pa.Table) -> None:
+        if table.num_rows:
+            self._last_record = table["source"][-1].as_py(), table["seq"][-1].as_py()
         for start in range(0, table.num_rows, FOLD_RECORDS):
             self.rollup.fold(table.slice(start, FOLD_RECORDS))

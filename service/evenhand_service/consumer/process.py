@@ -1,5 +1,6 @@
 """The consumer as a process: what it opens, the chores beside its loop, and how it ends."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -49,6 +50,7 @@ def run_process(settings: Settings) -> None:
     # Reading Kafka makes short-lived objects by the million, and each collection would walk every module.
     gc.freeze()
     gc.set_threshold(100_000)
+    _reuse_freed_memory()
     try:
         # An embedded consumer must not outlive its server, since the next server's needs its lock.
         consume(settings, lambda: bool(signals) or (not settings.cluster and os.getppid() != parent))
@@ -57,6 +59,15 @@ def run_process(settings: Settings) -> None:
     except (NewerFormat, SettingsError, OSError) as error:
         log.error("The consumer cannot go on: %s", error)
         raise SystemExit(1) from None
+
+
+def _reuse_freed_memory() -> None:
+    """glibc gives each large freed array back to the kernel, and faulting the next one in costs more than
+    most of what is done with it."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 128 << 20)
+        mallopt(mmap_threshold, 4 << 20)
 
 
 def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
@@ -68,7 +79,11 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
         partitions = _insist("Reading the number of partitions", keeper.partitions, stopping)
         _insist("Opening the archive", lambda: archive.pin(partitions), stopping)
         feed = stack.enter_context(closing(_open_feed(settings, partitions, stack, stopping)))
-        consumer = Consumer(archive, feed, store, partitions, stack.enter_context(_scratch(settings)))
+        scratch, saves = (
+            stack.enter_context(_scratch(settings)),
+            settings.data_dir / "saves" / settings.namespace,
+        )
+        consumer = Consumer(archive, feed, store, partitions, scratch, saves)
         stack.callback(consumer.close, max(1.0, settings.drain_s / 2))
         for chore in _chores(settings, store, keeper, archive, consumer):
             stack.callback(chore.stop, 1.0)

@@ -24,6 +24,8 @@ class Status(BaseModel, frozen=True):
     """The config that the summaries follow."""
     as_of_ms: int | None
     """When the partition last stood at the end of its log. None if this consumer has yet to get there."""
+    surveyed_ms: int | None = None
+    """When its quantile metrics last held all that it had read."""
     lag: int
     gaps: tuple[Missing, ...] = ()
     """Ranges of the log that neither the archive nor Kafka holds."""
@@ -59,8 +61,11 @@ def assess(
 
     fresh_ms = [status.as_of_ms for status in present if status.as_of_ms is not None]
     held_ms = [entry.since_ms for entry in missing if entry.kind == "backlog"]
+    as_of_ms = min(now_ms, *fresh_ms, *held_ms) if len(fresh_ms) == len(found) else None
     return Coverage(
-        as_of_ms=min(now_ms, *fresh_ms, *held_ms) if len(fresh_ms) == len(found) else None,
+        as_of_ms=as_of_ms,
+        quantiles_as_of_ms=as_of_ms
+        and min(as_of_ms, *(status.surveyed_ms or as_of_ms for status in present)),
         partitions=len(found),
         missing_partitions=tuple(number for number, status in enumerate(found) if status is None),
         lag_events=sum(status.lag for status in present) + total("backlog"),

@@ -13,7 +13,7 @@ from evenhand_service.rollup.units import Units
 from evenhand_service.rollup.vocabulary import Vocabulary
 
 
-def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int) -> Events:
+def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int | Ints) -> Events:
     """The table's events, sorted."""
     unit_types = _distinct(table["unit_type"])
     unit = units.numbers(
