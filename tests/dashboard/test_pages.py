@@ -120,7 +120,8 @@ def test_text_has_enough_contrast_in_light_and_in_dark(page, visit):
         const pen = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
         const light = (colour) => {
             pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1);
-            const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((c) => ((c / 255 + .055) / 1.055) ** 2.4);
+            const { data } = pen.getImageData(0, 0, 1, 1);
+            const [r, g, b] = [...data].map((c) => ((c / 255 + .055) / 1.055) ** 2.4);
             return .2126 * r + .7152 * g + .0722 * b + .05;
         };
         const behind = (node, colour = getComputedStyle(node).backgroundColor) =>

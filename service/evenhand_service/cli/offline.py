@@ -1,10 +1,11 @@
 """`evenhand offline`: a run's relevance, and paired comparisons."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evenhand_service.cli.output import Json, UserError, print_json, say, screen
+from evenhand_service.cli.output import Html, Json, UserError, print_json, say, screen, write_html
 from evenhand_service.cli.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def compare(
     mechanism: Annotated[str | None, typer.Option(help="Why the change should help, for a null.")] = None,
     seed: Annotated[int, typer.Option(help="The bootstrap's.")] = 0,
     as_json: Json = False,
+    html: Html = None,
 ) -> None:
     """Compare two runs, or two arms' judged scores, input by input."""
     from evenhand_service.offline.compare import compare_runs, compare_scores
@@ -123,12 +125,18 @@ def compare(
                 progress=progress,
                 **shared,
             )
-    print_offline(report, as_json)
+    print_offline(report, as_json, html=html)
 
 
-def print_offline(report: "OfflineReport", as_json: bool, per_topic: bool = False) -> None:
+def print_offline(
+    report: "OfflineReport", as_json: bool, per_topic: bool = False, html: Path | None = None
+) -> None:
     from evenhand_analysis.offline.terminal import render
 
+    if html:
+        from evenhand_service.dashboard.estimates import offline_page
+
+        write_html(html, "offline", **offline_page(report))
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from evenhand_service.cli.offline import column, print_offline
-from evenhand_service.cli.output import Json
+from evenhand_service.cli.output import Html, Json
 from evenhand_service.cli.progress import progress_bar
 
 
@@ -33,6 +33,7 @@ def ope(
     context: Annotated[list[str] | None, column("A category for that model. Repeatable.")] = None,
     clip: Annotated[float, typer.Option(help="The largest weight in clipped IPS.")] = 10.0,
     as_json: Json = False,
+    html: Html = None,
 ) -> None:
     """Estimate from a log what other policies would have earned."""
     from evenhand_service.offline.ope import evaluate_policies
@@ -53,4 +54,4 @@ def ope(
             clip=clip,
             progress=progress,
         )
-    print_offline(report, as_json)
+    print_offline(report, as_json, html=html)

@@ -1,10 +1,10 @@
-"""The intervals that an offline report's page draws."""
+"""An offline report's page: its sections, and the intervals to draw in each."""
 
 from dataclasses import dataclass
 
 from evenhand_analysis import words
 from evenhand_analysis.model import Interval
-from evenhand_analysis.offline.layout import OfflineReport
+from evenhand_analysis.offline.layout import OfflineReport, layout
 from evenhand_analysis.offline.model import PairedReport, PairedResult, PolicyReport, PolicyResult
 from evenhand_analysis.offline.policy_report import ESTIMATORS
 from evenhand_analysis.offline.wording import change
@@ -33,13 +33,14 @@ class Estimates:
         return charts.around_zero([end for row in self.rows for end in row.interval], words.number)
 
 
-def estimates(report: OfflineReport) -> dict[int, Estimates]:
-    """By the position of the section of `layout(report)` that they belong to."""
+def offline_page(report: OfflineReport) -> dict[str, object]:
+    """The template's context. Estimates go by the position of their section; a paired summary comes first."""
+    title, estimates = "Offline scores", {}
     if isinstance(report, PolicyReport):
-        return dict(enumerate(map(_of_policy, report.policies.values())))
-    if isinstance(report, PairedReport):
-        return dict(enumerate(map(_of_pairs, report.metrics.values()), 1))
-    return {}
+        title, estimates = "Off-policy evaluation", dict(enumerate(map(_of_policy, report.policies.values())))
+    elif isinstance(report, PairedReport):
+        title, estimates = "Paired comparison", dict(enumerate(map(_of_pairs, report.metrics.values()), 1))
+    return {"title": title, "report": report, "sections": layout(report), "estimates": estimates}
 
 
 def _of_policy(result: PolicyResult) -> Estimates:
