@@ -189,6 +189,7 @@ def test_judges_are_averaged_by_input_and_their_agreement_is_krippendorff_s(tmp_
     ("rows", "options", "message"),
     [
         ("a,x,1,2,0\nb,x,good,2,0\n", {}, 'line 3: old is "good"'),
+        ("a,x,1,2,0\n" * 9 + "Total,,9,18,\n", {}, "line 11: old is 9.*row of totals"),
         ("a,x,1,1e200,0\n", {}, "line 2: new is 1e"),
         ("a,x,1,,0\nb,x,,1,0\n", {}, "No input has a score in both arms"),
         ("a,x,1,2,0\n", {"judge": "who"}, "--judge needs --input"),

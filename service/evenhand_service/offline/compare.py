@@ -92,6 +92,8 @@ def compare_scores(
     labels = [name for name in (unit, dimension, judge, input_id) if name]
     optional = {*score_columns, *selection} - {*labels, *(fired or ())}
     sheet = Sheet(files, numbers, [*labels, *selection], optional, progress)
+    for columns in scores.values():
+        sheet.reject_total(columns)
     inputs = _Inputs(sheet, unit, judge, input_id)
     inputs.check(dimension, fired or ())
 

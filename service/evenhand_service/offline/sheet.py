@@ -13,6 +13,8 @@ from evenhand_service.offline.logs import within_limit
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files, Table
 
+_TOO_FEW_TO_TELL = 5
+
 
 class Sheet:
     def __init__(
@@ -51,6 +53,17 @@ class Sheet:
         for batch in self._batches:
             batch.reject(bad[start : start + batch.rows], column, advice)
             start += batch.rows
+
+    def reject_total(self, columns: Sequence[str]) -> None:
+        """A spreadsheet's closing row of sums would pass for one enormous input."""
+        scores = np.nan_to_num([self.numbers[name] for name in columns])
+        others, last = scores[:, :-1], scores[:, -1]
+        stands_out = self.rows > _TOO_FEW_TO_TELL and (np.abs(last) > np.abs(others).max(axis=1)).all()
+        if stands_out and np.allclose(others.sum(axis=1), last, rtol=1e-3):
+            is_last = np.arange(self.rows) == self.rows - 1
+            self.reject(
+                is_last, columns[0], "That is the sum of the rows above it. Remove the row of totals."
+            )
 
     def repeats(self, columns: Sequence[str]) -> Flags:
         """The rows that equal an earlier one in all these columns."""
