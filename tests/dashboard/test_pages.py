@@ -77,7 +77,7 @@ def test_an_experiment_draws_the_numbers_of_its_report(page, visit, site):
     assert (x(primary, "circle", "cx") - zero) / per_lift == pytest.approx(compared["lift"], abs=0.001)
     expect(primary).to_contain_class("good")
     expect(primary.locator(".pill")).to_have_text("Better")
-    expect(page.locator(".plot h3")).to_have_text(["Lift in ctr", "Exposures", "Latency"])
+    expect(page.locator(".plot h3")).to_have_text(["Lift in ctr", "Exposures", "Latency, ms"])
     expect(page.locator(".plot .mark text")).to_have_text(["v2", "v2"])
 
 

@@ -146,9 +146,9 @@ def latency_histograms(report: Report) -> Plot | None:
         if name in shares:
             outline = _steps(edges, [float(shares[name][start : start + width].sum()) for start in starts])
             series.append(Series(name, colour, outline, outline))
-    x = charts.logarithmic(edges[0], edges[-1], lambda ms: f"{ms:,.6g} ms")
+    x = charts.logarithmic(edges[0], edges[-1], lambda ms: f"{ms:,.6g}")
     y = charts.linear((share for each in series for _, share in each.line), charts.share_label)
-    return Plot("Latency", "The share of each arm's requests, on a logarithmic scale.", x, y, series)
+    return Plot("Latency, ms", "The share of each arm's requests, on a logarithmic scale.", x, y, series)
 
 
 def _shares(latency: Latency) -> Floats:

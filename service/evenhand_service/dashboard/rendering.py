@@ -4,6 +4,7 @@ import json
 from base64 import b64encode
 from functools import cache, partial
 from hashlib import sha256
+from importlib.metadata import version
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -20,7 +21,12 @@ _ENVIRONMENT = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_ENVIRONMENT.globals |= {"phrases": phrases, "words": words, "figures": figures}
+_ENVIRONMENT.globals |= {
+    "phrases": phrases,
+    "words": words,
+    "figures": figures,
+    "release": version("evenhand"),
+}
 _ENVIRONMENT.filters |= {
     "thousands": "{:,}".format,
     "share": percent,
