@@ -1,13 +1,12 @@
 """A small recommender that runs the experiment in the config from `evenhand init`, on simulated visitors.
 
-evenhand init && evenhand serve --config experiments.yaml
-python docs/recommender.py http://127.0.0.1:8000
-evenhand results personal-ranking
+$ evenhand init && evenhand serve --config experiments.yaml
+$ python docs/recommender.py http://127.0.0.1:8000
+$ evenhand results personal-ranking
 """
 
 import random
 import sys
-import time
 
 import evenhand
 
@@ -15,27 +14,26 @@ GENRES = ["comedy", "crime", "drama", "fantasy", "horror"]
 FILMS = [(f"film-{number}", GENRES[number % len(GENRES)]) for number in range(100)]  # most popular first
 DEFAULTS = {"model": "popular", "slate_size": 10}
 VISITORS = 4000
+CHANCE = random.Random(1)
 
 
 def recommend(client: evenhand.Client, user: str, country: str, taste: str) -> list[tuple[str, str]]:
     """The request handler. It gets the defaults, and no exception, if Evenhand is down."""
     params = client.assign(user, attributes={"country": country})
-    began = time.perf_counter()
     personal = params["model"] == "personal"
     ranked = sorted(FILMS, key=lambda film: personal and film[1] != taste)
-    client.track("latency", user, value=(time.perf_counter() - began) * 1000)
+    client.track("latency", user, value=CHANCE.lognormvariate(3, 0.3))  # in ms; time your real model here
     return ranked[: params["slate_size"]]
 
 
 def main(url: str) -> None:
-    chance = random.Random(1)
     with evenhand.Client(url, local=True, defaults=DEFAULTS) as client:
         if not client.wait_until_ready():
             sys.exit(f"No config came from {url}. Start `evenhand serve --config experiments.yaml`.")
         for number in range(VISITORS):
-            user, taste = f"visitor-{number}", chance.choice(GENRES)
-            for film, genre in recommend(client, user, chance.choice(["DE", "US"]), taste):
-                if chance.random() < (0.03 if genre == taste else 0.01):
+            user, taste = f"visitor-{number}", CHANCE.choice(GENRES)
+            for film, genre in recommend(client, user, CHANCE.choice(["DE", "US"]), taste):
+                if CHANCE.random() < (0.03 if genre == taste else 0.01):
                     client.track("click", user, item=film)
     print(f"Sent {client.stats.sent} events. See them with: evenhand results personal-ranking")
 

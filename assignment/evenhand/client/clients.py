@@ -26,7 +26,7 @@ class Client(Core):
         expose: bool = True,
     ) -> Assignment:
         """The parameters to serve a unit. Its exposure is queued, unless they are only the defaults."""
-        return self._wait(self._assign(wire.about(unit, units, attributes), layers, id, expose))
+        return self._wait(self._assign(wire.request(unit, units, attributes, id), layers, expose))
 
     def interleave(
         self,
@@ -87,7 +87,7 @@ class AsyncClient(Core):
         id: Id | None = None,
         expose: bool = True,
     ) -> Assignment:
-        return await self._wait(self._assign(wire.about(unit, units, attributes), layers, id, expose))
+        return await self._wait(self._assign(wire.request(unit, units, attributes, id), layers, expose))
 
     async def interleave(
         self,

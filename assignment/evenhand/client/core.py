@@ -16,7 +16,7 @@ from evenhand.client.http import Endpoint, Failure, Reply
 from evenhand.client.lifetime import EXIT_TIMEOUT_S, OPEN
 from evenhand.client.threads import Options, Threads
 from evenhand.engine import UnknownLayer
-from evenhand.messages import ASSIGN_REQUEST, EVENT, Arrival, AssignRequest
+from evenhand.messages import EVENT, Arrival, AssignRequest
 from evenhand.pages import INTERLEAVE_REQUEST, InterleaveRequest, serve_page, unmerged
 from evenhand.parsing import InvalidMessage
 
@@ -138,11 +138,8 @@ class Core:
         )
 
     def _assign(
-        self, message: dict[str, Any], layers: Sequence[str] | None, id: Id | None, expose: bool
+        self, request: AssignRequest, layers: Sequence[str] | None, expose: bool
     ) -> Assignment | Question[Assignment]:
-        if id is not None:
-            message["id"] = id
-        request = ASSIGN_REQUEST.parse(wire.encode(message))
         if layers is not None:
             layers = wire.layer_names(layers)
         threads = self._threads()
@@ -155,7 +152,10 @@ class Core:
             decisions = snapshot.decide(request["units"], attributes, layers)
         except UnknownLayer as error:
             return self._only_defaults(error)
-        logged = {name: attributes[name] for name in version.config.dimensions if name in attributes}
+        logged = {}
+        for name in version.config.dimensions:
+            if name in attributes:
+                logged[name] = attributes[name]
         labels = [each.label for each in decisions if each.label]
         exposure = wire.exposure(request, threads.outbox.new_id(), logged, labels)
         if expose:

@@ -135,7 +135,7 @@ class Outbox:
             self.sent += len(good)
             self._settled += len(batch)
             if reasons:
-                self.dropped.add(reasons[0], len(batch) - len(good))
+                self.dropped.note(reasons[0], len(batch) - len(good))
             self._changed.notify_all()
 
 

@@ -21,10 +21,14 @@ class Trouble:
         self._lock = threading.RLock()
 
     def add(self, why: object, count: int = 1) -> None:
+        self.note(why, count)
+        self.report()
+
+    def note(self, why: object, count: int) -> None:
+        """Without logging, for the holder of a lock: a log handler may itself call the client."""
         with self._lock:
             self.count += count
             self._why = str(why)
-        self.report()
 
     def report(self, *, at_once: bool = False) -> None:
         with self._lock:

@@ -9,7 +9,8 @@ from typing import Any
 import orjson
 
 from evenhand.config import Config
-from evenhand.messages import AssignRequest
+from evenhand.fields import MAX_UNIT_BYTES
+from evenhand.messages import ASSIGN_REQUEST, DEFAULT_UNIT_TYPE, MAX_ATTRIBUTES, AssignRequest
 from evenhand.pages import InterleaveRequest
 from evenhand.parsing import Fault, InvalidMessage
 from evenhand.versions import Version
@@ -46,6 +47,27 @@ def about(unit: object, units: object, attributes: object) -> dict[str, Any]:
     if attributes is not None:
         message["attributes"] = attributes
     return message
+
+
+def request(unit: object, units: object, attributes: object, id: object) -> AssignRequest:
+    """As the server would read it. The commonest call needs no JSON to show that it is valid."""
+    if (
+        type(unit) is str
+        and units is None
+        and id is None
+        and unit.isascii()
+        and 0 < len(unit) <= MAX_UNIT_BYTES
+    ):
+        if attributes is None:
+            return {"units": {DEFAULT_UNIT_TYPE: unit}}
+        if type(attributes) is dict and len(attributes) <= MAX_ATTRIBUTES:
+            for name, value in attributes.items():
+                if not (type(name) is type(value) is str and name.isascii() and value.isascii()):
+                    break
+            else:
+                return {"units": {DEFAULT_UNIT_TYPE: unit}, "attributes": attributes.copy()}
+    message = about(unit, units, attributes)
+    return ASSIGN_REQUEST.parse(encode(message if id is None else message | {"id": id}))
 
 
 def layer_names(layers: object) -> list[str]:
