@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from pydantic import Field
+
 from evenhand.config import Params
 from evenhand.fields import Model
 from evenhand.hashing import arm_salt, bucket, holdout_salt, layer_salt
@@ -20,7 +22,7 @@ class LayerExplanation(Model):
     arm: str | None
     params: Params
     reason: str
-    rankers: dict[str, Params] | None = None
+    rankers: dict[str, Params] | None = Field(None, exclude_if=lambda rankers: rankers is None)
     steps: list[str]
 
 

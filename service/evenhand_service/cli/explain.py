@@ -47,7 +47,7 @@ def explain(
         for step in each["steps"]:
             say(f"  {step}")
         say(f"  Params: {json.dumps(each['params'], ensure_ascii=False)}")
-        for ranker, params in (each["rankers"] or {}).items():
+        for ranker, params in each.get("rankers", {}).items():
             say(f"  Ranker {ranker}: {json.dumps(params, ensure_ascii=False)}")
 
 
