@@ -10,6 +10,8 @@ import pytest
 import statsmodels.api as sm
 
 from evenhand_analysis import markdown, terminal
+from evenhand_analysis.moments import sum_moments
+from evenhand_analysis.tabular import Quotient, Sums, Units
 from evenhand_service.tables import TableError, frames, units
 from evenhand_service.tables.analyze import analyze
 from tests.tables.helpers import evenhand
@@ -57,6 +59,16 @@ def test_a_covariate_with_gaps_adjusts_as_a_regression_does():
     assert found.difference == pytest.approx(fit.params[1], abs=0.02 * found.se)
     assert found.se == pytest.approx(fit.bse[1], rel=0.005)
     assert found.cuped.variance_removed > 0.6
+
+
+def test_a_tables_sums_are_those_that_the_rollup_would_make():
+    data = {name: people()[name].astype(float) for name in ("user", "spend", "visits", "before", "errors")}
+    known, arm = data["user"] % 4 > 0, (data["user"] >= 1000).astype(int)
+    sums = Sums({"m": Quotient("spend", "visits")}, Quotient("before", "errors"))
+    sums.add(Units(arm, data | {"before": np.where(known, data["before"], np.nan)}))
+    variables = [data["spend"], data["visits"], data["before"] * known, data["errors"] * known, 1.0 * known]
+    for cell, wanted in enumerate(sum_moments(arm, 2, variables, arm < 0)):
+        assert sums.cells[cell].moments["m"].sums == pytest.approx(wanted)
 
 
 def test_the_verdict_follows_direction_guardrails_and_weights():

@@ -17,6 +17,7 @@ from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive, EventFile
 from evenhand_service.export import ExportError, scanning
 from evenhand_service.export.exporting import Request, tables
+from evenhand_service.offline.ope import evaluate_policies
 from evenhand_service.rollup import Rollup
 from evenhand_service.settings import Settings
 from evenhand_service.tables.analyze import analyze
@@ -134,7 +135,7 @@ def test_an_export_made_at_once_gives_the_live_report_when_analysed(server, tmp_
     assert report.breakdown.segments["DE"].units == {"old": 200, "new": 200}
 
 
-def test_choices_are_joined_to_their_rewards_and_text_stays_text(server):
+def test_choices_are_joined_to_their_rewards_and_text_stays_text(server, tmp_path):
     def event(kind, item, **more):
         return {"type": kind, "units": {"user": "=1+1", "device": "d"}, "request": "r", "item": item, **more}
 
@@ -144,6 +145,9 @@ def test_choices_are_joined_to_their_rewards_and_text_stays_text(server):
     rows = printed("--ope", "--since", "1h", "--data-dir", server.data_dir)
     found = sorted((row["unit"], row["item"], row["propensity"], row["reward"]) for row in rows)
     assert found == [("'=1+1", "''b", "1", "0"), ("'=1+1", "a", "0.25", "1")]
+    with_target = pa.Table.from_pylist([row | {"target_propensity": 0.5} for row in rows])
+    pq.write_table(with_target, path := tmp_path / "choices.parquet")
+    assert evaluate_policies(path).estimates["ips"].value == pytest.approx(1 * 0.5 / 0.25 / 2)
 
 
 @pytest.mark.parametrize("more", [{"propensity": 0}, {"propensity": 1.5}, {"propensity": 0.5, "item": None}])
