@@ -8,7 +8,7 @@ from evenhand_analysis.arrays import Flags, Floats, Ints
 from evenhand_analysis.measures import unit_variables
 from evenhand_service.archive.schema import SCHEMA
 from evenhand_service.export.shard import Shard, View
-from evenhand_service.rollup.enrolment import _dimension_values
+from evenhand_service.rollup.enrolment import dimension_values
 from evenhand_service.rollup.events import Events
 from evenhand_service.rollup.layout import ANY_EARLIER, OTHER_ARMS, Measure
 
@@ -73,7 +73,7 @@ def _events(shard: Shard, events: Events, chosen: Ints) -> pa.Table:
     )
     table = table.append_column("arms", pc.binary_join(arms, " "))
     for dimension, codes in zip(
-        shard.layout.dimensions, _dimension_values(events, shard.layout), strict=True
+        shard.layout.dimensions, dimension_values(events, shard.layout), strict=True
     ):
         table = table.append_column(f"dimension:{dimension}", _values(shard).take(codes[chosen]))
     return table

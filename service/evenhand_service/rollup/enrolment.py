@@ -17,7 +17,7 @@ def enrol(events: Events, scope: Scope) -> Members:
         parts = events.slices(BLOCK_EVENTS)
         candidates = Events.concatenate([p.take(np.unique(_first_exposures(p, scope)[0])) for p in parts])
     event, cell = _first_exposures(candidates, scope)
-    values = [column[event] for column in _dimension_values(candidates, layout)]
+    values = [column[event] for column in dimension_values(candidates, layout)]
     members = Members(layout, candidates.unit[event], cell, candidates.time[event], values)
     if not (doubled := layout.has_triggered[members.view]).any():
         return members
@@ -72,7 +72,7 @@ def _triggers(events: Events, members: Members) -> tuple[Ints, Ints]:
     return np.concatenate(rows), np.concatenate(times)
 
 
-def _dimension_values(events: Events, layout: Layout) -> list[Ints]:
+def dimension_values(events: Events, layout: Layout) -> list[Ints]:
     columns: list[Ints] = []
     owners, codes = events.dimensions.owners, events.dimensions.items
     for dimension in layout.dimensions:
