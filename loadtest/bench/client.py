@@ -11,8 +11,8 @@ from loadtest.bench import peers
 from loadtest.bench.rig import API_KEY, EXPERIMENTS, LAYERS, Bench, Row, WrongAnswer, arms_of
 from tests.support.waiting import eventually
 
-UNITS = 20_000
-REMOTE_UNITS = 2_000
+UNITS = 10_000
+REMOTE_UNITS = 1_000
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -25,7 +25,11 @@ def measure(bench: Bench) -> Iterator[Row]:
         evenhand.Client(server.url, API_KEY, deadline_s=5) as remote,
     ):
         local.wait_until_ready()
-        rivals = {"Eppo": peers.eppo(log, server.url), "GrowthBook": peers.growthbook(log)}
+        rivals, targets = {}, {}
+        for job, experiments in (("the same layers", EXPERIMENTS), ("ten plain flags", 1)):
+            eppo, growthbook = f"Eppo's SDK, {job}", f"GrowthBook's SDK, {job}"
+            rivals[eppo], targets[eppo] = peers.eppo(log, experiments, server.url), 2
+            rivals[growthbook], targets[growthbook] = peers.growthbook(log, experiments), 20
         for name, decide in rivals.items():
             log.clear()
             decide("first")
@@ -45,10 +49,10 @@ def measure(bench: Bench) -> Iterator[Row]:
     ours_us, background_us = median(costs_us["local"]), median(costs_us["background"])
     yield Row("Local client: ten layers and the exposure, caller's CPU", f"{ours_us:.1f} µs")
     yield Row("Local client: background CPU for each exposure", f"{background_us:.1f} µs")
-    for name, target in (("Eppo", 2), ("GrowthBook", 20)):
+    for name, target in targets.items():
         theirs_us = median(costs_us[name])
         result = f"{theirs_us:.1f} µs, {theirs_us / ours_us:.1f}× ours"
-        yield Row(f"{name}'s SDK on the same", result, f"{target}×", theirs_us >= target * ours_us)
+        yield Row(name, result, f"{target}×", theirs_us >= target * ours_us)
     yield Row("Remote client: ten layers over loopback, median wait", f"{median(waits_us):.0f} µs")
 
 

@@ -1,7 +1,7 @@
 """Eppo's and GrowthBook's Python clients, offline, each deciding ten layers and logging the exposures.
 
-They get the easier job. A layer has one experiment where Evenhand's has five, and to log is only to
-append to a short queue in memory, with no validation and no JSON.
+For them, to log is only to append to a short queue in memory, with no validation and no JSON. A layer
+with one experiment is a plain flag, which needs no draw for the layer.
 """
 
 import json
@@ -19,28 +19,29 @@ PARAMETERS = [f"model-{layer}" for layer in range(LAYERS)]
 VALUES = ["current", "new"]
 
 
-def eppo(log: deque[Any], own_url: str) -> Decide:
+def eppo(log: deque[Any], experiments: int, own_url: str) -> Decide:
     """It polls nothing. `own_url` only stands in for its default host."""
 
+    def shard(salt: str, part: int, parts: int) -> dict[str, Any]:
+        size = 10_000 // parts
+        return {"salt": salt, "ranges": [{"start": part * size, "end": (part + 1) * size}]}
+
+    def allocation(name: str, number: int) -> dict[str, Any]:
+        in_layer = [shard(name, number, experiments)] if experiments > 1 else []
+        condition = {"attribute": "country", "operator": "ONE_OF", "value": ["US", "DE"]}
+        splits = [
+            {"variationKey": value, "shards": [*in_layer, shard(f"{name}-{number}", arm, len(VALUES))]}
+            for arm, value in enumerate(VALUES)
+        ]
+        return {"key": f"e{number}", "rules": [{"conditions": [condition]}], "splits": splits, "doLog": True}
+
     def flag(name: str) -> dict[str, Any]:
-        shards = [{"salt": name, "ranges": [{"start": start, "end": start + 5000}]} for start in (0, 5000)]
-        allocation = {
-            "key": f"{name}-test",
-            "rules": [
-                {"conditions": [{"attribute": "country", "operator": "ONE_OF", "value": ["US", "DE"]}]}
-            ],
-            "splits": [
-                {"variationKey": value, "shards": [shard]}
-                for value, shard in zip(VALUES, shards, strict=True)
-            ],
-            "doLog": True,
-        }
         return {
             "key": name,
             "enabled": True,
             "variationType": "STRING",
             "variations": {value: {"key": value, "value": value} for value in VALUES},
-            "allocations": [allocation],
+            "allocations": [allocation(name, number) for number in range(experiments)],
             "totalShards": 10_000,
         }
 
@@ -70,11 +71,23 @@ def eppo(log: deque[Any], own_url: str) -> Decide:
     return decide
 
 
-def growthbook(log: deque[Any]) -> Decide:
-    """One instance for all units, which is faster than its usual one for each request."""
-    rule = {"condition": {"country": {"$in": ["US", "DE"]}}, "variations": VALUES, "hashVersion": 2}
+def growthbook(log: deque[Any], experiments: int) -> Decide:
+    """One instance for all units, so that none is built for a request."""
+
+    def rule(name: str, number: int) -> dict[str, Any]:
+        in_layer = {"seed": name, "ranges": [[number / experiments, (number + 1) / experiments]]}
+        return {
+            "key": f"{name}-{number}",
+            "condition": {"country": {"$in": ["US", "DE"]}},
+            "variations": VALUES,
+            "hashVersion": 2,
+        } | ({"filters": [in_layer]} if experiments > 1 else {})
+
     client = GrowthBook(
-        features={name: {"defaultValue": "", "rules": [rule | {"key": name}]} for name in PARAMETERS},
+        features={
+            name: {"defaultValue": "", "rules": [rule(name, number) for number in range(experiments)]}
+            for name in PARAMETERS
+        },
         on_experiment_viewed=lambda experiment, result, user_context: log.append(result),
     )
 

@@ -34,16 +34,12 @@ class Assignment(Mapping[str, Any]):
 
     def __init__(
         self,
-        defaults: dict[str, Any],
+        params: dict[str, Any],
         layers: list[Decision] | dict[str, LayerAssignment],
         config_version: int | None = None,
         exposure: bytes | None = None,
         fallback: str | None = None,
     ) -> None:
-        params = defaults.copy()
-        answers: Any = layers if type(layers) is list else layers.values()  # type: ignore[union-attr]
-        for answer in answers:
-            params |= answer.params
         self._params, self._layers = params, layers
         self.config_version = config_version
         self.exposure = exposure

@@ -156,11 +156,15 @@ class Core:
         for name in version.config.dimensions:
             if name in attributes:
                 logged[name] = attributes[name]
-        labels = [each.label for each in decisions if each.label]
+        params, labels = self._defaults.copy(), []
+        for decision in decisions:
+            params |= decision.params
+            if decision.label:
+                labels.append(decision.label)
         exposure = wire.exposure(request, threads.outbox.new_id(), logged, labels)
         if expose:
             threads.outbox.offer(exposure)
-        return Assignment(self._defaults, decisions, version.version, exposure)
+        return Assignment(params, decisions, version.version, exposure)
 
     def _ask_to_assign(
         self, threads: Threads, request: AssignRequest, layers: Sequence[str] | None, expose: bool
@@ -174,7 +178,8 @@ class Core:
             ]
             # Only the server knows which attributes are dimensions.
             exposure = wire.exposure(request, threads.outbox.new_id(), request.get("attributes", {}), labels)
-            assignment = Assignment(self._defaults, answers, reply["config_version"], exposure)
+            params = {name: value for each in answers.values() for name, value in each.params.items()}
+            assignment = Assignment(self._defaults | params, answers, reply["config_version"], exposure)
             if expose:
                 self.expose(assignment)
             return assignment
