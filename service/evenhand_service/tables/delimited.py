@@ -2,11 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -74,6 +76,15 @@ class Delimited:
         blank = self._delimiter + ' \t"'
         stream = pa.input_stream(self.path)
         stream.read(self._header_bytes)
+        released = threading.Event()
+
+        def handler() -> Callable[[Any], str]:
+            def skip_if_blank(row: Any) -> str:
+                return "error" if row.text.strip(blank) else "skip"
+
+            weakref.finalize(skip_if_blank, released.set)
+            return skip_if_blank
+
         yield from pyarrow.csv.open_csv(
             stream,
             pyarrow.csv.ReadOptions(
@@ -82,12 +93,14 @@ class Delimited:
             pyarrow.csv.ParseOptions(
                 delimiter=self._delimiter,
                 newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+                invalid_row_handler=handler(),
             ),
             pyarrow.csv.ConvertOptions(
                 include_columns=wanted, column_types=dict.fromkeys(wanted, pa.binary())
             ),
         )
+        # An Arrow thread that lets go of the handler while Python shuts down aborts the process.
+        released.wait(1)
 
     def _cells(self, columns: list[pa.Array], start: int) -> Cells:
         """Without the rows that are empty from end to end, which a spreadsheet leaves between others."""
