@@ -4,7 +4,7 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: help demo test lint bench chaos calibrate lock servers
+.PHONY: help demo test lint bench chaos soak calibrate lock servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -27,6 +27,9 @@ bench: .venv/.bench ## Measure speed and memory; run it on an idle machine
 chaos: .venv/.dev ## Break a cluster under load, then check every count
 	@sh tests/support/install.sh redis kafka
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/.dev ## Serve new units for 20 minutes, then check memory and counts
+	$(BIN)/python -m loadtest.soak $(ARGS)
 
 calibrate: .venv/.dev ## Run the long simulations that check the statistics
 	$(BIN)/python -m pytest -m calibrate $(ARGS)

@@ -10,7 +10,7 @@ import random
 from argparse import ArgumentParser
 from typing import Any
 
-from locust import FastHttpUser, events, task
+from locust import FastHttpUser, constant_throughput, events, task
 
 COUNTRIES = ("US", "DE", "JP")
 CLICK_RATE = 0.1
@@ -21,6 +21,9 @@ OUTSIDE = {"no_experiment", "not_targeted", "missing_unit", "halted", "holdout"}
 @events.init_command_line_parser.add_listener
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--units", type=int, default=1_000_000, help="How many distinct units to draw from")
+    parser.add_argument(
+        "--pace", type=float, default=0, help="Assignments a second for each user; 0 is flat out"
+    )
 
 
 def flaw(answer: Any) -> str | None:
@@ -38,6 +41,10 @@ class Recommender(FastHttpUser):
     def on_start(self) -> None:
         key = os.environ.get("EVENHAND_API_KEY")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def wait_time(self) -> float:
+        pace = self.environment.parsed_options.pace
+        return constant_throughput(pace)(self) if pace else 0
 
     @task
     def recommend(self) -> None:

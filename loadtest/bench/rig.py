@@ -131,5 +131,9 @@ def is_whole(server: Server, after_ms: int) -> bool:
 
 
 def journalled(server: Server) -> int:
+    return tally(server, "records_journalled")
+
+
+def tally(server: Server, name: str) -> int:
     families = text_string_to_metric_families(server.client.get("/metrics").text)
-    return next(int(each.samples[0].value) for each in families if each.name == "evenhand_records_journalled")
+    return next(int(each.samples[0].value) for each in families if each.name == f"evenhand_{name}")
