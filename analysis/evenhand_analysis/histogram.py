@@ -98,5 +98,5 @@ def sum_quantiles(groups: Ints, units: Ints, buckets: Ints, cap: float) -> dict[
     present = np.flatnonzero(np.bincount(groups))
     cells = np.searchsorted(present, groups) * BUCKETS + buckets
     steps = [np.bincount(cells, step, len(present) * BUCKETS) for step in quantile_steps(units, cap)]
-    tables = np.reshape(steps, (len(steps), len(present), BUCKETS))
+    tables = np.array(steps, dtype=float).reshape(len(steps), len(present), BUCKETS)
     return {group: QuantileSums.of(tables[:, slot]) for slot, group in enumerate(present.tolist())}

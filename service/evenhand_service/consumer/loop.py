@@ -20,7 +20,9 @@ FLUSH_BYTES = 128 << 20
 FLUSH_MS = 120_000
 QUEUED_BYTES = 128 << 20
 """With more than this waiting for the archive, records stay where they are safe: in the journal or Kafka."""
-SURVEY_SHARE = 0.25
+BEHIND_PUBLISH_S = 1.0
+"""While records are waiting, catching up comes before publishing each round."""
+SURVEY_SHARE = 0.2
 SURVEY_BURST_S = 0.25
 
 
@@ -44,7 +46,7 @@ class Consumer:
         """Any thread may change it, to have the next round archive what is in memory."""
         self._request_met: bytes | None = None
         self._survey_credit_s = SURVEY_BURST_S
-        self._credited_at = time.monotonic()
+        self._credited_at = self._published_at = time.monotonic()
 
     def step(self, version: Version | None) -> bool:
         """One round. True if records are waiting, so that the next should follow at once."""
@@ -56,7 +58,8 @@ class Consumer:
         self._delivering = True
         more = self._archiver.queued_bytes <= QUEUED_BYTES and self._feed.deliver(self.partitions)
         self._delivering = False
-        if version is not None:
+        if version is not None and (not more or time.monotonic() >= self._published_at + BEHIND_PUBLISH_S):
+            self._published_at = time.monotonic()
             self._survey()
             self._publisher.offer(self.partitions.values(), version.version)
         if (request := self.flush_request) != self._request_met or self._flush_due():

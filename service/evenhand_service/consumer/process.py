@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ROUND_S = 0.25
+LONGEST_ROUND_S = 0.8
 COMPACT_S = 20.0
 
 
@@ -89,9 +90,11 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
             stack.callback(chore.stop, 1.0)
         log.info("Consuming %d partitions from %s", partitions, settings.kafka or "the journal")
         while not stopping():
-            started = time.monotonic()
+            started, busy_s = time.monotonic(), time.thread_time()
             if not consumer.step(keeper.current):
-                time.sleep(max(0.0, started + ROUND_S - time.monotonic()))
+                # Much of a round's cost is the same for few records as for many, so busy rounds are longer.
+                round_s = min(max(ROUND_S, 10 * (time.thread_time() - busy_s)), LONGEST_ROUND_S)
+                time.sleep(max(0.0, started + round_s - time.monotonic()))
         consumer.step(version := keeper.current)
         if version is not None:
             consumer.publish_last(version, wait_s=1.0)
