@@ -15,10 +15,11 @@ demo: .venv/.runtime ## Run simulated experiments and print their reports (ARGS=
 test: .venv/.dev servers ## Run the tests, on real Redis and Kafka too
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/.dev ## Check style and types
+lint: .venv/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: .venv/.bench ## Measure speed and memory; run it on an idle machine
 	@sh tests/support/install.sh redis kafka wrk

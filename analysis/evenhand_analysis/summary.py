@@ -12,6 +12,8 @@ from evenhand_analysis.preference import Preference
 
 OTHER = "(other)"
 """Stands for the event types or dimension values that a summary had no room to list."""
+NO_VALUE = "(none)"
+"""In a breakdown, the units whose first exposure did not carry the dimension."""
 
 
 class _Addable(Protocol):

@@ -12,7 +12,6 @@ from typing import Literal
 import orjson
 
 from evenhand.config import Arm, Experiment, Params
-from evenhand.explanation import Explanation, explain
 from evenhand.fields import canonical
 from evenhand.hashing import BUCKETS, arm_salt, holdout_salt, layer_salt, murmur
 from evenhand.problems import show, suggest
@@ -205,12 +204,6 @@ class Snapshot:
             return b""
         held = murmur(self._holdout_salt + unit.encode()) % BUCKETS < self._holdout_limit
         return self._held_label if held else self._rest_label
-
-    def explain(
-        self, units: Mapping[str, str], attributes: Attributes, layers: Sequence[str] | None = None
-    ) -> Explanation:
-        """What `decide` answers, with the steps that lead there."""
-        return explain(self.version, self.decide(units, attributes, layers), units, attributes)
 
     def _named(self, layers: Sequence[str]) -> list[_Layer]:
         try:

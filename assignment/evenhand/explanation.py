@@ -1,19 +1,16 @@
 """Why a unit got a decision. The decision is the engine's own; this puts the steps to it into words."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from evenhand.config import Params
+from evenhand.engine import Decision, Snapshot
 from evenhand.fields import Model
 from evenhand.hashing import arm_salt, bucket, holdout_salt, layer_salt
 from evenhand.problems import show
 from evenhand.targeting import Attributes, compile_rules
 from evenhand.versions import Phase, Version
-
-if TYPE_CHECKING:
-    from evenhand.engine import Decision
 
 
 class LayerExplanation(Model):
@@ -32,9 +29,11 @@ class Explanation(Model):
 
 
 def explain(
-    version: Version, decisions: Sequence["Decision"], units: Mapping[str, str], attributes: Attributes
+    snapshot: Snapshot, units: Mapping[str, str], attributes: Attributes, layers: Sequence[str] | None = None
 ) -> Explanation:
-    layers = {
+    """What `Snapshot.decide` answers, with the steps that lead there."""
+    version = snapshot.version
+    explained = {
         each.layer: LayerExplanation(
             experiment=each.experiment,
             phase=each.phase,
@@ -44,13 +43,13 @@ def explain(
             rankers=each.rankers,
             steps=list(_steps(version, each, units, attributes)),
         )
-        for each in decisions
+        for each in snapshot.decide(units, attributes, layers)
     }
-    return Explanation(config_version=version.version, layers=layers)
+    return Explanation(config_version=version.version, layers=explained)
 
 
 def _steps(
-    version: Version, decision: "Decision", units: Mapping[str, str], attributes: Attributes
+    version: Version, decision: Decision, units: Mapping[str, str], attributes: Attributes
 ) -> Iterator[str]:
     unit = units.get(decision.unit_type, "")
     if decision.reason == "override":
@@ -66,7 +65,7 @@ def _steps(
         yield from _layer_steps(version, decision, unit, attributes)
 
 
-def _layer_steps(version: Version, decision: "Decision", unit: str, attributes: Attributes) -> Iterator[str]:
+def _layer_steps(version: Version, decision: Decision, unit: str, attributes: Attributes) -> Iterator[str]:
     text = layer_salt(decision.layer) + unit
     position = bucket(text)
     for name, ranges in version.allocations[decision.layer].held.items():
@@ -78,7 +77,7 @@ def _layer_steps(version: Version, decision: "Decision", unit: str, attributes: 
     yield f"{_hashed(text)}, which no experiment holds."
 
 
-def _phase_steps(phase: Phase, decision: "Decision", unit: str, attributes: Attributes) -> Iterator[str]:
+def _phase_steps(phase: Phase, decision: Decision, unit: str, attributes: Attributes) -> Iterator[str]:
     if decision.reason == "halted":
         why = f" ({phase.halt.reason})" if phase.halt and phase.halt.reason else ""
         yield f"Phase {phase.phase} was halted{why}, so the defaults are served."

@@ -12,8 +12,6 @@ from evenhand.versions import Phase
 from evenhand_analysis.summary import Summary
 
 FORMAT = 1
-NO_VALUE = "(none)"
-"""In a breakdown, the units whose first exposure did not carry the dimension."""
 
 
 def counts_name(phase: Phase) -> str:

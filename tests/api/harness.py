@@ -12,11 +12,11 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from evenhand_service.api import tallies
-from evenhand_service.api.app import create_app
 from evenhand_service.api.lane import Lane
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.journal import frames
 from evenhand_service.journal.layout import segments
+from evenhand_service.serving.app import create_app
 from evenhand_service.serving.worker import UVICORN_OPTIONS
 from evenhand_service.settings import Settings
 from tests.support.waiting import eventually

@@ -6,6 +6,7 @@ import pytest
 
 from evenhand import engine
 from evenhand.engine import Snapshot, UnknownLayer
+from evenhand.explanation import explain
 from evenhand.hashing import bucket
 from tests.assignment.configs import UNITS, apply, decide, decisions, experiment, halt, one_layer
 
@@ -141,7 +142,7 @@ def test_explain_gives_the_decision_and_ends_on_the_step_that_settled_it():
     seen = set()
     for units in [{"device": "d"}, *({"user": unit} for unit in UNITS[:100])]:
         unit, (decision,) = units.get("user"), snapshot.decide(units, {"country": "DE"})
-        told = snapshot.explain(units, {"country": "DE"}).layers["ranking"]
+        told = explain(snapshot, units, {"country": "DE"}).layers["ranking"]
         last_steps = {
             "assigned": f'bucket("arm:a:1:{unit}") is {bucket(f"arm:a:1:{unit}")}, inside {decision.arm}\'s',
             "override": 'a overrides "u1" to control',

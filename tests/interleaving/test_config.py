@@ -4,6 +4,7 @@ import pytest
 
 from evenhand.config import ConfigError, UnsafeEdit
 from evenhand.engine import Snapshot
+from evenhand.explanation import explain
 from evenhand.loading import load_config
 from evenhand.plan import plan
 from evenhand_service.cli.planning import print_plan
@@ -86,7 +87,7 @@ def test_redefining_ctr_does_not_touch_an_interleaving():
 
 def test_explain_and_plan_say_that_both_rankers_run(capsys):
     version = apply(None, config())
-    explained = Snapshot(version).explain({"user": "u1"}, {}).layers["ranking"]
+    explained = explain(Snapshot(version), {"user": "u1"}, {}).layers["ranking"]
     assert "run old and new" in explained.steps[-1]
     assert explained.rankers["new"]["model"] == "tower"
     print_plan(plan(None, version).model_dump())

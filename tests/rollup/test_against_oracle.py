@@ -9,7 +9,7 @@ import pytest
 
 from evenhand_analysis.histogram import BUCKETS, bucket_of
 from evenhand_analysis.moments import Moments
-from evenhand_service.documents import NO_VALUE
+from evenhand_analysis.summary import NO_VALUE
 from evenhand_service.rollup import Rollup, attribution, enrolment, fold, history, members, rollup, units
 from tests.rollup import world
 from tests.support.oracle import Oracle

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from evenhand_analysis.numbering import Numbering
 from evenhand_analysis.summary import OTHER
-from evenhand_service.rollup import Rollup
-from evenhand_service.rollup.numbering import Numbering
+from evenhand_service.rollup import Rollup, rollup
+from evenhand_service.rollup.history import History
 from evenhand_service.rollup.vocabulary import LISTED_TYPES, LISTED_VALUES
 from tests.rollup import world
 
@@ -137,3 +138,34 @@ def test_numbers_are_dense_and_stable_however_the_keys_collide():
         for key, number in zip(keys.tolist(), numbering.numbers(keys).tolist(), strict=True):
             assert known.setdefault(key, number) == number
     assert sorted(known.values()) == list(range(len(known)))
+
+
+@pytest.fixture
+def recounts(run, monkeypatch):
+    """Grows by one each time that the whole history is counted again."""
+    made, fold = [], rollup.Fold
+    monkeypatch.setattr(rollup, "Fold", lambda *given: made.append(1) or fold(*given))
+    return made
+
+
+def test_large_purchases_and_their_refunds_do_not_count_the_history_again(run, recounts):
+    run.send(exposure(1), exposure(1, unit="other"), event("purchase", 1, "other", value=3.0))
+    for second in range(2, 22):
+        run.send(event("purchase", second, value=20_000.1 * (-1) ** second))
+    assert not recounts
+    assert run.arm().moments[run.key("revenue")].products[1, 1] == pytest.approx(9)
+
+
+def test_a_bot_cannot_have_the_history_counted_again_with_every_batch(run, recounts, monkeypatch):
+    monkeypatch.setattr(rollup, "_RECOUNT_REST", 1e9)
+    run.send(exposure(1), exposure(1, unit="other"), event("purchase", 1, "other", value=3.0))
+    for second in range(2, 22):
+        run.send(event("purchase", second, value=1e15 * (-1) ** second))
+    assert len(recounts) == 1
+
+
+def test_a_bot_whose_clock_stands_still_does_not_have_its_history_read_with_every_batch(run, monkeypatch):
+    run.send(exposure(1, dimensions=["country=DE"]))
+    monkeypatch.delattr(History, "of_units")
+    run.send(exposure(1, dimensions=["country=DE"]))
+    assert run.arm().exposures == 2

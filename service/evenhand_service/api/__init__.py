@@ -1,1 +1,1 @@
-"""The HTTP service that one worker runs. `app.py` puts it together."""
+"""The HTTP API that one worker runs. `serving.app` puts it together."""

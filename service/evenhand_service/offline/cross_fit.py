@@ -3,12 +3,12 @@
 import numpy as np
 
 from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.numbering import Numbering
 from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
 from evenhand_analysis.offline.totals import Totals
 from evenhand_service.offline import Progress
 from evenhand_service.offline.keys import keys
 from evenhand_service.offline.logs import Log, Policy
-from evenhand_service.rollup.numbering import Numbering
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Batch
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from evenhand_analysis.numbering import Numbering
 from evenhand_analysis.offline.model import PolicyReport
 from evenhand_analysis.offline.policy_report import policy_report
 from evenhand_analysis.offline.policy_sums import DEFAULT_CLIP, Reduction, Rows
@@ -9,7 +10,6 @@ from evenhand_analysis.offline.reward_model import FOLDS
 from evenhand_service.offline import LARGEST, Progress, silent
 from evenhand_service.offline.cross_fit import CrossFit
 from evenhand_service.offline.logs import Log, Policy
-from evenhand_service.rollup.numbering import Numbering
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files, Table
 

@@ -11,8 +11,7 @@ from evenhand_analysis.heaviest import Heaviest
 from evenhand_analysis.histogram import BUCKETS, Histogram, QuantileSums
 from evenhand_analysis.moments import WIDTH, Moments
 from evenhand_analysis.preference import Preference
-from evenhand_analysis.summary import OTHER, ArmSummary, Breakdown, Population, Summary, Tally
-from evenhand_service.documents import NO_VALUE
+from evenhand_analysis.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population, Summary, Tally
 from evenhand_service.rollup.books import UNLISTED_TYPES, WHOLE_ARM, Books, dimension_slots, tier
 from evenhand_service.rollup.layout import Layout, PhaseCells
 from evenhand_service.rollup.ledger import Ledger

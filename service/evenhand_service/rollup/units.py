@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from evenhand_analysis.arrays import Ints, run_lengths, run_starts
+from evenhand_analysis.numbering import Numbering
 from evenhand_service.rollup.events import Events
-from evenhand_service.rollup.numbering import Numbering
 from evenhand_service.rollup.table import Table
 
 BLOCK_EVENTS = 1 << 15

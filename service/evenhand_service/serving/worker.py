@@ -8,10 +8,10 @@ from typing import Any
 
 import uvicorn
 
-from evenhand_service.api.app import create_app
 from evenhand_service.api.lane import Lane
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.tallies import Tallies
+from evenhand_service.serving.app import create_app
 from evenhand_service.settings import Settings
 
 UVICORN_OPTIONS: dict[str, Any] = {

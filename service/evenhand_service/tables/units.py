@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from evenhand.config import MAX_ARMS
 from evenhand.problems import show
 from evenhand_analysis.arrays import Ints
+from evenhand_analysis.summary import NO_VALUE
 from evenhand_analysis.tabular import Units
-from evenhand_service.documents import NO_VALUE
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Batch
 from evenhand_service.tables.source import as_numpy

@@ -10,10 +10,9 @@ from fastapi import APIRouter, Depends, Header, Path, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
-from evenhand import edits
+from evenhand import edits, explanation
 from evenhand.config import Config
 from evenhand.engine import Snapshot
-from evenhand.explanation import Explanation
 from evenhand.loading import decode, load_config, with_lines
 from evenhand.messages import ASSIGN_REQUEST, Arrival
 from evenhand.parsing import Parser
@@ -167,10 +166,12 @@ def halt(editor: Editing, name: str, body: Body) -> Committed:
 
 
 @router.post("/v1/explain")
-def explain(snapshot: Newest, body: Body) -> Explanation:
+def explain(snapshot: Newest, body: Body) -> explanation.Explanation:
     """Why an assign request gets its answer. Nothing is logged."""
     request = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
-    return snapshot.explain(request["units"], request.get("attributes", {}), request.get("layers"))
+    return explanation.explain(
+        snapshot, request["units"], request.get("attributes", {}), request.get("layers")
+    )
 
 
 def _shown(version: Version) -> Response:

@@ -7,6 +7,7 @@ import orjson
 from fastapi import Path, Query, Request, Response
 
 from evenhand.config import DEFAULT_UNIT_TYPE, Config
+from evenhand.explanation import explain
 from evenhand.messages import ASSIGN_REQUEST, Arrival
 from evenhand.parsing import InvalidMessage
 from evenhand_analysis import health
@@ -92,7 +93,7 @@ def look_up(request: Request, snapshot: Newest, attributes: str = "") -> Respons
         try:
             body = orjson.dumps({"units": given, "attributes": orjson.loads(attributes.strip() or "{}")})
             asked = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
-            explanation = snapshot.explain(asked["units"], asked["attributes"], None)
+            explanation = explain(snapshot, asked["units"], asked["attributes"], None)
         except (orjson.JSONDecodeError, orjson.JSONEncodeError):
             error = 'The attributes are not JSON. Write them as in {"country": "DE", "premium": true}.'
         except InvalidMessage as invalid:

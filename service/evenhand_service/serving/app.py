@@ -1,4 +1,4 @@
-"""The ASGI app of one worker."""
+"""The ASGI app of one worker: the API and the dashboard, put together."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
