@@ -101,7 +101,7 @@ def _is_binary(metric: Quotient, columns: Mapping[str, Floats]) -> bool:
 
 
 @dataclass(frozen=True)
-class Question:
+class TableQuestion:
     """What is asked of a table. The first metric is the primary, and the first arm the control."""
 
     name: str
@@ -115,7 +115,7 @@ class Question:
     population: str
 
 
-def table_report(asked: Question, sums: Sums, cells: Mapping[int, tuple[str, str]]) -> Report:
+def table_report(asked: TableQuestion, sums: Sums, cells: Mapping[int, tuple[str, str]]) -> Report:
     """`cells` gives the arm and segment that each index in `sums` stands for."""
     metrics = {name: _metric(name, sums, name in asked.lower_is_better) for name in sums.metrics}
     everyone, segments = Population(), Breakdown()
@@ -157,7 +157,7 @@ def _metric(name: str, sums: Sums, lower_is_better: bool) -> Metric:
     return Metric.model_construct(sum=name, better=better)
 
 
-def _phase(asked: Question, primary: str) -> Phase:
+def _phase(asked: TableQuestion, primary: str) -> Phase:
     """One that is over, so that the verdict is never to keep running."""
     definition = Experiment.model_construct(
         traffic=1,

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from evenhand_analysis import phrases, words
+from evenhand_analysis.canvas import BOLD, DIM, STYLES, Canvas
 from evenhand_analysis.model import Comparison, MetricResult, Report
-from evenhand_analysis.page import BOLD, DIM, STYLES, Page
 
 _REACHES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 _NAME, _VALUE, _SUMMARY, _OUTCOME = 13, 9, 26, 9
@@ -48,56 +48,58 @@ class _Axis:
 
 
 def render(report: Report, width: int = 80, colour: bool = False) -> str:
-    page = Page(width, colour)
-    page.prose(f"{report.experiment} ({phrases.subtitle(report)})", 0, "", BOLD)
-    page.prose(report.description, 0, "", DIM)
-    page.lines.append("")
+    canvas = Canvas(width, colour)
+    canvas.prose(f"{report.experiment} ({phrases.subtitle(report)})", 0, "", BOLD)
+    canvas.prose(report.description, 0, "", DIM)
+    canvas.lines.append("")
     decision = phrases.decision(report)
-    page.prose(report.verdict.reason, len(decision) + 2, decision, BOLD, STYLES.get(report.verdict.decision))
+    canvas.prose(
+        report.verdict.reason, len(decision) + 2, decision, BOLD, STYLES.get(report.verdict.decision)
+    )
     for label, text in phrases.flat_parts(report):
-        page.prose(text, 16, f"  {label}", DIM)
-    _health(page, report)
-    _table(page, phrases.arm_table(report))
+        canvas.prose(text, 16, f"  {label}", DIM)
+    _health(canvas, report)
+    _table(canvas, phrases.arm_table(report))
     if merged := report.interleaving:
-        _table(page, phrases.ranker_table(merged))
-        page.prose(merged.summary)
+        _table(canvas, phrases.ranker_table(merged))
+        canvas.prose(merged.summary)
         report = _with_preference_as_lift(report)
 
-    bar_width = page.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
+    bar_width = canvas.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
     axis = _Axis([report.metrics[report.primary]], bar_width)
     for title, results in phrases.by_role(report):
-        page.heading(title, axis.scale)
+        canvas.heading(title, axis.scale)
         for name, result in results.items():
-            _metric(page, axis, f"{name} ({result.better} is better)", result)
+            _metric(canvas, axis, f"{name} ({result.better} is better)", result)
     if breakdown := report.breakdown:
         primaries = {value: each.metrics.get(report.primary) for value, each in breakdown.segments.items()}
         axis = _Axis(filter(None, primaries.values()), bar_width)
-        page.heading(phrases.printable(f"{report.primary} by {breakdown.dimension}"), axis.scale)
-        page.prose(breakdown.note, 2, "", DIM)
+        canvas.heading(phrases.printable(f"{report.primary} by {breakdown.dimension}"), axis.scale)
+        canvas.prose(breakdown.note, 2, "", DIM)
         for value, shown in primaries.items():
             if shown:
-                _metric(page, axis, f"{value} ({words.count(sum(shown.units.values()), 'unit')})", shown)
+                _metric(canvas, axis, f"{value} ({words.count(sum(shown.units.values()), 'unit')})", shown)
     if history := phrases.history(report):
-        page.heading("Timeline (UTC)")
+        canvas.heading("Timeline (UTC)")
         for entry in history[-_RECENT:]:
-            page.prose(entry)
-    page.lines.append("")
+            canvas.prose(entry)
+    canvas.lines.append("")
     legend = "● preference, ─ its interval." if merged else "● lift, ─ its interval, ¦ a guardrail's margin."
-    page.prose(" ".join([legend, *phrases.footnotes(report)]), 0, "", DIM)
-    return "\n".join(line.rstrip() for line in page.lines)
+    canvas.prose(" ".join([legend, *phrases.footnotes(report)]), 0, "", DIM)
+    return "\n".join(line.rstrip() for line in canvas.lines)
 
 
-def _health(page: Page, report: Report) -> None:
-    page.heading("Health")
+def _health(canvas: Canvas, report: Report) -> None:
+    canvas.heading("Health")
     shown = {n: c for n, c in report.health.items() if n in ("srm", "coin") or c.status in ("warn", "fail")}
     for check in shown.values():
         text = f"{check.title}: {check.detail} {check.advice or ''}"
-        page.prose(text, 11, f"  {check.status}", STYLES.get(check.status))
+        canvas.prose(text, 11, f"  {check.status}", STYLES.get(check.status))
     for status in ("pending", "pass"):
         if titles := [
             c.title for name, c in report.health.items() if c.status == status and name not in shown
         ]:
-            page.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", STYLES.get(status))
+            canvas.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", STYLES.get(status))
 
 
 def _with_preference_as_lift(report: Report) -> Report:
@@ -111,35 +113,37 @@ def _with_preference_as_lift(report: Report) -> Report:
     return report.model_copy(update={"metrics": metrics})
 
 
-def _table(page: Page, rows: list[list[str]]) -> None:
+def _table(canvas: Canvas, rows: list[list[str]]) -> None:
     table = [[phrases.printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for index, (name, *cells) in enumerate(table):
         figures = "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True))
         if index:
-            page.lines.append(f"  {name.ljust(widths[0])}{figures}")
+            canvas.lines.append(f"  {name.ljust(widths[0])}{figures}")
         else:
-            page.heading(f"{name.ljust(widths[0] + 2)}{figures}")
+            canvas.heading(f"{name.ljust(widths[0] + 2)}{figures}")
 
 
-def _metric(page: Page, axis: _Axis, title: str, result: MetricResult) -> None:
-    page.prose(title)
+def _metric(canvas: Canvas, axis: _Axis, title: str, result: MetricResult) -> None:
+    canvas.prose(title)
     for arm, value in result.values.items():
         name = f"    {phrases.printable(arm)}"
         if len(name) > _NAME:
-            page.lines.append(name)
+            canvas.lines.append(name)
             name = ""
         row = f"{name:<{_NAME}}{words.number(value):>{_VALUE}}"
         if not (comparison := result.comparisons.get(arm)):
-            page.lines.append(row)
+            canvas.lines.append(row)
             continue
         style = STYLES.get(comparison.outcome)
         row = f"{row}  {comparison.summary} ".ljust(_NAME + _VALUE + _SUMMARY + 2)
         outcome = phrases.outcome(comparison)
-        gap = " " * (page.width - axis.width - len(row) - len(outcome))
+        gap = " " * (canvas.width - axis.width - len(row) - len(outcome))
         bar = axis.bar(comparison, result.tolerated_lift) if comparison.lift_interval else ""
         # A long summary pushes the bar to a line of its own, where it still lines up with the axis.
-        gap = gap or "\n" + " " * (page.width - axis.width)
-        page.lines.append(row + page.paint(outcome, style) + (gap + page.paint(bar, style) if bar else ""))
+        gap = gap or "\n" + " " * (canvas.width - axis.width)
+        canvas.lines.append(
+            row + canvas.paint(outcome, style) + (gap + canvas.paint(bar, style) if bar else "")
+        )
         for remark in phrases.remarks(result, comparison):
-            page.prose(remark, 6, "", DIM)
+            canvas.prose(remark, 6, "", DIM)

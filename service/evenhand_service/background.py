@@ -62,7 +62,7 @@ class Repeater:
             self._stopping.wait(interval_s)
 
 
-class Worker:
+class JobThread:
     """Runs jobs one at a time, in the order they were given."""
 
     def __init__(self, name: str) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from evenhand_analysis import words
 from evenhand_analysis.offline.bootstrap import DRAWS
+from evenhand_analysis.offline.intervals import bounds, change, signed
 from evenhand_analysis.offline.model import Firing, Null, PairedFigures, PairedReport, PairedResult
 from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs, sign_test
-from evenhand_analysis.offline.wording import bounds, change, signed
 from evenhand_analysis.sequential import ALPHA, POWER
 
 Progress = Callable[[float], None]

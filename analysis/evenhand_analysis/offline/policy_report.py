@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from evenhand_analysis import words
 from evenhand_analysis.estimates import MIN_UNITS, Effect
 from evenhand_analysis.model import Check
+from evenhand_analysis.offline.intervals import change, level
 from evenhand_analysis.offline.model import Estimator, PolicyEstimate, PolicyReport, PolicyResult
 from evenhand_analysis.offline.policy_sums import (
     CLIPPED,
@@ -19,7 +20,6 @@ from evenhand_analysis.offline.policy_sums import (
     Spread,
     slot,
 )
-from evenhand_analysis.offline.wording import change, level
 from evenhand_analysis.sequential import ALPHA, critical_z
 
 MIN_ESS = 500

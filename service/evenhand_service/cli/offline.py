@@ -9,7 +9,7 @@ from evenhand_service.cli.output import Html, Json, UserError, print_json, say, 
 from evenhand_service.cli.progress import progress_bar
 
 if TYPE_CHECKING:
-    from evenhand_analysis.offline.layout import OfflineReport
+    from evenhand_analysis.offline.sections import OfflineReport
 
 app = typer.Typer(help="Score and compare rankers on judged data.", no_args_is_help=True)
 

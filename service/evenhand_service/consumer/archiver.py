@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from evenhand_service.archive import parquet
 from evenhand_service.archive.files import Archive, EventFile
-from evenhand_service.background import Complaints, Worker, now_ms
+from evenhand_service.background import Complaints, JobThread, now_ms
 
 RETRY_S = 1.0
 
@@ -27,7 +27,7 @@ class Draft:
 class Archiver:
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
-        self._worker = Worker("archiver")
+        self._thread = JobThread("archiver")
         self._complaints = Complaints("Writing to the archive")
         self._queued_bytes: dict[Future[None], int] = {}
 
@@ -36,14 +36,14 @@ class Archiver:
         return sum(self._queued_bytes.copy().values())
 
     def submit(self, file: EventFile, draft: Draft, cursor: parquet.Cursor) -> Future[None]:
-        written = self._worker.submit(lambda: self._write(file, draft, cursor))
+        written = self._thread.submit(lambda: self._write(file, draft, cursor))
         self._queued_bytes[written] = draft.size_bytes
         written.add_done_callback(self._queued_bytes.pop)
         return written
 
     def barrier(self) -> Future[None]:
         """Done once every file submitted so far is in the archive."""
-        return self._worker.submit(lambda: None)
+        return self._thread.submit(lambda: None)
 
     def _write(self, file: EventFile, draft: Draft, cursor: parquet.Cursor) -> None:
         # Nothing may get past a file that has failed: whoever waits on a later one will release the source.
@@ -62,4 +62,4 @@ class Archiver:
                 return
 
     def close(self) -> None:
-        self._worker.stop(0)
+        self._thread.stop(0)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from evenhand.versions import Version
 from evenhand_service.archive.files import Archive
-from evenhand_service.background import Complaints, Worker, now_ms
+from evenhand_service.background import Complaints, JobThread, now_ms
 from evenhand_service.consumer.archiver import Archiver
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.partition import Partition
@@ -46,7 +46,7 @@ class Holdings:
         self._archive, self._archiver, self._feed = archive, archiver, feed
         self._scratch, self._saves = scratch, saves
         self._fences = fences
-        self._workers = [Worker("rebuilder") for _ in range(min(MAX_REBUILDERS, os.cpu_count() or 1))]
+        self._threads = [JobThread("rebuilder") for _ in range(min(MAX_REBUILDERS, os.cpu_count() or 1))]
         self._opening: dict[int, tuple[Future[Partition], threading.Event]] = {}
 
     def update(self, owned: frozenset[int], version: Version | None) -> None:
@@ -62,18 +62,20 @@ class Holdings:
                 self.ready[number] = opening.result()
                 del self._opening[number]
         if gained := sorted(owned - self.ready.keys() - self._opening.keys()):
-            fences = self._workers[0].submit(self._fences)
-            for number, worker in zip(gained, cycle(self._workers)):
-                self._begin(number, worker, version, fences)
+            fences = self._threads[0].submit(self._fences)
+            for number, thread in zip(gained, cycle(self._threads)):
+                self._begin(number, thread, version, fences)
 
     def close(self) -> None:
         self.update(frozenset(), None)
-        for worker in self._workers:
-            worker.stop(RETRY_S / len(self._workers))
+        for thread in self._threads:
+            thread.stop(RETRY_S / len(self._threads))
 
-    def _begin(self, number: int, worker: Worker, version: Version | None, fences: Future[list[int]]) -> None:
+    def _begin(
+        self, number: int, thread: JobThread, version: Version | None, fences: Future[list[int]]
+    ) -> None:
         abandoned = threading.Event()
-        opening = worker.submit(lambda: self._open(number, version, fences.result()[number], abandoned))
+        opening = thread.submit(lambda: self._open(number, version, fences.result()[number], abandoned))
         self._opening[number] = opening, abandoned
 
     def _open(

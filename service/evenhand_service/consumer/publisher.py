@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import NamedTuple
 
-from evenhand_service.background import Complaints, Worker
+from evenhand_service.background import Complaints, JobThread
 from evenhand_service.consumer.partition import Partition
 from evenhand_service.consumer.status import DOCUMENT, statuses
 from evenhand_service.stores import Published, Store, StoreUnavailable
@@ -33,7 +33,7 @@ class Publisher:
     def __init__(self, store: Store, partitions: int) -> None:
         self._store = store
         self._count = partitions
-        self._worker = Worker("publisher")
+        self._thread = JobThread("publisher")
         self._complaints = Complaints("Publishing results")
         self._round: Future[_Outcome] | None = None
         self._current: dict[Partition, tuple[int, int, float]] = {}
@@ -59,14 +59,14 @@ class Publisher:
         }
         self._sent = {}
         updates = [update for p in partitions if p.publishable and (update := self._prepare(p, version))]
-        self._round = self._worker.submit(lambda: self._send(updates)) if updates else None
+        self._round = self._thread.submit(lambda: self._send(updates)) if updates else None
 
     def settle(self, wait_s: float) -> None:
         if self._round is not None:
             wait([self._round], wait_s)
 
     def close(self) -> None:
-        self._worker.stop(0)
+        self._thread.stop(0)
 
     def _prepare(self, partition: Partition, version: int) -> _Update | None:
         now, last = time.monotonic(), self._current.get(partition)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from evenhand_service.archive.files import Archive, EventFile, chain
-from evenhand_service.background import Worker
+from evenhand_service.background import JobThread
 from evenhand_service.consumer.archiver import Archiver
 from evenhand_service.consumer.partition import Partition, Progress
 from evenhand_service.disk import sync
@@ -35,8 +35,8 @@ class Saves:
     def __init__(self, root: Path, scratch: Path, archiver: Archiver) -> None:
         self._directory = root / code_digest()
         self._scratch, self._archiver = scratch, archiver
-        self._worker = Worker("saver")
-        self._worker.submit(lambda: _remove(path for path in root.glob("*") if path != self._directory))
+        self._thread = JobThread("saver")
+        self._thread.submit(lambda: _remove(path for path in root.glob("*") if path != self._directory))
         self._due_at = 0.0
 
     def offer(self, partitions: Iterable[Partition]) -> None:
@@ -78,7 +78,7 @@ class Saves:
         return None
 
     def close(self, wait_s: float) -> None:
-        self._worker.stop(wait_s)
+        self._thread.stop(wait_s)
 
     def _finish(self, draft: Path, number: int, position: int) -> None:
         """A save gets its name only once it is on the disk, and the archive holds all that it has counted."""
@@ -98,7 +98,7 @@ class Saves:
                 older = [draft]
             _remove(older)
 
-        self._worker.submit(finish)
+        self._thread.submit(finish)
 
 
 def _bears_out(archive: Archive, files: list[EventFile], progress: Progress) -> bool:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from evenhand_analysis import words
 from evenhand_analysis.model import Interval
-from evenhand_analysis.offline.layout import OfflineReport, layout
+from evenhand_analysis.offline.intervals import change
 from evenhand_analysis.offline.model import PairedReport, PairedResult, PolicyReport, PolicyResult
 from evenhand_analysis.offline.policy_report import ESTIMATORS
-from evenhand_analysis.offline.wording import change
+from evenhand_analysis.offline.sections import OfflineReport, sections_of
 from evenhand_service.dashboard import charts
 
 
@@ -40,7 +40,7 @@ def offline_page(report: OfflineReport) -> dict[str, object]:
         title, estimates = "Off-policy evaluation", dict(enumerate(map(_of_policy, report.policies.values())))
     elif isinstance(report, PairedReport):
         title, estimates = "Paired comparison", dict(enumerate(map(_of_pairs, report.metrics.values()), 1))
-    return {"title": title, "report": report, "sections": layout(report), "estimates": estimates}
+    return {"title": title, "report": report, "sections": sections_of(report), "estimates": estimates}
 
 
 def _of_policy(result: PolicyResult) -> Estimates:

@@ -9,7 +9,7 @@ from evenhand_analysis.offline.policy_sums import DEFAULT_CLIP, Reduction, Rows
 from evenhand_analysis.offline.reward_model import FOLDS
 from evenhand_service.offline import LARGEST, Progress, silent
 from evenhand_service.offline.cross_fit import CrossFit
-from evenhand_service.offline.logs import Log, Policy
+from evenhand_service.offline.decision_log import Log, Policy
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files, Table
 

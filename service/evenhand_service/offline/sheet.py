@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from evenhand.problems import show
 from evenhand_analysis.arrays import Flags, Ints, run_starts
 from evenhand_service.offline import Progress
-from evenhand_service.offline.logs import within_limit
+from evenhand_service.offline.decision_log import within_limit
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files, Table
 

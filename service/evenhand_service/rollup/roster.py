@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from evenhand_analysis.arrays import Floats, Ints, ranges, run_lengths, run_starts
+from evenhand_service.rollup.columns import Columns
 from evenhand_service.rollup.layout import Scope, Total
 from evenhand_service.rollup.members import Members
-from evenhand_service.rollup.table import Table
 
 _SCAN_UNITS = 1 << 16
 
@@ -17,10 +17,10 @@ class Roster:
 
     def __init__(self, scope: Scope) -> None:
         self._dimensions = range(len(scope.layout.dimensions))
-        self._units = Table()
+        self._units = Columns()
         self._units.define("first", np.uint32)
         self._units.define("rows")
-        self._rows = Table()
+        self._rows = Columns()
         self._rows.define("cell")
         self._rows.define("since", np.int64)
         for dimension in self._dimensions:

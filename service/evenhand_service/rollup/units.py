@@ -7,14 +7,14 @@ import numpy as np
 
 from evenhand_analysis.arrays import Ints, run_lengths, run_starts
 from evenhand_analysis.numbering import Numbering
+from evenhand_service.rollup.columns import Columns
 from evenhand_service.rollup.events import Events
-from evenhand_service.rollup.table import Table
 
 BLOCK_EVENTS = 1 << 15
 """How many events are worked on at once: few enough that their arrays stay in the processor's cache."""
 
 
-class Units(Table):
+class Units(Columns):
     def __init__(self) -> None:
         super().__init__()
         self._numbering = Numbering()

@@ -10,11 +10,11 @@ from evenhand_analysis import words
 from evenhand_analysis.model import Report
 from evenhand_analysis.moments import ONE, D
 from evenhand_analysis.sizing import MAX_MDE
-from evenhand_analysis.tabular import Question, Quotient, Sums, Units, table_report
+from evenhand_analysis.tabular import Quotient, Sums, TableQuestion, Units, table_report
 from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Batch, Data, Table
 from evenhand_service.tables.source import folded
-from evenhand_service.tables.units import ROWS, Cells, by_unit
+from evenhand_service.tables.units import ROWS, CellNumbers, by_unit
 
 
 def analyze(
@@ -68,7 +68,7 @@ def analyze(
     batches = _plausible(
         table.batches(numbers=numbers, texts=texts, labels=labels, may_be_empty=optional), sums
     )
-    cells = Cells(arm, by)
+    cells = CellNumbers(arm, by)
     if unit:
         found = by_unit(batches, cells, unit, summed, earlier)
     else:
@@ -76,7 +76,7 @@ def analyze(
     for units in found:
         sums.add(units)
 
-    question = Question(
+    question = TableQuestion(
         name=table.name,
         unit_type=unit or "row",
         weights=_weights(cells.arms.names, arm, control, weights),

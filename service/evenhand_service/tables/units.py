@@ -49,7 +49,7 @@ class Labels:
         return codes.take(indices, mode="clip")
 
 
-class Cells:
+class CellNumbers:
     """Numbers each pair of an arm and a segment."""
 
     def __init__(self, arm: str, by: str | None) -> None:
@@ -67,7 +67,7 @@ class Cells:
 
 
 def by_unit(
-    batches: Iterable[Batch], cells: Cells, unit: str, summed: Sequence[str], covariates: Sequence[str]
+    batches: Iterable[Batch], cells: CellNumbers, unit: str, summed: Sequence[str], covariates: Sequence[str]
 ) -> Iterator[Units]:
     """Memory follows the units, not the rows. A unit has the arm and segment of its first row."""
     # Each column's name ends in the way that it merges.

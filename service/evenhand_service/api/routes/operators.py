@@ -10,13 +10,11 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 
-from evenhand_analysis.coverage import Coverage
-from evenhand_service.api.metrics import consumer_metrics, node_metrics, result_metrics, worker_statuses
+from evenhand_service.api.prometheus import consumer_metrics, node_metrics, result_metrics, worker_statuses
 from evenhand_service.api.requests import ADMIN, Service, headers_of
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.schemas import NodeStatus, Probe
 from evenhand_service.background import now_ms
-from evenhand_service.consumer.status import coverage
 from evenhand_service.overview import result_gauges
 from evenhand_service.stores import StoreUnavailable
 
@@ -54,7 +52,7 @@ def get_status(runtime: Service) -> NodeStatus:
         journal_quota_bytes=runtime.settings.journal_quota_bytes,
     )
     try:
-        status.consumers = _coverage(runtime)
+        status.consumers = runtime.results.coverage(now_ms())
     except StoreUnavailable as error:
         status.store_error = str(error)
     return status
@@ -70,10 +68,6 @@ class _Collector:
         yield from node_metrics(runtime.tallies, runtime.settings.journal_quota_bytes)
         # The node's own series matter most when the store is down.
         with suppress(StoreUnavailable):
-            yield from consumer_metrics(_coverage(runtime))
+            yield from consumer_metrics(coverage := runtime.results.coverage(now_ms()))
             if self.with_results and (snapshot := runtime.live.snapshot):
-                yield from result_metrics(result_gauges(runtime.store, snapshot.version))
-
-
-def _coverage(runtime: Runtime) -> Coverage:
-    return coverage(runtime.store, runtime.keeper.partitions(), None, now_ms())
+                yield from result_metrics(result_gauges(runtime.store, snapshot.version, coverage))

@@ -14,7 +14,7 @@ router = guarded_router()
 _POINTS = 40
 
 
-class Question(BaseModel):
+class SizeForm(BaseModel):
     """The form, which is drawn from these fields."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -49,13 +49,13 @@ class Question(BaseModel):
 
 @router.get("/size")
 def calculator(request: Request) -> Response:
-    fields = Question.model_fields
+    fields = SizeForm.model_fields
     typed = {name: request.query_params.get(name, str(each.default or "")) for name, each in fields.items()}
     size, plot, errors = None, None, []
     try:
-        question = Question.model_validate({name: text.strip() or None for name, text in typed.items()})
-        size = question.size(question.effect / 100)
-        plot = _plot(question, size)
+        form = SizeForm.model_validate({name: text.strip() or None for name, text in typed.items()})
+        size = form.size(form.effect / 100)
+        plot = _plot(form, size)
     except ValidationError as invalid:
         errors = [
             f"{fields[str(each['loc'][0])].title} is {show(each['input'] or '')}. {each['msg']}."
@@ -68,11 +68,11 @@ def calculator(request: Request) -> Response:
     )
 
 
-def _plot(question: Question, asked: Size) -> Plot:
+def _plot(form: SizeForm, asked: Size) -> Plot:
     sizes = []
     for step in range(_POINTS + 1):
         try:
-            sizes.append(question.size(asked.mde * 2 ** (2 * step / _POINTS - 1)))
+            sizes.append(form.size(asked.mde * 2 ** (2 * step / _POINTS - 1)))
         except CannotSize:  # A proportion cannot rise beyond 1.
             break
     series = [

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from evenhand_analysis.arrays import Ints
 
 
-class Table:
+class Columns:
     def __init__(self) -> None:
         self.size = 0
         self._capacity = 0

@@ -12,7 +12,7 @@ STYLES = (
 )
 
 
-class Page:
+class Canvas:
     def __init__(self, width: int, colour: bool) -> None:
         self.width, self._colour = min(max(width, 80), 110), colour
         self.lines: list[str] = []

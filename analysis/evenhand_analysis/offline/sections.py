@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from evenhand_analysis import words
 from evenhand_analysis.model import Check
+from evenhand_analysis.offline.intervals import change, level, signed
 from evenhand_analysis.offline.model import (
     PairedReport,
     PairedResult,
@@ -12,7 +13,6 @@ from evenhand_analysis.offline.model import (
     ScoreReport,
 )
 from evenhand_analysis.offline.policy_report import ESTIMATORS
-from evenhand_analysis.offline.wording import change, level, signed
 
 OfflineReport = PolicyReport | ScoreReport | PairedReport
 
@@ -32,7 +32,7 @@ class Section:
     remarks: list[str] = field(default_factory=list)
 
 
-def layout(report: OfflineReport, per_topic: bool = False) -> list[Section]:
+def sections_of(report: OfflineReport, per_topic: bool = False) -> list[Section]:
     """The report's `notes` go below these."""
     if isinstance(report, PolicyReport):
         return [_policy(result, report) for result in report.policies.values()]
