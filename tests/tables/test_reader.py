@@ -125,6 +125,23 @@ def test_a_later_batch_can_settle_the_decimal_mark_and_has_its_own_lines(saved, 
     assert batches[0].place(1).endswith("line 5")
 
 
+def test_a_blank_row_of_another_width_late_in_a_file_loses_and_repeats_nothing(saved, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 64)
+    rows = [f"a,{number},1\n,,\n" for number in range(100)]
+    text = "arm,net_spend,won\n" + "".join(rows[:60]) + " ,\n" + "".join(rows[60:])
+    assert read(saved(text))["net_spend"] == list(range(100))
+    with pytest.raises(TableError, match="line 203: net_spend is empty"):
+        read(saved(text + "b,,1\n"))
+
+
+def test_arrow_is_given_no_callback_that_its_threads_could_hold_at_exit(saved, monkeypatch):
+    given, open_csv = [], pa.csv.open_csv
+    monkeypatch.setattr(pa.csv, "open_csv", lambda *args: given.append(args) or open_csv(*args))
+    read(saved(HEAD))
+    ((stream, _, parsing, _),) = given
+    assert parsing.invalid_row_handler is None and not isinstance(stream, pa.PythonFile)
+
+
 def test_an_empty_cell_is_allowed_only_where_asked(saved):
     found = read(saved(HEAD + ",,0\n"), may_be_empty=["arm", "net_spend"])
     assert found["arm"] == ["a", None]

@@ -1,14 +1,15 @@
-"""CSV and TSV. Arrow parses the rows; the standard library's parser runs only to name a line."""
+"""CSV and TSV. Arrow parses the rows; the standard library's parser names lines, and takes over
+at a row that Arrow refuses.
+"""
 
 import csv
 import io
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from evenhand_service.tables import TableError
-from evenhand_service.tables.source import Cells, folded, without_empty
+from evenhand_service.tables.source import BATCH_ROWS, Cells, folded, without_empty
 
 _DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 20
@@ -64,43 +65,35 @@ class Delimited:
                     yield self._cells([_trimmed(batch[str(i)]) for i in positions], start)
                     start += batch.num_rows
                     last_cell = batch[str(len(self.names) - 1)][-1].as_py()
-        except pa.ArrowInvalid as error:
-            self._name_fault(positions)
-            raise TableError(f"{self.path} cannot be read: {str(error)[:200]}") from None
+        except pa.ArrowInvalid:
+            # Either there is a fault to name, or a blank row had the wrong width.
+            rest = islice(self._checked_rows(positions), start, None)
+            while rows := list(islice(rest, BATCH_ROWS)):
+                yield self._cells([_trimmed(pa.array(cells)) for cells in zip(*rows, strict=True)], start)
+                start += len(rows)
+            return
         if last_cell and (b"\n" in last_cell or b"\r" in last_cell):
             # Arrow takes a quote that never closes for one cell, holding the rest of the file.
-            self._name_fault(positions)
+            deque(self._checked_rows(positions), maxlen=0)
 
     def _batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        """Arrow gets no Python object, such as a handler of bad rows.
+
+        One of its threads may be the last to hold it, and letting go as Python exits aborts the process.
+        """
         wanted = [str(i) for i in sorted({*positions, len(self.names) - 1})]
-        blank = self._delimiter + ' \t"'
         stream = pa.input_stream(self.path)
         stream.read(self._header_bytes)
-        released = threading.Event()
-
-        def handler() -> Callable[[Any], str]:
-            def skip_if_blank(row: Any) -> str:
-                return "error" if row.text.strip(blank) else "skip"
-
-            weakref.finalize(skip_if_blank, released.set)
-            return skip_if_blank
-
         yield from pyarrow.csv.open_csv(
             stream,
             pyarrow.csv.ReadOptions(
                 column_names=[str(i) for i in range(len(self.names))], block_size=_BLOCK_BYTES
             ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=handler(),
-            ),
+            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 include_columns=wanted, column_types=dict.fromkeys(wanted, pa.binary())
             ),
         )
-        # An Arrow thread that lets go of the handler while Python shuts down aborts the process.
-        released.wait(1)
 
     def _cells(self, columns: list[pa.Array], start: int) -> Cells:
         """Without the rows that are empty from end to end, which a spreadsheet leaves between others."""
@@ -141,7 +134,7 @@ class Delimited:
                     ' Close it, and write a quote inside a cell as "".'
                 ) from None
 
-    def _name_fault(self, positions: Sequence[int]) -> None:
+    def _checked_rows(self, positions: Sequence[int]) -> Iterator[list[bytes]]:
         for line, cells in self._rows(strict=True):
             if len(cells) != len(self.names):
                 raise TableError(
@@ -149,9 +142,10 @@ class Delimited:
                     f" {len(cells)}. Mend or remove it, and quote any cell that holds {self._delimiter!r}."
                 )
             try:
-                "".join(cells[i] for i in positions).encode()
+                wanted = [cells[i].encode() for i in positions]
             except UnicodeEncodeError:
                 raise TableError(f"{self.path}, line {line}: this {_NOT_UTF8}.") from None
+            yield wanted
 
 
 def _find_header(lines: list[str], expected: Sequence[str]) -> _Header | None:
