@@ -6,6 +6,7 @@ from time import monotonic
 
 from pydantic import ValidationError
 
+from evenhand import published
 from evenhand.client.http import Connection, Endpoint, Failure
 from evenhand.client.troubles import Trouble
 from evenhand.engine import Snapshot
@@ -57,7 +58,7 @@ class Poller:
 
 def _read(body: bytes) -> Version:
     try:
-        return Version.model_validate_json(body)
+        return published.read(body)
     except ValidationError as error:
         first = error.errors()[0]
         raise Failure(

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Header, Request, Response
 
 from evenhand.engine import Snapshot
 from evenhand.parsing import InvalidMessage
+from evenhand.published import for_callers
 from evenhand.versions import Version
 from evenhand_service.api.hot import HOT_ROUTES, HotRoute
 from evenhand_service.api.openapi import RequestBody
@@ -69,7 +70,5 @@ def unless_unchanged(etag: str, body: bytes, if_none_match: str) -> Response:
 
 @lru_cache(maxsize=1)
 def _published(snapshot: Snapshot) -> tuple[str, bytes]:
-    """Who edited what, and why a phase was halted, are for holders of the admin token."""
-    version = snapshot.version.model_copy(update={"author": "", "note": ""})
-    body = version.model_dump_json(exclude={"phases": {"__all__": {"changes", "halt"}}}).encode()
-    return f'"{version.version}-{hashlib.sha256(body).hexdigest()[:16]}"', body
+    body = for_callers(snapshot.version)
+    return f'"{snapshot.version.version}-{hashlib.sha256(body).hexdigest()[:16]}"', body

@@ -1,0 +1,58 @@
+"""The snapshot for callers decides as the whole version does, and tells them no more."""
+
+import pytest
+from pydantic import ValidationError
+
+from evenhand import edits, published
+from evenhand.engine import Snapshot
+from evenhand.loading import load_config
+
+FIRST = """
+holdout: {name: kept, traffic: 0.1, params: {model: old}, description: SECRET}
+layers:
+  ranking:
+    defaults: {model: a}
+    experiments:
+      gone: {traffic: 0.1, arms: [{name: c}, {name: t, params: {model: SECRET}}]}
+      merged: {kind: interleaving, traffic: 0.1, arms: [{name: c}, {name: t}]}
+      again: {traffic: 0.3, arms: [{name: c}, {name: t}], overrides: {SECRET: t}}
+"""
+SECOND = """
+holdout: {name: kept, traffic: 0.1, params: {model: old}, description: SECRET}
+layers:
+  ranking:
+    defaults: {model: a}
+    experiments:
+      again: {phase: 2, traffic: 0.3, arms: [{name: c}, {name: t}], targeting: {n: {gte: 50}}}
+      bad: {traffic: 0.3, arms: [{name: c}, {name: t}], hypothesis: SECRET, description: SECRET}
+"""
+
+
+@pytest.fixture(scope="module")
+def version():
+    current = None
+    for text in (FIRST, SECOND):
+        current = edits.apply(current, load_config(text), author="SECRET", now_ms=1)
+    return edits.halt(current, "bad", author="SECRET", reason="SECRET", evidence=["SECRET"], now_ms=2)
+
+
+def decisions(version):
+    snapshot = Snapshot(version)
+    return [snapshot.decide({"user": f"u{n}"}, {"n": n})[0] for n in range(200)]
+
+
+def test_it_decides_alike_without_authors_prose_or_past_phases(version):
+    body = published.for_callers(version)
+    shown = published.read(body)
+    assert b"SECRET" not in body
+    assert [each.json for each in decisions(shown)] == [each.json for each in decisions(version)]
+    assert len({each.reason for each in decisions(shown)}) == 5
+    assert shown.interleavings == version.interleavings == {"merged": ("c", "t")}
+
+
+def test_a_later_servers_fields_are_passed_over_but_not_its_targeting_rules(version):
+    body = published.for_callers(version)
+    later = body.replace(b'"phase":', b'"new":1,"phase":').replace(b'"format":', b'"new":1,"format":')
+    assert published.read(later) == published.read(body)
+    with pytest.raises(ValidationError, match="regex"):
+        published.read(body.replace(b'"gte":50', b'"gte":50,"regex":"x"'))
