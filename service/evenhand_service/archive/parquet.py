@@ -12,6 +12,7 @@ from evenhand_service.formats import require_format
 
 FORMAT = 1
 GROUP_RECORDS = 65_536
+_REPETITIVE = ["source", "type", "unit_type", "arms.list.element", "dimensions.list.element"]
 
 
 class DamagedFile(Exception):
@@ -38,7 +39,7 @@ def encode(tables: Iterable[pa.Table], cursor: Cursor) -> bytes:
         sink,
         SCHEMA.with_metadata({"evenhand.format": str(FORMAT), "evenhand.cursor": cursor.model_dump_json()}),
         compression="zstd",
-        use_dictionary=["source", "type", "unit_type", "arms.list.element", "dimensions.list.element"],
+        use_dictionary=_REPETITIVE,
         column_encoding={"seq": "DELTA_BINARY_PACKED", "time": "DELTA_BINARY_PACKED"},
         write_statistics=["time"],
         write_page_checksum=True,
@@ -53,19 +54,27 @@ class Contents:
     """A file that is in memory, so every error here is damage and not a passing fault."""
 
     def __init__(self, name: str, data: bytes) -> None:
-        self._name = name
+        self._name, self._data = name, data
         with self._decoding():
-            self._file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            metadata = self._file.schema_arrow.metadata or {}
+            metadata = pq.read_schema(pa.BufferReader(data)).metadata or {}
             require_format(f"The archive file {name}", int(metadata[b"evenhand.format"]), FORMAT)
             self.cursor = Cursor.model_validate_json(metadata[b"evenhand.cursor"])
 
-    def tables(self) -> Iterator[pa.Table]:
+    def tables(self, *, coded: bool = False) -> Iterator[pa.Table]:
+        """With `coded`, the repetitive columns stay as dictionaries, which saves spelling them out."""
         with self._decoding():
-            left = self._file.metadata.num_rows
-            for batch in self._file.iter_batches(GROUP_RECORDS, use_threads=False):
-                left -= batch.num_rows
-                yield pa.Table.from_batches([batch]).cast(SCHEMA)
+            file = pq.ParquetFile(
+                pa.BufferReader(self._data),
+                page_checksum_verification=True,
+                read_dictionary=_REPETITIVE if coded else None,
+            )
+            if file.schema_arrow.names != SCHEMA.names:
+                raise ValueError("its columns are not a record's")
+            left = file.metadata.num_rows
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(group, use_threads=False)
+                left -= table.num_rows
+                yield table if coded else table.cast(SCHEMA)
             # Pages have checksums. The footer, which says where they are, has none.
             if left:
                 raise ValueError("its footer miscounts its records")
