@@ -87,7 +87,7 @@ def test_plan_and_explain_change_and_log_nothing(worker):
         ("POST", "/v1/config/rollback", {}, 422, "version is required"),
         ("POST", "/v1/explain", {"unit": "u", "layers": ["x"]}, 422, "ranking, layout"),
         ("GET", "/v1/nothing%ff", None, 404, "/docs"),
-        ("GET", "/v1/assign", None, 405, "GET"),
+        ("GET", "/v1/assign", None, 405, "takes POST"),
     ],
 )
 def test_a_mistake_gets_a_problem_that_names_it(worker, method, path, body, status, words):

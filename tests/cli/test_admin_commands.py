@@ -123,7 +123,23 @@ def test_explain_agrees_with_assign(run, server, write):
 def test_a_wrong_token_says_where_the_right_one_comes_from(run):
     said = run("config", "history", status=1, EVENHAND_ADMIN_TOKEN="wrong-secret")
     assert "--data-dir" in said
+    assert "does not take the admin token in EVENHAND_ADMIN_TOKEN" in said
     assert "wrong-secret" not in said
+
+
+def test_a_missing_token_says_where_it_was_sought(server, tmp_path):
+    said = evenhand("status", "--url", server.url, "--data-dir", tmp_path / "elsewhere", status=1)
+    assert f"there is no {tmp_path}/elsewhere/admin-token" in said
+
+
+def test_a_full_disk_gets_a_message(tmp_path):
+    (scores := tmp_path / "scores.csv").write_text("old,new\n1,2\n2,1\n")
+    compare = ["offline", "compare", scores, "--control", "old", "--treatment", "new"]
+    assert "Free some space" in evenhand(*compare, "--html", "/dev/full", status=1)
+
+
+def test_short_help_is_taken_and_so_is_json_where_it_is_needless():
+    assert "--json" in evenhand("config", "show", "-h")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive, EventFile
 from evenhand_service.export import ExportError, scanning
 from evenhand_service.export.exporting import Request, tables
+from evenhand_service.export.writing import write_standard_output
 from evenhand_service.offline.ope import evaluate_policies
 from evenhand_service.rollup import Rollup
 from evenhand_service.settings import Settings
@@ -199,3 +200,11 @@ def test_a_clusters_export_holds_what_was_just_acknowledged(tmp_path, cluster):
 )
 def test_a_mistaken_export_says_what_to_do(server, arguments, cause):
     assert cause in evenhand("export", *arguments.split(), "--data-dir", server.data_dir, status=1).stderr
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_only_a_terminal_is_spared_the_escapes_in_users_text(terminal, capsysbinary, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    write_standard_output(iter([pa.table({"item": ["\x1b[2J\x9bé"]})]))
+    shown = "\ufffd[2J\ufffdé" if terminal else "\x1b[2J\x9bé"
+    assert capsysbinary.readouterr().out.decode() == f'"item"\n"{shown}"\n'

@@ -62,9 +62,9 @@ def problem_of(request: Request, error: Exception) -> Problem:
         case NewerFormat():
             return Problem(503, "newer_format", str(error))
         case HTTPException():
-            detail = (
-                f"There is no route {request.method} {show(request.scope['path'])}. /docs lists them all."
-            )
+            path, allowed = show(request.scope["path"]), (error.headers or {}).get("Allow")
+            other = f" That path takes {allowed}." if allowed else ""
+            detail = f"There is no route {request.method} {path}.{other} /docs lists them all."
             return Problem(error.status_code, "no_route", detail, headers=error.headers)
         case ClientDisconnect():
             return Problem(400, "disconnected", "The connection ended before the body did.")

@@ -37,10 +37,7 @@ class Refused(UserError):
     """The server answered with problem details."""
 
     def __init__(self, problem: Mapping[str, Any]) -> None:
-        hint = (
-            "\nSet EVENHAND_ADMIN_TOKEN, or give the server's --data-dir." if problem["status"] == 401 else ""
-        )
-        super().__init__(problem["detail"] + hint)
+        super().__init__(problem["detail"])
         self.problem = problem
 
 
@@ -66,6 +63,11 @@ class Admin:
             if not token.isprintable():
                 raise UserError("The admin token holds a line break or a control character. Remove it.")
             self._headers[b"authorization"] = f"Bearer {token.strip()}".encode()
+            source = "EVENHAND_ADMIN_TOKEN" if settings.admin_token else settings.admin_token_path
+            self._unauthorized = f"does not take the admin token in {source}"
+        else:
+            sought = f", and there is no {settings.admin_token_path}" if self._local else ""
+            self._unauthorized = f"needs its admin token{sought}"
 
     @property
     def url(self) -> str:
@@ -93,6 +95,11 @@ class Admin:
         if response.is_success and kind == "application/json":
             return response.json()
         if kind == "application/problem+json":
+            if response.status_code == 401:
+                raise UserError(
+                    f"{server} {self._unauthorized}. Set EVENHAND_ADMIN_TOKEN to the server's, "
+                    "or leave it unset and give a local server's --data-dir."
+                )
             raise Refused(response.json())
         raise UserError(f"{server} answered {response.status_code}, but not as Evenhand does. Check --url.")
 

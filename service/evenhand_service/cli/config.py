@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from evenhand_analysis.words import instant
 from evenhand_service.cli.admin import Admin, Author, DataDir, Refused, Url
 from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
 from evenhand_service.cli.planning import print_plan, print_warnings
@@ -99,6 +99,7 @@ def show(
     version: Annotated[int | None, typer.Argument(min=1, help="The current one by default.")] = None,
     url: Url = None,
     data_dir: DataDir = None,
+    _: Annotated[bool, typer.Option("--json", help="It is JSON anyway.")] = False,
 ) -> None:
     """Print an applied config as JSON, with its buckets. It can be edited and applied."""
     print_json(Admin(url, data_dir).call("GET", f"/v1/config/history/{version}" if version else "/v1/config"))
@@ -132,7 +133,7 @@ def _if_match(version: int | None) -> dict[str, str]:
 
 
 def _time(time_ms: int) -> str:
-    return f"{datetime.fromtimestamp(time_ms / 1000, UTC):%Y-%m-%d %H:%M:%S}"
+    return f"{instant(time_ms):%Y-%m-%d %H:%M:%S}"
 
 
 @contextmanager

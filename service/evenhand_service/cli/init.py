@@ -24,7 +24,7 @@ def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path
     also = f" and {beside}" if _create(beside, json.dumps(config_schema(), indent=2) + "\n") else ""
     say(f"Wrote {file}{also}. Next:\n")
     say(f"  evenhand serve --config {quote(str(file))}")
-    say("""  curl localhost:8000/v1/assign -d '{"unit": "u1"}'""")
+    say("""  curl localhost:8000/v1/assign -d '{"unit": "alice"}'""")
     say("  evenhand results personal-ranking")
 
 

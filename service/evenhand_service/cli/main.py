@@ -1,5 +1,6 @@
 """The `evenhand` command, and the one place where errors become messages."""
 
+import errno
 import sys
 from typing import Annotated
 
@@ -14,8 +15,8 @@ from evenhand_service.cli.demo import demo
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
-from evenhand_service.cli.ope import ope
 from evenhand_service.cli.init import init, schema
+from evenhand_service.cli.ope import ope
 from evenhand_service.cli.output import UserError, say
 from evenhand_service.cli.results import results
 from evenhand_service.cli.serve import serve
@@ -27,7 +28,11 @@ from evenhand_service.tables import TableError
 
 # Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 app.command()(demo)
 app.command()(init)
@@ -81,6 +86,8 @@ def _message(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error.strerror}. Free some space, or write elsewhere."
     if isinstance(error, UnicodeEncodeError):
         return f"{error.object[error.start : error.end]!a} is not {error.encoding}. Use a UTF-8 terminal."
     return None

@@ -34,6 +34,9 @@ def write_file(tables: Iterator[pa.Table], path: Path) -> int:
 
 
 def write_standard_output(tables: Iterator[pa.Table]) -> int:
+    """A terminal would obey the escapes in users' text. A pipe or a file gets them as they are."""
+    if sys.stdout.isatty():
+        tables = (_replaced(table, r"\p{Cc}", "\ufffd") for table in tables)
     return _write_csv(tables, sys.stdout.buffer)
 
 
@@ -53,8 +56,12 @@ def _write(writer: pq.ParquetWriter | pyarrow.csv.CSVWriter, tables: Iterable[pa
 
 def _as_text(table: pa.Table) -> pa.Table:
     """An apostrophe before what a spreadsheet would run, and before an apostrophe, so ids stay distinct."""
+    return _replaced(table, _FORMULA, r"'\1")
+
+
+def _replaced(table: pa.Table, pattern: str, text: str) -> pa.Table:
     columns = [
-        pc.replace_substring_regex(column, _FORMULA, r"'\1") if pa.types.is_string(column.type) else column
+        pc.replace_substring_regex(column, pattern, text) if pa.types.is_string(column.type) else column
         for column in table.columns
     ]
     return pa.table(columns, table.schema)
