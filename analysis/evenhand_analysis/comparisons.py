@@ -145,12 +145,12 @@ def _judged(
 ) -> Comparison:
     interval: Interval = figures["lift_interval"] or figures["difference_interval"]
     if relative:
-        estimate, low, high = map(words.lift, (figures["lift"], *interval))
+        summary = words.with_interval(figures["lift"], interval)
     else:
-        estimate, low, high = (f"{value:+.3g}" for value in (figures["difference"], *interval))
+        summary = words.with_interval(figures["difference"], interval, "{:+.3g}".format)
     return Comparison(
         outcome=_outcome(interval[0] > 0, interval[1] < 0, metric) if gate_open else "too_early",
-        summary=f"{estimate} ({low} to {high})",
+        summary=summary,
         reason=reason,
         progress=relative and boundary.progress(relative.se),
         detectable_lift=relative and to_lift(boundary.detectable(relative.se)),

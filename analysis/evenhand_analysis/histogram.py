@@ -91,12 +91,3 @@ def quantile_steps(units: Ints, cap: float) -> Floats:
     last = rank == total
     # A unit's k-th observation raises its S² by k² − (k − 1)² and its SN by N.
     return np.stack([weight, (2 * rank - 1) * weight**2, total * weight**2, last, last & (total > cap)])
-
-
-def sum_quantiles(groups: Ints, units: Ints, buckets: Ints, cap: float) -> dict[int, QuantileSums]:
-    """The sums of each group that has observations, which are ordered as for `quantile_steps`."""
-    present = np.flatnonzero(np.bincount(groups))
-    cells = np.searchsorted(present, groups) * BUCKETS + buckets
-    steps = [np.bincount(cells, step, len(present) * BUCKETS) for step in quantile_steps(units, cap)]
-    tables = np.array(steps, dtype=float).reshape(len(steps), len(present), BUCKETS)
-    return {group: QuantileSums.of(tables[:, slot]) for slot, group in enumerate(present.tolist())}

@@ -95,7 +95,7 @@ def _compare(sample: Sample, boundary: Boundary) -> Comparison:
         difference_interval=(low, high),
         fixed_horizon=one_look(effect),
         outcome=outcome,
-        summary="{} ({} to {})".format(*map(words.lift, (effect.estimate, low, high))),
+        summary=words.with_interval(effect.estimate, (low, high)),
         reason=f"It takes {MIN_UNITS} units with a credited click to judge this." if early else None,
         progress=boundary.progress(se),
         detectable_lift=min(boundary.detectable(se), 1.0),

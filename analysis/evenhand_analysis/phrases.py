@@ -85,8 +85,7 @@ def remarks(result: MetricResult, comparison: Comparison) -> Iterator[str]:
         yield comparison.reason
     yield from (_tail(tail) for tail in (comparison.tail, comparison.timeouts) if tail)
     if (overall := comparison.overall) and overall.lift is not None and overall.lift_interval:
-        low, high = map(words.lift, overall.lift_interval)
-        yield f"Over all exposed units: {words.lift(overall.lift)} ({low} to {high})."
+        yield f"Over all exposed units: {words.with_interval(overall.lift, overall.lift_interval)}."
     if result.role != "primary":
         return
     if cuped := comparison.cuped:

@@ -1,6 +1,6 @@
-"""Numbers, times and lists as a report words them."""
+"""Numbers, times, lists and tables as a report words them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
 DAY_MS = 86_400_000
@@ -23,6 +23,10 @@ def lift(share: float) -> str:
     return f"{100 * share:+,.{digits}f}%"
 
 
+def with_interval(estimate: float, interval: Sequence[float], form: Callable[[float], str] = lift) -> str:
+    return "{} ({} to {})".format(*map(form, (estimate, *interval)))
+
+
 def span(ms: float) -> str:
     for unit, size_ms in (("days", DAY_MS), ("hours", 3_600_000), ("minutes", 60_000)):
         if ms >= 2 * size_ms:
@@ -37,6 +41,12 @@ def count(amount: int, noun: str) -> str:
 def listed(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines, with its columns aligned on the left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def instant(epoch_ms: int) -> datetime:

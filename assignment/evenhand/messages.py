@@ -23,14 +23,13 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from evenhand.config import MAX_LAYERS
+from evenhand.config import DEFAULT_UNIT_TYPE, MAX_LAYERS
 from evenhand.fields import MAX_UNIT_BYTES, Name
 from evenhand.parsing import NotYetKnown, Objection, Parser
 from evenhand.problems import show
 from evenhand.records import EXPOSURE
 from evenhand.versions import Version
 
-DEFAULT_UNIT_TYPE = "user"
 MAX_BATCH = 5_000
 MAX_ATTRIBUTES = 100
 MAX_UNIT_TYPES = 10

@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from evenhand.fields import NAME_PATTERN
 from evenhand_service.files import write_atomically
 
 _SECRETS = ("redis", "redis_password", "api_key", "admin_token", "webhook_url", "kafka_password")
@@ -46,7 +47,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     workers: int = Field(1, ge=1, le=1024)
-    namespace: str = Field("evenhand", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)
+    namespace: str = Field("evenhand", pattern=NAME_PATTERN, max_length=100)
     archive: str | None = None
     partitions: int = Field(12, ge=1, le=1024)
     journal_quota_bytes: int = Field(10 * 2**30, ge=1)

@@ -7,7 +7,6 @@ from evenhand.config import Metric
 from evenhand_analysis import health
 from evenhand_analysis.bots import without_dominant_totals
 from evenhand_analysis.guardrails import HALT_SCALE, Limit, mean_halt, relative_standing
-from evenhand_analysis.heaviest import Heaviest
 from evenhand_analysis.metric_results import primary_boundary
 from evenhand_analysis.sequential import SRM_ALARM, mixture, srm_evidence
 from evenhand_analysis.sizing import Baseline, Design, size_for_effect
@@ -16,6 +15,7 @@ from tests.analysis.builders import (
     METRICS,
     arm,
     at_most,
+    heaviest_totals,
     measured,
     phase_of,
     report_of,
@@ -116,7 +116,7 @@ def test_the_gate_stops_false_halts_on_a_heavy_tail(rng, show):
 
         def halted(look, values=values, arms=arms):
             so_far = [each[: len(each) // looks * (look + 1)] for each in values]
-            heaviest = (Heaviest.of_totals(y, np.ones(len(y))) for y in so_far)
+            heaviest = (heaviest_totals(y, np.ones(len(y))) for y in so_far)
             return mean_halt(without_dominant_totals(pair_at(*arms, look), *heaviest), limit)
 
         halts.append(first(rough_z(*arms) < -2.3, halted))

@@ -3,6 +3,7 @@
 from evenhand_analysis.canvas import BOLD, DIM, STYLES, Canvas
 from evenhand_analysis.offline.sections import OfflineReport, Section, sections_of
 from evenhand_analysis.phrases import printable
+from evenhand_analysis.words import aligned
 
 
 def render(report: OfflineReport, width: int = 80, colour: bool = False, per_topic: bool = False) -> str:
@@ -39,6 +40,5 @@ def _section(canvas: Canvas, section: Section) -> None:
 
 
 def _table(canvas: Canvas, table: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    header, *rows = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    header, *rows = (f"  {line}" for line in aligned(table))
     canvas.lines += ["", canvas.paint(header, DIM), *rows]

@@ -24,7 +24,7 @@ _ROUTES = {route.path.encode(): route for route in HOT_ROUTES}
 _REPLY = b"%b%bcontent-length: %d\r\ncontent-type: application/json\r\n\r\n%b"
 
 
-class Outbox:
+class Replies:
     """The answers of one turn of the event loop: one journal write for them all, and then their replies."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -69,17 +69,17 @@ class Outbox:
 
 def shared_state(runtime: Runtime) -> dict[str, object]:
     """What a worker's lanes share. The app's lifespan hands it to them."""
-    return {"outbox": Outbox(runtime), "plain_heads": {}}
+    return {"replies": Replies(runtime), "plain_heads": {}}
 
 
 class Lane(Connection):
     """Replies keep their requests' order: the lane takes nothing while the app owes this connection a
-    reply, and the outbox is flushed before the app gets a request or the connection ends."""
+    reply, and waiting replies are flushed before the app gets a request or the connection ends."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._outbox: Outbox = self.app_state["outbox"]
-        self._live, self._access = self._outbox.runtime.live, self._outbox.runtime.access
+        self._replies: Replies = self.app_state["replies"]
+        self._live, self._access = self._replies.runtime.live, self._replies.runtime.access
         self._plain_heads: dict[bytes, tuple[HotRoute, int]] = self.app_state["plain_heads"]
         self._route: HotRoute | None = None
         self._answered: HotRoute | None = None
@@ -130,14 +130,14 @@ class Lane(Connection):
         super().on_message_complete()
 
     def eof_received(self) -> None:
-        self._outbox.flush()
+        self._replies.flush()
 
     def shutdown(self) -> None:
-        self._outbox.flush()
+        self._replies.flush()
         super().shutdown()
 
     def refuse(self, problem: Problem) -> None:
-        self._outbox.flush()
+        self._replies.flush()
         super().refuse(problem)
 
     def _remember(self, head: bytes, route: HotRoute) -> None:
@@ -173,9 +173,9 @@ class Lane(Connection):
             answer = route.handle(snapshot, body, time_ns() // 1_000_000)
         except Exception:
             return False  # Handlers change nothing, so the app can call it again and explain what it raises.
-        self._outbox.add(self, route, answer, self._since)
+        self._replies.add(self, route, answer, self._since)
         return True
 
     def _hand_over(self) -> None:
-        self._outbox.flush()
+        self._replies.flush()
         super().on_headers_complete()

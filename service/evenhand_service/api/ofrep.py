@@ -9,8 +9,9 @@ import orjson
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
+from evenhand.config import DEFAULT_UNIT_TYPE
 from evenhand.engine import Decision, Snapshot
-from evenhand.messages import DEFAULT_UNIT_TYPE, MAX_ATTRIBUTES, AssignRequest, Identifier, Units
+from evenhand.messages import MAX_ATTRIBUTES, AssignRequest, Identifier, Units
 from evenhand.parsing import InvalidMessage, Parser
 from evenhand.problems import show, suggest
 from evenhand_service.api import tallies

@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from evenhand_analysis.words import aligned
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write the report as one self-contained page.")
@@ -47,7 +49,4 @@ def write_html(path: Path, template: str, **context: object) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Aligned columns with one row a line, however narrow the terminal, so that grep works."""
-    lines = [[plain(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        typer.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    typer.echo("\n".join(aligned([[plain(str(cell)) for cell in row] for row in (header, *rows)])))

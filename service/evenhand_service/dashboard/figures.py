@@ -86,9 +86,7 @@ def lift_over_time(report: Report) -> Plot | None:
             )
             if estimate is not None and interval:
                 looks.append((point.time.timestamp(), estimate, *interval))
-                hints[point.time].append(
-                    "{}: {} ({} to {})".format(arm, *map(words.lift, (estimate, *interval)))
-                )
+                hints[point.time].append(f"{arm}: {words.with_interval(estimate, interval)}")
         if len(looks) > 1:
             band = [(x, low) for x, _, low, _ in looks] + [(x, high) for x, _, _, high in reversed(looks)]
             series.append(Series(arm, colour, [(x, lift) for x, lift, _, _ in looks], band))

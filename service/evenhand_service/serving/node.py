@@ -172,8 +172,6 @@ def _prepare_embedded(settings: Settings) -> None:
                 keeper.apply_file_if_changed(path)
             except OSError as error:
                 raise SettingsError(f"Cannot read the config {str(path)!r}: {error.strerror}.") from None
-            except UnicodeDecodeError:
-                raise SettingsError(f"The config {str(path)!r} is not UTF-8. Save it as UTF-8.") from None
             except ConfigError as error:
                 raise SettingsError(f"The config {str(path)!r} was not applied:\n{error}") from None
         if keeper.current is None:

@@ -64,11 +64,6 @@ class Table:
         first, *others = self._sources
         return first.path.name + (f" and {len(others)} more" if others else "")
 
-    @property
-    def columns(self) -> list[str]:
-        """The first file's."""
-        return [name.strip() for name in self._sources[0].names if name.strip()]
-
     def has(self, name: str) -> bool:
         """In any file, so that reading the column names a file that lacks it."""
         return any(matches(source, name) for source in self._sources)
