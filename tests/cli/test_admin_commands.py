@@ -138,7 +138,8 @@ def test_a_full_disk_gets_a_message(tmp_path):
     assert "Free some space" in evenhand(*compare, "--html", "/dev/full", status=1)
 
 
-def test_short_help_is_taken_and_so_is_json_where_it_is_needless():
+def test_short_help_is_taken_and_so_are_the_other_config_commands_options(write):
+    assert "is valid" in evenhand("config", "validate", write(), "--url", f"http://127.0.0.1:{free_port()}")
     assert "--json" in evenhand("config", "show", "-h")
 
 

@@ -102,7 +102,7 @@ def test_gzip_windows_text_and_tables_give_the_same_scores(tmp_path, files):
         ("qrels", "1 0 a 1\n# note\n1 0 b\n", "line 3: .* is not `topic 0 document grade`"),
         ("qrels", "1 0 a 0.5\n", "line 1: the grade is 0.5"),
         ("qrels", "1 0 a 99999999999\n", "line 1: the grade is 1e"),
-        ("qrels", RUN, "line 1"),
+        ("qrels", RUN, "line 1: .* judgements first"),
         ("run", "1 Q0 a 1 2 t\n1 Q0 b 2 high t\n", 'line 2: the score is "high"'),
         ("run", "1 Q0 a 1 nan t\n", "line 1: the score is nan"),
         ("run", "1 Q0 a 1 2 t\n1 Q0 a 2 1 t\n", 'line 2: topic "1" has "a" twice'),

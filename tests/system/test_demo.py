@@ -2,12 +2,16 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
+
+from tests.support.evenhand import EVENHAND
+from tests.support.process import free_port
 
 
 def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_and_an_arm_to_halt(tmp_path):
@@ -37,3 +41,13 @@ def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_and_an_arm_to_halt(t
         ("large-thumbnails", "running", "INCONCLUSIVE"),
     ]
     assert not (tmp_path / "real").exists()
+
+
+def test_ctrl_c_ends_the_demo_without_an_error_and_leaves_nothing(tmp_path):
+    command, environment = [EVENHAND, "demo", "--port", str(free_port())], {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True) as demo:
+        assert demo.stderr.readline().startswith("Sending")
+        demo.send_signal(signal.SIGINT)
+        said = demo.stderr.read()
+    assert (demo.returncode, "Error" in said) == (130, False), said
+    assert not list(tmp_path.iterdir())

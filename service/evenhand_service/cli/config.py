@@ -20,7 +20,11 @@ _YAML = {"content-type": "application/yaml"}
 
 
 @app.command()
-def validate(file: File, as_json: Json = False) -> None:
+def validate(
+    file: File,
+    as_json: Json = False,
+    _: Annotated[str, typer.Option("--url", metavar="URL", help="Unused. `plan` asks a server.")] = "",
+) -> None:
     """Check a config by itself. Needs no server."""
     from evenhand import edits
     from evenhand.loading import decode, load_config, with_lines

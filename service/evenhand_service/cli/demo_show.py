@@ -29,6 +29,7 @@ def show(port: int | None, *, keep_serving: bool) -> None:
             data_dir=Path(directory), port=port or _free_port(), log_level="error"
         ).with_admin_token()
         failures: list[Exception] = []
+        finished = threading.Event()
         progress = Progress(
             "{task.description}",
             BarColumn(),
@@ -40,6 +41,7 @@ def show(port: int | None, *, keep_serving: bool) -> None:
         def simulate() -> None:
             try:
                 _simulate(settings, progress, keep_serving)
+                finished.set()
             except Exception as error:
                 failures.append(error)
             if failures or not keep_serving:
@@ -47,9 +49,11 @@ def show(port: int | None, *, keep_serving: bool) -> None:
 
         try:
             # The server takes this thread, since only the main one can handle signals.
-            node.serve(settings, started=threading.Thread(target=simulate, daemon=True).start)
+            stopped_by = node.serve(settings, started=threading.Thread(target=simulate, daemon=True).start)
         finally:
             progress.stop()
+        if stopped_by == signal.SIGINT and not finished.is_set():
+            raise KeyboardInterrupt  # the simulation lost its server, which is no failure
         if failures:
             raise UserError(f"The demo stopped early: {failures[0]}")
 

@@ -82,7 +82,11 @@ def _is_table(path: Path, kind: Kind) -> bool:
         return suffix in _BINARY_SUFFIXES
     with closing(_lines(path)) as lines:
         _, fields = next(lines, (0, []))
-    return not (len(fields) in kind.widths and fields[1] in ("0", "Q0"))
+    return not _is_trec(fields, kind)
+
+
+def _is_trec(fields: list[str], kind: Kind) -> bool:
+    return len(fields) in kind.widths and fields[1] in ("0", "Q0")
 
 
 def _lines(path: Path) -> Generator[tuple[int, list[str]], None, None]:
@@ -108,10 +112,12 @@ def _trec(path: Path, kind: Kind) -> tuple[Iterator[_Entry], _Place]:
     def entries() -> Iterator[_Entry]:
         for number, fields in _lines(path):
             if len(fields) not in kind.widths:
-                raise TableError(
-                    f"{place(number)}: {show(' '.join(fields))} is not `{kind.line}`."
-                    " A table with a header needs a name ending in .csv, .tsv, .jsonl or .parquet."
+                advice = (
+                    "Give the judgements first, and then the run."
+                    if _is_trec(fields, RUN if kind is QRELS else QRELS)
+                    else "A table with a header needs a name ending in .csv, .tsv, .jsonl or .parquet."
                 )
+                raise TableError(f"{place(number)}: {show(' '.join(fields))} is not `{kind.line}`. {advice}")
             try:
                 value = float(text := fields[kind.value_field])
             except ValueError:

@@ -30,8 +30,8 @@ _EXIT_S = 3.0
 """Beyond its drain, for a process to close its files."""
 
 
-def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> None:
-    """Serve until SIGTERM or SIGINT. Raises `SettingsError` if it cannot start."""
+def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int:
+    """Serve until SIGTERM or SIGINT, and return which came. Raises `SettingsError` if it cannot start."""
     _require_secrets(settings)
     with ExitStack() as stack:
         lock = stack.enter_context(_lock(settings.data_dir))
@@ -41,12 +41,12 @@ def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> Non
         if not settings.cluster:
             _prepare_embedded(settings)
         shared = stack.enter_context(tallies.allocate(settings.data_dir, settings.workers))
-        _supervise(settings, lock, listener, shared.fileno(), started)
+        return _supervise(settings, lock, listener, shared.fileno(), started)
 
 
 def _supervise(
     settings: Settings, lock: int, listener: socket.socket, tallies_fd: int, started: Callable[[], None]
-) -> None:
+) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda caught, _: signals.append(caught))
@@ -103,6 +103,7 @@ def _supervise(
         for children in (workers, consumers):
             within_s = max(0.0, deadline - time.monotonic()) + _EXIT_S
             stop(children, within_s, hurried=lambda: signals.count(signal.SIGINT) > 1)
+    return signals[0]
 
 
 def _invitation(settings: Settings, url: str) -> str:
