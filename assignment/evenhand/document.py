@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from evenhand.problems import FieldPath, Problem, show
+from evenhand.problems import MAX_PROBLEMS, FieldPath, Problem, show
 from evenhand.syntax import Token, refusal, tokens
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_VALUES = 250_000
 MAX_DEPTH = 32
+MAX_PARENT_KEY_LENGTH = 256
+"""Validation copies a key into every problem that it finds beneath it."""
 
 # YAML 1.2's core schema, of which JSON's literals are a part. Everything else is text.
 _WORDS = {
@@ -130,10 +132,13 @@ class Document:
             self._spend(key, 0, len(key.text), 0)
             token = next(self._tokens)
             value = self._value(token, (*path, key.text))
+            if len(key.text) > MAX_PARENT_KEY_LENGTH and isinstance(value, dict | list):
+                limit = f"the key of a map or list may have {MAX_PARENT_KEY_LENGTH} characters"
+                raise refusal(f"{show(key.text)} is too long: {limit}. Shorten it.", key.line)
             if key.text in items:
                 first = self._sources[id(items), key.text][1]
                 message = f"{show(key.text)} was already given on line {first}. Keep one of them."
-                self.problems.append(Problem((*path, key.text), message, key.line))
+                self._note(Problem((*path, key.text), message, key.line))
             else:
                 items[key.text] = value
                 self._sources[id(items), key.text] = items, key.line, token
@@ -167,5 +172,9 @@ class Document:
             if -(2**63) <= whole < 2**64:
                 return whole
         message = f"{show(text)} is not a finite 64-bit number. Use one, or quote it to mean text."
-        self.problems.append(Problem(path, message, token.line))
+        self._note(Problem(path, message, token.line))
         return text
+
+    def _note(self, problem: Problem) -> None:
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(problem)

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from evenhand.checks import check
-from evenhand.config import Config
+from evenhand.config import MAX_EXPERIMENTS, Config
 from evenhand.document import MAX_CONFIG_BYTES, Document, check_size
-from evenhand.problems import MAX_PROBLEMS, ConfigError, Problem
+from evenhand.problems import MAX_ERRORS_READ, MAX_PROBLEMS, ConfigError, Problem
 from evenhand.syntax import refusal
 from evenhand.wording import reword
 
@@ -35,6 +35,7 @@ def load_config(text: str) -> Config:
     if document.root is None:
         # Most likely a truncated file, which must not read as "stop everything".
         raise refusal("the config is empty. To run no experiments, write `layers: {}`.")
+    _check_experiment_count(document.root)
     _drop_applied_state(document.root)
     config, errors = _validate(document.root)
     # Where text belongs, an unquoted 1.10 or 007 means what it says.
@@ -72,6 +73,10 @@ def _validate(root: object) -> tuple[Config | None, list[ErrorDetails]]:
     try:
         return Config.model_validate(root), []
     except ValidationError as error:
+        if (count := error.error_count()) > MAX_ERRORS_READ:
+            raise refusal(
+                f"there are {count:,} problems, too many to list. Check a part of the file."
+            ) from None
         # A list is also called too short when its items merely failed.
         errors = error.errors(include_url=False)
         return None, [
@@ -88,6 +93,13 @@ def _maps(parent: object, key: str) -> list[dict[str, Any]]:
         if isinstance(children, dict)
         else []
     )
+
+
+def _check_experiment_count(root: object) -> None:
+    """Before validation, whose cost it bounds."""
+    groups = (layer.get("experiments") for layer in _maps(root, "layers"))
+    if (count := sum(len(each) for each in groups if isinstance(each, dict))) > MAX_EXPERIMENTS:
+        raise refusal(f"there are {count:,} experiments, over {MAX_EXPERIMENTS:,}. Delete stopped ones.")
 
 
 def _drop_applied_state(root: object) -> None:

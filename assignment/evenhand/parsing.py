@@ -7,13 +7,12 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from evenhand.problems import Problem, show
+from evenhand.problems import MAX_ERRORS_READ, Problem, show
 
 T = TypeVar("T")
 
 MAX_JSON_VALUES = 600_000
 """More than the largest valid batch holds. Parsing costs memory for each, however short it is."""
-_MAX_ERRORS_READ = 60_000
 _FAULTS_IN_FULL = 100
 _PHRASES = {
     "missing": "is required",
@@ -80,7 +79,7 @@ class Parser(Generic[T]):
         try:
             return self._validate(body, context=context)  # type: ignore[no-any-return]
         except ValidationError as error:
-            if error.error_count() > _MAX_ERRORS_READ:
+            if error.error_count() > MAX_ERRORS_READ:
                 phrase = f"has {error.error_count():,} faults, too many to list: send one entry to see them"
                 raise InvalidMessage([Fault.at((), phrase)]) from None
             raise InvalidMessage(faults_of(error.errors(include_url=False))) from None

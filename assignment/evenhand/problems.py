@@ -8,6 +8,8 @@ from heapq import nsmallest
 from itertools import islice, pairwise
 
 MAX_PROBLEMS = 100
+MAX_ERRORS_READ = 60_000
+"""Reading a validation's errors costs about a kilobyte each, and is all or none."""
 _SHOWN_CHARACTERS = 80
 _LISTED_NAMES = 20
 _COMPARED_NAMES = 2000

@@ -213,6 +213,8 @@ REFUSED_WHOLE = {
         "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)),
         "32 deep",
     ),
+    "long parent key": (json.dumps({"layers": {"x" * 257: {}}}), "may have 256 characters"),
+    "many experiments": (json.dumps(one_layer(**{f"e{n}": {} for n in range(10_001)})), "10,001 experiments"),
     "oversize": ("#" * (4 * 2**20 + 1), "over 4 MiB"),
 }
 
