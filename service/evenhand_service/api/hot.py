@@ -14,11 +14,13 @@ from evenhand.engine import Decision, Snapshot
 from evenhand.interleaving import Page
 from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest, Event
 from evenhand.pages import INTERLEAVE_REQUEST, serve_page
-from evenhand.parsing import Parser
+from evenhand.parsing import Fault, InvalidMessage, Parser
 from evenhand.records import unit_hash
 from evenhand.versions import Version
 from evenhand_service.api import schemas, tallies
 
+MAX_REPLY_BYTES = 64 * 2**20
+"""Each result repeats the params, so a small batch can ask for gigabytes."""
 _NO_ATTRIBUTES: dict[str, Any] = {}
 
 
@@ -41,7 +43,16 @@ def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     requests = ASSIGN_BATCH.parse(body, Arrival(now_ms, snapshot.version))["requests"]
     answer = Answer(b"", len(requests), [], [])
-    results = [_assign(snapshot, request, now_ms, answer) for request in requests]
+    results: list[bytes] = []
+    room_bytes = MAX_REPLY_BYTES
+    for request in requests:
+        result = _assign(snapshot, request, now_ms, answer)
+        if (room_bytes := room_bytes - len(result)) < 0:
+            limit = (
+                f"must be answerable in {MAX_REPLY_BYTES >> 20} MiB, which holds the first {len(results):,}"
+            )
+            raise InvalidMessage([Fault.at(["requests"], f"{limit}: send fewer, or name fewer layers")])
+        results.append(result)
     answer.reply = b'{"results":[%b]}' % b",".join(results)
     return answer
 

@@ -7,10 +7,13 @@ from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 
 from evenhand_service.api.access import Headers
-from evenhand_service.api.problems import Problem
+from evenhand_service.api.problems import RETRY_SOON, Problem
 from evenhand_service.api.runtime import Runtime
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_ARRIVING_BYTES = 128 * 2**20
+"""For all of a worker's large bodies together. Small ones never wait on them."""
+_SMALL_BODY_BYTES = 64 * 1024
 
 
 async def runtime_of(request: HTTPConnection) -> Runtime:
@@ -33,20 +36,35 @@ class _Admin(HTTPBearer):
 
 async def read_body(request: Request) -> bytes:
     """Whatever its content type says, so that `curl -d` works."""
+    return await read_up_to(request, MAX_BODY_BYTES)
+
+
+async def read_up_to(request: Request, limit_bytes: int) -> bytes:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise Problem(415, "compressed_body", "The body must not have a Content-Encoding. Send it as it is.")
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
-    return bytes(body)
+    _check_size(int(request.headers.get("content-length", 0)), limit_bytes)
+    runtime, body, held_bytes = await runtime_of(request), bytearray(), 0
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            _check_size(len(body), limit_bytes)
+            if len(body) > _SMALL_BODY_BYTES:
+                runtime.arriving_bytes += len(body) - held_bytes
+                held_bytes = len(body)
+                if runtime.arriving_bytes > MAX_ARRIVING_BYTES:
+                    detail = "Too many large bodies are arriving at once. Send this one again."
+                    raise Problem(503, "busy", detail, headers=RETRY_SOON)
+        return bytes(body)
+    finally:
+        runtime.arriving_bytes -= held_bytes
+        # An exception's traceback would keep it until the next garbage collection.
+        body.clear()
 
 
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        detail = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
-        raise Problem(413, "body_too_large", detail)
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        limit = f"{limit_bytes >> 20} MiB" if limit_bytes >> 20 else f"{limit_bytes >> 10} KiB"
+        raise Problem(413, "body_too_large", f"The body is over the limit of {limit}. Send less at a time.")
 
 
 CALLER = Depends(_Caller(scheme_name="apiKey", description="EVENHAND_API_KEY"))

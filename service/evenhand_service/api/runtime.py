@@ -38,6 +38,8 @@ class Runtime:
         self.results = Results(self.store, self.keeper.partitions)
         self.journal = Journal(settings)
         self.recorder = Recorder(self.journal, tallies)
+        self.arriving_bytes = 0
+        """What the large bodies that are still being received hold."""
         self._shipper: Shipper | None = None
         self._shipped_before = tallies.own[cells.RECORDS_SHIPPED]
 

@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from evenhand_service.api.access import check_same_origin
 from evenhand_service.api.errors import EXPECTED, problem_of
 from evenhand_service.api.problems import Problem
-from evenhand_service.api.requests import Body, Service, headers_of
+from evenhand_service.api.requests import Service, headers_of, read_up_to
 from evenhand_service.dashboard.passes import Passes
 from evenhand_service.dashboard.rendering import render
 
@@ -51,11 +51,10 @@ class PageRoute(APIRoute):
         return confined
 
 
-async def _form(request: Request, body: Body) -> dict[str, str]:
+async def _form(request: Request) -> dict[str, str]:
     """Every write reads its form, and so none can come from another origin."""
     check_same_origin(headers_of(request))
-    if len(body) > _MAX_FORM_BYTES:
-        raise Problem(413, "body_too_large", f"The form is over {_MAX_FORM_BYTES >> 10} KiB. Write less.")
+    body = await read_up_to(request, _MAX_FORM_BYTES)
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
