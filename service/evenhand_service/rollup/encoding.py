@@ -17,7 +17,7 @@ def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int |
     """The table's events, sorted."""
     unit_types = _distinct(table["unit_type"])
     unit = units.numbers(
-        _qualified_hashes(table["unit"], *unit_types), _codes(*unit_types, vocabulary.unit_types.code)
+        _qualified_hashes(table["unit"], *unit_types), _codes(*unit_types, vocabulary.unit_type_code)
     )
     type_names, type_indices = _distinct(table["type"])
     types = _codes(type_names, type_indices, vocabulary.type_code)
@@ -43,7 +43,7 @@ def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int |
 def number_units(names: list[str], unit_type: str, vocabulary: Vocabulary, units: Units) -> Ints:
     same = np.zeros(len(names), dtype=np.int64)
     hashes = _qualified_hashes(pa.chunked_array([names], pa.string()), [unit_type], same)
-    return units.numbers(hashes, same + vocabulary.unit_types.code(unit_type))
+    return units.numbers(hashes, same + vocabulary.unit_type_code(unit_type))
 
 
 def _requests(table: pa.Table, types: Ints) -> tuple[Ints, Lists]:

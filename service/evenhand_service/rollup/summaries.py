@@ -73,7 +73,6 @@ class Summaries:
         units, mixed = _whole(books.units, cell).tolist()
         if not units:
             return ArmSummary()
-        types, tallies = books.events.of_cell(cell)
         tiers = {
             key: {level: _whole(ledger, cell) for level, ledger in books.moments[key].items()}
             for key in self._means
@@ -81,11 +80,7 @@ class Summaries:
         return ArmSummary(
             units=round(units),
             mixed_units=round(mixed),
-            events={
-                self._type_name(code): Tally(round(count), total)
-                for code, (count, total) in zip(types.tolist(), tallies.tolist(), strict=True)
-                if count
-            },
+            events=self._tallies(cell),
             latency=Histogram.of(_dense(books.latency, cell)[0]),
             moments={key: Moments(reduce(add, own.values())) for key, own in tiers.items() if own},
             heaviest={
@@ -94,6 +89,18 @@ class Summaries:
                 if own and key in self._cells.guarded
             },
         )
+
+    def _tallies(self, cell: int) -> dict[str, Tally]:
+        types, sums = self._books.events.of_cell(cell)
+        tallies = {
+            self._type_name(code): Tally(round(count), total)
+            for code, (count, total) in zip(types.tolist(), sums.tolist(), strict=True)
+            if count
+        }
+        if OTHER not in tallies:
+            return tallies
+        # A type that a metric reads never hides in OTHER. Its zero keeps it listed when partitions add up.
+        return dict.fromkeys(self._layout.type_names.values(), Tally(0, 0.0)) | tallies
 
     def _heaviest(self, key: str, cell: int, tiers: dict[int, Floats]) -> Heaviest:
         leaders = self._books.most_y[key].of_cell(cell) | self._books.most_d[key].of_cell(cell)

@@ -28,6 +28,12 @@ class Codes:
             self.names.append(name)
         return self._codes[name]
 
+    def code_or_hash(self, name: str) -> int:
+        """Past the listed names the code is a hash: still fit for comparing, but with no name kept."""
+        if name in self or len(self.names) < LISTED_TYPES:
+            return self.code(name)
+        return mmh3.hash(name, signed=False) >> 2 | 1 << 30
+
     @property
     def ranks(self) -> Ints:
         """Each code's place in the order of names, which unlike the code owes nothing to arrival."""
@@ -39,7 +45,7 @@ class Codes:
 class Vocabulary:
     def __init__(self) -> None:
         self.types = Codes(["exposure", "latency", "click"])
-        self.unit_types = Codes()
+        self._unit_types = Codes()
         self.labels = Codes()
         """`experiment:phase:arm`."""
         self.values = Codes()
@@ -49,10 +55,10 @@ class Vocabulary:
         self._values_listed: Counter[str] = Counter()
 
     def type_code(self, name: str) -> int:
-        """Past the listed types the code is a hash: still fit for a metric, but with no name kept."""
-        if name in self.types or len(self.types.names) < LISTED_TYPES:
-            return self.types.code(name)
-        return mmh3.hash(name, signed=False) >> 2 | 1 << 30
+        return self.types.code_or_hash(name)
+
+    def unit_type_code(self, name: str) -> int:
+        return self._unit_types.code_or_hash(name)
 
     def value_code(self, pair: str) -> int:
         if pair not in self.values:
