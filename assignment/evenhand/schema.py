@@ -54,6 +54,12 @@ class _ForEditors(GenerateJsonSchema):
         return found | {"additionalProperties": False} if "patternProperties" in found else found
 
 
+def allow_applied_state(config: dict[str, Any], experiment: dict[str, Any]) -> None:
+    """Adds to these two schemas the fields that an applied config is shown with."""
+    ignored = {"description": "Shown with an applied config, and ignored if sent back.", "readOnly": True}
+    config["properties"]["version"] = experiment["properties"]["buckets"] = ignored
+
+
 def config_schema() -> dict[str, Any]:
     schema = Config.model_json_schema(schema_generator=_ForEditors)
     models = schema["$defs"]
@@ -65,6 +71,5 @@ def config_schema() -> dict[str, Any]:
     # pydantic does not translate bounds that follow a validator.
     held = models["Holdout"]["properties"]["traffic"]
     held |= {"exclusiveMinimum": held.pop("gt"), "maximum": held.pop("le")}
-    ignored = {"description": "Printed by `evenhand config show`, and ignored.", "readOnly": True}
-    schema["properties"]["version"] = models["Experiment"]["properties"]["buckets"] = ignored
+    allow_applied_state(schema, models["Experiment"])
     return {"$schema": _ForEditors.schema_dialect, **schema, "title": "Evenhand config"}

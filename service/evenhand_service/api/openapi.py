@@ -14,6 +14,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter
 
+from evenhand.schema import allow_applied_state
 from evenhand_service.api.problems import MEDIA_TYPE, ProblemDetails
 
 
@@ -40,6 +41,7 @@ def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
                     schema = _include(body.adapter, schemas)
                     content = {media_type: {"schema": schema} for media_type in body.media_types}
                     operation["requestBody"] = {"required": body.required, "content": content}
+        allow_applied_state(schemas["Config"], schemas["Experiment"])
         return spec
 
     app.openapi = openapi  # type: ignore[method-assign]
