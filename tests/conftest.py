@@ -16,6 +16,8 @@ for name in [name for name in os.environ if name.startswith("EVENHAND_")]:
     del os.environ[name]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# For a longer search by hand: `--hypothesis-profile long`.
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
 
 

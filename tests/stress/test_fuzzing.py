@@ -1,0 +1,141 @@
+"""Good bytes, spoiled at random, for the journal's reader, the config's loader and the protocol lane."""
+
+import json
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from evenhand import edits
+from evenhand.config import ConfigError
+from evenhand.engine import Snapshot
+from evenhand.loading import decode, load_config
+from evenhand.versions import Version
+from evenhand_service.api.connection import Connection
+from evenhand_service.journal import frames
+from evenhand_service.journal.layout import segment_path
+from evenhand_service.journal.reader import SourceReader
+from tests.api.harness import raw_request, running_worker
+from tests.api.test_lane import chunked
+
+THOROUGH = settings(max_examples=3 * settings().max_examples)
+
+
+@st.composite
+def spoiled(draw, data, fragments):
+    """Up to three stretches replaced by nothing, by noise, by a fragment or by another part of the data."""
+    chance = draw(st.randoms(use_true_random=True))
+    for _ in range(chance.randint(1, 3)):
+        start, source = chance.randint(0, len(data)), chance.randint(0, len(data))
+        copied = data[source : source + chance.randint(1, 200)]
+        new = chance.choice([b"", chance.randbytes(chance.randint(1, 4)), chance.choice(fragments), copied])
+        data = data[:start] + new + data[start + chance.choice([0, len(new), chance.randint(1, 30)]) :]
+    return data
+
+
+RECORDS = 12
+WRITTEN = {
+    seq: frames.encode(seq, [seq] * 2, [b'{"format":1,"n":%d}' % seq] * 2) for seq in range(0, RECORDS, 2)
+}
+
+
+class Losses(dict):
+    def count_lost(self, name, records, _):
+        self[name] = records
+
+
+@THOROUGH
+@given(
+    spoiled(b"".join(WRITTEN.values()), [frames.MAGIC, bytes(100), b"\xff" * 100, b'{"format":']),
+    st.sampled_from([1, 50, 1 << 20]),
+)
+def test_a_spoiled_segment_gives_only_frames_that_were_written_and_each_other_record_is_reported_lost(
+    data, limit_bytes
+):
+    written = WRITTEN | {RECORDS: frames.encode(RECORDS, [0], [b"{}"])}
+    with tempfile.TemporaryDirectory() as directory:
+        for seq, segment in ((0, data), (RECORDS, written[RECORDS])):
+            segment_path(Path(directory), seq).write_bytes(segment)
+        reader, found = SourceReader(Path(directory), losses := Losses()), []
+        for _ in range(len(data) + 10):
+            found += reader.read(limit_bytes)
+            if reader.at_end:
+                break
+    assert found[-1].seq == RECORDS
+    assert all([frame] == frames.decode(written[frame.seq]).frames for frame in found)
+    read = {frame.seq: frame.records for frame in found}
+    accounted = sum(read.values()) + sum(losses.values())
+    # A whole frame copied out of its place can only make the loss look larger.
+    in_order = [frame.seq for frame in found] == sorted(read)
+    assert accounted == RECORDS + 1 if in_order else accounted >= RECORDS + 1
+
+
+EXAMPLE = (Path(__file__).parents[2] / "config/experiments.yaml").read_bytes()
+APPLIED = edits.apply(None, load_config(decode(EXAMPLE)), author="test", now_ms=1)
+SYNTAX = [
+    *b"{ } [ ] , : ' \" # | > ? - &a *a <<: !t %TAG --- null 1e999 -0 0x1F .nan \\ud800 \\0".split(),
+    *(b"\n", b"\t", b"\r", b"\n<<: *a\n", b"9" * 30, "\u2028".encode(), "\ufeff".encode()),
+]
+
+
+@THOROUGH
+@given(spoiled(EXAMPLE, SYNTAX) | spoiled(json.dumps(APPLIED.as_file()).encode(), SYNTAX))
+def test_a_spoiled_config_is_refused_in_printable_words_or_can_be_stored_and_served(data):
+    try:
+        version = edits.apply(APPLIED, load_config(decode(data)), author="test", now_ms=2)
+    except ConfigError as error:
+        assert error.problems and all(str(each).isprintable() for each in error.problems)
+    else:
+        stored = Version.model_validate_json(version.model_dump_json())
+        assert stored.config == version.config
+        assert len(Snapshot(stored).decide({"user": "u1"}, {}, None)) == len(version.config.layers)
+
+
+ASSIGN = raw_request("/v1/assign", b'{"unit": "u1"}')
+CLICK = b'{"events": [{"type": "click", "unit": "u2"}]}'
+PIPELINE = ASSIGN + raw_request("/v1/events", CLICK) + chunked("/v1/events", CLICK) + ASSIGN
+HTTP = [
+    *(b"\r\n", b"\r\n\r\n", b"\n", b"\0", b" ", b"%", b"?", b"-1", b"9" * 30, b"HTTP/1.0", b"http://[", b"0"),
+    b"\r\nConnection: upgrade\r\nUpgrade: h2c\r\n",
+    b"\r\nTransfer-Encoding: chunked\r\n",
+    b"\r\nOrigin: http://[\r\n",
+]
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    with (
+        patch.object(Connection, "patience_s", 1.0),
+        running_worker(tmp_path_factory.mktemp("lane")) as lane,
+        running_worker(tmp_path_factory.mktemp("app"), http=Connection) as app,
+    ):
+        yield lane, app
+
+
+def statuses(worker, data):
+    """Of every reply, until the server hangs up. The zeros end most unfinished requests at once."""
+    received = b""
+    with worker.connect() as (sock, _), suppress(ConnectionError):
+        # The first request makes the lane remember its head.
+        sock.sendall(ASSIGN)
+        received += sock.recv(65_536)
+        sock.sendall(data + b"\0" * 2000)
+        while more := sock.recv(65_536):
+            received += more
+    return [int(status) for status in re.findall(rb"HTTP/1\.1 (\d{3}) [\w ]+\r\n", received)]
+
+
+@THOROUGH
+@given(spoiled(PIPELINE, HTTP))
+def test_spoiled_requests_get_no_server_error_and_the_same_answers_with_and_without_the_lane(workers, data):
+    lane, app = (
+        (statuses(worker, data), [(each["type"], each["unit"]) for each in worker.new_records()])
+        for worker in workers
+    )
+    assert lane == app
+    assert lane[0][0] == 200 and max(lane[0]) < 500
