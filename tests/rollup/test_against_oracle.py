@@ -35,8 +35,10 @@ def run(directory, rng, records, versions):
             size = rng.choice([1, 3, 20, 60])
             steps.append(own[:size])
             own = own[size:]
+        # A consumer reads only the newest version, so it may never see some.
+        seen = [version for version in versions if version is versions[-1] or rng.random() < 0.7]
         for index, version in zip(
-            sorted(rng.choices(range(len(steps)), k=len(versions)), reverse=True), versions[::-1], strict=True
+            sorted(rng.choices(range(len(steps)), k=len(seen)), reverse=True), seen[::-1], strict=True
         ):
             steps.insert(index, version)
         under_test, latest = Rollup(directory / str(partition)), {}
@@ -65,7 +67,7 @@ def test_the_rollup_equals_plain_sql_over_shuffled_repeated_late_and_rebatched_e
     # From wholly shuffled to nearly in order, which takes the quick paths.
     disorder_ms = rng.choice([1, 3, 1000]) * world.MINUTE_MS
     records.sort(key=lambda record: record["time"] + rng.random() * disorder_ms)
-    versions = world.versions(late_metric=seed % 4 == 0)
+    versions = world.versions(world.TWISTS[seed // 3 % len(world.TWISTS)] if seed % 3 == 0 else None)
     published = run(tmp_path, rng, records, versions)
 
     oracle, version = Oracle(records), versions[-1]

@@ -71,6 +71,14 @@ def test_a_unit_exposed_to_two_arms_is_in_its_first_only_and_reported(run):
     assert run.arm("z").units == 0
 
 
+@pytest.mark.parametrize("order", ["DE FR", "FR DE"])
+def test_of_two_exposures_in_one_instant_the_same_one_wins_whichever_arrives_first(run, order):
+    run.send(*(exposure(1, unit="together", dimensions=[f"country={each}"]) for each in ("DE", "FR")))
+    for country in order.split():
+        run.send(exposure(1, dimensions=[f"country={country}"]))
+    assert len(run.summary().breakdowns["country"].values) == 1
+
+
 def test_a_unit_of_phase_1_that_returns_counts_in_phase_2(run):
     run.send(exposure(1), event("click", 2))
     run.configure({"layers": {"ranking": {"experiments": {"test": world.experiment(phase=2)}}}}, second=10)

@@ -11,6 +11,7 @@ from evenhand_service import documents
 from evenhand_service.archive.schema import SCHEMA
 
 MINUTE_MS = 60_000
+FORTNIGHT_MINUTES = 14 * 24 * 60
 START_MS = 1_800_000_000_000
 NOW_MS = START_MS + 25 * MINUTE_MS
 
@@ -35,8 +36,25 @@ def applied(current, config, now_ms):
     return edits.apply(current, load_config(json.dumps(config)), author="test", now_ms=now_ms)
 
 
-def versions(late_metric=False):
-    """A history in which phases start, end, restart and gain overrides. `late_metric` defines one midway."""
+def _define_a_metric(config):
+    config["metrics"]["reranks"] = {"ratio": ["reranked", "click"]}
+
+
+def _redefine_and_remove_metrics(config):
+    config["metrics"]["revenue"] = {"sum": "purchase", "cap": 20}
+    del config["metrics"]["returned"]
+
+
+def _change_dimensions(config):
+    config["dimensions"] = ["app"]
+
+
+TWISTS = [_define_a_metric, _redefine_and_remove_metrics, _change_dimensions]
+"""Edits after which what was gathered no longer holds."""
+
+
+def versions(twist=None):
+    """A history in which phases start, end, restart, gain overrides, and are deleted and added again."""
     config = {
         "dimensions": ["country", "app"],
         "metrics": dict(METRICS),
@@ -54,17 +72,26 @@ def versions(late_metric=False):
 
     apply(0)
     config["layers"]["one"]["experiments"]["second"] = experiment(trigger="click")
+    config["layers"]["one"]["experiments"]["brief"] = experiment(metrics=["revenue"])
     apply(4)
     config["layers"]["one"]["experiments"]["plain"]["overrides"] = {"u1": "a"}
+    del config["layers"]["one"]["experiments"]["brief"]
     apply(6)
+    config["layers"]["devices"]["experiments"]["by-device"]["status"] = "stopped"
+    config["layers"]["one"]["experiments"]["brief"] = experiment(phase=2)
+    apply(9)
     config["layers"]["two"]["experiments"]["triggered"]["phase"] = 2
     config["layers"]["merged"]["experiments"]["merge"]["phase"] = 2
-    if late_metric:
-        config["metrics"]["reranks"] = {"ratio": ["reranked", "click"]}
     apply(12)
     history.append(
         edits.halt(history[-1], "second", author="test", reason="", now_ms=START_MS + 16 * MINUTE_MS)
     )
+    if twist:
+        twist(config)
+        apply(18)
+        # Phases that ended with another `revenue` gain this one, though no definition is new.
+        config["metrics"]["takings"] = config["metrics"]["revenue"]
+        apply(20)
     return history
 
 
@@ -74,6 +101,7 @@ def records(rng: random.Random, count, units):
     for _ in range(count):
         unit_type = rng.choice(["user"] * 4 + ["device"])
         number, minute = int(rng.random() ** 2 * units), rng.randrange(-6, 24)
+        minute -= FORTNIGHT_MINUTES * (rng.random() < 0.05)
         record = {
             "type": rng.choice(
                 ["exposure"] * 3 + ["click", "click", "latency", "latency", "purchase", "reranked"]

@@ -31,9 +31,16 @@ def enrol(events: Events, scope: Scope) -> Members:
 
 def unsettled(batch: Events, members: Members, scope: Scope) -> Ints:
     """The units for which these new events start a membership, or may start one sooner."""
-    event, _, key = scope.exposures(batch)
+    event, cell, key = scope.exposures(batch)
     # Row -1, no membership yet, reads the NEVER.
-    sooner = batch.time[event] <= np.append(members.since, NEVER)[members.find(key)]
+    row = members.find(key)
+    later_ms = batch.time[event] - np.append(members.since, NEVER)[row]
+    sooner = later_ms < 0
+    if len(tied := np.flatnonzero(later_ms == 0)):
+        # Which of two wins matters only if they differ.
+        new = (cell[tied], *dimension_values(batch.take(event[tied]), scope.layout))
+        old = (column[row[tied]] for column in (members.cell, *members.values))
+        sooner[tied] = np.any([a != b for a, b in zip(new, old, strict=True)], axis=0)
     row, time = _triggers(batch, members)
     return np.concatenate([batch.unit[event[sooner]], members.unit[row[time < members.since[row]]]])
 

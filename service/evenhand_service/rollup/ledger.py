@@ -51,7 +51,12 @@ class Ledger:
         return found
 
     def eroded(self) -> bool:
-        """Has so large an amount come and gone that what remains has lost its precision?"""
+        """Has so large an amount come and gone that what remains has lost its precision?
+
+        For a ledger whose first sum is a count. Where that is zero nothing remains, so the row starts afresh.
+        """
+        empty = self._sums[:, 0] == 0
+        self._sums[empty] = self._peaks[empty] = 0.0
         giant = self._peaks > 1e9
         return bool((np.abs(self._sums[giant]) < self._peaks[giant] * 1e-6).any())
 

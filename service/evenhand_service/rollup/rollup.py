@@ -21,6 +21,8 @@ from evenhand_service.rollup.vocabulary import Vocabulary
 
 _BREAKDOWN_REST = 200
 """Breakdowns are large, so after writing them out a partition rests this many times as long."""
+_RECOUNT_REST = 50
+"""The same for counting afresh to regain precision, which one unit could otherwise force with every batch."""
 
 
 class Rollup:
@@ -36,6 +38,7 @@ class Rollup:
         self._fold: Fold | None = None
         self._arrival = 0
         self._clock_ms = 0
+        self._recount_due_s = 0.0
         self._unwritten = _Unwritten()
 
     def configure(self, version: Version) -> None:
@@ -114,10 +117,14 @@ class Rollup:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _current(self, layout: Layout) -> Fold:
-        if self._fold is None or any(ledger.eroded() for ledger in self._fold.books.ledgers()):
+        eroded = self._fold and any(ledger.eroded() for ledger in self._fold.books.ledgers())
+        if self._fold is None or (eroded and time.time() >= self._recount_due_s):
+            cpu_s = time.thread_time()
             self._fold = None  # Frees the old one's memory first.
             self._fold = Fold(self._history, self._units, layout, self._clock_ms, self._arrival)
             self._unwritten.mark_all(layout)
+            if eroded:
+                self._recount_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOUNT_REST
         return self._fold
 
 
