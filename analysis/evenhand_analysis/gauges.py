@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
-from evenhand_analysis.model import Decision, Report
+from evenhand.versions import Phase
+from evenhand_analysis.model import Check, Decision, Report
 
 HELP = {
     "experiment_verdict": "1 for the current decision, 0 for the others.",
@@ -31,19 +32,35 @@ class Gauge(NamedTuple):
     value: float
 
 
+_Samples = Iterator[tuple[str, dict[str, str], float | None]]
+
+
 def gauges(report: Report) -> Iterator[Gauge]:
-    phase = {"experiment": report.experiment, "phase": str(report.phase)}
-    for name, labels, value in _samples(report):
+    return _labelled(report.experiment, report.phase, _samples(report))
+
+
+def standing_gauges(phase: Phase, decision: Decision, checks: dict[str, Check]) -> Iterator[Gauge]:
+    """Those that can change without a new report."""
+    return _labelled(phase.experiment, phase.phase, _standing(decision, phase.status, checks))
+
+
+def _labelled(experiment: str, number: int, samples: _Samples) -> Iterator[Gauge]:
+    phase = {"experiment": experiment, "phase": str(number)}
+    for name, labels, value in samples:
         if value is not None:
             yield Gauge(f"evenhand_{name}", HELP[name], phase | labels, float(value))
 
 
-def _samples(report: Report) -> Iterator[tuple[str, dict[str, str], float | None]]:
+def _standing(decided: Decision, status: str, checks: dict[str, Check]) -> _Samples:
     for decision in get_args(Decision):
-        yield "experiment_verdict", {"decision": decision}, decision == report.verdict.decision
-    yield "experiment_halted", {}, report.status == "halted"
-    for name, check in report.health.items():
+        yield "experiment_verdict", {"decision": decision}, decision == decided
+    yield "experiment_halted", {}, status == "halted"
+    for name, check in checks.items():
         yield "health_failed", {"check": name}, check.status == "fail"
+
+
+def _samples(report: Report) -> _Samples:
+    yield from _standing(report.verdict.decision, report.status, report.health)
     # Totals of only some partitions would graph as a drop that never happened.
     if report.health["partitions"].status == "fail":
         return

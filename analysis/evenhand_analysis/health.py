@@ -36,6 +36,16 @@ def check(
     )
 
 
+def wholeness(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> dict[str, Check]:
+    """The checks without which there is no verdict."""
+    return {"partitions": partitions(coverage), "lag": lag(coverage, counted, now_ms, ended_ms)}
+
+
+def fit_to_halt(coverage: Coverage, counted: int) -> bool:
+    """Age is no bar: harm that was clear a minute ago is clear now, and overload is when a halt is needed."""
+    return not coverage.missing_partitions and coverage.lag_events <= MAX_LAG_SHARE * counted
+
+
 def partitions(coverage: Coverage) -> Check:
     present = coverage.partitions - len(coverage.missing_partitions)
     return check(
@@ -63,6 +73,25 @@ def lag(coverage: Coverage, counted: int, now_ms: int, ended_ms: int | None) -> 
         advice,
         {"age_s": age_ms / 1000, "events": coverage.lag_events},
         {"age_s": MAX_AGE_MS / 1000, "events": MAX_LAG_SHARE * counted},
+    )
+
+
+def survey_lag(coverage: Coverage, started_ms: int, ended_ms: int | None) -> Check | None:
+    """Quantiles and interleaving always trail the counts. A failure, if they miss too much of the phase."""
+    if coverage.as_of_ms is None or coverage.quantiles_as_of_ms is None:
+        return None
+    until_ms = min(coverage.as_of_ms, ended_ms or coverage.as_of_ms)
+    older_ms = until_ms - coverage.quantiles_as_of_ms
+    allowed_ms = max(MAX_AGE_MS, MAX_LAG_SHARE * (until_ms - started_ms))
+    if older_ms <= allowed_ms:
+        return None
+    return check(
+        "Lag",
+        "fail",
+        f"Quantile metrics and interleaving are {words.span(older_ms)} behind the counts.",
+        "The consumers are overloaded. Add one, or wait. See `evenhand status`.",
+        {"age_s": older_ms / 1000},
+        {"age_s": allowed_ms / 1000},
     )
 
 

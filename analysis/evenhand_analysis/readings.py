@@ -48,9 +48,11 @@ def read_ab(
     triggered = arms_of(phase, summary.triggered) if experiment.trigger else None
     of_buckets = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
     shares = shares or dict(zip(exposed, of_buckets, strict=True))
-    checks = _if_whole(_balance(exposed, triggered, shares), complete) | alarms
+    seen = _balance(exposed, triggered, shares) | alarms
+    checks = _if_whole(seen, complete) | alarms
+    # Late data raises no alarm, but it can halt, and must not do so on a biased choice of units.
     balanced = all(
-        checks[name].status != "fail" for name in ("triggered_srm", "trigger_balance") if name in checks
+        seen[name].status != "fail" for name in ("triggered_srm", "trigger_balance") if name in seen
     )
     analysed = triggered if triggered and balanced else exposed
     results = {

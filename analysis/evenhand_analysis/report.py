@@ -42,10 +42,9 @@ def build_report(
     """
     findings = findings or Findings()
     counted = summary.events + sum(arm.exposures for arm in summary.exposed.arms.values())
-    data = {
-        "partitions": health.partitions(coverage),
-        "lag": health.lag(coverage, counted, now_ms, phase.ended_ms),
-    }
+    data = health.wholeness(coverage, counted, now_ms, phase.ended_ms)
+    if data["lag"].status != "fail" and _rests_on_surveys(phase, metrics):
+        data["lag"] = health.survey_lag(coverage, phase.started_ms, phase.ended_ms) or data["lag"]
     incomplete = [check for check in data.values() if check.status == "fail"]
     if phase.definition.interleaves:
         if by:
@@ -65,7 +64,7 @@ def build_report(
         "unlogged_exposures": health.unlogged_exposures(coverage, counted),
         **data,
     }
-    halts = [] if incomplete else _halts(results)
+    halts = _halts(results) if not incomplete or health.fit_to_halt(coverage, counted) else []
     as_of_ms, quantiles_ms = coverage.as_of_ms, coverage.quantiles_as_of_ms
     elapsed_ms = max(
         0, min(as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms) - phase.started_ms
@@ -103,6 +102,12 @@ def build_report(
         timeline=Timeline(points=findings.points, decisions=findings.decisions, changes=changes),
         notes=_notes(phase, results, verdict.decision == "ship"),
     )
+
+
+def _rests_on_surveys(phase: Phase, metrics: dict[str, Metric]) -> bool:
+    experiment = phase.definition
+    deciding = (experiment.primary, *experiment.guardrails)
+    return experiment.interleaves or any(metrics[name].quantile for name in deciding)
 
 
 def _halts(results: dict[str, MetricResult]) -> list[Harm]:

@@ -18,6 +18,18 @@ def decide(
     elapsed_ms: int,
 ) -> Verdict:
     """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
+    if verdict := overruling(phase, incomplete):
+        return verdict
+    if failed := [check for check in health.values() if check.status == "fail"]:
+        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
+        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    if halts:
+        return Verdict(decision="hold", reason=halts[0].reason)
+    return _from_effects(phase, results, elapsed_ms)
+
+
+def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
+    """The verdict that holds whatever the results say, if there is one."""
     if phase.halt:
         return Verdict(
             decision="hold", reason=f"Halted by {phase.halt.author}: {phase.halt.reason or 'no reason given'}"
@@ -25,12 +37,7 @@ def decide(
     if incomplete:
         details = " ".join(check.detail for check in incomplete)
         return Verdict(decision="keep_running", reason=f"No verdict until the data is whole. {details}")
-    if failed := [check for check in health.values() if check.status == "fail"]:
-        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
-        return Verdict(decision="hold", reason=f"A health check failed. {details}")
-    if halts:
-        return Verdict(decision="hold", reason=halts[0].reason)
-    return _from_effects(phase, results, elapsed_ms)
+    return None
 
 
 def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: int) -> Verdict:

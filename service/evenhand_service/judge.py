@@ -68,6 +68,8 @@ class Judge:
             return
         stored = self._results.findings(phase)
         findings = stored or look.findings or Findings()
+        if look.findings:  # A store that was rewound has forgotten the later alarms.
+            findings = findings.model_copy(update={"alarms": look.findings.alarms | findings.alarms})
         report = self._results.assemble(version, phase, published, findings, look.time_ms)
         if report.halts and phase.status == "running":
             self._halt(phase, report)

@@ -1,4 +1,7 @@
-"""All experiments at once. The judge leaves a glance at each report, so that listing them builds none."""
+"""All experiments at once. The judge leaves a glance at each report, so that listing them builds none.
+
+A glance outlives its judge, so its verdict is shown only while the consumers are keeping up.
+"""
 
 from datetime import datetime
 
@@ -6,10 +9,13 @@ from pydantic import BaseModel
 
 from evenhand.config import Entry
 from evenhand.versions import Phase, Version
-from evenhand_analysis import phrases
-from evenhand_analysis.gauges import Gauge, gauges
-from evenhand_analysis.model import Decision, Outcome, Report
+from evenhand_analysis import health, phrases
+from evenhand_analysis.coverage import Coverage
+from evenhand_analysis.gauges import Gauge, gauges, standing_gauges
+from evenhand_analysis.model import Check, Decision, Outcome, Report, Verdict
+from evenhand_analysis.verdicts import overruling
 from evenhand_analysis.words import instant
+from evenhand_service.background import now_ms
 from evenhand_service.stores import Store
 
 GLANCES = "glances"
@@ -68,7 +74,7 @@ def leave_glance(store: Store, phase: Phase, report: Report) -> None:
     store.put_note(GAUGES, phase.key, _Gauges(gauges=list(gauges(report))).model_dump_json().encode())
 
 
-def list_experiments(store: Store, version: Version) -> list[Listing]:
+def list_experiments(store: Store, version: Version, coverage: Coverage) -> list[Listing]:
     """Those in the config, then those that ran and have been deleted from it."""
     glances = store.notes(GLANCES)
     listed = {entry.name: _unstarted(entry) for entry in version.config.entries()}
@@ -82,17 +88,41 @@ def list_experiments(store: Store, version: Version) -> list[Listing]:
             arms=[arm.name for arm in phase.definition.arms],
             started=instant(phase.started_ms),
             ended=None if phase.ended_ms is None else instant(phase.ended_ms),
-            results=Glance.model_validate_json(glances[phase.key]) if phase.key in glances else None,
+            results=_glance(glances[phase.key], phase, coverage) if phase.key in glances else None,
         )
     return list(listed.values())
 
 
-def result_gauges(store: Store, version: Version) -> list[Gauge]:
+def result_gauges(store: Store, version: Version, coverage: Coverage) -> list[Gauge]:
     """Of the latest phase of each experiment in the config, so that deleting one ends its series."""
     stored = store.notes(GAUGES)
     phases = [version.phase(entry.name) for entry in version.config.entries()]
-    notes = [stored[phase.key] for phase in phases if phase and phase.key in stored]
-    return [gauge for note in notes for gauge in _Gauges.model_validate_json(note).gauges]
+    noted = [phase for phase in phases if phase and phase.key in stored]
+    return [gauge for phase in noted for gauge in _gauges(stored[phase.key], phase, coverage)]
+
+
+def _glance(note: bytes, phase: Phase, coverage: Coverage) -> Glance:
+    glance, (verdict, _) = Glance.model_validate_json(note), _overruled(phase, coverage)
+    if verdict is None:
+        return glance
+    headline = verdict.decision.replace("_", " ").upper()
+    return glance.model_copy(
+        update={"decision": verdict.decision, "reason": verdict.reason, "headline": headline}
+    )
+
+
+def _gauges(note: bytes, phase: Phase, coverage: Coverage) -> list[Gauge]:
+    noted, (verdict, failed) = _Gauges.model_validate_json(note).gauges, _overruled(phase, coverage)
+    if verdict is None:
+        return noted
+    current = (*noted, *standing_gauges(phase, verdict.decision, failed))
+    return list({(gauge.name, *gauge.labels.items()): gauge for gauge in current}.values())
+
+
+def _overruled(phase: Phase, coverage: Coverage) -> tuple[Verdict | None, dict[str, Check]]:
+    checks = health.wholeness(coverage, 0, now_ms(), phase.ended_ms)
+    failed = {name: check for name, check in checks.items() if check.status == "fail"}
+    return overruling(phase, list(failed.values())), failed
 
 
 def _lead(report: Report) -> Lead | None:

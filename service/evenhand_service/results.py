@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from evenhand.problems import show, suggest
 from evenhand.versions import Phase, Version
+from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.report import Findings, Report, build_report
 from evenhand_analysis.summary import Summary
 from evenhand_service import documents
@@ -50,6 +51,10 @@ class Results:
         published = self.published(found, by)
         return self.assemble(version, found, published, self.findings(found), now_ms, by)
 
+    def coverage(self, now_ms: int) -> Coverage:
+        """Of all phases together."""
+        return status.coverage(self._store, self._partitions(), None, now_ms)
+
     def findings(self, phase: Phase) -> Findings | None:
         stored = self._store.note(FINDINGS, phase.key)
         return Findings.model_validate_json(stored) if stored else None
@@ -69,8 +74,17 @@ class Results:
     ) -> Report:
         metrics = version.metrics_of(phase)
         summary, statuses = _add_up(published, _names(phase, by), [each.key for each in metrics.values()])
+        statuses = [each and _as_configured(each, phase) for each in statuses]
         coverage = status.assess(statuses, read_missing(self._store).values(), phase, now_ms)
         return build_report(phase, metrics, summary, coverage, now_ms=now_ms, by=by, findings=findings)
+
+
+def _as_configured(found: status.Status, phase: Phase) -> status.Status:
+    """Summaries hold only up to the first edit of the phase, its end too, that they have not taken up."""
+    missed_ms = [change.time_ms for change in phase.changes if change.version > found.version]
+    if found.as_of_ms is None or not missed_ms:
+        return found
+    return found.model_copy(update={"as_of_ms": min(found.as_of_ms, *missed_ms)})
 
 
 def _names(phase: Phase, by: str | None) -> list[str]:

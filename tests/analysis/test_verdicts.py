@@ -186,6 +186,12 @@ def test_an_alarm_stands_once_raised_but_partial_data_raises_none():
     assert report_of(WIN, findings=Findings.model_validate_json(stored)).verdict.decision == "hold"
 
 
+def test_late_data_does_not_halt_on_triggered_units_that_the_arms_chose_unequally():
+    phase = phase_of(trigger="reranked", guardrails={"bought": 0.1})
+    triggered = {"triggered": population(*arms(2000, units=5000), *arms(2000, units=15_000))}
+    assert not report_of(arms(2000, 2000), phase, summary=triggered, coverage={"as_of_ms": START_MS}).halts
+
+
 def test_the_timeline_stays_small_and_keeps_each_change_of_verdict():
     findings = Findings()
     for look in range(500):

@@ -64,7 +64,7 @@ class Partition:
 
     def replay(self, file: EventFile, contents: Contents) -> None:
         """Count a file of the archive, which must begin at or before `position`."""
-        for table in contents.tables():
+        for table in contents.tables(coded=True):
             self._fold(self._marks.admit(table))
         self.position, self.cursor = file.end, contents.cursor
 
@@ -133,8 +133,10 @@ class Partition:
             self.as_of_ms = time_ms
 
     def survey(self, time_ms: int) -> None:
-        if self.rollup.survey_due(time_ms):
-            self.rollup.survey(time_ms)
+        """Windows close by how far the log has been read, so that none closes with its events on the way."""
+        read_ms = min(time_ms, self.cursor.latest_ms if self.as_of_ms is None else self.as_of_ms)
+        if self.rollup.survey_due(read_ms):
+            self.rollup.survey(read_ms)
         self.surveyed_ms = time_ms
 
     def flush(self) -> None:

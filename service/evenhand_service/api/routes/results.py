@@ -23,7 +23,8 @@ class Experiments(BaseModel):
 @router.get("/v1/experiments")
 def get_experiments(runtime: Service, snapshot: Newest) -> Experiments:
     """Every experiment, and where it stands."""
-    return Experiments(experiments=list_experiments(runtime.store, snapshot.version))
+    coverage = runtime.results.coverage(now_ms())
+    return Experiments(experiments=list_experiments(runtime.store, snapshot.version, coverage))
 
 
 @router.get("/v1/experiments/{name}/results")

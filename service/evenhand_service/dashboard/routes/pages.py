@@ -31,7 +31,7 @@ _UNIT = "unit."
 @router.get("/")
 def overview(runtime: Service, snapshot: Newest) -> Response:
     version, by_layer = snapshot.version, defaultdict(list)
-    listings = list_experiments(runtime.store, version)
+    listings = list_experiments(runtime.store, version, runtime.results.coverage(now_ms()))
     for listing in listings:
         by_layer[listing.layer].append(listing)
     node, now = get_status(runtime), now_ms()
