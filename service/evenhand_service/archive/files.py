@@ -18,6 +18,7 @@ from evenhand_service.formats import require_format
 from evenhand_service.settings import Settings, SettingsError
 
 _EVENT_FILE = re.compile(r"(\d{20})-(\d{20})\.parquet")
+_VERSION_FILE = re.compile(r"(\d+)-(\d+)\.json")
 ABANDONED_AFTER_S = 3600
 
 
@@ -74,8 +75,11 @@ class Archive:
         return int(manifest["partitions"])
 
     def latest_version(self) -> Version | None:
-        names = [info.base_name for info in self._list("config") if info.extension == "json"]
-        return Version.model_validate_json(self._read(f"config/{max(names)}")) if names else None
+        return next(map(self._read_version, self._line()), None)
+
+    def history(self) -> Iterator[Version]:
+        """The versions that led to the latest, oldest first."""
+        return map(self._read_version, self._line()[::-1])
 
     def files(self, partition: int) -> list[EventFile]:
         return [
@@ -126,6 +130,18 @@ class Archive:
             name = f"{version.version:08d}-{version.time_ms}.json"
             if name not in kept:
                 self._write(f"config/{name}", version.model_dump_json().encode())
+
+    def _line(self) -> list[str]:
+        """The latest first. Where two share a number, the later one that precedes the next number."""
+        found = (_VERSION_FILE.fullmatch(info.base_name) for info in self._list("config"))
+        line: list[tuple[int, int, str]] = []
+        for each in sorted(((int(m[1]), int(m[2]), m[0]) for m in found if m), reverse=True):
+            if not line or (each[0] < line[-1][0] and each[1] <= line[-1][1]):
+                line.append(each)
+        return [name for _, _, name in line]
+
+    def _read_version(self, name: str) -> Version:
+        return Version.model_validate_json(self._read(f"config/{name}"))
 
     def _list_partition(self, partition: int) -> list[fs.FileInfo]:
         return self._list(f"events/partition={partition:02d}")

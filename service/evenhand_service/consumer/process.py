@@ -131,6 +131,8 @@ def _chores(
 
     def archive_config() -> None:
         nonlocal archived
+        if archived is None:
+            _recover_config(archive, keeper)
         if (current := keeper.current) is not archived:
             archive.keep_versions(keeper.history())
             archived = current
@@ -156,6 +158,15 @@ def _chores(
     yield Repeater("Archiving the config", 1.0, archive_config)
     yield Repeater("Watching for exports", ROUND_S, take_flush_request)
     yield Repeater("Compacting the archive", COMPACT_S, compact_archive)
+
+
+def _recover_config(archive: Archive, keeper: ConfigKeeper) -> None:
+    """Where the archive knows later versions than the store and every node."""
+    if latest := archive.latest_version():
+        current = keeper.refresh()
+        if current is None or current.version < latest.version:
+            log.warning("Restoring the config from the archive, at version %d", latest.version)
+            keeper.recover(archive.history())
 
 
 @contextmanager

@@ -100,6 +100,18 @@ class ConfigKeeper:
             self._store.put_note(*_APPLIED_FILE, digest)
         return self.current
 
+    def recover(self, history: Iterable[Version]) -> None:
+        """Take up a history that only the archive has, as if this node had kept a copy of it."""
+        links: list[Link] = []
+        for version in history:
+            links.append(Link.after(links[-1] if links else None, version))
+        # The latest first: a process that is killed here must not start again from an earlier one.
+        for link in reversed(links):
+            self._mirror.write(link)
+        with self._lock:
+            self._latest = links[-1]
+            self._agree()
+
     def history(self) -> Iterator[Version]:
         """Oldest first, and one at a time, since each is a whole config. It outlasts the store."""
         return (link.version for link in self._links(self._latest.line if self._latest else ()))
