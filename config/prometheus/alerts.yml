@@ -83,7 +83,7 @@ groups:
   - name: evenhand-experiments
     rules:
       - alert: EvenhandHealthCheckFailed
-        expr: max by (experiment, phase, check) (evenhand_experiment_health_failing) > 0
+        expr: max by (experiment, phase, check) (evenhand_health_failed) > 0
         for: 5m
         labels: {severity: warn}
         annotations:

@@ -41,7 +41,7 @@ SCENARIOS = {
     "EventsLost": {"evenhand_lost_events": ("7x30", "7x20 9x9")},
     "ResultsStale": {"evenhand_results_age_seconds": ("1x30", "0+60x30")},
     "PartitionsMissing": {"evenhand_missing_partitions": ("0x28 12x1", "1x30")},
-    "HealthCheckFailed": {f'evenhand_experiment_health_failing{{{PHASE},check="srm"}}': ("0x30", "1x30")},
+    "HealthCheckFailed": {f'evenhand_health_failed{{{PHASE},check="srm"}}': ("0x30", "1x30")},
     "ExperimentHalted": {f"evenhand_experiment_halted{{{PHASE}}}": ("1x30", "0x25 1x4")},
 }
 
