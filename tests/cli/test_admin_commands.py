@@ -1,7 +1,6 @@
 """The admin commands, as processes, against a real `evenhand serve`."""
 
 import json
-import os
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +9,8 @@ from threading import Thread
 
 import pytest
 
-from tests.support.evenhand import EVENHAND, Server
+from tests.support.evenhand import Server
+from tests.support.evenhand import evenhand as run_command
 from tests.support.process import free_port
 
 CONFIG = """\
@@ -26,14 +26,7 @@ layers:
 
 
 def evenhand(*arguments, status=0, **variables):
-    done = subprocess.run(
-        [EVENHAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=os.environ | variables,
-        check=False,
-    )
-    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
+    done = run_command(*arguments, status=status, **variables)
     return done.stdout if status == 0 or "--json" in arguments else done.stderr
 
 

@@ -1,7 +1,6 @@
 """What the offline tests start from: small tables, simulated logs, the public data sets and the command."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,6 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-
-from tests.support.evenhand import EVENHAND
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"
 
@@ -31,11 +28,6 @@ def table(path, **columns):
 def text(path, content):
     path.write_text(content)
     return path
-
-
-def evenhand(*arguments):
-    command = [EVENHAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
 PAYS = np.array([[0.1, 0.2, 0.3, 0.7], [0.3, 0.1, 0.2, 0.5]])

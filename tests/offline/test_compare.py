@@ -11,7 +11,8 @@ from evenhand_analysis.offline.paired_report import paired_report
 from evenhand_analysis.offline.terminal import render
 from evenhand_service.offline.compare import compare_runs, compare_scores
 from evenhand_service.tables import TableError
-from tests.offline.given import evenhand, judged, public, table, text
+from tests.offline.given import judged, public, table, text
+from tests.support.evenhand import evenhand
 
 
 def with_moments(mean, sd, size):

@@ -11,7 +11,8 @@ from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
 from evenhand_service.offline.keys import keys
 from evenhand_service.offline.ope import evaluate_policies
 from evenhand_service.tables import TableError
-from tests.offline.given import MISSING, PAYS, TARGET, TRUTH, bandit, evenhand, public, table, text
+from tests.offline.given import MISSING, PAYS, TARGET, TRUTH, bandit, public, table, text
+from tests.support.evenhand import evenhand
 
 HEADER = "reward,propensity,target_propensity\n"
 
@@ -225,6 +226,6 @@ def test_the_command_prints_json_text_or_the_bad_line(tmp_path, log):
     assert answer == evaluate_policies(path).model_dump(mode="json")
     assert list(answer["estimates"]) == ["ips", "clipped", "snips", "dr"]
     assert "  RELIABLE  This policy earns more" in evenhand("ope", path).stdout
-    refused = evenhand("ope", text(tmp_path / "bad.csv", HEADER + "1,0,1\n"))
+    refused = evenhand("ope", text(tmp_path / "bad.csv", HEADER + "1,0,1\n"), status=1)
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert "line 2" in refused.stderr

@@ -7,7 +7,8 @@ from pytest import approx
 
 from evenhand_service.offline.score import score_run
 from evenhand_service.tables import TableError
-from tests.offline.given import evenhand, public, table, text
+from tests.offline.given import public, table, text
+from tests.support.evenhand import evenhand
 
 NAMES = {
     "map": "map",

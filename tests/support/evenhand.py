@@ -1,5 +1,7 @@
 """`evenhand serve` and `evenhand consume` as processes. Keyword arguments are settings."""
 
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +12,14 @@ from tests.support.process import Process, free_port
 
 EVENHAND = Path(sys.executable).with_name("evenhand")
 ADMIN_TOKEN = "test-admin-token"
+
+
+def evenhand(*arguments, status=0, **variables):
+    """Runs a command, which must end with this status and no traceback."""
+    command = [EVENHAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=120)
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
+    return done
 
 
 def _environment(settings):

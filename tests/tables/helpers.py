@@ -1,21 +1,9 @@
 """Running commands, and feeding a real server."""
 
-import subprocess
 import time
 from datetime import datetime
 
-from tests.support.evenhand import EVENHAND
 from tests.support.waiting import eventually
-
-
-def evenhand(*arguments, status=0):
-    done = subprocess.run([EVENHAND, *map(str, arguments)], capture_output=True, text=True, check=False)
-    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
-    return done
-
-
-def now_ms():
-    return time.time_ns() // 1_000_000
 
 
 def send(server, events):

@@ -14,7 +14,7 @@ from evenhand_analysis.moments import sum_moments
 from evenhand_analysis.tabular import Quotient, Sums, Units
 from evenhand_service.tables import TableError, frames, units
 from evenhand_service.tables.analyze import analyze
-from tests.tables.helpers import evenhand
+from tests.support.evenhand import evenhand
 
 ASKED = {"arm": "arm", "control": "old"}
 

@@ -15,6 +15,7 @@ from evenhand_analysis.moments import sum_moments
 from evenhand_service.archive import parquet
 from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive, EventFile
+from evenhand_service.background import now_ms
 from evenhand_service.export import ExportError, scanning
 from evenhand_service.export.exporting import Request, tables
 from evenhand_service.export.writing import write_standard_output
@@ -23,8 +24,8 @@ from evenhand_service.rollup import Rollup
 from evenhand_service.settings import Settings
 from evenhand_service.tables.analyze import analyze
 from tests.rollup import world
-from tests.support.evenhand import Consumer, Server
-from tests.tables.helpers import evenhand, exposure, now_ms, send, settled_report
+from tests.support.evenhand import Consumer, Server, evenhand
+from tests.tables.helpers import exposure, send, settled_report
 
 CONFIG = """
 dimensions: [country]

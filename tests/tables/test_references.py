@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from evenhand_service.background import now_ms
 from evenhand_service.tables.analyze import analyze
 from tests.support.evenhand import Server
-from tests.tables.helpers import exposure, now_ms, send, settled_report
+from tests.tables.helpers import exposure, send, settled_report
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the reference data is not beside the repository")

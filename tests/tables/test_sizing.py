@@ -10,10 +10,11 @@ from evenhand.config import Metric
 from evenhand_analysis.forecast import Horizon, forecast
 from evenhand_analysis.sizing import Baseline, Design, size_for_effect
 from evenhand_analysis.words import DAY_MS
+from evenhand_service.background import now_ms
 from evenhand_service.export.horizons import horizons
 from tests.rollup import world
-from tests.support.evenhand import Server
-from tests.tables.helpers import evenhand, exposure, now_ms, send, settled_report
+from tests.support.evenhand import Server, evenhand
+from tests.tables.helpers import exposure, send, settled_report
 from tests.tables.test_export import archived
 
 SIZE = partial(size_for_effect, mde=0.1, design=Design())
