@@ -21,7 +21,10 @@ class Marks:
             return table
         sources = table["source"].combine_chunks().dictionary_encode()
         codes, seqs = sources.indices.to_numpy(), table["seq"].to_numpy()
-        groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes, minlength=len(sources.dictionary)).cumsum()[:-1])
+        groups = np.split(
+            np.argsort(codes, kind="stable"),
+            np.bincount(codes, minlength=len(sources.dictionary)).cumsum()[:-1],
+        )
         new = np.empty(len(seqs), bool)
         for source, rows in zip(sources.dictionary.to_pylist(), groups, strict=True):
             highest = np.maximum.accumulate(np.concatenate(([self._highest.get(source, -1)], seqs[rows])))

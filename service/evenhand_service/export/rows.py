@@ -72,9 +72,7 @@ def _events(shard: Shard, events: Events, chosen: Ints) -> pa.Table:
         labels.offsets.astype(np.int32), names, mask=pa.array(np.diff(labels.offsets) == 0)
     )
     table = table.append_column("arms", pc.binary_join(arms, " "))
-    for dimension, codes in zip(
-        shard.layout.dimensions, dimension_values(events, shard.layout), strict=True
-    ):
+    for dimension, codes in zip(shard.layout.dimensions, dimension_values(events, shard.layout), strict=True):
         table = table.append_column(f"dimension:{dimension}", _values(shard).take(codes[chosen]))
     return table
 
