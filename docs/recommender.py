@@ -23,6 +23,8 @@ def recommend(client: evenhand.Client, user: str, country: str, taste: str) -> l
     personal = params["model"] == "personal"
     ranked = sorted(FILMS, key=lambda film: personal and film[1] != taste)
     client.track("latency", user, value=CHANCE.lognormvariate(3, 0.3))  # in ms; time your real model here
+    if CHANCE.random() < 0.02:  # as if the model had failed
+        client.track("error", user)
     return ranked[: params["slate_size"]]
 
 
@@ -35,6 +37,8 @@ def main(url: str) -> None:
             for film, genre in recommend(client, user, CHANCE.choice(["DE", "US"]), taste):
                 if CHANCE.random() < (0.03 if genre == taste else 0.01):
                     client.track("click", user, item=film)
+                    if CHANCE.random() < 0.2:
+                        client.track("purchase", user, value=3.99, item=film)
     print(f"Sent {client.stats.sent} events. See them with: evenhand results personal-ranking")
 
 

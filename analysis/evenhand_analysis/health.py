@@ -116,7 +116,8 @@ def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, floa
     units = {name: arm.units for name, arm in arms.items()}
     expected = {name: share * sum(units.values()) for name, share in shares.items()}
     alarm = srm_evidence(list(units.values()), list(shares.values())) >= SRM_ALARM
-    seen, due = (" / ".join(f"{n:,.0f}" for n in counts.values()) for counts in (units, expected))
+    seen = " / ".join(f"{n:,}" for n in units.values())
+    due = " / ".join(f"{n:.2g}" if n < 1 else f"{n:,.0f}" for n in expected.values())
     return check(
         title,
         "fail" if alarm else "pass" if any(units.values()) else "pending",

@@ -60,3 +60,8 @@ def test_gauges_carry_each_arms_figures_and_skip_what_is_unknown(report):
     assert found["evenhand_arm_units", "control", None] == 5000
     assert found["evenhand_metric_lift", "treatment", "bought"] == pytest.approx(0.4)
     assert ("evenhand_metric_lift", "treatment", "errors") not in found
+
+
+def test_the_first_unit_is_expected_half_in_each_arm():
+    report = report_of([arm(0, binary(0, 0)), arm(1, binary(1, 1))], phase_of())
+    assert report.health["srm"].detail == "0 / 1 units; expected 0.5 / 0.5."

@@ -11,8 +11,8 @@ import yaml
 from jsonschema import Draft7Validator
 
 from evenhand import edits
-from evenhand.config import ConfigError
 from evenhand.loading import load_config
+from evenhand.problems import ConfigError
 from evenhand.schema import config_schema
 from evenhand_service.cli.init import init
 from evenhand_service.cli.output import UserError
@@ -34,7 +34,8 @@ def test_the_example_runs_on_the_config_from_init_and_its_lift_is_found(tmp_path
 
         def lift_is_clear():
             report = server.admin.get("/v1/experiments/personal-ranking/results").json()
-            return report["metrics"]["ctr"]["comparisons"]["treatment"]["lift_interval"][0] > 0
+            healthy = all(check["status"] == "pass" for check in report["health"].values())
+            return healthy and report["metrics"]["ctr"]["comparisons"]["treatment"]["lift_interval"][0] > 0
 
         eventually(lift_is_clear, ignoring=(KeyError, TypeError))
 
