@@ -2,7 +2,7 @@
 
 import textwrap
 
-from evenhand_analysis import phrases
+from evenhand_analysis import words
 
 BOLD, DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
 STYLES = (
@@ -27,7 +27,7 @@ class Canvas:
 
     def prose(self, text: str, indent: int = 2, label: str = "", *styles: str | None) -> None:
         """Wrapped, with `label` in the margin. The styles go to the label, or without one to the text."""
-        lines = textwrap.wrap(phrases.printable(text), self.width - indent, break_on_hyphens=False)
+        lines = textwrap.wrap(words.one_line(text), self.width - indent, break_on_hyphens=False)
         for index, line in enumerate(lines):
             if label and not index:
                 self.lines.append(self.paint(label, *styles) + " " * (indent - len(label)) + line)

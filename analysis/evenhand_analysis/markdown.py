@@ -51,7 +51,7 @@ def _rows(name: str, result: MetricResult) -> Iterable[list[str]]:
 
 def _text(text: str) -> str:
     """An underscore between letters or digits means nothing in Markdown, and is left readable."""
-    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", phrases.printable(text))
+    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", words.one_line(text))
 
 
 def _bullets(items: Iterable[str]) -> str:

@@ -12,11 +12,6 @@ ROLES: dict[Role, str] = {
 }
 
 
-def printable(text: str) -> str:
-    """One line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
-
-
 def subtitle(report: Report) -> str:
     if report.source == "table":
         return f"by {report.unit_type}"

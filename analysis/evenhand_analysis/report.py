@@ -4,7 +4,7 @@ from evenhand.config import Metric
 from evenhand.versions import Phase
 from evenhand_analysis import health, words
 from evenhand_analysis.coverage import Coverage
-from evenhand_analysis.findings import Findings, update_findings
+from evenhand_analysis.findings import Findings
 from evenhand_analysis.interleaving import NOT_LIFT, PREFERENCE
 from evenhand_analysis.metric_results import Question, metric_result
 from evenhand_analysis.model import (
@@ -21,8 +21,6 @@ from evenhand_analysis.readings import arms_of, read_ab, read_interleaving
 from evenhand_analysis.sequential import ALPHA, Boundary
 from evenhand_analysis.summary import Breakdown, Summary
 from evenhand_analysis.verdicts import decide
-
-__all__ = ["Findings", "Report", "build_report", "update_findings"]
 
 
 def build_report(

@@ -74,7 +74,7 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     if breakdown := report.breakdown:
         primaries = {value: each.metrics.get(report.primary) for value, each in breakdown.segments.items()}
         axis = _Axis(filter(None, primaries.values()), bar_width)
-        canvas.heading(phrases.printable(f"{report.primary} by {breakdown.dimension}"), axis.scale)
+        canvas.heading(words.one_line(f"{report.primary} by {breakdown.dimension}"), axis.scale)
         canvas.prose(breakdown.note, 2, "", DIM)
         for value, shown in primaries.items():
             if shown:
@@ -114,7 +114,7 @@ def _with_preference_as_lift(report: Report) -> Report:
 
 
 def _table(canvas: Canvas, rows: list[list[str]]) -> None:
-    table = [[phrases.printable(cell) for cell in row] for row in rows]
+    table = [[words.one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for index, (name, *cells) in enumerate(table):
         figures = "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True))
@@ -127,7 +127,7 @@ def _table(canvas: Canvas, rows: list[list[str]]) -> None:
 def _metric(canvas: Canvas, axis: _Axis, title: str, result: MetricResult) -> None:
     canvas.prose(title)
     for arm, value in result.values.items():
-        name = f"    {phrases.printable(arm)}"
+        name = f"    {words.one_line(arm)}"
         if len(name) > _NAME:
             canvas.lines.append(name)
             name = ""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
+from evenhand.problems import printable
+
 DAY_MS = 86_400_000
 
 
@@ -41,6 +43,10 @@ def count(amount: int, noun: str) -> str:
 def listed(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

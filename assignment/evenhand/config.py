@@ -9,14 +9,13 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator
 from evenhand.fields import Count, Duration, Key, Model, Name, Number, Prose, Unit, duration_ms
 from evenhand.hashing import BUCKETS, arm_limits, bucket_count
 from evenhand.metrics import BUILT_IN, Guardrail, Metric, Window
-from evenhand.problems import ConfigError, FieldPath, Problem, UnsafeEdit
+from evenhand.problems import FieldPath
 from evenhand.targeting import Rule
 
 __all__ = [
     "DEFAULT_UNIT_TYPE",
     "Arm",
     "Config",
-    "ConfigError",
     "Entry",
     "Experiment",
     "Guardrail",
@@ -25,8 +24,6 @@ __all__ = [
     "Layer",
     "Metric",
     "Params",
-    "Problem",
-    "UnsafeEdit",
     "Window",
 ]
 

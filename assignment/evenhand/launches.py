@@ -12,8 +12,8 @@ from evenhand.config import Config
 from evenhand.fields import canonical
 from evenhand.plan import Plan, plan
 from evenhand.problems import ConfigError, Problem, UnsafeEdit, show, suggest
+from evenhand.rewording import reword
 from evenhand.versions import Phase, Version
-from evenhand.wording import reword
 
 
 def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_ms: int) -> Version:

@@ -11,12 +11,10 @@ from pydantic_core import ErrorDetails
 
 from evenhand.checks import check
 from evenhand.config import MAX_EXPERIMENTS, Config
-from evenhand.document import MAX_CONFIG_BYTES, Document, check_size
+from evenhand.document import Document, check_size
 from evenhand.problems import MAX_ERRORS_READ, MAX_PROBLEMS, ConfigError, Problem
+from evenhand.rewording import reword
 from evenhand.syntax import refusal
-from evenhand.wording import reword
-
-__all__ = ["MAX_CONFIG_BYTES", "decode", "load_config", "with_lines"]
 
 
 def decode(data: bytes) -> str:

@@ -10,12 +10,10 @@ from evenhand import records
 from evenhand.engine import Reason, Snapshot
 from evenhand.interleaving import Page, coin, merge
 from evenhand.messages import Event, fitting_a_record
-from evenhand.page_requests import INTERLEAVE_REQUEST, InterleaveRequest, Item
+from evenhand.page_requests import InterleaveRequest, Item
 from evenhand.parsing import Fault, InvalidMessage, Objection
 from evenhand.problems import show
 from evenhand.versions import Phase
-
-__all__ = ["INTERLEAVE_REQUEST", "InterleaveRequest", "Item", "Served", "serve_page", "unmerged"]
 
 
 @dataclass(slots=True)

@@ -53,6 +53,11 @@ def show(value: object) -> str:
     return _clip(json.dumps(value, ensure_ascii=False, default=str))
 
 
+def printable(text: str) -> str:
+    """One line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def percent(share: float) -> str:
     return f"{share * 100:.6g}%"
 
@@ -72,4 +77,4 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def _clip(text: str) -> str:
     clipped = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in clipped)
+    return printable(clipped)

@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from loadtest.bench.rig import (
     Bench,
     Row,

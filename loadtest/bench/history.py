@@ -20,7 +20,7 @@ from evenhand.records import unit_hash
 from evenhand_service.archive import parquet
 from evenhand_service.archive.files import Archive, EventFile
 from evenhand_service.archive.schema import SCHEMA
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.settings import Settings
 from loadtest.bench import freshness
 from loadtest.bench.rig import (

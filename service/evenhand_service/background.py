@@ -14,10 +14,6 @@ T = TypeVar("T")
 COMPLAIN_EVERY_S = 30.0
 
 
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
-
-
 class Complaints:
     """Logs a lasting failure now and then, rather than at every retry, and says when it is over."""
 

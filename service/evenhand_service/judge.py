@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from evenhand import edits
 from evenhand.versions import Phase, Version
-from evenhand_analysis.report import Findings, Report, update_findings
-from evenhand_service.background import now_ms
-from evenhand_service.consumer import status
+from evenhand_analysis.findings import Findings, update_findings
+from evenhand_analysis.model import Report
+from evenhand_service import status
+from evenhand_service.clock import now_ms
 from evenhand_service.keeper import ConfigKeeper
 from evenhand_service.overview import leave_glance
 from evenhand_service.results import FINDINGS, Results

@@ -15,7 +15,7 @@ from evenhand_analysis.gauges import Gauge, gauges, standing_gauges
 from evenhand_analysis.model import Check, Decision, Outcome, Report, Verdict
 from evenhand_analysis.verdicts import overruling
 from evenhand_analysis.words import instant
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.stores import Store
 
 GLANCES = "glances"

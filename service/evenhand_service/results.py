@@ -5,10 +5,11 @@ from collections.abc import Callable
 from evenhand.problems import show, suggest
 from evenhand.versions import Phase, Version
 from evenhand_analysis.coverage import Coverage
-from evenhand_analysis.report import Findings, Report, build_report
+from evenhand_analysis.findings import Findings
+from evenhand_analysis.model import Report
+from evenhand_analysis.report import build_report
 from evenhand_analysis.summary import Summary
-from evenhand_service import documents
-from evenhand_service.consumer import status
+from evenhand_service import documents, status
 from evenhand_service.journal.ledger import read_missing
 from evenhand_service.stores import Store
 

@@ -21,7 +21,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from evenhand.fields import NAME_PATTERN
-from evenhand_service.files import write_atomically
+from evenhand_service.disk import write_atomically
 
 _SECRETS = ("redis", "redis_password", "api_key", "admin_token", "webhook_url", "kafka_password")
 _HOST_AND_PORT = re.compile(r"[^\s,/@]+:\d{1,5}")

@@ -4,7 +4,7 @@ import httpx
 
 from evenhand.versions import Phase, Version
 from evenhand_analysis.words import instant
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.stores import Store
 
 _SENT = "webhook-sent"

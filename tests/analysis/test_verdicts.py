@@ -10,8 +10,8 @@ from pytest import approx
 
 from evenhand.versions import Halt
 from evenhand_analysis import markdown, terminal
-from evenhand_analysis.findings import MAX_POINTS
-from evenhand_analysis.report import Findings, Report, update_findings
+from evenhand_analysis.findings import MAX_POINTS, Findings, update_findings
+from evenhand_analysis.model import Report
 from evenhand_analysis.summary import Breakdown, Population
 from tests.analysis.builders import METRICS, START_MS, arm, binary, measured, phase_of, report_of, timed
 

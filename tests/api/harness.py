@@ -15,7 +15,7 @@ from evenhand_service.api import tallies
 from evenhand_service.api.lane import Lane
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.journal import frames
-from evenhand_service.journal.layout import segments
+from evenhand_service.journal.paths import segments
 from evenhand_service.serving.app import create_app
 from evenhand_service.serving.worker import UVICORN_OPTIONS
 from evenhand_service.settings import Settings

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import pytest
 
-from evenhand.config import UnsafeEdit
 from evenhand.engine import Snapshot
 from evenhand.plan import plan
+from evenhand.problems import UnsafeEdit
 from evenhand.versions import Version
 from tests.assignment.configs import UNITS, apply, experiment, halt, rollback
 

@@ -4,8 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from evenhand import edits
-from evenhand.config import ConfigError, UnsafeEdit
 from evenhand.loading import load_config
+from evenhand.problems import ConfigError, UnsafeEdit
 from evenhand.versions import Version
 from tests.assignment.configs import UNITS, apply, decisions, experiment, halt, members, one_layer, rollback
 

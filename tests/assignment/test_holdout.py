@@ -1,7 +1,7 @@
 import pytest
 
-from evenhand.config import UnsafeEdit
 from evenhand.engine import Snapshot
+from evenhand.problems import UnsafeEdit
 from tests.assignment.configs import apply, decisions, experiment, halt, members, one_layer
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evenhand import edits
-from evenhand.config import ConfigError, UnsafeEdit
 from evenhand.loading import decode, load_config, with_lines
+from evenhand.problems import ConfigError, UnsafeEdit
 from tests.assignment.configs import experiment, one_layer
 
 ROOT = Path(__file__).parents[2]

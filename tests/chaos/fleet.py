@@ -6,7 +6,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from evenhand.versions import Version
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.settings import Settings
 from tests.support.evenhand import Consumer, Server
 from tests.support.waiting import eventually

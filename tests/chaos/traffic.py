@@ -11,7 +11,7 @@ import orjson
 import pyarrow as pa
 
 from evenhand_service.archive.schema import SCHEMA
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 
 CLIENTS = 6
 UNITS = 100_000

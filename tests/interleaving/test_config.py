@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from evenhand.config import ConfigError, UnsafeEdit
 from evenhand.engine import Snapshot
 from evenhand.explanation import explain
 from evenhand.loading import load_config
 from evenhand.plan import plan
+from evenhand.problems import ConfigError, UnsafeEdit
 from evenhand_service.cli.planning import print_plan
 from tests.assignment.configs import apply, decide, experiment, members, one_layer
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from evenhand_service.consumer.status import SILENT_MS, Status, assess
 from evenhand_service.journal.ledger import Missing
+from evenhand_service.status import SILENT_MS, Status, assess
 
 
 def status(**fields):
@@ -43,5 +43,5 @@ def test_a_loss_counts_only_against_phases_that_it_could_touch(started_ms, ended
 
 
 def test_what_a_worker_imports_of_the_pipeline_leaves_arrow_out():
-    imports = "import sys, evenhand_service.consumer.status, evenhand_service.kafka.shipper"
+    imports = "import sys, evenhand_service.status, evenhand_service.kafka.shipper"
     subprocess.run([sys.executable, "-c", f"{imports}; assert 'pyarrow' not in sys.modules"], check=True)

@@ -6,9 +6,8 @@ import pytest
 
 from evenhand import edits
 from evenhand.loading import load_config
-from evenhand_service import overview
-from evenhand_service.background import now_ms
-from evenhand_service.consumer import status
+from evenhand_service import overview, status
+from evenhand_service.clock import now_ms
 from evenhand_service.consumer.partition import Partition
 from evenhand_service.journal.ledger import NOTE_KIND, Missing
 from evenhand_service.judge import Judge

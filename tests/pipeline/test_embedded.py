@@ -13,8 +13,8 @@ from evenhand_service.archive.files import Archive
 from evenhand_service.consumer import journal_feed, loop
 from evenhand_service.formats import NewerFormat
 from evenhand_service.journal import frames
-from evenhand_service.journal.layout import journal_root, segments, used_bytes
 from evenhand_service.journal.ledger import Ledger
+from evenhand_service.journal.paths import journal_root, segments, used_bytes
 from evenhand_service.journal.writer import Journal, JournalFull
 from tests.pipeline.traffic import PARTITIONS, Site, exposures, numbers_in, running, write
 from tests.support.waiting import eventually

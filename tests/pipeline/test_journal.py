@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from evenhand_service.formats import NewerFormat
 from evenhand_service.journal import frames, writer
-from evenhand_service.journal.layout import journal_root, segments, used_bytes
 from evenhand_service.journal.ledger import NOTE_KIND, Ledger, read_missing
+from evenhand_service.journal.paths import journal_root, segments, used_bytes
 from evenhand_service.journal.reader import SourceReader
 from evenhand_service.journal.writer import Journal, JournalFull
 from evenhand_service.settings import Settings

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from evenhand.records import body, unit_hash
-from evenhand_service.background import now_ms
-from evenhand_service.journal.layout import journal_root, segments, used_bytes
+from evenhand_service.clock import now_ms
+from evenhand_service.journal.paths import journal_root, segments, used_bytes
 from evenhand_service.kafka.topic import KafkaUnavailable
 from evenhand_service.settings import Settings
 from tests.pipeline.broker import Topic

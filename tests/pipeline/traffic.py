@@ -16,14 +16,14 @@ from evenhand import edits
 from evenhand.loading import load_config
 from evenhand.records import body, unit_hash
 from evenhand_service import documents
-from evenhand_service.background import now_ms
-from evenhand_service.consumer.status import coverage, statuses
+from evenhand_service.clock import now_ms
 from evenhand_service.journal.writer import Journal
 from evenhand_service.kafka.shipper import Shipper
 from evenhand_service.kafka.topic import client_options, ensure_topic
 from evenhand_service.keeper import ConfigKeeper
 from evenhand_service.results import Results
 from evenhand_service.settings import Settings
+from evenhand_service.status import coverage, statuses
 from evenhand_service.stores import open_store
 from tests.support.evenhand import Consumer
 from tests.support.process import Process
@@ -118,7 +118,7 @@ class Site:
         if self.settings.cluster:
             return Consumer(self.directory / name, **self.options | options)
         # `evenhand serve` runs the embedded consumer, with workers that these tests do not want.
-        code = "from evenhand_service import consumer, settings; consumer.run(settings.Settings())"
+        code = "from evenhand_service.consumer.process import Settings, run; run(Settings())"
         return Process(
             [sys.executable, "-c", code], self.directory / f"{name}.log", env=self.settings.environ()
         )

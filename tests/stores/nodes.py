@@ -4,7 +4,7 @@ import json
 
 from evenhand import edits
 from evenhand.loading import load_config
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 
 
 def config_text(**experiments):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from evenhand.edits import UnknownExperiment
 from evenhand.engine import Snapshot
 from evenhand.problems import ConfigError
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.keeper import forks
 from evenhand_service.keeper.links import Link
 from tests.stores.nodes import applying, halting, statuses

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from loadtest.bench.rig import is_whole
 from tests.api.harness import CONFIG, KEY
 from tests.support.children import children

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenhand import edits
-from evenhand.config import ConfigError
 from evenhand.engine import Snapshot
 from evenhand.loading import decode, load_config
+from evenhand.problems import ConfigError
 from evenhand.versions import Version
 from evenhand_service.api.connection import Connection
 from evenhand_service.journal import frames
-from evenhand_service.journal.layout import segment_path
+from evenhand_service.journal.paths import segment_path
 from evenhand_service.journal.reader import SourceReader
 from tests.api.harness import raw_request, running_worker
 from tests.api.test_lane import chunked

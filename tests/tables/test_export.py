@@ -15,7 +15,7 @@ from evenhand_analysis.moments import sum_moments
 from evenhand_service.archive import parquet
 from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive, EventFile
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.export import ExportError, scanning
 from evenhand_service.export.exporting import Request, tables
 from evenhand_service.export.writing import write_standard_output

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.tables.analyze import analyze
 from tests.support.evenhand import Server
 from tests.tables.helpers import exposure, send, settled_report

@@ -10,7 +10,7 @@ from evenhand.config import Metric
 from evenhand_analysis.forecast import Horizon, forecast
 from evenhand_analysis.sizing import Baseline, Design, size_for_effect
 from evenhand_analysis.words import DAY_MS
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.export.horizons import horizons
 from tests.rollup import world
 from tests.support.evenhand import Server, evenhand

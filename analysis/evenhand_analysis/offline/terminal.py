@@ -2,8 +2,7 @@
 
 from evenhand_analysis.canvas import BOLD, DIM, STYLES, Canvas
 from evenhand_analysis.offline.sections import OfflineReport, Section, sections_of
-from evenhand_analysis.phrases import printable
-from evenhand_analysis.words import aligned
+from evenhand_analysis.words import aligned, one_line
 
 
 def render(report: OfflineReport, width: int = 80, colour: bool = False, per_topic: bool = False) -> str:
@@ -17,7 +16,7 @@ def render(report: OfflineReport, width: int = 80, colour: bool = False, per_top
 
 def _section(canvas: Canvas, section: Section) -> None:
     if section.title:
-        canvas.heading(printable(section.title))
+        canvas.heading(one_line(section.title))
     if section.verdict:
         label = f"  {section.verdict.upper()}"
         canvas.prose(section.summary, len(label) + 2, label, BOLD, STYLES.get(section.verdict))
@@ -32,7 +31,7 @@ def _section(canvas: Canvas, section: Section) -> None:
     for check in section.checks:
         canvas.prose(f"{check.detail} {check.advice or ''}", 8, f"  {check.status}", STYLES.get(check.status))
     for table in section.tables:
-        _table(canvas, [[printable(cell) for cell in row] for row in table])
+        _table(canvas, [[one_line(cell) for cell in row] for row in table])
     if section.remarks:
         canvas.lines.append("")
     for remark in section.remarks:

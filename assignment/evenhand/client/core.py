@@ -17,7 +17,8 @@ from evenhand.client.lifetime import EXIT_TIMEOUT_S, OPEN
 from evenhand.client.threads import Options, Threads
 from evenhand.engine import UnknownLayer
 from evenhand.messages import EVENT, Arrival, AssignRequest
-from evenhand.pages import INTERLEAVE_REQUEST, InterleaveRequest, serve_page, unmerged
+from evenhand.page_requests import INTERLEAVE_REQUEST, InterleaveRequest
+from evenhand.pages import serve_page, unmerged
 from evenhand.parsing import InvalidMessage
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from evenhand.config import DEFAULT_UNIT_TYPE
 from evenhand.edits import NOTHING
 from evenhand.fields import MAX_UNIT_BYTES
 from evenhand.messages import ASSIGN_REQUEST, MAX_ATTRIBUTES, AssignRequest
-from evenhand.pages import InterleaveRequest
+from evenhand.page_requests import InterleaveRequest
 from evenhand.parsing import Fault, InvalidMessage
 
 ANY_CONFIG = NOTHING

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from evenhand_service.api.problems import Problem
+from evenhand_service.api.problems import HttpProblem
 from evenhand_service.settings import Settings, variable
 
 Headers = Mapping[bytes, bytes]
@@ -23,7 +23,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    """Each check returns, or raises the `Problem` to answer with."""
+    """Each check returns, or raises the `HttpProblem` to answer with."""
 
     def __init__(self, settings: Settings) -> None:
         self._api_key = _bytes(settings.api_key)
@@ -37,7 +37,7 @@ class Access:
                 raise _unauthorized("the API key", "api_key")
         elif not _names_loopback(headers.get(b"host", b"localhost")):
             # A page whose own name was made to resolve to 127.0.0.1 is same-origin to its browser.
-            raise Problem(
+            raise HttpProblem(
                 403,
                 "foreign_host",
                 "Without an API key, the Host header must be localhost or a loopback address. "
@@ -67,7 +67,7 @@ def check_same_origin(headers: Headers) -> None:
     else:
         foreign = origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
     if foreign:
-        raise Problem(
+        raise HttpProblem(
             403,
             "foreign_origin",
             "Web pages on other origins may not call Evenhand. Call it from your server.",
@@ -87,9 +87,9 @@ def _names_loopback(host_header: bytes) -> bool:
         return False
 
 
-def _unauthorized(secret: str, setting: str) -> Problem:
+def _unauthorized(secret: str, setting: str) -> HttpProblem:
     detail = f"This route needs {secret} ({variable(setting)}). Send it as `Authorization: Bearer ...`."
-    return Problem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
+    return HttpProblem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
 
 
 def _bytes(secret: SecretStr | None) -> bytes | None:

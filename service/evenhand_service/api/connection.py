@@ -13,7 +13,7 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from evenhand_service.api.problems import MEDIA_TYPE, Problem
+from evenhand_service.api.problems import MEDIA_TYPE, HttpProblem
 
 MAX_HEAD_BYTES = 64 * 1024
 
@@ -45,7 +45,7 @@ class Connection(HttpToolsProtocol):
         self._bytes_outside_body = 0
         self._unsent_bytes = 0
         self._unanswered: deque[RequestResponseCycle] = deque()
-        self._refusal: Problem | None = None
+        self._refusal: HttpProblem | None = None
         self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -65,10 +65,10 @@ class Connection(HttpToolsProtocol):
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._decline_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
-                self.refuse(Problem(400, "malformed_http", "The request is not valid HTTP/1.1."))
+                self.refuse(HttpProblem(400, "malformed_http", "The request is not valid HTTP/1.1."))
         if self._bytes_outside_body > MAX_HEAD_BYTES:
             self.refuse(
-                Problem(431, "headers_too_large", f"Headers may take {MAX_HEAD_BYTES} bytes. Send fewer.")
+                HttpProblem(431, "headers_too_large", f"Headers may take {MAX_HEAD_BYTES} bytes. Send fewer.")
             )
 
     def on_message_begin(self) -> None:
@@ -119,7 +119,7 @@ class Connection(HttpToolsProtocol):
         else:
             super().shutdown()
 
-    def refuse(self, problem: Problem) -> None:
+    def refuse(self, problem: HttpProblem) -> None:
         """End the connection with this problem, once the requests before it are answered."""
         self._refusal = self._refusal or problem
         if self._owes_answers() or self.transport.is_closing():
@@ -131,7 +131,7 @@ class Connection(HttpToolsProtocol):
             cycle.disconnected = True
         self.transport.close()
 
-    def send_problem(self, problem: Problem) -> None:
+    def send_problem(self, problem: HttpProblem) -> None:
         fields = {**problem.headers, "content-length": len(problem.body), "content-type": MEDIA_TYPE}
         head = "".join(f"{name}: {value}\r\n" for name, value in fields.items()).encode()
         self.transport.write(
@@ -152,7 +152,7 @@ class Connection(HttpToolsProtocol):
         """
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         if method == b"CONNECT":
-            self.refuse(Problem(400, "malformed_http", "Evenhand is not a proxy, and takes no CONNECT."))
+            self.refuse(HttpProblem(400, "malformed_http", "Evenhand is not a proxy, and takes no CONNECT."))
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
         fields = b"".join(b"%b: %b\r\n" % field for field in self._fields if field[0] != b"upgrade")
@@ -172,6 +172,6 @@ class Connection(HttpToolsProtocol):
                 detail = (
                     f"The request did not arrive within {self.patience_s:g} s. Send it faster, or in parts."
                 )
-                self.refuse(Problem(408, "too_slow", detail))
+                self.refuse(HttpProblem(408, "too_slow", detail))
         elif waited_s > self.timeout_keep_alive:
             self.transport.close()

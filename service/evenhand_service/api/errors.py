@@ -8,13 +8,13 @@ from starlette.requests import ClientDisconnect
 from evenhand.edits import UnknownExperiment
 from evenhand.parsing import InvalidMessage, faults_of
 from evenhand.problems import ConfigError, UnsafeEdit, show
-from evenhand_service.api.problems import MEDIA_TYPE, RETRY_SOON, FieldError, Problem
+from evenhand_service.api.problems import MEDIA_TYPE, RETRY_SOON, FieldError, HttpProblem
 from evenhand_service.formats import NewerFormat
 from evenhand_service.keeper import UnknownVersion, VersionConflict
 from evenhand_service.stores import StoreUnavailable
 
 EXPECTED = (
-    Problem,
+    HttpProblem,
     InvalidMessage,
     RequestValidationError,
     ConfigError,
@@ -39,9 +39,9 @@ async def _respond(request: Request, error: Exception) -> Response:
     return Response(problem.body, problem.status, problem.headers, MEDIA_TYPE)
 
 
-def problem_of(request: Request, error: Exception) -> Problem:
+def problem_of(request: Request, error: Exception) -> HttpProblem:
     match error:
-        case Problem():
+        case HttpProblem():
             return error
         case RequestValidationError():
             return _invalid(InvalidMessage(faults_of(error.errors())))
@@ -52,26 +52,26 @@ def problem_of(request: Request, error: Exception) -> Problem:
             errors = [
                 FieldError(field=each.field, line=each.line, detail=each.message) for each in error.problems
             ]
-            return Problem(status, code, str(error), errors=errors)
+            return HttpProblem(status, code, str(error), errors=errors)
         case UnknownExperiment() | UnknownVersion():
-            return Problem(404, "not_found", str(error))
+            return HttpProblem(404, "not_found", str(error))
         case VersionConflict():
-            return Problem(412 if "if-match" in request.headers else 409, "version_conflict", str(error))
+            return HttpProblem(412 if "if-match" in request.headers else 409, "version_conflict", str(error))
         case StoreUnavailable():
-            return Problem(503, "store_unavailable", str(error), headers=RETRY_SOON)
+            return HttpProblem(503, "store_unavailable", str(error), headers=RETRY_SOON)
         case NewerFormat():
-            return Problem(503, "newer_format", str(error))
+            return HttpProblem(503, "newer_format", str(error))
         case HTTPException():
             path, allowed = show(request.scope["path"]), (error.headers or {}).get("Allow")
             other = f" That path takes {allowed}." if allowed else ""
             detail = f"There is no route {request.method} {path}.{other} /docs lists them all."
-            return Problem(error.status_code, "no_route", detail, headers=error.headers)
+            return HttpProblem(error.status_code, "no_route", detail, headers=error.headers)
         case ClientDisconnect():
-            return Problem(400, "disconnected", "The connection ended before the body did.")
+            return HttpProblem(400, "disconnected", "The connection ended before the body did.")
         case _:
-            return Problem(500, "internal", "Evenhand failed. The server's log has the cause.")
+            return HttpProblem(500, "internal", "Evenhand failed. The server's log has the cause.")
 
 
-def _invalid(error: InvalidMessage) -> Problem:
+def _invalid(error: InvalidMessage) -> HttpProblem:
     errors = [FieldError.model_validate(fault, from_attributes=True) for fault in error.faults]
-    return Problem(422, "invalid_request", str(error), errors=errors)
+    return HttpProblem(422, "invalid_request", str(error), errors=errors)

@@ -13,7 +13,8 @@ from evenhand import exposures, records
 from evenhand.engine import Decision, Snapshot
 from evenhand.interleaving import Page
 from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest, Event
-from evenhand.pages import INTERLEAVE_REQUEST, serve_page
+from evenhand.page_requests import INTERLEAVE_REQUEST
+from evenhand.pages import serve_page
 from evenhand.parsing import Fault, InvalidMessage, Parser
 from evenhand.records import unit_hash
 from evenhand.versions import Version

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from evenhand_service.api import ofrep
 from evenhand_service.api.connection import Connection
 from evenhand_service.api.hot import HOT_ROUTES, Answer, HotRoute
-from evenhand_service.api.problems import Problem
+from evenhand_service.api.problems import HttpProblem
 from evenhand_service.api.runtime import Runtime
 
 MAX_BODY_BYTES = 64 * 1024
@@ -136,7 +136,7 @@ class Lane(Connection):
         self._replies.flush()
         super().shutdown()
 
-    def refuse(self, problem: Problem) -> None:
+    def refuse(self, problem: HttpProblem) -> None:
         self._replies.flush()
         super().refuse(problem)
 
@@ -160,7 +160,7 @@ class Lane(Connection):
             return False
         try:
             self._access.check_caller(headers)
-        except Problem:
+        except HttpProblem:
             return False
         return True
 

@@ -5,7 +5,7 @@ import threading
 from time import monotonic
 
 from evenhand.engine import Snapshot
-from evenhand_service.api.problems import RETRY_SOON, Problem
+from evenhand_service.api.problems import RETRY_SOON, HttpProblem
 from evenhand_service.keeper import ConfigKeeper
 
 REFRESH_S = 0.25
@@ -23,7 +23,7 @@ class LiveConfig:
 
     def require(self) -> Snapshot:
         if self.snapshot is None:
-            raise Problem(503, "no_config", NO_CONFIG, headers=RETRY_SOON)
+            raise HttpProblem(503, "no_config", NO_CONFIG, headers=RETRY_SOON)
         return self.snapshot
 
     def refresh(self) -> None:
@@ -50,7 +50,7 @@ class LiveConfig:
         asked_at = monotonic()
         while self._confirmed_at < asked_at:
             if monotonic() > asked_at + CATCH_UP_S:
-                raise Problem(
+                raise HttpProblem(
                     503,
                     "config_unconfirmed",
                     "An exposure names a phase that this server has not heard of, and the store cannot be "

@@ -26,7 +26,7 @@ class ProblemDetails(BaseModel):
     errors: list[FieldError] | None = None
 
 
-class Problem(Exception):
+class HttpProblem(Exception):
     """A refusal that the caller can act on."""
 
     def __init__(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from evenhand_service.api import tallies as cells
 from evenhand_service.api.hot import Answer, HotRoute
-from evenhand_service.api.problems import RETRY_SOON, Problem
+from evenhand_service.api.problems import RETRY_SOON, HttpProblem
 from evenhand_service.api.tallies import Tallies
 from evenhand_service.background import Complaints
 from evenhand_service.journal.writer import Journal, JournalFull
@@ -29,13 +29,13 @@ class Recorder:
         self._cells[cells.RECORDS_JOURNALLED] += len(bodies)
         return None
 
-    def settle(self, route: HotRoute, answer: Answer, failure: JournalFull | None) -> Problem | None:
+    def settle(self, route: HotRoute, answer: Answer, failure: JournalFull | None) -> HttpProblem | None:
         """Count the answer, and return the problem to send in its place, if any."""
         if failure is not None and answer.bodies:
             if route.needs_journal:
                 self._cells[cells.EVENTS_REFUSED] += answer.size
                 detail = f"No event was taken, because {failure}. Send them again shortly."
-                return Problem(503, "journal_full", detail, headers=RETRY_SOON)
+                return HttpProblem(503, "journal_full", detail, headers=RETRY_SOON)
             self._cells[cells.EXPOSURES_UNLOGGED] += len(answer.bodies)
             self._journal.count_unlogged(len(answer.bodies))
         self._cells[route.counter] += answer.size

@@ -7,7 +7,7 @@ from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 
 from evenhand_service.api.access import Headers
-from evenhand_service.api.problems import RETRY_SOON, Problem
+from evenhand_service.api.problems import RETRY_SOON, HttpProblem
 from evenhand_service.api.runtime import Runtime
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -41,7 +41,9 @@ async def read_body(request: Request) -> bytes:
 
 async def read_up_to(request: Request, limit_bytes: int) -> bytes:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise Problem(415, "compressed_body", "The body must not have a Content-Encoding. Send it as it is.")
+        raise HttpProblem(
+            415, "compressed_body", "The body must not have a Content-Encoding. Send it as it is."
+        )
     _check_size(int(request.headers.get("content-length", 0)), limit_bytes)
     runtime, body, held_bytes = await runtime_of(request), bytearray(), 0
     try:
@@ -53,7 +55,7 @@ async def read_up_to(request: Request, limit_bytes: int) -> bytes:
                 held_bytes = len(body)
                 if runtime.arriving_bytes > MAX_ARRIVING_BYTES:
                     detail = "Too many large bodies are arriving at once. Send this one again."
-                    raise Problem(503, "busy", detail, headers=RETRY_SOON)
+                    raise HttpProblem(503, "busy", detail, headers=RETRY_SOON)
         return bytes(body)
     finally:
         runtime.arriving_bytes -= held_bytes
@@ -64,7 +66,9 @@ async def read_up_to(request: Request, limit_bytes: int) -> bytes:
 def _check_size(size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
         limit = f"{limit_bytes >> 20} MiB" if limit_bytes >> 20 else f"{limit_bytes >> 10} KiB"
-        raise Problem(413, "body_too_large", f"The body is over the limit of {limit}. Send less at a time.")
+        raise HttpProblem(
+            413, "body_too_large", f"The body is over the limit of {limit}. Send less at a time."
+        )
 
 
 CALLER = Depends(_Caller(scheme_name="apiKey", description="EVENHAND_API_KEY"))

@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from evenhand.versions import Version
 from evenhand_service.archive.parquet import FORMAT, Contents, DamagedFile
-from evenhand_service.files import write_atomically
+from evenhand_service.disk import write_atomically
 from evenhand_service.formats import require_format
 from evenhand_service.settings import Settings, SettingsError
 

@@ -29,7 +29,7 @@ def consume(
 
     Each option is also an EVENHAND_* variable.
     """
-    from evenhand_service import consumer
+    from evenhand_service.consumer import process
     from evenhand_service.settings import Settings
 
     settings = Settings.load(
@@ -39,4 +39,4 @@ def consume(
         raise UserError(
             "consume needs --redis and --kafka. In embedded mode, `evenhand serve` runs the consumer."
         )
-    consumer.run(settings)
+    process.run(settings)

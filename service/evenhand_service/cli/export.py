@@ -45,7 +45,7 @@ def export(
 ) -> None:
     """Write deduplicated events from the archive, or a row for each unit."""
     from evenhand_analysis.words import count
-    from evenhand_service.background import now_ms
+    from evenhand_service.clock import now_ms
     from evenhand_service.export.exporting import Request, tables
     from evenhand_service.export.writing import write_file, write_standard_output
     from evenhand_service.results import find_phase

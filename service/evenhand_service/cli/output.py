@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from evenhand.problems import printable
 from evenhand_analysis.words import aligned
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -22,13 +23,8 @@ class UserError(Exception):
     """Something that the user can put right. It is printed without a traceback, and the exit status is 1."""
 
 
-def plain(text: str) -> str:
-    """One line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def say(text: str = "", *, err: bool = False) -> None:
-    typer.echo("\n".join(map(plain, text.split("\n"))), err=err)
+    typer.echo("\n".join(map(printable, text.split("\n"))), err=err)
 
 
 def screen() -> tuple[int, bool]:
@@ -49,4 +45,4 @@ def write_html(path: Path, template: str, **context: object) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Aligned columns with one row a line, however narrow the terminal, so that grep works."""
-    typer.echo("\n".join(aligned([[plain(str(cell)) for cell in row] for row in (header, *rows)])))
+    typer.echo("\n".join(aligned([[printable(str(cell)) for cell in row] for row in (header, *rows)])))

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from evenhand_service.cli.output import plain, say
+from evenhand.problems import printable
+from evenhand_service.cli.output import say
 
 _LOG_EVERY_S = 10
 
@@ -32,5 +33,5 @@ def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Reading", total=None)
         yield lambda doing, share: bar.update(
-            task, description=plain(doing), completed=share, total=None if share is None else 1
+            task, description=printable(doing), completed=share, total=None if share is None else 1
         )

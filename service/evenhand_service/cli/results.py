@@ -9,7 +9,7 @@ from evenhand_service.cli.admin import Admin, DataDir, Url, experiment_path
 from evenhand_service.cli.output import Html, Json, UserError, print_json, screen, write_html
 
 if TYPE_CHECKING:
-    from evenhand_analysis.report import Report
+    from evenhand_analysis.model import Report
 
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from evenhand_service.archive import parquet
 from evenhand_service.archive.files import Archive, EventFile
-from evenhand_service.background import Complaints, JobThread, now_ms
+from evenhand_service.background import Complaints, JobThread
+from evenhand_service.clock import now_ms
 
 RETRY_S = 1.0
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from evenhand_service.archive.files import EventFile
 from evenhand_service.archive.parquet import Cursor
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.consumer.parsing import parse_text
 from evenhand_service.consumer.partition import Partition
 from evenhand_service.disk import claimable
 from evenhand_service.journal.frames import Frame
-from evenhand_service.journal.layout import journal_root
 from evenhand_service.journal.ledger import Ledger
+from evenhand_service.journal.paths import journal_root
 from evenhand_service.journal.reader import SourceReader
 from evenhand_service.settings import Settings
 

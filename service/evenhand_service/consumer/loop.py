@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evenhand.versions import Version
 from evenhand_service.archive.files import Archive
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.consumer.archiver import Archiver
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.holdings import Holdings

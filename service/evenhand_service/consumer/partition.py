@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from evenhand_service.archive.files import EventFile
 from evenhand_service.archive.marks import Marks
 from evenhand_service.archive.parquet import Contents, Cursor
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.consumer.archiver import Archiver, Draft
-from evenhand_service.consumer.status import Status
 from evenhand_service.journal.ledger import Missing
 from evenhand_service.rollup import Rollup
+from evenhand_service.status import Status
 
 log = logging.getLogger(__name__)
 

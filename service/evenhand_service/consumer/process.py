@@ -19,14 +19,14 @@ from evenhand_service.background import Complaints, Repeater
 from evenhand_service.consumer.feed import Feed
 from evenhand_service.consumer.journal_feed import JournalFeed
 from evenhand_service.consumer.loop import Consumer
-from evenhand_service.consumer.status import FLUSH_REQUEST
 from evenhand_service.disk import Claim, claimable
 from evenhand_service.formats import NewerFormat
-from evenhand_service.journal.layout import journal_root
 from evenhand_service.journal.ledger import Ledger
+from evenhand_service.journal.paths import journal_root
 from evenhand_service.judge import Judge
 from evenhand_service.keeper import ConfigKeeper
 from evenhand_service.settings import Settings, SettingsError
+from evenhand_service.status import FLUSH_REQUEST
 from evenhand_service.stores import Store, StoreUnavailable, open_store
 from evenhand_service.webhook import Webhook
 
@@ -42,7 +42,8 @@ class _Stopped(Exception):
     """Told to stop before it had started."""
 
 
-def run_process(settings: Settings) -> None:
+def run(settings: Settings) -> None:
+    """Consume until SIGTERM or SIGINT. An error that retrying cannot cure is logged, and exits with 1."""
     logs.configure(settings)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from evenhand_service.background import Complaints, JobThread
 from evenhand_service.consumer.partition import Partition
-from evenhand_service.consumer.status import DOCUMENT, statuses
+from evenhand_service.status import DOCUMENT, statuses
 from evenhand_service.stores import Published, Store, StoreUnavailable
 
 HEARTBEAT_S = 0.7

@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from evenhand_analysis.model import Report
 from evenhand_analysis.words import instant
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.demo.simulation import TRUTH, Visits, two_periods
 
 _BATCH = 2_000

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from evenhand_service.archive.files import Archive
-from evenhand_service.background import now_ms
-from evenhand_service.consumer.status import FLUSH_REQUEST, assess, statuses
+from evenhand_service.clock import now_ms
 from evenhand_service.disk import claimable
 from evenhand_service.export import ExportError
-from evenhand_service.journal.layout import journal_root
 from evenhand_service.journal.ledger import read_missing
+from evenhand_service.journal.paths import journal_root
 from evenhand_service.settings import Settings
+from evenhand_service.status import FLUSH_REQUEST, assess, statuses
 from evenhand_service.stores import Store, StoreUnavailable, open_store
 
 _POLL_S = 0.1

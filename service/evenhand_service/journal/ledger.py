@@ -12,9 +12,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from evenhand_service.background import Repeater, now_ms
-from evenhand_service.files import write_atomically
-from evenhand_service.journal.layout import journal_root
+from evenhand_service.background import Repeater
+from evenhand_service.clock import now_ms
+from evenhand_service.disk import write_atomically
+from evenhand_service.journal.paths import journal_root
 from evenhand_service.settings import Settings
 from evenhand_service.stores import Store, StoreUnavailable, open_store
 

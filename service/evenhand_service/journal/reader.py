@@ -6,8 +6,8 @@ from pathlib import Path
 
 from evenhand_service.disk import Claim
 from evenhand_service.journal import frames
-from evenhand_service.journal.layout import segments
 from evenhand_service.journal.ledger import Ledger
+from evenhand_service.journal.paths import segments
 
 log = logging.getLogger(__name__)
 

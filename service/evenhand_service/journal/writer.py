@@ -13,8 +13,8 @@ from pathlib import Path
 from evenhand.records import FORMAT
 from evenhand_service.disk import Claim, sync
 from evenhand_service.journal import frames
-from evenhand_service.journal.layout import journal_root, segment_path, used_bytes
 from evenhand_service.journal.ledger import Ledger
+from evenhand_service.journal.paths import journal_root, segment_path, used_bytes
 from evenhand_service.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
-from evenhand_service.background import Complaints, now_ms
+from evenhand_service.background import Complaints
+from evenhand_service.clock import now_ms
 from evenhand_service.kafka.topic import (
     TIMEOUT_MS,
     KafkaUnavailable,

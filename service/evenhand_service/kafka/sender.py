@@ -9,7 +9,8 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.errors import MessageSizeTooLargeError
 from aiokafka.producer.message_accumulator import BatchBuilder
 
-from evenhand_service.background import Complaints, now_ms
+from evenhand_service.background import Complaints
+from evenhand_service.clock import now_ms
 from evenhand_service.journal.frames import Frame
 from evenhand_service.kafka.topic import (
     TIMEOUT_MS,

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from evenhand_service.background import Complaints, now_ms
+from evenhand_service.background import Complaints
+from evenhand_service.clock import now_ms
 from evenhand_service.disk import claimable
 from evenhand_service.formats import NewerFormat
-from evenhand_service.journal.layout import segments
+from evenhand_service.journal.paths import segments
 from evenhand_service.journal.reader import SourceReader
 from evenhand_service.journal.writer import Journal
 from evenhand_service.kafka.sender import Sender

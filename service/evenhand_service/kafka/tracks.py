@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from aiokafka import ConsumerRecord
 
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 
 SILENCE_S = 1.0
 

@@ -12,7 +12,7 @@ from evenhand import edits
 from evenhand.document import MAX_CONFIG_BYTES
 from evenhand.loading import decode, load_config, with_lines
 from evenhand.versions import Version
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.formats import NewerFormat
 from evenhand_service.keeper import forks
 from evenhand_service.keeper.links import Link, digest_of

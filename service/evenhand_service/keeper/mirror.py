@@ -6,7 +6,7 @@ A file is written once and named by its content, so the node's processes share t
 import logging
 from pathlib import Path
 
-from evenhand_service.files import write_atomically
+from evenhand_service.disk import write_atomically
 from evenhand_service.keeper.links import Link, digest_of
 
 log = logging.getLogger(__name__)

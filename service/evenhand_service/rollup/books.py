@@ -13,12 +13,12 @@ from evenhand_analysis.histogram import BUCKETS, bucket_of, quantile_steps
 from evenhand_analysis.measures import unit_variables
 from evenhand_analysis.moments import WIDTH, sum_moments
 from evenhand_analysis.preference import PREFERENCE_WIDTH, sum_preferences
+from evenhand_service.rollup.account import Account
 from evenhand_service.rollup.attribution import Attribution, observations
 from evenhand_service.rollup.credit import credit
 from evenhand_service.rollup.events import EXPOSURE, LATENCY, Events
 from evenhand_service.rollup.layout import ANY_EARLIER, OTHER_ARMS, Measure, Scope, Total
 from evenhand_service.rollup.leaders import Leaders
-from evenhand_service.rollup.ledger import Ledger
 from evenhand_service.rollup.members import Members
 from evenhand_service.rollup.vocabulary import LISTED_TYPES
 
@@ -33,26 +33,28 @@ Reader = Callable[[Total, Ints], Floats]
 
 class Books:
     def __init__(self) -> None:
-        self.units = Ledger(2)
+        self.units = Account(2)
         """Units, and units in several arms."""
-        self.events = Ledger(2)
+        self.events = Account(2)
         """Count and sum, by type."""
-        self.latency = Ledger(1)
-        self.traffic = Ledger(2)
+        self.latency = Account(1)
+        self.traffic = Account(2)
         """By view rather than cell: all events in the phase's time, and the unmatched ones."""
-        self.moments: dict[str, dict[int, Ledger]] = defaultdict(partial(defaultdict, partial(Ledger, WIDTH)))
+        self.moments: dict[str, dict[int, Account]] = defaultdict(
+            partial(defaultdict, partial(Account, WIDTH))
+        )
         """By metric and `tier`."""
-        self.quantiles: dict[str, Ledger] = defaultdict(partial(Ledger, 5))
-        self.preferences = Ledger(PREFERENCE_WIDTH)
+        self.quantiles: dict[str, Account] = defaultdict(partial(Account, 5))
+        self.preferences = Account(PREFERENCE_WIDTH)
         """By view."""
         self.most_y: dict[str, Leaders] = defaultdict(partial(Leaders, 2 + WIDTH))
         self.most_d: dict[str, Leaders] = defaultdict(partial(Leaders, 2 + WIDTH))
         self.most_observations: dict[str, Leaders] = defaultdict(partial(Leaders, 2 + BUCKETS))
         self.changed_views: set[int] = set()
 
-    def ledgers(self) -> list[Ledger]:
+    def accounts(self) -> list[Account]:
         """Those that hold users' values, which may be of any size."""
-        return [self.events, *(ledger for tiers in self.moments.values() for ledger in tiers.values())]
+        return [self.events, *(account for tiers in self.moments.values() for account in tiers.values())]
 
     def enter_events(self, events: Events, members: Members, scope: Scope, sign: int) -> dict[Total, Floats]:
         """Count events for the members that they belong to. Returns what they add to each member's totals."""
@@ -189,12 +191,12 @@ class _Groups:
         starts = run_starts(*(column[rows] for column in (members.cell, *members.values)))
         return cls(members, rows, starts, np.repeat(np.arange(len(starts)), run_lengths(starts, len(rows))))
 
-    def post(self, ledger: Ledger, sums: Floats) -> None:
+    def post(self, account: Account, sums: Floats) -> None:
         """Add each group's row of sums to its arm, and to its value of each dimension."""
         first = self.rows[self.starts]
         slots = np.concatenate(list(self._slots(first)))
         copies = 1 + len(self.members.values)
-        ledger.add(np.tile(self.members.cell[first], copies), slots, np.tile(sums.T, copies))
+        account.add(np.tile(self.members.cell[first], copies), slots, np.tile(sums.T, copies))
 
     def _slots(self, first: Ints) -> Iterator[Ints]:
         yield np.full(len(first), WHOLE_ARM)

@@ -32,8 +32,8 @@ class Fold:
         self._next_closing_ms = NEVER
         self._heavy_turn_ms = 0
         self._restate(np.flatnonzero(units["events"]), [], [self.scope, layout.ended(layout.end != NEVER)])
-        for ledger in self.books.ledgers():
-            ledger.forget_peaks()
+        for account in self.books.accounts():
+            account.forget_peaks()
 
     def add(self, batch: Events) -> None:
         self._arrival = int(batch.arrival[0])

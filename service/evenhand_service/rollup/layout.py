@@ -111,7 +111,7 @@ class Layout:
         self.trigger = np.array([code for _, code in views], dtype=np.int64)
         self.arm_count = np.array([len(phase.definition.arms) for phase, _ in views], dtype=np.int64)
         self.unit_type = np.array([vocabulary.unit_type_code(phase.unit_type) for phase, _ in views])
-        self.interleaves = np.array([phase.definition.kind == "interleaving" for phase, _ in views], bool)
+        self.interleaves = np.array([phase.definition.interleaves for phase, _ in views], bool)
         self.is_triggered: Flags = self.trigger != NO_TRIGGER
         self.has_triggered: Flags = np.append(self.is_triggered, False)[1:]
         # The last entry stands for every label that is first seen later.

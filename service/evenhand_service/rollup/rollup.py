@@ -117,7 +117,7 @@ class Rollup:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _current(self, layout: Layout) -> Fold:
-        eroded = self._fold and any(ledger.eroded() for ledger in self._fold.books.ledgers())
+        eroded = self._fold and any(account.eroded() for account in self._fold.books.accounts())
         if self._fold is None or (eroded and time.time() >= self._recount_due_s):
             cpu_s = time.thread_time()
             self._fold = None  # Frees the old one's memory first.

@@ -12,9 +12,9 @@ from evenhand_analysis.histogram import BUCKETS, Histogram, QuantileSums
 from evenhand_analysis.moments import WIDTH, Moments
 from evenhand_analysis.preference import Preference
 from evenhand_analysis.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population, Summary, Tally
+from evenhand_service.rollup.account import Account
 from evenhand_service.rollup.books import UNLISTED_TYPES, WHOLE_ARM, Books, dimension_slots, tier
 from evenhand_service.rollup.layout import Layout, PhaseCells
-from evenhand_service.rollup.ledger import Ledger
 
 
 class Summaries:
@@ -53,7 +53,8 @@ class Summaries:
             own, codes = dimension_slots(slots, index, count)
             moments = {
                 key: sum(
-                    (ledger.read(cell, slots[own]) for ledger in tiers.values()), np.zeros((len(own), WIDTH))
+                    (account.read(cell, slots[own]) for account in tiers.values()),
+                    np.zeros((len(own), WIDTH)),
                 )
                 for key in self._means
                 for tiers in [self._books.moments[key]]
@@ -74,7 +75,7 @@ class Summaries:
         if not units:
             return ArmSummary()
         tiers = {
-            key: {level: _whole(ledger, cell) for level, ledger in books.moments[key].items()}
+            key: {level: _whole(account, cell) for level, account in books.moments[key].items()}
             for key in self._means
         }
         return ArmSummary(
@@ -128,13 +129,13 @@ class Summaries:
         return self._layout.type_names.get(code, OTHER)
 
 
-def _whole(ledger: Ledger, cell: int) -> Floats:
-    slots, sums = ledger.of_cell(cell)
+def _whole(account: Account, cell: int) -> Floats:
+    slots, sums = account.of_cell(cell)
     return sums[0] if len(slots) and slots[0] == WHOLE_ARM else np.zeros(sums.shape[1])
 
 
-def _dense(ledger: Ledger, cell: int) -> Floats:
-    buckets, sums = ledger.of_cell(cell)
+def _dense(account: Account, cell: int) -> Floats:
+    buckets, sums = account.of_cell(cell)
     dense = np.zeros((sums.shape[1], BUCKETS))
     dense[:, buckets] = sums.T
     return dense

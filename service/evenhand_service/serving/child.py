@@ -18,9 +18,9 @@ def main(role: str, *numbers: str) -> None:
     settings = Settings.load()
     logs.configure(settings)
     if role == "consumer":
-        from evenhand_service import consumer
+        from evenhand_service.consumer import process
 
-        consumer.run(settings)
+        process.run(settings)
     else:
         from evenhand_service.serving import worker
 

@@ -15,7 +15,7 @@ from evenhand_service.api.hot import HOT_ROUTES, HotRoute
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.requests import CALLER, Service, read_body, runtime_of
 from evenhand_service.api.runtime import Runtime
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 
 router = APIRouter(tags=["Assignment and events"], dependencies=[CALLER])
 BODIES = {route.name: RequestBody(route.request.adapter) for route in HOT_ROUTES}

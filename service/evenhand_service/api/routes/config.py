@@ -21,10 +21,10 @@ from evenhand.problems import show
 from evenhand.versions import Version
 from evenhand_service.api.live import NO_CONFIG
 from evenhand_service.api.openapi import RequestBody
-from evenhand_service.api.problems import Problem
+from evenhand_service.api.problems import HttpProblem
 from evenhand_service.api.requests import ADMIN, Body, Service
 from evenhand_service.api.schemas import Committed, HaltRequest, History, Revision, RollbackRequest
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.power import power_warnings
 from evenhand_service.stores import StoreUnavailable
 
@@ -52,7 +52,7 @@ def newest(runtime: Service) -> Snapshot:
         if runtime.live.snapshot is None:
             raise
     if runtime.live.snapshot is None:
-        raise Problem(404, "no_config", NO_CONFIG)
+        raise HttpProblem(404, "no_config", NO_CONFIG)
     return runtime.live.snapshot
 
 
@@ -90,7 +90,7 @@ class Editor:
         if match := re.fullmatch(r'(?:W/)?"?([0-9]{1,18})"?', self.if_match):
             return int(match[1])
         detail = f'If-Match must be one version, such as the ETag "3". Got {show(self.if_match)}.'
-        raise Problem(412, "version_conflict", detail)
+        raise HttpProblem(412, "version_conflict", detail)
 
 
 Editing = Annotated[Editor, Depends()]

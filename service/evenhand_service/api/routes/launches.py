@@ -12,7 +12,7 @@ from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.requests import ADMIN, Body, Service
 from evenhand_service.api.routes.config import Editing, Newest
 from evenhand_service.api.schemas import Committed
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 
 router = APIRouter(tags=["Config"], dependencies=[ADMIN])
 

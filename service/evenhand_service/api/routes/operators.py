@@ -14,7 +14,7 @@ from evenhand_service.api.prometheus import consumer_metrics, node_metrics, resu
 from evenhand_service.api.requests import ADMIN, Service, headers_of
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.schemas import NodeStatus, Probe
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.overview import result_gauges
 from evenhand_service.stores import StoreUnavailable
 

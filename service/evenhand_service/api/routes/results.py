@@ -5,12 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from evenhand_analysis.report import Report
+from evenhand_analysis.model import Report
 from evenhand_service import overview
-from evenhand_service.api.problems import Problem
+from evenhand_service.api.problems import HttpProblem
 from evenhand_service.api.requests import ADMIN, Service
 from evenhand_service.api.routes.config import Newest
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.overview import list_experiments
 
 router = APIRouter(tags=["Results"], dependencies=[ADMIN])
@@ -41,4 +41,4 @@ def get_results(
     except (KeyError, IndexError):
         raise  # These kinds of LookupError are bugs.
     except LookupError as error:
-        raise Problem(404, "not_found", str(error)) from None
+        raise HttpProblem(404, "not_found", str(error)) from None

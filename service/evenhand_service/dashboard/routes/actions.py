@@ -18,7 +18,7 @@ from evenhand_service.api.requests import Service
 from evenhand_service.api.routes.config import Editor, Newest
 from evenhand_service.api.routes.launches import plan_shipping
 from evenhand_service.api.schemas import MAX_REASON
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.dashboard.differences import differences
 from evenhand_service.dashboard.routes.frame import WRITES, Form, guarded_router, page
 from evenhand_service.keeper import VersionConflict

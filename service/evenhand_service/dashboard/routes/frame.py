@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 
 from evenhand_service.api.access import check_same_origin
 from evenhand_service.api.errors import EXPECTED, problem_of
-from evenhand_service.api.problems import Problem
+from evenhand_service.api.problems import HttpProblem
 from evenhand_service.api.requests import Service, headers_of, read_up_to
 from evenhand_service.dashboard.passes import Passes
 from evenhand_service.dashboard.rendering import render
@@ -73,8 +73,8 @@ def cookie_name(request: Request) -> str:
     return f"evenhand_{port}" if port.isascii() and port.isdigit() else "evenhand"
 
 
-def signed_out(detail: str = "") -> Problem:
-    return Problem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
+def signed_out(detail: str = "") -> HttpProblem:
+    return HttpProblem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
 
 
 async def _may_read(request: Request, runtime: Service) -> None:

@@ -16,7 +16,7 @@ from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
 from evenhand_service.api.routes.results import get_results
 from evenhand_service.api.schemas import Revision
-from evenhand_service.background import now_ms
+from evenhand_service.clock import now_ms
 from evenhand_service.dashboard.differences import differences
 from evenhand_service.dashboard.routes.frame import guarded_router, page
 from evenhand_service.overview import list_experiments

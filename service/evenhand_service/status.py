@@ -1,4 +1,4 @@
-"""How far each partition has got, and what that means for a report. API workers import this."""
+"""How far each partition has got, and what that means for a report."""
 
 from collections.abc import Iterable
 
@@ -30,10 +30,6 @@ class Status(BaseModel, frozen=True):
     gaps: tuple[Missing, ...] = ()
     """Ranges of the log that neither the archive nor Kafka holds."""
     set_aside: int = 0
-
-    @property
-    def lost(self) -> int:
-        return sum(gap.records for gap in self.gaps)
 
 
 def statuses(store: Store, partitions: int) -> list[Status | None]:

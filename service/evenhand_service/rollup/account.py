@@ -10,7 +10,7 @@ _SLOT_BITS = 32
 _SLOT_MASK = (1 << _SLOT_BITS) - 1
 
 
-class Ledger:
+class Account:
     """A few sums for each (cell, slot) in use. A slot is a bucket, an event type or a dimension's value."""
 
     def __init__(self, width: int) -> None:
@@ -53,7 +53,7 @@ class Ledger:
     def eroded(self) -> bool:
         """Has so large an amount come and gone that what remains has lost its precision?
 
-        For a ledger whose first sum is a count. Where that is zero nothing remains, so the row starts afresh.
+        For one whose first sum is a count. Where that is zero nothing remains, so the row starts afresh.
         """
         empty = self._sums[:, 0] == 0
         self._sums[empty] = self._peaks[empty] = 0.0
