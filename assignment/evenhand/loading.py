@@ -10,11 +10,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from evenhand.checks import check
-from evenhand.config import MAX_EXPERIMENTS, Config
+from evenhand.config import Config
 from evenhand.document import Document, check_size
 from evenhand.problems import MAX_ERRORS_READ, MAX_PROBLEMS, ConfigError, Problem
 from evenhand.rewording import reword
 from evenhand.syntax import refusal
+
+MAX_DEFINITIONS = 25_000
 
 
 def decode(data: bytes) -> str:
@@ -33,7 +35,7 @@ def load_config(text: str) -> Config:
     if document.root is None:
         # Most likely a truncated file, which must not read as "stop everything".
         raise refusal("the config is empty. To run no experiments, write `layers: {}`.")
-    _check_experiment_count(document.root)
+    _check_definition_count(document.root)
     _drop_applied_state(document.root)
     config, errors = _validate(document.root)
     # Where text belongs, an unquoted 1.10 or 007 means what it says.
@@ -93,11 +95,18 @@ def _maps(parent: object, key: str) -> list[dict[str, Any]]:
     )
 
 
-def _check_experiment_count(root: object) -> None:
-    """Before validation, whose cost it bounds."""
-    groups = (layer.get("experiments") for layer in _maps(root, "layers"))
-    if (count := sum(len(each) for each in groups if isinstance(each, dict))) > MAX_EXPERIMENTS:
-        raise refusal(f"there are {count:,} experiments, over {MAX_EXPERIMENTS:,}. Delete stopped ones.")
+def _check_definition_count(root: object) -> None:
+    """Before validation, where each misshapen definition costs kilobytes."""
+    layers = _maps(root, "layers")
+    experiments = [experiment for layer in layers for experiment in _maps(layer, "experiments")]
+    groups = [root.get("layers"), root.get("metrics")] if isinstance(root, dict) else []
+    groups += [layer.get("experiments") for layer in layers]
+    groups += [experiment.get(key) for experiment in experiments for key in ("targeting", "guardrails")]
+    if (count := sum(len(each) for each in groups if isinstance(each, dict))) > MAX_DEFINITIONS:
+        raise refusal(
+            f"layers, metrics, experiments, targeting rules and guardrails come to {count:,}; "
+            f"the limit is {MAX_DEFINITIONS:,}. Delete stopped experiments."
+        )
 
 
 def _drop_applied_state(root: object) -> None:

@@ -214,7 +214,7 @@ REFUSED_WHOLE = {
         "32 deep",
     ),
     "long parent key": (json.dumps({"layers": {"x" * 257: {}}}), "may have 256 characters"),
-    "many experiments": (json.dumps(one_layer(**{f"e{n}": {} for n in range(10_001)})), "10,001 experiments"),
+    "many rules": (json.dumps(one_layer(e={"targeting": dict.fromkeys(range(25_000), 1)})), "come to 25,002"),
     "oversize": ("#" * (4 * 2**20 + 1), "over 4 MiB"),
 }
 
