@@ -177,3 +177,15 @@ def test_a_bot_whose_clock_stands_still_does_not_have_its_history_read_with_ever
     monkeypatch.delattr(History, "of_units")
     run.send(exposure(1, dimensions=["country=DE"]))
     assert run.arm().exposures == 2
+
+
+def test_the_exposure_that_led_to_a_trigger_counts_and_earlier_ones_do_not(run):
+    run.configure(
+        {"layers": {"ranking": {"experiments": {"test": world.experiment(phase=2, trigger="fired")}}}}
+    )
+    run.send(
+        exposure(1, phase=2), event("click", 2), exposure(3, phase=2), event("fired", 4), event("click", 5)
+    )
+    run.send(exposure(6, phase=2))
+    events = run.summary(phase=2).triggered.arms["a"].events
+    assert (events["exposure"].count, events["click"].count) == (2, 1)

@@ -43,7 +43,10 @@ from members join (
     select unit_type, unit, type, value, time from events where type <> 'exposure'
     union all by name select unit_type, unit, type, value, time from shown
 ) using (unit_type, unit)
-where time >= since and time < $end;
+where time >= since and time < $end
+union all
+select arm, unit, 'exposure', 1, 0 from members
+where not exists (select 1 from shown where shown.unit = members.unit and shown.time = members.since);
 
 create or replace table earlier as
 select unit, type, value from members join events using (unit_type, unit)

@@ -1,13 +1,14 @@
 """Which events count for which member."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from evenhand_analysis.arrays import Flags, Floats, Ints
 from evenhand_analysis.histogram import bucket_of
 from evenhand_service.rollup.events import EXPOSURE, Events
-from evenhand_service.rollup.layout import ANY_EARLIER, OTHER_ARMS, Measure, Scope, Total
+from evenhand_service.rollup.layout import ANY_EARLIER, NEVER, OTHER_ARMS, Measure, Scope, Total
 from evenhand_service.rollup.members import Members
 from evenhand_service.rollup.units import BLOCK_EVENTS
 
@@ -19,8 +20,9 @@ EARLIER_UNTIL_MS = 60_000
 class Attribution:
     """Adds up `totals`, a value a member, as `credited` is read."""
 
-    def __init__(self, events: Events, members: Members, scope: Scope) -> None:
-        self._events, self._members, self._scope = events, members, scope
+    def __init__(self, events: Events, members: Members, scope: Scope, *, whole: bool = True) -> None:
+        """`whole` says that these are all of the members' events, and not an addition to them."""
+        self._events, self._members, self._scope, self._whole = events, members, scope, whole
         self.totals: dict[Total, Floats] = {}
         """Those that no event touches are absent."""
 
@@ -35,6 +37,30 @@ class Attribution:
                 row, event = within(events, row, event, self._members, self._scope)
                 self._add(events, row, event, earlier=False)
                 yield events, row, event
+        if self._whole and self._scope.layout.is_triggered.any():
+            events, row = self._before_triggers()
+            self._add(events, row, np.arange(len(row)), earlier=False)
+            yield events, row, np.arange(len(row))
+
+    def _before_triggers(self) -> tuple[Events, Ints]:
+        """The exposure that led to each trigger, moved up to it, and its row.
+
+        Without it, a click rate would have the triggering request's clicks but not the request itself.
+        """
+        members = self._members
+        latest, leading = np.full(len(members), -NEVER), np.zeros(len(members), dtype=np.int64)
+        size = 4 * BLOCK_EVENTS
+        for block, events in enumerate(self._events.slices(size)):
+            event, _, key = self._scope.exposures(events)
+            row = members.find(key + 1)
+            sooner = (row >= 0) & self._scope.layout.is_triggered[members.view[row]]
+            sooner &= (events.time[event] <= members.since[row]) & (members.since[row] != NEVER)
+            row, event = row[sooner], event[sooner]
+            np.maximum.at(latest, row, events.time[event])
+            last = events.time[event] == latest[row]
+            leading[row[last]] = block * size + event[last]
+        rows = np.flatnonzero((latest != -NEVER) & (latest < members.since))
+        return replace(self._events.take(leading[rows]), time=members.since[rows]), rows
 
     def _exposures(self, events: Events) -> tuple[Ints, Ints]:
         members, layout = self._members, self._scope.layout

@@ -56,9 +56,11 @@ class Books:
         """Those that hold users' values, which may be of any size."""
         return [self.events, *(account for tiers in self.moments.values() for account in tiers.values())]
 
-    def enter_events(self, events: Events, members: Members, scope: Scope, sign: int) -> dict[Total, Floats]:
+    def enter_events(
+        self, events: Events, members: Members, scope: Scope, sign: int, *, whole: bool
+    ) -> dict[Total, Floats]:
         """Count events for the members that they belong to. Returns what they add to each member's totals."""
-        attribution = Attribution(events, members, scope)
+        attribution = Attribution(events, members, scope, whole=whole)
         named = [code for code in scope.layout.type_names if code > UNLISTED_TYPES]
         for part, row, event in attribution.credited():
             cell, types, values = members.cell[row], part.type[event], part.value[event]

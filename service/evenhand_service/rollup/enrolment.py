@@ -41,6 +41,10 @@ def unsettled(batch: Events, members: Members, scope: Scope) -> Ints:
         new = (cell[tied], *dimension_values(batch.take(event[tied]), scope.layout))
         old = (column[row[tied]] for column in (members.cell, *members.values))
         sooner[tied] = np.any([a != b for a, b in zip(new, old, strict=True)], axis=0)
+    if scope.layout.is_triggered.any():
+        # An exposure at the instant of a trigger takes the place of the earlier one that led to it.
+        at_trigger = batch.time[event] == np.append(members.since, NEVER)[members.find(key + 1)]
+        sooner |= at_trigger & scope.layout.has_triggered[scope.layout.view_of_cell[cell]]
     row, time = _triggers(batch, members)
     return np.concatenate([batch.unit[event[sooner]], members.unit[row[time < members.since[row]]]])
 

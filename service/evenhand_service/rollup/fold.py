@@ -98,7 +98,7 @@ class Fold:
     def _extend(self, events: Events) -> None:
         scope, units = self.scope, self._units
         members, places = self._roster.members(_distinct(events.unit), scope)
-        added = self.books.enter_events(events, members, scope, 1)
+        added = self.books.enter_events(events, members, scope, 1, whole=False)
         self.books.move_members(
             members, lambda total, rows: self._roster.read(total, places[rows]), added, scope
         )
@@ -127,7 +127,7 @@ class Fold:
         if not (scope.live or scope.views.any()):
             return
         members = enrol(events, scope)
-        totals = self.books.enter_events(events, members, scope, sign)
+        totals = self.books.enter_events(events, members, scope, sign, whole=True)
         self.books.enter_members(members, totals, scope, sign)
         included = self._surveyed(events) if scope.live and sign < 0 else np.ones(len(events), bool)
         self.books.enter_surveyed(events, included, members, scope, sign)
