@@ -53,10 +53,10 @@ class Lists:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Lists"]) -> "Lists":
-        lengths = np.concatenate([np.diff(part.offsets) for part in parts])
-        return cls.of(
-            lengths, np.concatenate([part.items for part in parts if len(part.items)] or [parts[0].items])
-        )
+        if not (items := [part.items for part in parts if len(part.items)]):
+            size = sum(len(part.offsets) - 1 for part in parts)
+            return cls(np.zeros(size + 1, dtype=np.uint8), parts[0].items.copy())
+        return cls.of(np.concatenate([np.diff(part.offsets) for part in parts]), np.concatenate(items))
 
 
 @dataclass(frozen=True)

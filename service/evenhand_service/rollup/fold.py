@@ -118,7 +118,12 @@ class Fold:
                 self._enter(block, without_repeats(events, vocabulary), scope, -1)
             if batch is not None:
                 new = batch.where(np.isin(batch.unit, block))
-                events = Events.concatenate([events, new]).sorted() if len(events) else new
+                if len(events):
+                    # In two steps, so that the old copy is freed before sorting makes a third.
+                    events = Events.concatenate([events, new])
+                    events = events.sorted()
+                else:
+                    events = new
             events = without_repeats(events, vocabulary)
             for scope in back:
                 self._enter(block, events, scope, 1)

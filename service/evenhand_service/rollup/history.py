@@ -71,8 +71,11 @@ class History:
             lengths = np.searchsorted(keys, highest[found], side="right") - starts[found]
             if lengths.any():
                 parts.append(run.events.take(ranges(starts[found], lengths)))
+        if len(parts) <= 1:
+            return Events.concatenate(parts)
         events = Events.concatenate(parts)
-        return events.sorted() if len(parts) > 1 else events
+        parts.clear()  # A bot's events may take hundreds of megabytes, and sorting copies them again.
+        return events.sorted()
 
     def _peers(self, run: _Run) -> list[_Run]:
         """The newest runs, if there are enough no larger than this one to merge with it."""
