@@ -79,6 +79,13 @@ def test_of_two_exposures_in_one_instant_the_same_one_wins_whichever_arrives_fir
     assert len(run.summary().breakdowns["country"].values) == 1
 
 
+@pytest.mark.parametrize("order", ["az", "za"])
+def test_exposures_to_two_arms_in_one_instant_go_to_the_arm_whose_name_sorts_first(run, order):
+    for arm in order:
+        run.send(exposure(1, arm))
+    assert (run.arm("a").units, run.arm("z").units) == (1, 0)
+
+
 def test_a_unit_of_phase_1_that_returns_counts_in_phase_2(run):
     run.send(exposure(1), event("click", 2))
     run.configure({"layers": {"ranking": {"experiments": {"test": world.experiment(phase=2)}}}}, second=10)
