@@ -73,9 +73,13 @@ def test_an_arm_at_zero_halts(control):
     assert judged("ctr", 0.1, *clicks)[0].halts
 
 
-@pytest.mark.parametrize(
-    "coverage", [{"missing_partitions": (0,)}, {"as_of_ms": START_MS}, {"lag_events": 10**6}]
-)
+def test_old_data_gives_no_verdict_but_clear_harm_in_it_still_halts():
+    report = judged("latency_p95", 0.1, constant(50), constant(500), coverage={"as_of_ms": START_MS})[0]
+    assert not report.complete
+    assert [harm.metric for harm in report.halts] == ["latency_p95"]
+
+
+@pytest.mark.parametrize("coverage", [{"missing_partitions": (0,)}, {"lag_events": 10**6}])
 def test_partial_or_lagging_data_halts_nothing(coverage):
     assert judged("latency_p95", 0.1, constant(50), constant(500), coverage=coverage)[0].halts == []
 

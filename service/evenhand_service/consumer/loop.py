@@ -24,6 +24,8 @@ BEHIND_PUBLISH_S = 1.0
 """While records are waiting, catching up comes before publishing each round."""
 SURVEY_SHARE = 0.2
 SURVEY_BURST_S = 0.25
+SURVEY_DEBT_S = 0.5
+"""A longer survey, of a bot say, is not paid for in full: other units' halts would wait too long."""
 
 
 class Consumer:
@@ -116,4 +118,5 @@ class Consumer:
             if self._survey_credit_s > 0 and partition.publishable:
                 started = time.monotonic()
                 partition.survey(now_ms())
-                self._survey_credit_s -= time.monotonic() - started
+                spent_s = time.monotonic() - started
+                self._survey_credit_s = max(-SURVEY_DEBT_S, self._survey_credit_s - spent_s)
