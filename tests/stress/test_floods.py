@@ -69,7 +69,8 @@ def test_a_flood_of_names_is_counted_whole_in_a_report_and_a_store_of_bounded_si
 @pytest.mark.timeout(1800)
 def test_one_bot_with_ten_million_events_hides_no_harm_and_spoils_no_metric(tmp_path):
     chance, units = random.Random(0), [f"u{number}" for number in range(BATCH)]
-    with capped_server(tmp_path / "data", GUARDED, headroom_bytes=2048 * MIB) as server:
+    # Half is for the bot's history, and a third is address space that the consumer reserves but never uses.
+    with capped_server(tmp_path / "data", GUARDED, headroom_bytes=3072 * MIB) as server:
         answers = send(server, "/v1/assign/batch", requests=[{"unit": unit} for unit in units]).json()
         arms = dict(
             zip(units, (each["layers"]["ranking"]["arm"] for each in answers["results"]), strict=True)
@@ -93,7 +94,7 @@ def test_one_bot_with_ten_million_events_hides_no_harm_and_spoils_no_metric(tmp_
             ]
             send(server, "/v1/events", events=events)
         eventually(lambda: results(server, "slow").json()["status"] == "halted", timeout_s=300, interval_s=1)
-        settle(server, timeout_s=300)
+        settle(server)
 
         report = results(server, "slow").json()
         treated = report["arms"]["treatment"]
