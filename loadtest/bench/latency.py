@@ -1,4 +1,4 @@
-"""p99 at a steady 5,000 requests a second, with the whole embedded service on one core."""
+"""p99 at a steady 5,000 requests a second: with the consumer on the worker's core, and then suspended."""
 
 import json
 import multiprocessing
@@ -10,6 +10,8 @@ from statistics import median, quantiles
 from loadtest.bench import paced
 from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, ten_layers
 from loadtest.bench.throughput import assign_load
+from loadtest.bench.wrk import Load
+from tests.support.children import children
 from tests.support.evenhand import Server
 
 RATE = 5_000
@@ -19,20 +21,26 @@ def measure(bench: Bench) -> Iterator[Row]:
     load = assign_load(bench, LAYERS)
     with bench.evenhand() as server:
         paced.delays_ms(server.url, load, RATE, 1)
-        for title, chore in (("", _rest), (", a config swap a second", _swap), (", dashboard open", _read)):
-            bench.say(f"p99 at {RATE:,} requests/s{title}")
-            # A process of its own, since a thread would hold up the spinning generator.
-            beside = multiprocessing.get_context("fork").Process(target=_repeat, args=(chore, server))
-            beside.start()
-            try:
-                runs = [paced.delays_ms(server.url, load, RATE, bench.seconds) for _ in range(bench.rounds)]
-                if not beside.is_alive():
-                    raise WrongAnswer(f"{chore.__name__} failed")
-            finally:
-                beside.kill()
-                beside.join()
-            p50, p99 = (median(quantiles(run, n=100)[place] for run in runs) for place in (49, 98))
-            yield Row(f"p99 at {RATE:,} requests/s{title}", f"{p99:.2f} ms (p50 {p50:.2f})", "2 ms", p99 <= 2)
+        yield from _rows(bench, server, load, "the whole service")
+        children(server, "consumer")[0].suspend()
+        yield from _rows(bench, server, load, "one worker")
+
+
+def _rows(bench: Bench, server: Server, load: Load, who: str) -> Iterator[Row]:
+    for during, chore in (("", _rest), (", a config swap a second", _swap), (", dashboard open", _read)):
+        bench.say(title := f"p99 at {RATE:,} requests/s, {who}{during}")
+        # A process of its own, since a thread would hold up the spinning generator.
+        beside = multiprocessing.get_context("fork").Process(target=_repeat, args=(chore, server))
+        beside.start()
+        try:
+            runs = [paced.delays_ms(server.url, load, RATE, bench.seconds) for _ in range(bench.rounds)]
+            if not beside.is_alive():
+                raise WrongAnswer(f"{chore.__name__} failed")
+        finally:
+            beside.kill()
+            beside.join()
+        p50, p99 = (median(quantiles(run, n=100)[place] for run in runs) for place in (49, 98))
+        yield Row(title, f"{p99:.2f} ms (p50 {p50:.2f})", "2 ms", p99 <= 2)
 
 
 def _repeat(chore: Callable[[Server, int], None], server: Server) -> None:

@@ -13,7 +13,7 @@ import psutil
 from loadtest.bench import flagr, wrk
 from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, on_core, ten_layers
 from loadtest.bench.servers import Namespace, Servers, servers
-from loadtest.bench.throughput import Round, assign_load
+from loadtest.bench.throughput import Round, assign_load, embedded_round
 from tests.support.children import children
 from tests.support.waiting import eventually
 
@@ -26,6 +26,9 @@ def measure(bench: Bench) -> Iterator[Row]:
         if bench.flagr:
             loads = {layers: flagr.load(bench.scratch, layers) for layers in (1, LAYERS)}
             contenders |= {("Flagr", n): partial(_flagr, bench, shared, n, load) for n, load in loads.items()}
+            contenders["Evenhand, journal only", LAYERS] = partial(
+                embedded_round, bench, assign_load(bench, LAYERS), 1
+            )
             contenders["Flagr, no records", LAYERS] = partial(_flagr, bench, None, LAYERS, loads[LAYERS])
         rounds: dict[tuple[str, int], list[Round]] = {key: [] for key in contenders}
         # The first round warms Kafka's compiler, and is left out.
@@ -40,14 +43,24 @@ def measure(bench: Bench) -> Iterator[Row]:
     p99 = {key: median(each.p99_ms for each in found) for key, found in rounds.items()}
     bench.found["worker to Kafka"] = rate["Evenhand", LAYERS]
 
-    for title, layers, peer, times in (
-        ("One layer, to Kafka", 1, "Flagr", 2),
-        ("Ten layers, to Kafka", LAYERS, "Flagr", 4),
-        ("Ten layers, to Kafka, against Flagr recording nothing", LAYERS, "Flagr, no records", 2),
+    for title, layers, own, peer, times in (
+        ("One layer, to Kafka", 1, "Evenhand", "Flagr", 2),
+        ("Ten layers, to Kafka", LAYERS, "Evenhand", "Flagr", 4),
+        (
+            "Ten layers, journalled; Flagr recording nothing",
+            LAYERS,
+            "Evenhand, journal only",
+            "Flagr, no records",
+            2,
+        ),
+        ("Ten layers, to Kafka; Flagr recording nothing", LAYERS, "Evenhand", "Flagr, no records", 2),
     ):
-        ours, theirs = rate["Evenhand", layers], rate.get((peer, layers))
-        beside = f"Flagr {theirs:,.0f} ({ours / theirs:.2f}×)" if theirs else "no --flagr given"
-        yield Row(title, f"{ours:,.0f} requests/s; {beside}", f"{times}×", theirs and ours >= times * theirs)
+        if ours := rate.get((own, layers)):
+            theirs = rate.get((peer, layers))
+            beside = f"Flagr {theirs:,.0f} ({ours / theirs:.2f}×)" if theirs else "no --flagr given"
+            yield Row(
+                title, f"{ours:,.0f} requests/s; {beside}", f"{times}×", theirs and ours >= times * theirs
+            )
     for title, layers in (("one layer", 1), ("ten layers", LAYERS)):
         ours, theirs = p99["Evenhand", layers], p99.get(("Flagr", layers))
         result = f"{ours:.1f} ms" + (f"; Flagr {theirs:.1f} ms" if theirs else "")

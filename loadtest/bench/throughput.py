@@ -1,11 +1,11 @@
 """What one core serves, beside an empty ASGI app, in interleaved rounds.
 
 "One worker" has the core to itself: the consumer is suspended during the round, and then has to count
-every record. "The whole service" shares the core, and its clock runs until the results are complete.
+every record. "The whole service" shares the core, and the processor time that the consumer needs
+afterwards, until the results are complete, is added to the round.
 """
 
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,10 +41,10 @@ def measure(bench: Bench) -> Iterator[Row]:
     single, batches, events = _loads(bench)
     contenders = {
         "empty": lambda: _empty(bench, single),
-        "worker": lambda: _evenhand(bench, single, 1),
-        "whole": lambda: _evenhand(bench, single, 1, whole=True),
-        "batch": lambda: _evenhand(bench, batches, BATCH),
-        "events": lambda: _evenhand(bench, events, BATCH, enrolling=batches),
+        "worker": lambda: embedded_round(bench, single, 1),
+        "whole": lambda: embedded_round(bench, single, 1, whole=True),
+        "batch": lambda: embedded_round(bench, batches, BATCH),
+        "events": lambda: embedded_round(bench, events, BATCH, enrolling=batches),
     }
     rounds: dict[str, list[Round]] = {name: [] for name in contenders}
     for number in range(1, bench.rounds + 1):
@@ -113,7 +113,7 @@ def _empty(bench: Bench, load: wrk.Load) -> Round:
     return Round(run.rate, run.p99_ms)
 
 
-def _evenhand(
+def embedded_round(
     bench: Bench, load: wrk.Load, size: int, *, whole: bool = False, enrolling: wrk.Load | None = None
 ) -> Round:
     """A request makes `size` records. Events count only for the units that `enrolling` exposes."""
@@ -125,7 +125,7 @@ def _evenhand(
         if not whole:
             consumer.suspend()
         run = wrk.run(server.url, load, bench.seconds)
-        ended = time.monotonic()
+        busy_s = sum(consumer.cpu_times()[:2])
         worker_mb = _peak_mb(worker.pid)
         consumer.resume()
 
@@ -139,7 +139,7 @@ def _evenhand(
             eventually(lambda: counted(server) == journalled(server), timeout_s=300, interval_s=0.2)
         except AssertionError:
             raise WrongAnswer(f"{written} records were written, and {counted(server)} counted") from None
-        seconds = run.seconds + (time.monotonic() - ended if whole else 0)
+        seconds = run.seconds + (sum(consumer.cpu_times()[:2]) - busy_s if whole else 0)
     return Round(run.requests * size / seconds, run.p99_ms, worker_mb)
 
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 AUTHOR = "guardrail"
 _GUARDED_EVERY_STEPS = 3
-_SPARE_S = 0.05
+_SPARE_S = 0.02
 """What a step may spend on phases that cannot halt."""
 _UNCHANGED_MS = 10_000
 """With no new events, time alone can still change a verdict, and the store can lose its notes."""

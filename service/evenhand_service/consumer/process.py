@@ -1,6 +1,5 @@
 """The consumer as a process: what it opens, the chores beside its loop, and how it ends."""
 
-import ctypes
 import gc
 import logging
 import os
@@ -12,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from evenhand_service import logs
+from evenhand_service import logs, tuning
 from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive
 from evenhand_service.background import Complaints, Repeater
@@ -52,7 +51,7 @@ def run(settings: Settings) -> None:
     # Reading Kafka makes short-lived objects by the million, and each collection would walk every module.
     gc.freeze()
     gc.set_threshold(100_000)
-    _reuse_freed_memory()
+    tuning.keep_freed_memory(128 << 20)
     try:
         # An embedded consumer must not outlive its server, since the next server's needs its lock.
         consume(settings, lambda: bool(signals) or (not settings.cluster and os.getppid() != parent))
@@ -61,15 +60,6 @@ def run(settings: Settings) -> None:
     except (NewerFormat, SettingsError, OSError) as error:
         log.error("The consumer cannot go on: %s", error)
         raise SystemExit(1) from None
-
-
-def _reuse_freed_memory() -> None:
-    """glibc gives each large freed array back to the kernel, and faulting the next one in costs more than
-    most of what is done with it."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 128 << 20)
-        mallopt(mmap_threshold, 4 << 20)
 
 
 def consume(settings: Settings, stopping: Callable[[], bool]) -> None:

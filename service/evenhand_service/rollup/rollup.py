@@ -19,7 +19,7 @@ from evenhand_service.rollup.summaries import Summaries
 from evenhand_service.rollup.units import Units
 from evenhand_service.rollup.vocabulary import Vocabulary
 
-_BREAKDOWN_REST = 200
+_BREAKDOWN_REST = 500
 """Breakdowns are large, so after writing them out a partition rests this many times as long."""
 _RECOUNT_REST = 50
 """The same for counting afresh to regain precision, which one unit could otherwise force with every batch."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import uvicorn
 
+from evenhand_service import tuning
 from evenhand_service.api.lane import Lane
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.tallies import Tallies
@@ -37,4 +38,5 @@ def run(settings: Settings, number: int, listener_fd: int, tallies_fd: int) -> N
     gc.set_threshold(50_000)
     # A thread that compiles a config or builds a report holds up the event loop this long at a time.
     sys.setswitchinterval(0.0002)
+    tuning.keep_freed_memory(16 << 20)
     uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])
