@@ -4,7 +4,7 @@ A unit has six variables: the constant 1, a metric's numerator Y and denominator
 before its first exposure, and whether it has any such history.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import combinations_with_replacement
@@ -49,10 +49,17 @@ class Moments:
         return self.sums[len(_PAIRS) : -1]
 
 
-def sum_moments(groups: Ints, group_count: int, variables: Sequence[Floats], capped: Flags) -> Floats:
+def sum_moments(
+    groups: Ints,
+    group_count: int,
+    variables: Sequence[Floats],
+    capped: Flags,
+    involving: Container[int] = range(6),
+) -> Floats:
     """A row of `Moments.sums` for each group.
 
     `variables` are Y, D, PRE_Y, PRE_D and HAS_HISTORY, a value a unit, and `groups` must be sorted.
+    Only the products `involving` one of those variables are summed.
     """
     sums = np.zeros((group_count, WIDTH))
     if not len(groups):
@@ -63,7 +70,7 @@ def sum_moments(groups: Ints, group_count: int, variables: Sequence[Floats], cap
     used = {index for index, column in enumerate(columns) if column.any()}
     present = groups[starts]
     for term, slot in SLOTS.items():
-        if used.issuperset(term):
+        if used.issuperset(term) and any(index in involving for index in term):
             factors = [columns[index] for index in term if index != ONE] or [columns[ONE]]
             sums[present, slot] = np.add.reduceat(reduce(np.multiply, factors), starts)
     sums[:, -1] = np.bincount(groups[capped], minlength=group_count)

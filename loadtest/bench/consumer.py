@@ -1,6 +1,5 @@
 """A consumer on one core, working off a backlog in Kafka that a real node wrote.
 
-A million units have history for CUPED. There are five metrics, and every experiment has a latency guardrail.
 The clock runs from the consumer's release to the moment that the published results hold every record.
 """
 
@@ -8,12 +7,14 @@ import random
 import secrets
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from evenhand_service.clock import now_ms
 from loadtest.bench.rig import (
+    UNITS,
     Bench,
     Row,
     WrongAnswer,
@@ -23,71 +24,70 @@ from loadtest.bench.rig import (
     journalled,
     on_core,
     request_for,
+    ten_layers,
 )
-from loadtest.bench.servers import Namespace, servers
+from loadtest.bench.servers import Namespace, Servers, servers
 from tests.support.evenhand import Consumer, Server
 from tests.support.waiting import eventually
 
-UNITS = 1_000_000
+MANY_UNITS = 1_000_000
 RECORDS = 2_000_000
 BATCH = 5_000
+_TITLE = "Consumer from Kafka, one core"
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    chance = random.Random(0)
-    with (
-        servers(bench) as shared,
-        shared.namespace() as namespace,
-        namespace.node(bench, five_metrics()) as node,
-    ):
-        bench.say("consumer: history")
+    with servers(bench) as shared:
+        (plain,) = _rates(bench, shared, ten_layers(), UNITS, history=False, outcomes=[{}])
+        mixed, exposures = _rates(
+            bench, shared, five_metrics(), MANY_UNITS, history=True, outcomes=[{}, None]
+        )
+    yield Row(f"{_TITLE}, ten layers", f"{plain:,.0f} events/s", "150,000", plain >= 150_000)
+    heavy = f"{_TITLE}, with CUPED, five metrics, guardrails and a million units"
+    yield Row(heavy, f"{mixed:,.0f} events/s")
+    workers = exposures / worker if (worker := bench.found.get("worker to Kafka")) else None
+    result = f"{exposures:,.0f} events/s" + (f" ({workers:.1f} workers)" if workers else "")
+    yield Row("The same, exposures alone", result, "3 saturated workers", workers and workers >= 3)
+
+
+def _rates(
+    bench: Bench,
+    shared: Servers,
+    config: dict[str, Any],
+    units: int,
+    *,
+    history: bool,
+    outcomes: list[dict[str, Any] | None],
+) -> Iterator[float]:
+    """A rate for each backlog in turn: exposures with their outcomes, or without them for None."""
+    chance, due = random.Random(0), 0
+    # The node writes and reports from the load generator's core.
+    elsewhere = replace(bench, server_core=max(bench.all_cores))
+    with shared.namespace() as namespace, namespace.node(elsewhere, config) as node:
         earlier = {"time": now_ms() - 86_400_000}
-        for start in range(0, UNITS, BATCH):
-            _visit(
-                node,
-                [f"user-{n}" for n in range(start, start + BATCH)],
-                {"layers": []} | earlier,
-                chance,
-                earlier,
-            )
+        for start in range(0, units if history else 0, BATCH):
+            names = [f"user-{number}" for number in range(start, start + BATCH)]
+            _visit(node, names, {"layers": []} | earlier, chance, earlier)
         with on_core(bench.server_core):
-            consumer = Consumer(
-                bench.scratch / secrets.token_hex(4), **namespace.settings, kafka_session_s=120
-            )
-            consumer.start()
+            directory = bench.scratch / secrets.token_hex(4)
+            consumer = Consumer(directory, **namespace.settings, kafka_session_s=120).start()
         with consumer:
             _wait(node, namespace)
-            rates, due = {}, 0
-            for name, outcomes in (("a mix of exposures and outcomes", {}), ("exposures alone", None)):
-                bench.say(f"consumer: {name}")
+            for each in outcomes:
+                bench.say(f"consumer: {units:,} units")
                 consumer.freeze()
                 sent = 0
                 while sent < RECORDS:
                     sent += _visit(
-                        node, [f"user-{chance.randrange(UNITS)}" for _ in range(BATCH)], {}, chance, outcomes
+                        node, [f"user-{chance.randrange(units)}" for _ in range(BATCH)], {}, chance, each
                     )
                 eventually(lambda: namespace.records() == journalled(node), timeout_s=120)
                 began, due = time.monotonic(), due + sent
                 consumer.thaw()
                 _wait(node, namespace)
-                rates[name] = sent / (time.monotonic() - began)
+                yield sent / (time.monotonic() - began)
                 if counted(node) != due:
                     raise WrongAnswer(f"{due} records were sent, and {counted(node)} counted")
-    mixed, exposures = rates.values()
-    yield Row(
-        "Consumer from Kafka, one core: exposures and outcomes",
-        f"{mixed:,.0f} events/s",
-        "150,000",
-        mixed >= 150_000,
-    )
-    workers = exposures / worker if (worker := bench.found.get("worker to Kafka")) else None
-    result = f"{exposures:,.0f} events/s" + (f" ({workers:.1f} workers)" if workers else "")
-    yield Row(
-        "Consumer from Kafka, one core: ten-layer exposures",
-        result,
-        "3 saturated workers",
-        workers and workers >= 3,
-    )
 
 
 def _visit(

@@ -19,7 +19,7 @@ from evenhand_service.stores import Store
 log = logging.getLogger(__name__)
 
 AUTHOR = "guardrail"
-_GUARDED_EVERY_STEPS = 3
+_GUARDED_EVERY_STEPS = 5
 _SPARE_S = 0.02
 """What a step may spend on phases that cannot halt."""
 _UNCHANGED_MS = 10_000

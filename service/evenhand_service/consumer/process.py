@@ -94,7 +94,9 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
 def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: Callable[[], bool]) -> Feed:
     if settings.cluster:
         from evenhand_service.consumer.kafka_feed import KafkaFeed
+        from evenhand_service.kafka.group import skip_record_wrapping
 
+        skip_record_wrapping()
         return KafkaFeed(settings, partitions)
     root = journal_root(settings)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
+from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
 from evenhand_service.background import Complaints
@@ -25,8 +26,16 @@ log = logging.getLogger(__name__)
 
 POLL_MS = 200
 HEARTBEAT_MS = 300
-BUFFER_BYTES = 32 << 20
+BUFFER_BYTES = 96 << 20
 RETRY_S = 0.5
+
+
+def skip_record_wrapping() -> None:
+    """In this process, have aiokafka hand over records as it decoded them.
+
+    They have all that is read here, and copying each into a `ConsumerRecord` costs half a microsecond.
+    """
+    PartitionRecords._consumer_record = lambda self, partition, record: record
 
 
 class Group(ConsumerRebalanceListener):  # type: ignore[misc]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from evenhand_analysis.arrays import Flags, Floats, Ints, run_lengths, run_start
 from evenhand_analysis.heaviest import observation_rows, total_rows
 from evenhand_analysis.histogram import BUCKETS, bucket_of, quantile_steps
 from evenhand_analysis.measures import unit_variables
-from evenhand_analysis.moments import WIDTH, sum_moments
+from evenhand_analysis.moments import WIDTH, Y, sum_moments
 from evenhand_analysis.preference import PREFERENCE_WIDTH, sum_preferences
 from evenhand_service.rollup.account import Account
 from evenhand_service.rollup.attribution import Attribution, observations
@@ -29,6 +30,16 @@ _TIER_SPAN = 1e4
 
 Reader = Callable[[Total, Ints], Floats]
 """Gives a total for some rows."""
+
+
+class _Variables(NamedTuple):
+    columns: list[Floats]
+    capped: Flags
+
+    @property
+    def small(self) -> bool:
+        """Are all in the lowest `tier`?"""
+        return bool(np.abs(self.columns[0]).max(initial=0) < _TIER_SPAN)
 
 
 class Books:
@@ -104,17 +115,14 @@ class Books:
             groups = everyone
             if measure.metric.window:
                 groups = _Groups.of(members, _closed(members, everyone.rows, measure, scope))
-            for level, sums in self._sum(groups, measure, read, sign).items():
-                groups.post(self.moments[measure.metric.key][level], sign * sums)
+            variables = _variables(measure, {total: read(total, groups.rows) for total in measure.inputs})
+            self._tell_leaders(groups, measure, variables, present=sign > 0)
+            self._post(groups, measure, variables, sign)
 
     def move_members(
         self, members: Members, before: Reader, added: dict[Total, Floats], scope: Scope
     ) -> None:
         """Account for members' totals growing."""
-
-        def after(total: Total, rows: Ints) -> Floats:
-            return before(total, rows) + added[total][rows] if total in added else before(total, rows)
-
         if OTHER_ARMS in added:
             rows = members.counted[added[OTHER_ARMS][members.counted] > 0]
             groups = _Groups.of(members, rows[before(OTHER_ARMS, rows) == 0])
@@ -123,10 +131,9 @@ class Books:
             if changes := [added[total] != 0 for total in measure.inputs if total in added]:
                 rows = members.counted[np.logical_or.reduce(changes)[members.counted]]
                 groups = _Groups.of(members, _closed(members, rows, measure, scope))
-                old, new = self._sum(groups, measure, before, 0), self._sum(groups, measure, after, 1)
-                for level in old.keys() | new.keys():
-                    change = np.subtract(new.get(level, 0), old.get(level, 0))
-                    groups.post(self.moments[measure.metric.key][level], change)
+                old = {total: before(total, groups.rows) for total in measure.inputs}
+                new = old | {total: old[total] + added[total][groups.rows] for total in old.keys() & added}
+                self._move(groups, measure, _variables(measure, old), _variables(measure, new))
 
     def enter_surveyed(
         self, events: Events, included: Flags, members: Members, scope: Scope, sign: int
@@ -151,32 +158,43 @@ class Books:
                 self.most_observations[key].update(members.cell[rows], members.unit[rows], weights, describe)
                 self.changed_views.update(np.flatnonzero(np.bincount(members.view[rows])).tolist())
 
-    def _sum(self, groups: "_Groups", measure: Measure, read: Reader, presence: int) -> dict[int, Floats]:
-        """The groups' moments by tier. For the leaders, `presence` is 1 if these totals hold, -1 if gone."""
-        rows, key = groups.rows, measure.metric.key
-        variables, capped = unit_variables(
-            measure.metric,
-            [read(total, rows) for total in measure.totals],
-            [read(total, rows) for total in measure.earlier_totals],
-            read(ANY_EARLIER, rows) > 0,
-        )
-        y, d = variables[:2]
-        if presence:
-            cells, units = groups.members.cell[rows], groups.members.unit[rows]
-            boards = [(self.most_y, y), (self.most_d, d)][: len(measure.totals)]
-            for leaders, weights in boards:
-                weights = np.abs(weights) if presence > 0 else np.zeros(len(rows))
-                leaders[key].update(cells, units, weights, lambda chosen: total_rows(y[chosen], d[chosen]))
-        if np.abs(y).max(initial=0) < _TIER_SPAN:
-            return {0: sum_moments(groups.group, len(groups.starts), variables, capped)}
-        levels = tier(y)
-        return {
-            level: sum_moments(
-                groups.group[own], len(groups.starts), [each[own] for each in variables], capped[own]
+    def _move(self, groups: "_Groups", measure: Measure, old: _Variables, new: _Variables) -> None:
+        self._tell_leaders(groups, measure, new, present=True)
+        if old.small and new.small:
+            # Products of the variables that stay as they were would only cancel.
+            pairs = enumerate(zip(old.columns, new.columns, strict=True), Y)
+            changed = {index for index, (a, b) in pairs if not np.array_equal(a, b)}
+            before, after = (
+                sum_moments(groups.group, len(groups.starts), *each, changed) for each in (old, new)
             )
-            for level in np.unique(levels).tolist()
-            for own in [levels == level]
-        }
+            groups.post(self.moments[measure.metric.key][0], after - before)
+        else:
+            self._post(groups, measure, old, -1)
+            self._post(groups, measure, new, 1)
+
+    def _post(self, groups: "_Groups", measure: Measure, variables: _Variables, sign: int) -> None:
+        levels = None if variables.small else tier(variables.columns[0])
+        for level in [0] if levels is None else np.unique(levels).tolist():
+            own = slice(None) if levels is None else levels == level
+            columns = [column[own] for column in variables.columns]
+            sums = sum_moments(groups.group[own], len(groups.starts), columns, variables.capped[own])
+            groups.post(self.moments[measure.metric.key][level], sign * sums)
+
+    def _tell_leaders(
+        self, groups: "_Groups", measure: Measure, variables: _Variables, *, present: bool
+    ) -> None:
+        y, d = variables.columns[:2]
+        cells, units = groups.members.cell[groups.rows], groups.members.unit[groups.rows]
+        for leaders, sizes in [(self.most_y, y), (self.most_d, d)][: len(measure.totals)]:
+            weights = np.abs(sizes) if present else np.zeros(len(sizes))
+            leaders[measure.metric.key].update(
+                cells, units, weights, lambda rows: total_rows(y[rows], d[rows])
+            )
+
+
+def _variables(measure: Measure, totals: dict[Total, Floats]) -> _Variables:
+    now, earlier = ([totals[total] for total in some] for some in (measure.totals, measure.earlier_totals))
+    return _Variables(*unit_variables(measure.metric, now, earlier, totals[ANY_EARLIER] > 0))
 
 
 @dataclass(frozen=True)
