@@ -32,6 +32,8 @@ _WIRE = SCHEMA.set(SCHEMA.get_field_index("time"), pa.field("time", pa.int64()))
 )
 _OPTIONS = pyarrow.json.ParseOptions(explicit_schema=_WIRE, unexpected_field_behavior="ignore")
 _OPENING = b'{"format":'
+_BLOCK_BYTES = 1 << 20
+"""As long as the longest record, and short enough to stay in the processor's cache."""
 
 
 class _Envelope(BaseModel, strict=True):
@@ -80,7 +82,7 @@ def _parse_at_once(text: bytes, lines: int) -> Parsed | None:
     if not text.startswith(_OPENING) or text.count(b"\n" + _OPENING) != lines - 1:
         return None
     try:
-        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES)
         table = pyarrow.json.read_json(pa.BufferReader(text), options, _OPTIONS)
         if not text.isascii():
             table.validate(full=True)
