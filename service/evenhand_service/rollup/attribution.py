@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Attribution:
         for events in self._events.slices(4 * BLOCK_EVENTS):
             self._add_earlier(events)
             others = self._members.pairs(events, np.flatnonzero(events.type != EXPOSURE))
-            for row, event in (self._exposures(events), *others):
+            for row, event in chain([self._exposures(events)], others):
                 row, event = within(events, row, event, self._members, self._scope)
                 self._add(events, row, event, earlier=False)
                 yield events, row, event
