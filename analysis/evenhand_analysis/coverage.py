@@ -18,3 +18,5 @@ class Coverage:
     """Acknowledged events that can never be counted, such as those that expired from Kafka unread."""
     unlogged_exposures: int = 0
     """Assignments that were answered while the journal could take no more."""
+    dropped_events: int = 0
+    """Events that callers say they lost before any server had acknowledged them."""

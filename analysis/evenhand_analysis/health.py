@@ -107,6 +107,12 @@ def unlogged_exposures(coverage: Coverage, counted: int) -> Check:
     return _missing("Unlogged exposures", coverage.unlogged_exposures, counted, detail, advice)
 
 
+def dropped_events(coverage: Coverage, counted: int) -> Check:
+    detail = f"Callers dropped {words.count(coverage.dropped_events, 'event')} before delivering them."
+    advice = "Their logs say why, such as a full queue or a refused event. Fix that, then raise `phase`."
+    return _missing("Dropped events", coverage.dropped_events, counted, detail, advice)
+
+
 def _missing(title: str, missing: int, counted: int, detail: str, advice: str) -> Check:
     status: Status = "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
     return check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})

@@ -60,6 +60,7 @@ def build_report(
         "unmatched_events": health.unmatched_events(summary),
         "lost_events": health.lost_events(coverage, counted),
         "unlogged_exposures": health.unlogged_exposures(coverage, counted),
+        "dropped_events": health.dropped_events(coverage, counted),
         **data,
     }
     halts = _halts(results) if not incomplete or health.fit_to_halt(coverage, counted) else []

@@ -31,6 +31,7 @@ DEFAULT_UNIT_TYPE = "user"
 MAX_LAYERS = 500
 MAX_ARMS = 100
 MAX_DIMENSIONS = 20
+MAX_EXCLUDED_UNITS = 1000
 
 
 def _share(share: float) -> float:
@@ -68,6 +69,7 @@ class Experiment(Model):
     min_duration: Duration = "7d"
     max_duration: Duration | None = None
     guardrails: dict[Name, Guardrail] = Field(default_factory=dict)
+    warmup: Duration | None = None
     status: Literal["draft", "running", "stopped"] = "running"
     phase: Count = 1
 
@@ -83,6 +85,10 @@ class Experiment(Model):
     @property
     def max_duration_ms(self) -> int | None:
         return None if self.max_duration is None else duration_ms(self.max_duration)
+
+    @property
+    def warmup_ms(self) -> int:
+        return duration_ms(self.warmup or "0s")
 
     @property
     def arm_limits(self) -> list[int]:
@@ -143,6 +149,7 @@ class Entry:
 
 class Config(Model):
     dimensions: Annotated[tuple[Name, ...], Field(max_length=MAX_DIMENSIONS)] = ()
+    exclude_units: Annotated[tuple[Unit, ...], Field(max_length=MAX_EXCLUDED_UNITS)] = ()
     metrics: dict[Name, Metric] = Field(default_factory=BUILT_IN.copy)
     holdout: Holdout | None = None
     layers: Annotated[dict[Name, Layer], Field(max_length=MAX_LAYERS)] = Field(default_factory=dict)

@@ -8,20 +8,17 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from evenhand.problems import ConfigError
 from evenhand_service import logs
 from evenhand_service.api import tallies
 from evenhand_service.api.access import is_loopback
-from evenhand_service.api.live import NO_CONFIG
 from evenhand_service.dashboard.passes import fresh_link
-from evenhand_service.keeper import ConfigKeeper
+from evenhand_service.serving.startup import prepare_embedded
 from evenhand_service.serving.supervisor import CHECK_S, Child, stop
 from evenhand_service.settings import Settings, SettingsError, variable
-from evenhand_service.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +36,7 @@ def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int
         settings = settings.with_admin_token()
         logs.configure(settings)
         if not settings.cluster:
-            _prepare_embedded(settings)
+            prepare_embedded(settings)
         shared = stack.enter_context(tallies.allocate(settings.data_dir, settings.workers))
         return _supervise(settings, lock, listener, shared.fileno(), started)
 
@@ -159,21 +156,3 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SettingsError(
             f"Cannot listen on {host!r}, port {port}: {reason}. Choose another --host or --port."
         ) from None
-
-
-def _prepare_embedded(settings: Settings) -> None:
-    with closing(open_store(settings)) as store:
-        keeper = ConfigKeeper(settings, store)
-        try:
-            keeper.refresh()
-        except StoreUnavailable as error:
-            raise SettingsError(f"Cannot open the store in {str(settings.data_dir)!r}. {error}") from None
-        if (path := settings.config) is not None:
-            try:
-                keeper.apply_file_if_changed(path)
-            except OSError as error:
-                raise SettingsError(f"Cannot read the config {str(path)!r}: {error.strerror}.") from None
-            except ConfigError as error:
-                raise SettingsError(f"The config {str(path)!r} was not applied:\n{error}") from None
-        if keeper.current is None:
-            log.warning(NO_CONFIG)
