@@ -1,10 +1,12 @@
 """What an exposure sent as an event enrols its units in: the same as if assign had logged it."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from evenhand.hashing import bucket, holdout_salt
 from evenhand.versions import Phase, Version
 
+T = TypeVar("T")
 Labels = dict[str, list[str]]
 """By unit type. Each gets one record."""
 
@@ -32,3 +34,8 @@ def of_arm(version: Version, units: Mapping[str, str], phase: Phase, arm: str, t
         return {phase.unit_type: [phase.label(arm)]}
     found = of_arms(version, units, [phase.label(arm)], time_ms)
     return {unit_type: labels for unit_type, labels in found.items() if labels}
+
+
+def linked(labels: Mapping[str, Sequence[T]], unit_type: str) -> list[T]:
+    """The labels of the other unit types."""
+    return [label for other, own in labels.items() if other != unit_type for label in own]

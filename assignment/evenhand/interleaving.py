@@ -60,6 +60,12 @@ def merge(
     return Page(items, arms)
 
 
+def length(ranking: Sequence[Item], limit: int) -> int:
+    """How many distinct items a ranking has, up to `limit`."""
+    distinct = len(set(ranking[:limit]))
+    return min(len(set(ranking)), limit) if distinct < limit < len(ranking) else distinct
+
+
 def _draft(
     leading: Sequence[Item], trailing: Sequence[Item], first: str, second: str, count: int
 ) -> dict[Item, str | None]:

@@ -35,6 +35,7 @@ MAX_ATTRIBUTES = 100
 MAX_UNIT_TYPES = 10
 MAX_ARMS_EXPOSED = MAX_LAYERS + 1  # and the holdout
 MAX_PAIRS_BYTES = 256 * 1024  # so that a record fits a Kafka message
+MAX_RANKING = 10_000
 MAX_VALUE = 1e15
 MAX_AGE_MS = 7 * 86_400_000
 MAX_LEAD_MS = 5 * 60_000
@@ -147,6 +148,10 @@ class Event(TypedDict, total=False):
         Field(fail_fast=True, description="An interleaved page's credited items. `arm` went first."),
         AfterValidator(fitting_a_record),
     ]
+    lengths: Annotated[
+        list[Annotated[int, Field(ge=0, le=MAX_RANKING)]],
+        Field(max_length=2, description="With `pairs`: how many items `arm` had, then the other ranker."),
+    ]
 
 
 @dataclass(slots=True)
@@ -181,6 +186,8 @@ def _check_event(event: Event, info: ValidationInfo) -> Event:
         raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
     if "pairs" in event:
         _check_pairs(event, version)
+    elif "lengths" in event:
+        raise Objection("is only for an interleaved page's exposure, which has pairs", "lengths")
     if "propensity" in event and not ("request" in event and "item" in event):
         raise Objection("needs request and item, by which its reward is found", "propensity")
     if "arms" in event:
@@ -200,6 +207,10 @@ def _check_pairs(event: Event, version: Version) -> None:
         raise Objection("is required with pairs, since clicks are credited by it", "request")
     if len(event["pairs"]) % 2:
         raise Objection("must hold whole pairs: leave out an item whose partner is on another page", "pairs")
+    if "lengths" in event and len(event["lengths"]) != 2:
+        raise Objection(
+            "must hold two lengths: that of the ranker that went first, then the other's", "lengths"
+        )
 
 
 def _check_arms(event: Event, version: Version) -> None:

@@ -9,10 +9,9 @@ from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, TypeAdap
 from typing_extensions import TypedDict
 
 from evenhand.fields import MAX_UNIT_BYTES, Name
-from evenhand.messages import STRICT, Attributes, Identifier, Time, Units, identifier, with_units
+from evenhand.messages import MAX_RANKING, STRICT, Attributes, Identifier, Time, Units, identifier, with_units
 from evenhand.parsing import MAX_JSON_VALUES, Parser
 
-MAX_RANKING = 10_000
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 Item = str | int

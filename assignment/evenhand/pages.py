@@ -8,7 +8,7 @@ from mmh3 import mmh3_x64_128_digest
 
 from evenhand import records
 from evenhand.engine import Reason, Snapshot
-from evenhand.interleaving import Page, coin, merge
+from evenhand.interleaving import Page, coin, length, merge
 from evenhand.messages import Event, fitting_a_record
 from evenhand.page_requests import InterleaveRequest, Item
 from evenhand.parsing import Fault, InvalidMessage, Objection
@@ -38,7 +38,7 @@ def serve_page(snapshot: Snapshot, request: InterleaveRequest, now_ms: int) -> S
         return Served(unmerged(rankings[arm or arms[0]], k, offset), reason)
 
     unit, request_id = request["units"][phase.unit_type], request["request"]
-    first = arms[coin(name, phase.phase, unit, request_id)]
+    first, second = arms[::-1] if coin(name, phase.phase, unit, request_id) else arms
     page = merge(rankings, first, k, offset)
     pairs: list[Any] = page.pairs
     try:
@@ -59,6 +59,9 @@ def serve_page(snapshot: Snapshot, request: InterleaveRequest, now_ms: int) -> S
         "arm": first,
         "pairs": pairs,
     }
+    lengths = [length(rankings[first], offset + k), length(rankings[second], offset + k)]
+    if lengths[0] != lengths[1] or not lengths[0]:
+        exposure["lengths"] = lengths
     return Served(page, reason, exposure)
 
 

@@ -1,10 +1,10 @@
 """The record: what is logged of one exposure or event, for one unit, as one line of JSON.
 
-    {"format":1,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
+    {"format":2,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
      "time":1798884000000}
 
-`value`, `id`, `request`, `item`, `propensity`, `arms` and `dimensions` follow where they apply. The journal
-writes the first three fields. What comes after them is called the body, and is made here.
+The optional fields of docs/formats.md follow where they apply. The journal writes the first three fields.
+What comes after them is called the body, and is made here.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ import orjson
 
 from evenhand.hashing import murmur
 
-FORMAT = 1
+FORMAT = 2
 EXPOSURE = "exposure"
 MAX_DIMENSION_CHARACTERS = 64
 
@@ -44,6 +44,11 @@ def exposure(
         fields["dimensions"] = dimensions
     text = orjson.dumps(fields)
     return b'%b,"arms":[%b]}' % (text[1:-1], b",".join(labels)) if labels else text[1:]
+
+
+def with_linked_arms(body: bytes, labels: Sequence[bytes]) -> bytes:
+    """An exposure's body, with the labels that the same request gave its other unit types."""
+    return b'%b,"linked_arms":[%b]}' % (body[:-1], b",".join(labels)) if labels else body
 
 
 def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:

@@ -159,3 +159,23 @@ def test_before_the_first_config_a_worker_is_alive_but_not_ready(tmp_path):
         assert problem(worker.admin.get("/v1/config"), 404)["code"] == "no_config"
         worker.admin.put("/v1/config", content=CONFIG)
         assert worker.anonymous.get("/readyz").status_code == 200
+
+
+@pytest.mark.parametrize("holdout", ["", "holdout: {name: year, traffic: 0.3}"])
+def test_each_record_links_the_arms_of_the_other_unit_types_by_every_route(tmp_path, holdout):
+    with running_worker(tmp_path, config=CONFIG + holdout) as worker:
+        for n in range(12):
+            about = {"units": {"user": f"u{n}", "device": f"d{n}", "session": "s"}}
+            answer = assign(worker, **about, attributes={"country": "DE"})["layers"].values()
+            arms = [f"{each['experiment']}:1:{each['arm']}" for each in answer if each["arm"]]
+            worker.post_events(about | {"type": "exposure", "arms": arms}).raise_for_status()
+            context = about | {"country": "DE"}
+            worker.client.post("/ofrep/v1/evaluate/flags/columns", json={"context": context})
+            records = worker.new_records()
+            assert len(records) == 9
+            for request in (records[:3], records[3:6], records[6:]):
+                every = {label for record in request for label in record.get("arms", [])}
+                assert every
+                for record in request:
+                    assert set(record.get("linked_arms", [])) == every - set(record.get("arms", []))
+                    assert record.get("linked_arms") != [] and "other_unit_types" not in record

@@ -21,8 +21,10 @@ def test_an_event_is_journalled_for_each_of_its_units_before_it_is_acknowledged(
     reply = worker.post_events(fields | {"units": {"user": "u1", "device": 4}, "item": 12})
     assert (reply.status_code, reply.json()) == (202, {"accepted": 1})
     assert worker.new_records() == [
-        fields | {"item": "12", "unit_type": unit_type, "unit": unit, "hash": unit_hash(unit)}
-        for unit_type, unit in (("user", "u1"), ("device", "4"))
+        fields
+        | {"item": "12", "unit_type": unit_type, "unit": unit, "hash": unit_hash(unit)}
+        | {"other_unit_types": [other]}
+        for unit_type, unit, other in (("user", "u1", "device"), ("device", "4", "user"))
     ]
 
 
@@ -64,6 +66,7 @@ def test_an_exposure_to_no_experiment_is_logged_without_arms(worker):
         (CLICK | {"time": "0001-01-01T00:00:00+23:00"}, "time", "7 days"),
         (CLICK | {"time": int(time.time())}, "time", "milliseconds"),
         (CLICK | {"time": 10**400}, "time", "5 minutes"),
+        (CLICK | {"lengths": [1, 2]}, "lengths", "pairs"),
         (CLICK | {"arm": "control"}, "type", "exposure"),
         (CLICK | {"type": "exposure"}, "experiment", "required"),
         (EXPOSURE | {"arm": None}, "experiment", "null"),

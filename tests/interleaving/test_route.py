@@ -140,6 +140,28 @@ def test_empty_lists_give_an_empty_page(worker):
     assert served(worker, rankings={"old": [], "new": []}, k=None) == ("interleave", [])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "page", "lengths"),
+    [
+        ("abcde", "vwxyzq", {"k": 4}, None),
+        ("ab", "xy", {"k": 4}, None),
+        ("aaaabcde", "wxyz", {"k": 4}, None),
+        ("abcde", "", {"k": 4}, {"old": 4, "new": 0}),
+        ("aabba", "vwxyz", {"k": 4}, {"old": 2, "new": 4}),
+        ("abcde", "tuvwxyz", {"k": 4, "offset": 2}, {"old": 5, "new": 6}),
+        ("", "", {"k": None}, {"old": 0, "new": 0}),
+    ],
+)
+def test_lists_that_are_empty_or_unequally_short_are_logged(worker, old, new, page, lengths):
+    for request in "abcdef":
+        fields = page | {"rankings": {"old": [*old], "new": [*new]}, "request": request}
+        post(worker, **fields)
+        worker.post_events(post(worker, **fields, expose=False).json()["exposure"])
+        order = ("new", "old") if coin("merged", 1, "u1", request) else ("old", "new")
+        expected = lengths and [lengths[arm] for arm in order]
+        assert [record.get("lengths") for record in worker.new_records()] == [expected] * 2
+
+
 def test_an_exposure_sent_later_makes_the_same_record(worker):
     post(worker).raise_for_status()
     (direct,) = worker.new_records()
@@ -184,6 +206,8 @@ def test_a_bad_request_names_its_field_and_logs_nothing(worker, fields, field):
     ("fields", "field"),
     [
         ({"pairs": ["a", "b"]}, "request"),
+        ({"pairs": [], "request": "r", "lengths": [1]}, "lengths"),
+        ({"pairs": [], "request": "r", "lengths": [1, 2**31]}, "lengths[1]"),
         ({"pairs": ["a"], "request": "r"}, "pairs"),
         ({"pairs": [], "request": "r", "experiment": "split"}, "pairs"),
         ({"pairs": [], "request": "r", "type": "click"}, "type"),

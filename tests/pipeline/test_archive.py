@@ -1,6 +1,10 @@
 import os
+import re
+from pathlib import Path
 
+import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from evenhand_service.archive import compaction, parquet
@@ -122,12 +126,12 @@ def test_no_damaged_byte_gives_wrong_records():
 
 def test_a_file_or_an_archive_of_a_newer_format_is_refused(archive, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(parquet, "FORMAT", 2)
-        newer.setattr("evenhand_service.archive.files.FORMAT", 2)
+        newer.setattr(parquet, "FORMAT", 3)
+        newer.setattr("evenhand_service.archive.files.FORMAT", 3)
         put(archive, (0, 1))
         archive.pin(4)
     for use in (lambda: replay(archive), lambda: archive.pin(4)):
-        with pytest.raises(NewerFormat, match=r"format 2.*Upgrade"):
+        with pytest.raises(NewerFormat, match=r"format 3.*Upgrade"):
             use()
 
 
@@ -143,3 +147,38 @@ def test_a_bad_archive_url_is_explained_without_its_key(url):
     with pytest.raises(SettingsError, match=r"EVENHAND_ARCHIVE.*s3://BUCKET") as raised:
         Archive(Settings(archive=url))
     assert "hidden" not in str(raised.value)
+
+
+def put_both_formats(archive):
+    """Ten files, of which the first five are as format 1 wrote them."""
+    new = {"linked_arms": ["grid:1:wide"], "other_unit_types": ["device"], "lengths": [0, 3]}
+    rows = [{"source": "s", "seq": seq, "type": "click"} | (new if seq >= 5 else {}) for seq in range(10)]
+    whole = pa.Table.from_pylist(rows, SCHEMA)
+    for seq in range(10):
+        table, sink = whole.slice(seq, 1), pa.BufferOutputStream()
+        metadata = {"evenhand.format": "1", "evenhand.cursor": "{}"}
+        pq.write_table(table.drop_columns(list(new)).replace_schema_metadata(metadata), sink)
+        data = sink.getvalue().to_pybytes() if seq < 5 else parquet.encode([table], parquet.Cursor())
+        archive.write(EventFile(0, seq, seq + 1), data)
+    return whole
+
+
+@pytest.mark.parametrize("coded", [False, True])
+def test_files_of_both_formats_read_whole_before_and_after_they_are_merged(archive, coded):
+    whole = put_both_formats(archive)
+    for files in (10, 1):
+        assert len(archive.files(0)) == files
+        tables = [
+            table for file in chain(archive.files(0)) for table in archive.read(file).tables(coded=coded)
+        ]
+        assert pa.concat_tables(table.cast(SCHEMA) for table in tables).equals(whole)
+        compaction.compact(archive, 0)
+
+
+def test_the_manuals_query_reads_every_column_of_files_of_both_formats(archive, tmp_path):
+    put_both_formats(archive)
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    query = re.search("```sql\n(.*?)```", manual, re.S)[1]
+    query = query.replace("ARCHIVE/NAMESPACE", str(next(tmp_path.glob("archive/*"))))
+    assert duckdb.sql(query).fetchall() == [("click", 10)]
+    assert duckdb.sql(query.replace("count(*)", "count(lengths)")).fetchall() == [("click", 5)]

@@ -13,7 +13,7 @@ from evenhand_service.consumer.parsing import parse_lines
 from evenhand_service.formats import NewerFormat
 
 RECORD = {
-    "format": 1,
+    "format": 2,
     "source": "0" * 16,
     "seq": 0,
     "type": "click",
@@ -57,6 +57,9 @@ BAD = [
     line(arms="a"),
     line(arms=[None]),
     line(dimensions=[1]),
+    line(linked_arms=[None]),
+    line(other_unit_types=[None]),
+    *(line(lengths=lengths) for lengths in ([], [1], [1, 2, 3], [1, None], [-1, 1], [1, 2**31], [1, 0.5])),
     line(arms="?").replace(b'"?"', b"[" * 100_000),
 ]
 
@@ -82,9 +85,9 @@ def test_a_record_reads_the_same_beside_a_bad_line():
     assert alone["time"][0].value == 5
 
 
-@pytest.mark.parametrize("newer", [line(format=2), line(format=2, time="changed")])
+@pytest.mark.parametrize("newer", [line(format=3), line(format=3, time="changed")])
 def test_a_record_of_a_newer_format_is_refused_rather_than_dropped(newer):
-    with pytest.raises(NewerFormat, match=r"format 2.*Upgrade"):
+    with pytest.raises(NewerFormat, match=r"format 3.*Upgrade"):
         parse_lines([line(), newer])
 
 
@@ -99,3 +102,10 @@ def test_however_sources_go_back_and_repeat_each_record_is_admitted_once(sending
         table = pa.table(list(zip(*log[start : start + batch_size], strict=True)), ["source", "seq"])
         admitted += [tuple(row.values()) for row in marks.admit(table).to_pylist()]
     assert admitted == list(dict.fromkeys(log))
+
+
+@pytest.mark.parametrize("beside", [[], [b"x"]])
+def test_records_of_both_formats_read_together(beside):
+    new = {"linked_arms": ["grid:1:wide"], "other_unit_types": ["device"], "lengths": [0, 3]}
+    table = parse_lines([line(format=1), line(**new), *beside]).table
+    assert table.select(list(new)).to_pylist() == [dict.fromkeys(new), new]

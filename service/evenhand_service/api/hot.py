@@ -111,7 +111,14 @@ def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, s
             if attributes and (dimensions := records.dimensions(version.config.dimensions, attributes)):
                 event["dimensions"] = dimensions
         for unit_type in labels or units:
-            details = event | {"arms": labels[unit_type]} if labels and labels[unit_type] else event
+            if labels:
+                details = event | {"arms": labels[unit_type]} if labels[unit_type] else event
+                if len(labels) > 1 and (linked := exposures.linked(labels, unit_type)):
+                    details = details | {"linked_arms": linked}
+            elif len(units) > 1:
+                details = event | {"other_unit_types": [other for other in units if other != unit_type]}
+            else:
+                details = event
             hashes.append(unit_hash(units[unit_type]))
             bodies.append(records.body(kind, unit_type, units[unit_type], time_ms, details))
     return Answer(reply, size, hashes, bodies)
@@ -132,16 +139,20 @@ def expose(
 ) -> None:
     """Adds to the answer one record for each unit type, enrolled or not."""
     units, time_ms = request["units"], request.get("time", now_ms)
-    attributes = request.get("attributes", _NO_ATTRIBUTES)
-    dimensions = records.dimensions(snapshot.version.config.dimensions, attributes)
+    attributes = request.get("attributes")
+    dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
     for unit_type, unit in units.items():
         labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
         if unit_type == snapshot.holdout_unit_type:
             labels.append(snapshot.holdout_label(units))
+        body = records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
+        if len(units) > 1:
+            linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
+            if unit_type != snapshot.holdout_unit_type and (holdout := snapshot.holdout_label(units)):
+                linked.append(holdout)
+            body = records.with_linked_arms(body, linked)
         answer.hashes.append(unit_hash(unit))
-        answer.bodies.append(
-            records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
-        )
+        answer.bodies.append(body)
 
 
 @dataclass(slots=True)

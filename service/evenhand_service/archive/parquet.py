@@ -7,12 +7,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from evenhand_service.archive.schema import SCHEMA
+from evenhand_service.archive.schema import COLUMNS_BY_FORMAT, SCHEMA
 from evenhand_service.formats import require_format
 
-FORMAT = 1
+FORMAT = 2
 GROUP_RECORDS = 65_536
-_REPETITIVE = ["source", "type", "unit_type", "arms.list.element", "dimensions.list.element"]
+_REPETITIVE = [
+    *("source", "type", "unit_type"),
+    *(f"{name}.list.element" for name in ("arms", "dimensions", "linked_arms", "other_unit_types")),
+]
 
 
 class DamagedFile(Exception):
@@ -57,23 +60,31 @@ class Contents:
         self._name, self._data = name, data
         with self._decoding():
             metadata = pq.read_schema(pa.BufferReader(data)).metadata or {}
-            require_format(f"The archive file {name}", int(metadata[b"evenhand.format"]), FORMAT)
+            found = int(metadata[b"evenhand.format"])
+            require_format(f"The archive file {name}", found, FORMAT)
+            self._columns = COLUMNS_BY_FORMAT[found]
             self.cursor = Cursor.model_validate_json(metadata[b"evenhand.cursor"])
 
     def tables(self, *, coded: bool = False) -> Iterator[pa.Table]:
-        """With `coded`, the repetitive columns stay as dictionaries, which saves spelling them out."""
+        """With `coded`, the repetitive columns stay as dictionaries, which saves spelling them out.
+
+        The columns that an earlier format lacks are null.
+        """
+        held = [path for path in _REPETITIVE if path.partition(".")[0] in self._columns]
         with self._decoding():
             file = pq.ParquetFile(
                 pa.BufferReader(self._data),
                 page_checksum_verification=True,
-                read_dictionary=_REPETITIVE if coded else None,
+                read_dictionary=held if coded else None,
             )
-            if file.schema_arrow.names != SCHEMA.names:
+            if file.schema_arrow.names != self._columns:
                 raise ValueError("its columns are not a record's")
             left = file.metadata.num_rows
             for group in range(file.num_row_groups):
                 table = file.read_row_group(group, use_threads=False)
                 left -= table.num_rows
+                for field in list(SCHEMA)[len(self._columns) :]:
+                    table = table.append_column(field, pa.nulls(table.num_rows, field.type))
                 yield table if coded else table.cast(SCHEMA)
             # Pages have checksums. The footer, which says where they are, has none.
             if left:

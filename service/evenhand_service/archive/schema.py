@@ -18,6 +18,12 @@ SCHEMA = pa.schema(
         ("arms", pa.list_(pa.string())),
         ("dimensions", pa.list_(pa.string())),
         ("pairs", pa.list_(pa.string())),
+        ("linked_arms", pa.list_(pa.string())),
+        ("other_unit_types", pa.list_(pa.string())),
+        ("lengths", pa.list_(pa.int32())),
     ]
 )
 """What a record leaves out is null; the first six never are."""
+
+COLUMNS_BY_FORMAT = {1: SCHEMA.names[:14], 2: SCHEMA.names[:17]}
+"""Each format appends columns."""

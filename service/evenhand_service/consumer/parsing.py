@@ -21,12 +21,14 @@ from evenhand_service.formats import require_format
 
 _SOURCE = "^[0-9a-f]{16}$"
 _RANGES = {
-    "format": (FORMAT, FORMAT),
+    "format": (1, FORMAT),
     "seq": (0, 2**62),
     "time": (0, 2**43),
     "value": (-1e15, 1e15),
     "propensity": (0, 1),
 }
+_MAX_LENGTH = 2**31 - 1
+_LISTS = [field.name for field in SCHEMA if pa.types.is_list(field.type)]
 _WIRE = SCHEMA.set(SCHEMA.get_field_index("time"), pa.field("time", pa.int64())).append(
     pa.field("format", pa.int64())
 )
@@ -57,6 +59,11 @@ class _Record(_Envelope):
     arms: list[str] | None = None
     dimensions: list[str] | None = None
     pairs: list[str] | None = None
+    linked_arms: list[str] | None = None
+    other_unit_types: list[str] | None = None
+    lengths: (
+        Annotated[list[Annotated[int, Field(ge=0, le=_MAX_LENGTH)]], Field(min_length=2, max_length=2)] | None
+    ) = None
 
 
 _REQUIRED = [name for name, field in _Record.model_fields.items() if field.is_required()]
@@ -96,7 +103,12 @@ def _parse_at_once(text: bytes, lines: int) -> Parsed | None:
 def _sound(table: pa.Table) -> bool:
     if any(table[name].null_count for name in _REQUIRED):
         return False
-    if any(pc.list_flatten(table[name]).null_count for name in ("arms", "dimensions", "pairs")):
+    if any(pc.list_flatten(table[name]).null_count for name in _LISTS):
+        return False
+    lengths = table["lengths"].drop_null()
+    if (pc.list_value_length(lengths).to_numpy() != 2).any() or (
+        pc.list_flatten(lengths).to_numpy() < 0
+    ).any():
         return False
     for name, (low, high) in _RANGES.items():
         values = table[name].drop_null().to_numpy()
