@@ -1,7 +1,7 @@
 """Targeting rules: their shape in a config, and the tests that they compile to.
 
-Values compare by type. The one conversion is that an attribute sent as the text of a number also
-compares as that number.
+Values compare by type. The one conversion is that text is read as a number when it is compared with one,
+whichever of the rule and the attribute is the text. Two texts are compared as written.
 """
 
 import math
@@ -131,7 +131,7 @@ def _choices(rule: tuple[Scalar, ...] | Scalar) -> tuple[Scalar, ...]:
 def _compile(name: str, rule: Rule) -> Test:
     if isinstance(rule, Comparison):
         checks = [_comparison(kind, operand) for kind, operand in rule if operand is not None]
-    elif all(isinstance(choice, str) for choice in _choices(rule)):
+    elif all(isinstance(choice, str) and _as_number(choice) is None for choice in _choices(rule)):
         return _text_in(name, frozenset(_choices(rule)))
     else:
         checks = [_one_of(_choices(rule))]
@@ -163,11 +163,14 @@ def _one_of(choices: Iterable[Scalar]) -> _Check:
     texts, flags, numbers = set[Scalar](), set[Scalar](), set[Scalar]()
     for choice in choices:
         (texts if isinstance(choice, str) else flags if isinstance(choice, bool) else numbers).add(choice)
+    numbers_and_numeric_texts = numbers | set(map(_as_number, texts)) - {None}
 
     def check(value: object) -> bool:
         if isinstance(value, bool):
             return value in flags
-        return (isinstance(value, str) and value in texts) or (bool(numbers) and _as_number(value) in numbers)
+        if isinstance(value, str):
+            return value in texts or (bool(numbers) and _as_number(value) in numbers)
+        return _as_number(value) in numbers_and_numeric_texts
 
     return check
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from evenhand import engine
+from evenhand import engine, published
 from evenhand.engine import Snapshot, UnknownLayer
 from evenhand.explanation import explain
 from evenhand.hashing import bucket
@@ -22,7 +22,11 @@ DEFAULTS = {"model": "old", "size": 10}
         (True, [True], [False, 1, 1.0, "true", "1"]),
         (False, [False], [True, 0, "", "false"]),
         (1, [1, 1.0, "1", "1.0", "+1", "1e0"], [True, "one", " 1", "1_0", "١"]),
-        ("412", ["412"], [412, "412.0"]),
+        ("412", ["412", 412, 412.0], ["412.0", "0412", 413]),
+        (["DE", "01067", "1.10", "1"], ["DE", "01067", 1067, 1.1], ["1067", "1.1", True, [1]]),
+        (str(2**53 + 1), [2**53 + 1], [2**53, float(2**53)]),
+        ({"not_in": ["10115", "x"]}, [10117, "10117", "010115"], [10115, 10115.0, "10115"]),
+        ({"not_in": [10115]}, [10117, "10117"], [10115, "10115", "10115.0"]),
         ([1, "a", False], [1, "1", "a", False], [True, 0, "b"]),
         (2**53 + 1, [2**53 + 1, str(2**53 + 1)], [2**53, str(2**53)]),
         ({"lt": 100}, [30, "30", 99.9, "-5"], [100, "1000", "abc", "nan", "-inf", True, "9" * 5000]),
@@ -43,6 +47,13 @@ def test_targeting_compares_by_type_and_a_missing_attribute_never_matches(rule, 
     assert [value for value in matching if decide(version, x=value).reason != "assigned"] == []
     assert [value for value in [*others, None] if decide(version, x=value).reason != "not_targeted"] == []
     assert decide(version).reason == "not_targeted"
+
+
+def test_explain_and_the_published_snapshot_read_text_as_a_number_too():
+    version = apply(None, one_layer(e=experiment(1, targeting={"zip": {"not_in": ["10115"]}})))
+    assert decide(published.read(published.for_callers(version)), zip=10115).reason == "not_targeted"
+    steps = explain(Snapshot(version), {"user": "u1"}, {"zip": 10115}).layers["ranking"].steps
+    assert steps[-1] == 'zip is 10115, which fails the rule {"not_in": ["10115"]}.'
 
 
 def test_every_rule_must_pass():
