@@ -22,6 +22,7 @@ layers:
         guardrails:
           latency_p95: 0.10
           errors: {margin: 0.5, halt_only: true}
+        warmup: 5m
 
   presentation:
     defaults: {slate_size: 10}

@@ -6,7 +6,18 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
-from evenhand.fields import Count, Duration, Key, Model, Name, Number, Prose, Unit, duration_ms
+from evenhand.fields import (
+    OMITTED_IF_EMPTY,
+    Count,
+    Duration,
+    Key,
+    Model,
+    Name,
+    Number,
+    Prose,
+    Unit,
+    duration_ms,
+)
 from evenhand.hashing import BUCKETS, arm_limits, bucket_count
 from evenhand.metrics import BUILT_IN, Guardrail, Metric, Window
 from evenhand.problems import FieldPath
@@ -69,7 +80,7 @@ class Experiment(Model):
     min_duration: Duration = "7d"
     max_duration: Duration | None = None
     guardrails: dict[Name, Guardrail] = Field(default_factory=dict)
-    warmup: Duration | None = None
+    warmup: Annotated[Duration | None, OMITTED_IF_EMPTY] = None
     status: Literal["draft", "running", "stopped"] = "running"
     phase: Count = 1
 
@@ -149,7 +160,7 @@ class Entry:
 
 class Config(Model):
     dimensions: Annotated[tuple[Name, ...], Field(max_length=MAX_DIMENSIONS)] = ()
-    exclude_units: Annotated[tuple[Unit, ...], Field(max_length=MAX_EXCLUDED_UNITS)] = ()
+    exclude_units: Annotated[tuple[Unit, ...], Field(max_length=MAX_EXCLUDED_UNITS), OMITTED_IF_EMPTY] = ()
     metrics: dict[Name, Metric] = Field(default_factory=BUILT_IN.copy)
     holdout: Holdout | None = None
     layers: Annotated[dict[Name, Layer], Field(max_length=MAX_LAYERS)] = Field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Apply, halt and rollback: pure functions from one version to the next.
 
-Each returns the current version itself when it would change nothing, so all three are safe to repeat.
+Each of the three returns the current version itself when it would change nothing, so it is safe to repeat.
 """
 
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import JsonValue
 
+from evenhand import drift, notes
 from evenhand.allocation import Allocation, size
 from evenhand.checks import check
 from evenhand.config import Config, Entry, Experiment
@@ -32,8 +33,11 @@ def latest_phase(current: Version, experiment: str) -> Phase:
     return latest
 
 
-def apply(current: Version | None, config: Config, *, author: str, now_ms: int) -> Version:
-    """Raises `UnsafeEdit`, or `ConfigError` if the config is invalid in itself."""
+def apply(current: Version | None, config: Config, *, author: str, now_ms: int, note: str = "") -> Version:
+    """Replaces the whole config. A user's file goes through `applying.apply_file`, which merges it first.
+
+    Raises `UnsafeEdit`, or `ConfigError` if the config is invalid in itself.
+    """
     if (invalid := ConfigError(check(config))).problems:
         raise invalid
     if current is not None and canonical(current.config) == canonical(config):
@@ -42,7 +46,12 @@ def apply(current: Version | None, config: Config, *, author: str, now_ms: int) 
     problems = [*edit.carry_on(), *edit.start(), *edit.allocate()]
     if problems:
         raise UnsafeEdit(problems)
-    return edit.finish("apply", "")
+    return edit.finish("apply", note)
+
+
+def reapply(current: Version, *, author: str, now_ms: int) -> Version:
+    """A new version with the same config."""
+    return _Edit(current, current.config, author, now_ms).finish("apply", "")
 
 
 def halt(
@@ -217,8 +226,11 @@ class _Edit:
         if canonical(before) == canonical(definition):
             return
         edited = [name for name, value in definition if canonical(value) != canonical(getattr(before, name))]
-        ramp = f"traffic {percent(before.traffic)} → {percent(definition.traffic)}"
-        summary = ", ".join(ramp if name == "traffic" else f"{name} edited" for name in edited)
+        spelled_out = {
+            "traffic": f"{percent(before.traffic)} → {percent(definition.traffic)}",
+            "warmup": f"{before.warmup or 'none'} → {definition.warmup or 'none'}",
+        }
+        summary = ", ".join(f"{name} {spelled_out.get(name, 'edited')}" for name in edited)
         overridden = tuple(sorted({*phase.overridden, *definition.overrides}))
         self.record(phase, summary, definition=definition, overridden=overridden)
 
@@ -240,13 +252,17 @@ class _Edit:
         listed = [f"{phase.experiment} {phase.changes[-1].summary}" for phase in touched[:3]]
         if len(touched) > len(listed):
             listed.append(f"{len(touched) - len(listed)} more")
-        return Version(
+        clauses = [*([note] if note else listed), *notes.clauses(self.current.config, self.config)]
+        version = Version(
             version=number,
             time_ms=self.now_ms,
             author=self.author,
             action=action,
-            note=note or "; ".join(listed),
+            note="; ".join(clauses),
             config=self.config,
             phases=list(self.phases.values()),
             allocations=self.allocations,
         )
+        if self.current.file is None:
+            return version
+        return version.model_copy(update={"file": drift.after_edit(self.current.file, self.current, version)})

@@ -16,6 +16,9 @@ MAX_UNIT_BYTES = 256
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)(ms|s|m|h|d|w)")
 _MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 
+OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value)
+"""For each field added since format 1, so that an older version is written to the same bytes and digest."""
+
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)

@@ -3,17 +3,15 @@
 Both go through `edits.apply`, so they are refused wherever the same change in a file would be.
 """
 
-from typing import Any
-
-from pydantic import ValidationError
-
 from evenhand import edits
-from evenhand.config import Config
 from evenhand.fields import canonical
+from evenhand.loading import from_tree
 from evenhand.plan import Plan, plan
 from evenhand.problems import ConfigError, Problem, UnsafeEdit, show, suggest
-from evenhand.rewording import reword
 from evenhand.versions import Phase, Version
+
+SHIPPED = ": shipped arm "
+"""In a ship's note, which is all that tells it from another apply in format 1."""
 
 
 def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_ms: int) -> Version:
@@ -23,7 +21,7 @@ def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_
         raise _refusal(f"{experiment} is {phase.status}. Raise its `phase` in the config to start afresh.")
     file = current.config.model_dump()
     file["layers"][phase.layer]["experiments"][experiment]["traffic"] = traffic
-    return _apply(current, file, author, now_ms)
+    return edits.apply(current, from_tree(file), author=author, now_ms=now_ms)
 
 
 def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: int) -> Version:
@@ -45,10 +43,8 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
     layer["defaults"] |= arms[arm]
     if experiment in layer["experiments"]:
         layer["experiments"][experiment]["status"] = "stopped"
-    shipped = _apply(current, file, author, now_ms)
-    if shipped is current:
-        return current
-    return shipped.model_copy(update={"note": f"{experiment}: shipped arm {arm}"})
+    note = f"{experiment}{SHIPPED}{arm}"
+    return edits.apply(current, from_tree(file), author=author, now_ms=now_ms, note=note)
 
 
 def plan_edit(current: Version, proposed: Version) -> Plan:
@@ -85,14 +81,6 @@ def _phase_in_layer(current: Version, experiment: str) -> Phase:
     if phase.layer not in current.config.layers:
         raise _refusal(f"{experiment} ran in layer {phase.layer}, which is gone. Add that to the config.")
     return phase
-
-
-def _apply(current: Version, file: dict[str, Any], author: str, now_ms: int) -> Version:
-    try:
-        config = Config.model_validate(file)
-    except ValidationError as error:
-        raise ConfigError(map(reword, error.errors())) from None
-    return edits.apply(current, config, author=author, now_ms=now_ms)
 
 
 def _refusal(message: str) -> UnsafeEdit:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -19,6 +19,13 @@ from evenhand.syntax import refusal
 MAX_DEFINITIONS = 25_000
 
 
+@dataclass(frozen=True)
+class ConfigFile:
+    config: Config
+    version: int | None = None
+    """The `version` that an applied config is shown with, if the file has one."""
+
+
 def decode(data: bytes) -> str:
     """A config file's text. Raises `ConfigError`."""
     check_size(data)
@@ -30,13 +37,17 @@ def decode(data: bytes) -> str:
 
 
 def load_config(text: str) -> Config:
+    return load_file(text).config
+
+
+def load_file(text: str) -> ConfigFile:
     """Reads YAML 1.2 or JSON. Raises `ConfigError`."""
     document = Document(text)
     if document.root is None:
         # Most likely a truncated file, which must not read as "stop everything".
         raise refusal("the config is empty. To run no experiments, write `layers: {}`.")
     _check_definition_count(document.root)
-    _drop_applied_state(document.root)
+    version = _take_applied_state(document.root)
     config, errors = _validate(document.root)
     # Where text belongs, an unquoted 1.10 or 007 means what it says.
     if sum(document.take_as_text(error["loc"]) for error in errors if error["type"] == "string_type"):
@@ -49,7 +60,15 @@ def load_config(text: str) -> Config:
         problems += _placed(check(sound), document)
     if config is None or problems:
         raise ConfigError(sorted(problems, key=lambda problem: problem.line or 0))
-    return config
+    return ConfigFile(config, version)
+
+
+def from_tree(tree: object) -> Config:
+    """A config from plain values that Evenhand has edited. Raises `ConfigError`."""
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise ConfigError(map(reword, error.errors())) from None
 
 
 @contextmanager
@@ -109,13 +128,13 @@ def _check_definition_count(root: object) -> None:
         )
 
 
-def _drop_applied_state(root: object) -> None:
+def _take_applied_state(root: object) -> int | None:
     """An applied config is shown with its version and buckets. It can be sent back, but cannot set them."""
-    if isinstance(root, dict):
-        root.pop("version", None)
+    version = root.pop("version", None) if isinstance(root, dict) else None
     for layer in _maps(root, "layers"):
         for experiment in _maps(layer, "experiments"):
             experiment.pop("buckets", None)
+    return version if type(version) is int and version > 0 else None
 
 
 def _sound_part(root: Any, errors: list[ErrorDetails]) -> Config | None:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
+from pydantic import Field
+
+from evenhand import notes
 from evenhand.allocation import size
 from evenhand.config import Kind
 from evenhand.edits import NOTHING
@@ -37,6 +40,7 @@ class Plan(Model):
     layers: list[LayerPlan]  # those whose buckets change hands
     settings: list[str]  # every other change, a sentence each
     warnings: list[str]
+    standing: list[str] = Field(default_factory=list)  # changes made outside the file, which it leaves alone
 
 
 def plan(current: Version | None, proposed: Version) -> Plan:
@@ -91,6 +95,8 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
     old, new = before.config, after.config
     if old.dimensions != new.dimensions:
         yield f"Dimensions go from {show(old.dimensions)} to {show(new.dimensions)}."
+    for units, verb in notes.changed_exclusions(old, new):
+        yield f"The results of every phase, past ones too, {verb} {units}."
     for name, verb in _differences(old.metrics, new.metrics):
         yield f"Metric {name} {verb}."
     if old.holdout and new.holdout:
@@ -106,11 +112,8 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
             was = old.layers[name]
             if was.unit_type != layer.unit_type:
                 yield f"Layer {name} goes from randomising by {was.unit_type} to {layer.unit_type}."
-            for key, _ in _differences(was.defaults, layer.defaults):
-                values = (
-                    show(each[key]) if key in each else "unset" for each in (was.defaults, layer.defaults)
-                )
-                yield f"Default {key} of layer {name} goes from {' to '.join(values)}."
+            for key, first, second in notes.changed_values(was.defaults, layer.defaults):
+                yield f"Default {key} of layer {name} goes from {first} to {second}."
     idle = (
         {
             entry.name: entry.definition

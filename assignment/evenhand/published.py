@@ -4,9 +4,18 @@ from typing import Any
 
 from evenhand.versions import Version
 
+FORMAT = 1
+"""A client refuses a higher one, so it rises only for a field that bears on decisions."""
+
 _PROSE = {"description": True, "hypothesis": True}
 _LEFT_OUT: dict[str, Any] = {
-    "config": {"holdout": _PROSE, "layers": {"__all__": {"experiments": {"__all__": _PROSE}}}},
+    "file": True,
+    "edited_from": True,
+    "config": {
+        "exclude_units": True,
+        "holdout": _PROSE,
+        "layers": {"__all__": {"experiments": {"__all__": _PROSE}}},
+    },
     "phases": {
         "__all__": {"definition": _PROSE, "changes": True, "halt": True}
         | {"overridden": True, "final_metrics": True}
@@ -23,7 +32,7 @@ def for_callers(version: Version) -> bytes:
         if phase.definition.interleaves
         or (phase.experiment in named and phase is version.latest_phases[phase.experiment])
     ]
-    shown = version.model_copy(update={"author": "", "note": "", "phases": phases})
+    shown = version.model_copy(update={"format": FORMAT, "author": "", "note": "", "phases": phases})
     return shown.model_dump_json(exclude=_LEFT_OUT).encode()
 
 

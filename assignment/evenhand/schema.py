@@ -8,6 +8,7 @@ from evenhand.config import Config
 
 _HELP = {
     "dimensions": "The only attributes that are logged. Results can be broken down by them.",
+    "exclude_units": "Ids of any unit type that are served as usual, and left out of every phase's results.",
     "holdout": "Units that join no experiment, to show what all launches added up to.",
     "layers": "By name. A unit is in at most one experiment of each.",
     "metrics": "By name. ctr and latency_p95 are built in.",
@@ -29,6 +30,7 @@ _HELP = {
     "min_duration": "How long to run before a verdict, as in 7d.",
     "max_duration": "When to stop waiting for a verdict, as in 4w.",
     "guardrails": "Metric to tolerated relative harm.",
+    "warmup": "Events in this first stretch of a phase are left out of the guardrails, as in 5m.",
     "halt_only": "It can halt the experiment, but need not pass for it to ship.",
     "status": "A draft serves nobody. Stopping ends the phase.",
     "phase": "Raise it to start afresh.",
@@ -56,7 +58,10 @@ class _ForEditors(GenerateJsonSchema):
 
 def allow_applied_state(config: dict[str, Any], experiment: dict[str, Any]) -> None:
     """Adds to these two schemas the fields that an applied config is shown with."""
-    ignored = {"description": "Shown with an applied config, and ignored if sent back.", "readOnly": True}
+    ignored = {
+        "description": "Shown with an applied config. Sending it back does not set it.",
+        "readOnly": True,
+    }
     config["properties"]["version"] = experiment["properties"]["buckets"] = ignored
 
 

@@ -1,16 +1,16 @@
 """A version: a config as applied, with its buckets and every phase so far. One is enough to decide from."""
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
 from evenhand.allocation import Allocation, Ranges
 from evenhand.config import Config, Experiment, Metric
-from evenhand.fields import Model
+from evenhand.fields import OMITTED_IF_EMPTY, Model
 from evenhand.hashing import BUCKETS, bucket_count
 
-FORMAT = 1
+FORMAT = 2
 
 Action = Literal["apply", "halt", "rollback"]
 
@@ -56,6 +56,22 @@ class Phase(Model):
         return f"{self.experiment}:{self.phase}:{arm}"
 
 
+class OutsideChange(Model):
+    """A value in which the config differs from the file, and the version that made it so."""
+
+    path: tuple[str, ...]
+    version: int
+    author: str
+
+
+class AppliedFile(Model):
+    """The file that was last applied, which the next one is compared with."""
+
+    config: Config | None = None  # None while it equals the version's own
+    stated_version: int | None = None  # its `version` key, if it had one
+    outside_changes: tuple[OutsideChange, ...] = ()
+
+
 class Version(Model):
     format: int = FORMAT
     version: int
@@ -66,6 +82,10 @@ class Version(Model):
     config: Config
     phases: list[Phase]  # in the order that they started
     allocations: dict[str, Allocation] = Field(default_factory=dict)  # by layer
+    # None until a file is applied in format 2.
+    file: Annotated[AppliedFile | None, OMITTED_IF_EMPTY] = None
+    # The version whose config was read, edited and sent back to make this one.
+    edited_from: Annotated[int | None, OMITTED_IF_EMPTY] = None
 
     @field_validator("format")
     @classmethod

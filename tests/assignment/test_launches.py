@@ -43,7 +43,8 @@ def test_a_halted_experiment_cannot_be_ramped():
 def test_shipping_gives_every_unit_the_arm_and_is_safe_to_repeat(arm, model):
     shipped = ship(running(), arm)
     assert all(each.params == {"model": model, "depth": 3} for each in decisions(shipped).values())
-    assert (shipped.phase("tower").status, shipped.note) == ("stopped", f"tower: shipped arm {arm}")
+    named = '; default model of layer ranking "old" → "new"' if model == "new" else ""
+    assert (shipped.phase("tower").status, shipped.note) == ("stopped", f"tower: shipped arm {arm}{named}")
     assert not shipped.allocations["ranking"].held
     assert ship(shipped, arm) is shipped
 

@@ -34,3 +34,16 @@ def test_a_param_with_no_default_is_warned_of_as_a_likely_typo():
     arms = [{"name": "a"}, {"name": "b", "params": {"modle": "new"}}]
     (warning,) = plan(None, apply(None, one_layer({"model": "old"}, e=experiment(arms=arms)))).warnings
     assert '"modle", which has no default' in warning
+
+
+def test_warmup_and_excluded_units_change_on_a_running_experiment_and_are_spelled_out():
+    first = apply(None, one_layer(e=experiment()) | {"exclude_units": ["qa"]})
+    bots = [f"bot{number}" for number in range(7)]
+    second = apply(first, one_layer(e=experiment(warmup="5m")) | {"exclude_units": bots})
+    listed, planned = '"bot0", "bot1", "bot2", "bot3", "bot4" and 2 more', plan(first, second)
+    assert [(each.action, each.summary) for each in planned.phases] == [("update", "warmup none → 5m")]
+    assert planned.settings == [
+        f"The results of every phase, past ones too, now leave out {listed}.",
+        'The results of every phase, past ones too, again count "qa".',
+    ]
+    assert second.note == f'e warmup none → 5m; results now leave out {listed}; results again count "qa"'

@@ -3,9 +3,10 @@
 import pytest
 from pydantic import ValidationError
 
-from evenhand import edits, published
+from evenhand import edits, launches, published
+from evenhand.applying import apply_file
 from evenhand.engine import Snapshot
-from evenhand.loading import load_config
+from evenhand.loading import load_file
 
 FIRST = """
 holdout: {name: kept, traffic: 0.1, params: {model: old}, description: SECRET}
@@ -18,6 +19,7 @@ layers:
       again: {traffic: 0.3, arms: [{name: c}, {name: t}], overrides: {SECRET: t}}
 """
 SECOND = """
+exclude_units: [SECRET]
 holdout: {name: kept, traffic: 0.1, params: {model: old}, description: SECRET}
 layers:
   ranking:
@@ -32,7 +34,8 @@ layers:
 def version():
     current = None
     for text in (FIRST, SECOND):
-        current = edits.apply(current, load_config(text), author="SECRET", now_ms=1)
+        current = apply_file(current, load_file(text), None, author="SECRET", now_ms=1).version
+    current = launches.ramp(current, "again", 0.35, author="SECRET", now_ms=1)
     return edits.halt(current, "bad", author="SECRET", reason="SECRET", evidence=["SECRET"], now_ms=2)
 
 
@@ -56,3 +59,7 @@ def test_a_later_servers_fields_are_passed_over_but_not_its_targeting_rules(vers
     assert published.read(later) == published.read(body)
     with pytest.raises(ValidationError, match="regex"):
         published.read(body.replace(b'"gte":50', b'"gte":50,"regex":"x"'))
+
+
+def test_the_snapshot_stays_in_format_1_which_is_the_highest_that_released_clients_read(version):
+    assert (version.format, published.read(published.for_callers(version)).format) == (2, 1)

@@ -176,3 +176,25 @@ def test_dashboard_prints_a_link_whose_code_signs_in(run, server):
     url, code = run("dashboard").strip().split("/#code=")
     assert url == server.url
     assert server.client.post("/sign-in", data={"secret": code}).is_success
+
+
+def test_a_ship_stands_through_plan_and_apply_until_an_edited_copy_undoes_it(run, write, tmp_path):
+    run("config", "apply", write())
+    run("ship", "tower", "--arm", "treatment", "--author", "Zoë")
+    stopped = write("traffic: 0.5", "traffic: 0.5\n        status: stopped")
+    stands = 'layers.ranking.defaults.model: version 2, by Zoë, set it to "[bold]new". The file has "old".'
+    assert stands in run("config", "plan", stopped)
+    assert stands in run("config", "apply", stopped)
+    other = write("model: old", "model: other")
+    assert f"{other}:3: layers.ranking.defaults.model: version 2, by Zoë" in run(
+        "config", "apply", other, status=1
+    )
+
+    shown = json.loads(run("config", "show"))
+    assert shown["layers"]["ranking"]["defaults"] == {"model": "[bold]new"}
+    shown["layers"]["ranking"]["defaults"]["model"] = "old"
+    (copy := tmp_path / "copy.json").write_text(json.dumps(shown))
+    assert (
+        run("config", "apply", copy)
+        == 'Applied version 4: default model of layer ranking "[bold]new" → "old".\n'
+    )

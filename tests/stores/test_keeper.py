@@ -1,10 +1,14 @@
 """The keeper when nothing but its own disk goes wrong."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from evenhand.applying import apply_file
+from evenhand.loading import load_file
 from evenhand.problems import ConfigError
+from evenhand.versions import Version
 from evenhand_service.formats import NewerFormat
 from evenhand_service.keeper import UnknownVersion, VersionConflict
 from evenhand_service.keeper.links import digest_of
@@ -45,7 +49,29 @@ def test_a_restart_with_the_same_file_undoes_no_newer_edit(start_keeper, tmp_pat
     edited = keeper.commit(applying(x={}, y={}))
     assert start_keeper().apply_file_if_changed(path) == edited
     path.write_text(config_text(x={"traffic": 0.2}))
-    assert statuses(start_keeper().apply_file_if_changed(path)) == {"x:1": "running", "y:1": "stopped"}
+    assert statuses(start_keeper().apply_file_if_changed(path)) == {"x:1": "running", "y:1": "running"}
+
+
+def test_a_comment_does_not_bring_back_a_file_that_another_has_replaced(start_keeper, tmp_path, caplog):
+    path, keeper = tmp_path / "experiments.yaml", start_keeper()
+    path.write_text(config_text(x={}))
+    keeper.apply_file_if_changed(path)
+    other = load_file(config_text(x={}, y={}))
+    edited = keeper.commit(lambda now: apply_file(now, other, keeper.history, author="a", now_ms=0).version)
+    path.write_text(f"# a comment\n{config_text(x={})}")
+    assert start_keeper().apply_file_if_changed(path) == edited
+    assert "the file that was applied after it stands" in caplog.text
+
+
+def test_a_format_1_history_restored_from_the_archive_keeps_its_digests(start_keeper, tmp_path):
+    frozen = Path(__file__).parents[1] / "system/stored/format-1"
+    archived = sorted(frozen.glob("archive/evenhand/config/*.json"))
+    start_keeper().recover(Version.model_validate_json(path.read_bytes()) for path in archived)
+    restored, original = (
+        {path.name: path.read_bytes() for path in root.glob("versions/embedded/0*.json")}
+        for root in (tmp_path / "node", frozen)
+    )
+    assert restored == original and len(restored) == 2
 
 
 def test_a_refused_file_is_refused_with_its_line_at_every_start(start_keeper, tmp_path):

@@ -6,12 +6,15 @@ from functools import partial
 
 import pytest
 
+from evenhand import launches
+from evenhand.applying import apply_file
 from evenhand.engine import Snapshot
+from evenhand.loading import load_file
 from evenhand_service.keeper import VersionConflict
 from evenhand_service.keeper.links import digest_of
 from evenhand_service.stores import StoreUnavailable
 from evenhand_service.stores import redis as redis_store
-from tests.stores.nodes import applying, halting, statuses
+from tests.stores.nodes import applying, config_text, halting, statuses
 from tests.support.redis import RedisServer
 from tests.support.waiting import eventually
 
@@ -38,6 +41,20 @@ def forgetful(request, redis, node):
     keeper.commit(halting("x"))
     redis.flush() if request.param == "flushed" else redis.restart()
     return keeper
+
+
+def test_the_file_last_applied_outlasts_an_emptied_redis(redis, node):
+    def apply(keeper, **experiments):
+        file = load_file(config_text(**experiments))
+        return keeper.commit(lambda now: apply_file(now, file, keeper.history, author="a", now_ms=0).version)
+
+    keeper = node("a")
+    apply(keeper, x={})
+    keeper.commit(lambda now: launches.ramp(now, "x", 0.5, author="b", now_ms=0))
+    redis.flush()
+    keeper.refresh()
+    version = apply(node("new"), x={}, y={})
+    assert (version.version, version.phase("x").share, version.phase("y").share) == (3, 0.5, 0.1)
 
 
 def test_a_node_starts_while_redis_is_down_and_catches_up(redis, node):

@@ -93,6 +93,9 @@ class Revision(BaseModel):
 class Committed(Revision):
     changed: bool = Field(description="False if there was nothing to do, so this version is not new.")
     halted: list[str] = Field(description="The experiments that the config would run, but that stand halted.")
+    standing: list[str] = Field(
+        default_factory=list, description="Changes made outside the applied file, which it left alone."
+    )
 
 
 class History(BaseModel):

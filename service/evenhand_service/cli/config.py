@@ -10,7 +10,7 @@ import typer
 from evenhand_analysis.words import instant
 from evenhand_service.cli.admin import Admin, Author, DataDir, Refused, Url
 from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
-from evenhand_service.cli.planning import print_plan, print_warnings
+from evenhand_service.cli.planning import print_plan, print_standing, print_warnings
 
 app = typer.Typer(help="Check, preview, apply and roll back configs.", no_args_is_help=True)
 
@@ -48,10 +48,13 @@ def validate(
 
 
 @app.command()
-def plan(file: File, url: Url = None, data_dir: DataDir = None, as_json: Json = False) -> None:
+def plan(
+    file: File, url: Url = None, data_dir: DataDir = None, author: Author = None, as_json: Json = False
+) -> None:
     """Show what applying a config would do to traffic, or why it would be refused. Changes nothing."""
     with _reporting(file, "would be refused", as_json):
-        planned = Admin(url, data_dir).call("POST", "/v1/config/plan", content=_read(file), headers=_YAML)
+        admin = Admin(url, data_dir, author)
+        planned = admin.call("POST", "/v1/config/plan", content=_read(file), headers=_YAML)
     if as_json:
         print_json({"refused": False, **planned})
     else:
@@ -70,7 +73,7 @@ def apply(
     author: Author = None,
     as_json: Json = False,
 ) -> None:
-    """Apply a config as a new version."""
+    """Apply what a config changes from the last one applied. Changes made outside the file stand."""
     if first and if_version:
         raise UserError("--first and --if-version contradict each other. Give one of them.")
     with _reporting(file, "was refused, and nothing changed", as_json):
@@ -80,7 +83,8 @@ def apply(
         except Refused as refused:
             if not (first and refused.problem["code"] == "version_conflict"):
                 raise
-            done = {"version": admin.call("GET", "/v1/config")["version"], "changed": False, "halted": []}
+            version = admin.call("GET", "/v1/config")["version"]
+            done = {"version": version, "changed": False, "halted": [], "standing": []}
     _print_commit(done, as_json)
 
 
@@ -169,7 +173,8 @@ def _print_commit(done: Mapping[str, Any], as_json: bool) -> None:
     if not done["changed"]:
         say(f"Nothing to change: version {done['version']} stands.")
     elif done["action"] == "rollback":
-        say(f"Rolled back {done['note']}, as version {done['version']}. Ended phases stay ended.")
+        say(f"Version {done['version']} rolls back {done['note']}. Ended phases stay ended.")
     else:
         say(f"Applied version {done['version']}{': ' if done['note'] else ''}{done['note']}.")
+    print_standing(done["standing"])
     print_warnings([f"{name} stands halted. Raise its `phase` to start afresh." for name in done["halted"]])

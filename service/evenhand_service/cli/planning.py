@@ -23,7 +23,16 @@ def print_plan(plan: Mapping[str, Any]) -> None:
         print_table(["Layer", "Free"], rows)
     if plan["settings"]:
         say("\n" + "\n".join(plan["settings"]))
+    print_standing(plan["standing"])
     print_warnings(plan["warnings"])
+
+
+def print_standing(standing: Sequence[str]) -> None:
+    if standing:
+        say("\nThese changes were made outside the file, and stand:")
+        for sentence in standing:
+            say(f"  {sentence}")
+        say("To undo one, roll back; or write it into the file and apply, then change it there.")
 
 
 def print_warnings(warnings: Sequence[str]) -> None:

@@ -10,7 +10,8 @@ def serve(
     config: Annotated[
         Path | None,
         Option(
-            metavar="FILE", help="Apply this config, if it has changed since last time. Embedded mode only."
+            metavar="FILE",
+            help="Apply this config's changes, or else serve the last one. Embedded mode only.",
         ),
     ] = None,
     data_dir: Annotated[

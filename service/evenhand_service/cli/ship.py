@@ -34,4 +34,4 @@ def ship(
         print_json({"plan": planned, "committed": done})
     elif done:
         say(f"\nShipped {arm} in version {done['version']}.")
-        say("If you keep the config in a file, make the same change there: `evenhand config show` prints it.")
+        say("If you keep the config in a file, this stands until the file changes the same values.")

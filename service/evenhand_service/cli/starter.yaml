@@ -25,6 +25,7 @@ layers:
         guardrails: # clear harm past these margins halts the experiment
           latency_p95: 0.10
           errors: {margin: 0.5, halt_only: true}
+        warmup: 5m # guardrails leave out the first five minutes, while caches are cold
         # targeting: {country: [US, DE], app_version: {version_gte: "4.10"}}
         # overrides: {my-test-user: treatment} # served, and never analysed
         # phase: 2 # raise it to change the arms or the question, and start afresh

@@ -6,6 +6,7 @@ forgotten of the other: its phases stay readable, what it ended stays ended, and
 
 from collections.abc import Sequence
 
+from evenhand import notes
 from evenhand.safety import unsafe_changes
 from evenhand.versions import Change, Halt, Phase, Version
 from evenhand_service.keeper.links import Link
@@ -50,10 +51,11 @@ def join(kept: Version, lost: Version, set_aside: Sequence[Version], *, now_ms: 
         time_ms=now_ms,
         author=AUTHOR,
         action="rollback",
-        note=_report(set_aside, halted),
+        note=_report(set_aside, halted, list(notes.clauses(lost.config, kept.config))),
         config=kept.config,
         phases=_in_order(list(phases.values())),
         allocations=kept.allocations,
+        file=kept.file,
     )
 
 
@@ -90,11 +92,12 @@ def _in_order(phases: list[Phase]) -> list[Phase]:
     return sorted(phases, key=lambda phase: places[phase.key])
 
 
-def _report(set_aside: Sequence[Version], halted: Sequence[str]) -> str:
+def _report(set_aside: Sequence[Version], halted: Sequence[str], changed: Sequence[str]) -> str:
     edits = [f"{each.version} ({each.action} by {each.author}: {each.note})" for each in set_aside[-_LISTED:]]
     if len(set_aside) > _LISTED:
         edits.insert(0, f"{len(set_aside) - _LISTED} earlier ones")
+    undone = f"Against those: {'; '.join(changed)}. " if changed else ""
     return (
         f"The store forgot versions and the history diverged. Set aside: {', '.join(edits)}. "
-        f"Halted: {', '.join(halted) or 'nothing'}. Apply again whatever is still wanted."
+        f"Halted: {', '.join(halted) or 'nothing'}. {undone}Apply again whatever is still wanted."
     )

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from evenhand import edits
+from evenhand.applying import apply_file
 from evenhand.document import MAX_CONFIG_BYTES
-from evenhand.loading import decode, load_config, with_lines
+from evenhand.drift import config_of
+from evenhand.fields import canonical
+from evenhand.loading import decode, load_file, with_lines
 from evenhand.versions import Version
 from evenhand_service.clock import now_ms
 from evenhand_service.formats import NewerFormat
@@ -89,15 +91,29 @@ class ConfigKeeper:
             time.sleep(head.hold_s)
 
     def apply_file_if_changed(self, path: Path) -> Version | None:
-        """Apply the file unless this text was the last applied, so that a restart undoes no newer edit."""
+        """Apply the file unless it means what it did last time, so that a restart undoes no other file."""
         with path.open("rb") as file:
             text = decode(file.read(MAX_CONFIG_BYTES + 1))
-        digest = digest_of(text.encode()).encode()
-        if self.refresh() is None or self._store.note(*_APPLIED_FILE) != digest:
-            config = load_config(text)
+        loaded = load_file(text)
+        digest = digest_of(canonical(loaded.config.model_dump(exclude_defaults=True))).encode()
+        # A store in format 1 holds the digest of the text.
+        unchanged = (digest, digest_of(text.encode()).encode())
+
+        def edit(current: Version | None) -> Version:
+            return apply_file(
+                current, loaded, self.history, author=path.name, now_ms=now_ms(), may_be_copy=False
+            ).version
+
+        if self.refresh() is None or self._store.note(*_APPLIED_FILE) not in unchanged:
             with with_lines(text):
-                self.commit(lambda now: edits.apply(now, config, author=path.name, now_ms=now_ms()))
-            self._store.put_note(*_APPLIED_FILE, digest)
+                self.commit(edit)
+        elif (now := self.current) and now.file and config_of(now.file, now) != loaded.config:
+            log.warning(
+                "%s is unchanged since the last start, so the file that was applied after it stands. "
+                "To go back to this one, run `evenhand config apply`.",
+                path,
+            )
+        self._store.put_note(*_APPLIED_FILE, digest)
         return self.current
 
     def recover(self, history: Iterable[Version]) -> None:
@@ -112,9 +128,9 @@ class ConfigKeeper:
             self._latest = links[-1]
             self._agree()
 
-    def history(self) -> Iterator[Version]:
-        """Oldest first, and one at a time, since each is a whole config. It outlasts the store."""
-        return (link.version for link in self._links(self._latest.line if self._latest else ()))
+    def history(self, first: int = 1) -> Iterator[Version]:
+        """From version `first` on, and one at a time, since each is a whole config. It outlasts the store."""
+        return (link.version for link in self._links(self._latest.line[first - 1 :] if self._latest else ()))
 
     def version(self, number: int) -> Version:
         line = self._latest.line if self._latest else ()

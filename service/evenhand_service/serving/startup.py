@@ -2,7 +2,9 @@
 
 import logging
 from contextlib import closing
+from pathlib import Path
 
+from evenhand.applying import standing_changes
 from evenhand.problems import ConfigError
 from evenhand_service.api.live import NO_CONFIG
 from evenhand_service.keeper import ConfigKeeper
@@ -19,12 +21,47 @@ def prepare_embedded(settings: Settings) -> None:
             keeper.refresh()
         except StoreUnavailable as error:
             raise SettingsError(f"Cannot open the store in {str(settings.data_dir)!r}. {error}") from None
-        if (path := settings.config) is not None:
-            try:
-                keeper.apply_file_if_changed(path)
-            except OSError as error:
-                raise SettingsError(f"Cannot read the config {str(path)!r}: {error.strerror}.") from None
-            except ConfigError as error:
-                raise SettingsError(f"The config {str(path)!r} was not applied:\n{error}") from None
+        if settings.config is not None:
+            if keeper.current is None:
+                _recover_from_archive(settings, keeper)
+            _apply(settings.config, keeper)
         if keeper.current is None:
             log.warning(NO_CONFIG)
+
+
+def _recover_from_archive(settings: Settings, keeper: ConfigKeeper) -> None:
+    """Before the file is applied, which would otherwise serve without the changes made outside it."""
+    if "://" not in settings.archive_location and not Path(settings.archive_location).exists():
+        return
+    # Imported late, so that an ordinary start keeps Arrow out of the supervisor's memory.
+    from evenhand_service.archive.files import Archive
+
+    try:
+        archive = Archive(settings)
+        if latest := archive.latest_version():
+            log.warning("Restoring the config from the archive, at version %d", latest.version)
+            keeper.recover(archive.history())
+    except (OSError, ValueError) as error:
+        log.warning("Cannot read the config history in the archive: %s", error)
+
+
+def _apply(path: Path, keeper: ConfigKeeper) -> None:
+    """Only a server with no config to fall back on fails to start."""
+    try:
+        version = keeper.apply_file_if_changed(path)
+    except OSError as error:
+        problem = f"Cannot read the config {str(path)!r}: {error.strerror}."
+    except ConfigError as error:
+        problem = f"The config {str(path)!r} was not applied:\n{error}"
+    else:
+        for sentence in standing_changes(version) if version else ():
+            log.warning("A change made outside the config file stands: %s", sentence)
+        return
+    if keeper.current is None:
+        raise SettingsError(problem)
+    log.error(
+        "Serving the last config, version %d, and NOT the file. %s\n"
+        "Fix the file, then restart or run `evenhand config apply`.",
+        keeper.current.version,
+        problem,
+    )

@@ -11,9 +11,10 @@ from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
 from evenhand import edits, explanation
+from evenhand.applying import Applied, apply_file
 from evenhand.config import Config
 from evenhand.engine import Snapshot
-from evenhand.loading import decode, load_config, with_lines
+from evenhand.loading import ConfigFile, decode, load_file, with_lines
 from evenhand.messages import ASSIGN_REQUEST, Arrival
 from evenhand.parsing import Parser
 from evenhand.plan import Plan, plan
@@ -69,6 +70,9 @@ class Editor:
     def author(self) -> str:
         return "".join(filter(str.isprintable, unquote(self.evenhand_author))).strip() or "admin"
 
+    def apply(self, current: Version | None, file: ConfigFile) -> Applied:
+        return apply_file(current, file, self.runtime.keeper.history, author=self.author, now_ms=now_ms())
+
     def commit(self, edit: Callable[[Version | None], Version]) -> Committed:
         changed = False
 
@@ -104,29 +108,40 @@ def get_config(snapshot: Newest) -> Response:
 
 @router.put("/v1/config")
 def apply_config(editor: Editing, body: Body, response: Response) -> Committed:
-    """Apply a config. An edit that is unsafe within a phase gets 409, and changes nothing."""
+    """Apply what a config changes from the last one applied, or from the `version` that it states.
+
+    An edit that is unsafe within a phase, or conflicts with one made outside the file, gets 409.
+    """
     text = decode(body)
-    config = load_config(text)
+    file = load_file(text)
+    standing: list[str] = []
+
+    def edit(current: Version | None) -> Version:
+        applied = editor.apply(current, file)
+        standing[:] = applied.standing
+        return applied.version
+
     with with_lines(text):
-        done = editor.commit(
-            lambda current: edits.apply(current, config, author=editor.author, now_ms=now_ms())
-        )
+        done = editor.commit(edit)
+    done.standing = standing
     response.headers["etag"] = f'"{done.version}"'
     return done
 
 
 @router.post("/v1/config/plan")
-def plan_config(runtime: Service, body: Body) -> Plan:
+def plan_config(runtime: Service, editor: Editing, body: Body) -> Plan:
     """What applying this config would do. Nothing changes."""
     text = decode(body)
-    config = load_config(text)
+    file = load_file(text)
     current = runtime.keeper.refresh()
     with with_lines(text):
-        proposed = edits.apply(current, config, author="", now_ms=now_ms())
-    planned = plan(current, proposed)
+        applied = editor.apply(current, file)
+    planned = plan(current, applied.version)
+    planned.settings.extend(applied.settled)
+    planned.standing.extend(applied.standing)
     if current:
         planned.warnings.extend(
-            power_warnings(current, proposed, runtime.results, runtime.keeper.version, now_ms())
+            power_warnings(current, applied.version, runtime.results, runtime.keeper.version, now_ms())
         )
     return planned
 
