@@ -8,9 +8,9 @@ from pytest import approx
 from evenhand_analysis.offline.policy_report import policy_report
 from evenhand_analysis.offline.policy_sums import Reduction, Rows
 from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
-from evenhand_service.offline.keys import keys
 from evenhand_service.offline.ope import evaluate_policies
 from evenhand_service.tables import TableError
+from evenhand_service.tables.keys import keys
 from tests.offline.given import MISSING, PAYS, TARGET, TRUTH, bandit, public, table, text
 from tests.support.evenhand import evenhand
 

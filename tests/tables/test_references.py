@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from evenhand_service.clock import now_ms
+from evenhand_service.tables import TableError
 from evenhand_service.tables.analyze import analyze
 from tests.support.evenhand import Server
 from tests.tables.helpers import exposure, send, settled_report
@@ -117,7 +118,11 @@ def test_reddit_from_a_row_a_post_and_from_a_row_a_comment():
     check_reddit(report.model_dump(), "removed/comments")
     by_post = analyze(folder / "comment_events_derived.csv", **asked, metrics=["removed"], unit="post")
     check_removal(by_post.model_dump()["metrics"]["removed"])
-    by_comment = analyze(folder / "comment_events_derived.csv", **asked, metrics=["removed"])
+    with pytest.raises(TableError, match=r'Rows that share a value of "post" .* Give --unit "post"'):
+        analyze(folder / "comment_events_derived.csv", **asked, metrics=["removed"])
+    by_comment = analyze(
+        folder / "comment_events_derived.csv", **asked, metrics=["removed"], independent_rows=True
+    )
     false_p = by_comment.metrics["removed"].comparisons["1"].fixed_horizon.p_value
     assert false_p == pytest.approx(expected("reddit_science")["removal_naive_wrong"]["p"])
 

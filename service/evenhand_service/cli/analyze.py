@@ -26,6 +26,12 @@ def analyze(
             metavar="COL", help="What was randomised, if it has several rows. NUM/COL is then a unit's total."
         ),
     ] = None,
+    independent_rows: Annotated[
+        bool,
+        typer.Option(
+            "--independent-rows", help="Each row was randomised, even if a column looks like a unit."
+        ),
+    ] = False,
     covariate: Annotated[
         str | None, typer.Option(metavar="COL|NUM/DEN", help="From before the experiment, for CUPED.")
     ] = None,
@@ -56,6 +62,7 @@ def analyze(
         control=control,
         metrics=metric,
         unit=unit,
+        independent_rows=independent_rows,
         covariate=covariate,
         weights=_numbers_by_name("--weight", weight, "control=90"),
         mde=mde,

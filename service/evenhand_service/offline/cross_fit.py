@@ -8,8 +8,8 @@ from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
 from evenhand_analysis.offline.totals import Totals
 from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import Log, Policy
-from evenhand_service.offline.keys import keys
 from evenhand_service.tables import TableError
+from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch
 
 MAX_CELLS = 2_000_000

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from evenhand_analysis.arrays import Floats, Ints
 from evenhand_service.offline import LARGEST, Progress
-from evenhand_service.offline.keys import keys
+from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch, Table
 
 _SMALLEST_PROPENSITY = 1e-30

@@ -12,6 +12,7 @@ from evenhand_analysis.moments import ONE, D
 from evenhand_analysis.sizing import MAX_MDE
 from evenhand_analysis.tabular import Quotient, Sums, TableQuestion, Units, table_report
 from evenhand_service.tables import TableError
+from evenhand_service.tables.clusters import ClusterSearch
 from evenhand_service.tables.reader import Batch, Data, Table
 from evenhand_service.tables.source import folded
 from evenhand_service.tables.units import ROWS, CellNumbers, by_unit
@@ -24,6 +25,7 @@ def analyze(
     control: str,
     metrics: Sequence[str],
     unit: str | None = None,
+    independent_rows: bool = False,
     covariate: str | None = None,
     weights: Mapping[str, float] | None = None,
     mde: float | None = None,
@@ -41,6 +43,8 @@ def analyze(
         metrics: Each `COL`, its mean over rows, or `NUM/DEN`, a ratio of sums. The first is the primary.
         unit: The column of what was randomised, where a unit may have several rows. `COL/UNIT` is then
             the total for each unit.
+        independent_rows: Each row was randomised by itself. Without this or `unit`, a table is refused if
+            another column looks like the unit.
         covariate: `COL` or `NUM/DEN` from before the experiment, for CUPED. Empty means no history.
         weights: Every arm's intended weight. Equal by default.
         mde: The relative effect that the experiment was planned for.
@@ -52,6 +56,8 @@ def analyze(
     guardrails = guardrails or {}
     names = list(dict.fromkeys([*([metrics] if isinstance(metrics, str) else metrics), *guardrails]))
     _check(names, weights or {}, mde, lower_is_better, guardrails)
+    if unit and independent_rows:
+        raise TableError("--unit and --independent-rows contradict each other. Give one.")
     texts, labels = [unit] if unit else [], [arm, by] if by else [arm]
     spelled = [*names, covariate or arm]
     table = Table(data, [*texts, *labels, *spelled, *(part for name in spelled for part in name.split("/"))])
@@ -65,14 +71,17 @@ def analyze(
 
     numbers = [name for name in (*summed, *earlier) if name != ROWS]
     optional = {*earlier, by or ""} - {arm, unit, *summed}
+    search = ClusterSearch(
+        table, arm, [] if unit or independent_rows else _other_columns(table, [arm, *summed])
+    )
     batches = _plausible(
-        table.batches(numbers=numbers, texts=texts, labels=labels, may_be_empty=optional), sums
+        table.batches(
+            numbers=numbers, texts=texts, labels=labels, unchecked=search.columns, may_be_empty=optional
+        ),
+        sums,
     )
     cells = CellNumbers(arm, by)
-    if unit:
-        found = by_unit(batches, cells, unit, summed, earlier)
-    else:
-        found = (Units(cells.of(batch), batch.numbers) for batch in batches)
+    found = by_unit(batches, cells, unit, summed, earlier) if unit else _by_row(batches, cells, search)
     for units in found:
         sums.add(units)
 
@@ -88,6 +97,18 @@ def analyze(
         population=_population(sums, unit),
     )
     return table_report(question, sums, cells.names())
+
+
+def _other_columns(table: Table, used: Sequence[str]) -> list[str]:
+    return [name for name in table.columns if folded(name) not in map(folded, used)]
+
+
+def _by_row(batches: Iterable[Batch], cells: CellNumbers, search: ClusterSearch) -> Iterator[Units]:
+    for batch in batches:
+        cell = cells.of(batch)
+        search.add(batch, cell)
+        yield Units(cell, batch.numbers)
+    search.reject_clusters()
 
 
 def _check(

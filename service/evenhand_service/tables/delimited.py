@@ -55,21 +55,23 @@ class Delimited:
         self._cursor: Iterator[_Row] | None = None
         self._next_index = 0
 
-    def read(self, positions: Sequence[int]) -> Iterator[Cells]:
+    def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         if not self._has_rows:
             return
         start, last_cell = 0, None
         try:
-            for batch in self._batches(positions):
+            for batch in self._batches([*positions, *unchecked]):
                 if batch.num_rows:
-                    yield self._cells([_trimmed(batch[str(i)]) for i in positions], start)
+                    yield self._cells(
+                        [batch[str(i)] for i in (*positions, *unchecked)], len(positions), start
+                    )
                     start += batch.num_rows
                     last_cell = batch[str(len(self.names) - 1)][-1].as_py()
         except pa.ArrowInvalid:
             # Either there is a fault to name, or a blank row had the wrong width.
-            rest = islice(self._checked_rows(positions), start, None)
+            rest = islice(self._checked_rows(positions, unchecked), start, None)
             while rows := list(islice(rest, BATCH_ROWS)):
-                yield self._cells([_trimmed(pa.array(cells)) for cells in zip(*rows, strict=True)], start)
+                yield self._cells(list(map(pa.array, zip(*rows, strict=True))), len(positions), start)
                 start += len(rows)
             return
         if last_cell and (b"\n" in last_cell or b"\r" in last_cell):
@@ -95,11 +97,12 @@ class Delimited:
             ),
         )
 
-    def _cells(self, columns: list[pa.Array], start: int) -> Cells:
+    def _cells(self, columns: list[pa.Array], checked: int, start: int) -> Cells:
         """Without the rows that are empty from end to end, which a spreadsheet leaves between others."""
+        columns[:checked] = map(_trimmed, columns[:checked])
         indices: Sequence[int] = range(start, start + len(columns[0]))
-        if all(column.null_count for column in columns):
-            keep = np.any([np.asarray(column.is_valid()) for column in columns], axis=0)
+        if all(column.null_count for column in columns[:checked]):
+            keep = np.any([np.asarray(column.is_valid()) for column in columns[:checked]], axis=0)
             for row in np.flatnonzero(~keep).tolist():
                 keep[row] = any(cell.strip() for cell in self._row(start + row).cells)
             columns = [column.filter(keep) for column in columns]
@@ -134,7 +137,7 @@ class Delimited:
                     ' Close it, and write a quote inside a cell as "".'
                 ) from None
 
-    def _checked_rows(self, positions: Sequence[int]) -> Iterator[list[bytes]]:
+    def _checked_rows(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[list[bytes]]:
         for line, cells in self._rows(strict=True):
             if len(cells) != len(self.names):
                 raise TableError(
@@ -145,7 +148,7 @@ class Delimited:
                 wanted = [cells[i].encode() for i in positions]
             except UnicodeEncodeError:
                 raise TableError(f"{self.path}, line {line}: this {_NOT_UTF8}.") from None
-            yield wanted
+            yield wanted + [cells[i].encode(errors="surrogateescape") for i in unchecked]
 
 
 def _find_header(lines: list[str], expected: Sequence[str]) -> _Header | None:

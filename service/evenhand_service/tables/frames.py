@@ -23,8 +23,8 @@ class InMemory:
         self._table = pa.table(frame)
         self.names: list[str] = self._table.column_names
 
-    def read(self, positions: Sequence[int]) -> Iterator[Cells]:
+    def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         start = 0
-        for batch in self._table.select(positions).to_batches(BATCH_ROWS):
+        for batch in self._table.select([*positions, *unchecked]).to_batches(BATCH_ROWS):
             yield Cells(batch.columns, partial(numbered_row, self.path, start))
             start += batch.num_rows

@@ -23,11 +23,11 @@ class JsonLines:
         self.path = path
         self.names = list({name: None for _, row in islice(self._rows(), _BATCH_ROWS) for name in row})
 
-    def read(self, positions: Sequence[int]) -> Iterator[Cells]:
+    def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         rows = self._rows()
         while batch := list(islice(rows, _BATCH_ROWS)):
             place = partial(self._place, [line for line, _ in batch])
-            names = (self.names[i] for i in positions)
+            names = (self.names[i] for i in (*positions, *unchecked))
             yield Cells([_text([row.get(name) for _, row in batch]) for name in names], place)
 
     def _place(self, lines: list[int], row: int) -> str:

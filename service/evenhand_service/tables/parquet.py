@@ -18,8 +18,8 @@ class Parquet:
             self.names: list[str] = file.schema_arrow.names
             self._repetitive = _repetitive(file.metadata)
 
-    def read(self, positions: Sequence[int]) -> Iterator[Cells]:
-        names = [self.names[i] for i in positions]
+    def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
+        names = [self.names[i] for i in (*positions, *unchecked)]
         start = 0
         # Buffered reads keep memory flat however large a row group is.
         with pq.ParquetFile(

@@ -37,6 +37,8 @@ class Batch:
     """Arrow strings; null for an empty cell where that is allowed."""
     labels: dict[str, pa.DictionaryArray]
     """The same, for columns of few values. A dictionary may hold values that no row has."""
+    unchecked: dict[str, pa.Array]
+    """As the file holds them, in any type."""
     place: Callable[[int], str]
     """A row of this batch to "a.csv, line 12". It may read the file again: call it only for a message."""
 
@@ -64,6 +66,14 @@ class Table:
         first, *others = self._sources
         return first.path.name + (f" and {len(others)} more" if others else "")
 
+    @property
+    def columns(self) -> list[str]:
+        """The names that every file has exactly once."""
+        names = (name.strip() for name in self._sources[0].names)
+        return [
+            name for name in names if name and all(len(matches(each, name)) == 1 for each in self._sources)
+        ]
+
     def has(self, name: str) -> bool:
         """In any file, so that reading the column names a file that lacks it."""
         return any(matches(source, name) for source in self._sources)
@@ -74,6 +84,7 @@ class Table:
         numbers: Sequence[str] = (),
         texts: Sequence[str] = (),
         labels: Sequence[str] = (),
+        unchecked: Sequence[str] = (),
         may_be_empty: Collection[str] = (),
     ) -> Iterator[Batch]:
         """Read to the end before trusting any batch: a file's last row can show that it was misread."""
@@ -84,10 +95,10 @@ class Table:
         for source, positions in zip(self._sources, wanted, strict=True):
             parser = Numbers(source.point_is_decimal)
             with _reading(source.path):
-                for cells in source.read(positions):
+                for cells in source.read(positions, [position(source, name) for name in unchecked]):
                     if len(cells.columns[0]):
                         rows += len(cells.columns[0])
-                        yield _checked(cells, parser, asked, may_be_empty)
+                        yield _checked(cells, parser, asked, unchecked, may_be_empty)
                 parser.finish()
         if not rows:
             raise TableError(f"{self._sources[0].path} has a header but no rows.")
@@ -129,10 +140,15 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _checked(
-    cells: Cells, parser: Numbers, asked: list[tuple[str, str]], may_be_empty: Collection[str]
+    cells: Cells,
+    parser: Numbers,
+    asked: list[tuple[str, str]],
+    unchecked: Sequence[str],
+    may_be_empty: Collection[str],
 ) -> Batch:
-    batch = Batch(len(cells.columns[0]), {}, {}, {}, cells.place)
-    for (kind, name), column in zip(asked, cells.columns, strict=True):
+    others = dict(zip(unchecked, cells.columns[len(asked) :], strict=True))
+    batch = Batch(len(cells.columns[0]), {}, {}, {}, others, cells.place)
+    for (kind, name), column in zip(asked, cells.columns[: len(asked)], strict=True):
         describe = partial(_describe, cells.place, name, column)
         if kind == "number":
             batch.numbers[name] = parser.parse(column, describe)

@@ -31,7 +31,8 @@ class Source(Protocol):
     point_is_decimal: bool
     """Whether 1.234 is certainly not a thousand and more."""
 
-    def read(self, positions: Sequence[int]) -> Iterator[Cells]: ...
+    def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
+        """The `unchecked` columns come last, and nothing in them is an error. Text may be left as bytes."""
 
 
 def numbered_row(path: Path, start: int, row: int) -> str:
