@@ -33,7 +33,8 @@ def shares(logging):
             counts[f"{name} difference"] += holds(estimate.difference_interval, gain)
         counts.update({f"{name} fails": check.status == "fail" for name, check in report.checks.items()})
         counts.update(reliable=report.reliable, ess=report.ess)
-    return {name: count / RUNS for name, count in counts.items()}
+    print(found := {name: float(count / RUNS) for name, count in counts.items()})
+    return found
 
 
 def test_with_good_overlap_every_interval_covers():
@@ -43,10 +44,10 @@ def test_with_good_overlap_every_interval_covers():
     assert found["reliable"] > 0.99
 
 
-def test_with_poor_overlap_clipping_never_covers_and_no_run_is_called_reliable():
+def test_with_poor_overlap_clipping_s_interval_allows_for_its_bias_and_no_run_is_called_reliable():
     found = shares(POOR)
-    assert (found["clipped"], found["reliable"], found["ess fails"]) == (0, 0, 1)
-    assert min(found["ips"], found["snips"], found["dr"]) > 0.85
+    assert (found["reliable"], found["ess fails"]) == (0, 1)
+    assert min(found["ips"], found["clipped"], found["snips"], found["dr"]) > 0.93
 
 
 def test_a_missing_action_fools_every_estimator_and_the_ess_but_never_the_mean_weight():

@@ -6,8 +6,9 @@ from pytest import approx
 from scipy import stats
 
 from evenhand_analysis.offline.bootstrap import DRAWS, resampled_totals
-from evenhand_analysis.offline.paired import Pairs, compare_pairs, sign_test
+from evenhand_analysis.offline.paired import Pairs, compare_pairs
 from evenhand_analysis.offline.paired_report import paired_report
+from evenhand_analysis.offline.sign_flips import sign_flip_test, sign_test
 from evenhand_analysis.offline.terminal import render
 from evenhand_service.offline.compare import compare_runs, compare_scores
 from evenhand_service.tables import TableError
@@ -101,7 +102,7 @@ def test_the_bootstrap_draws_as_plain_resampling_does(size, tied):
     assert (resampled_totals(rng.permutation(values) + 1j, seed=1) == totals).all()
 
 
-def test_under_20_non_ties_the_sign_test_decides_and_there_is_no_interval():
+def test_under_20_non_ties_the_exact_test_decides_and_there_is_no_interval():
     few, clear, enough = (compare_pairs(Pairs(*judged(*n))) for n in [(4, 0, 900), (1, 18, 9), (1, 19, 9)])
     assert (few.outcome, few.interval, few.needed_pairs, few.sign_p_value) == (
         "unclear",
@@ -111,6 +112,84 @@ def test_under_20_non_ties_the_sign_test_decides_and_there_is_no_interval():
     )
     assert (clear.outcome, clear.interval) == ("worse", None)
     assert enough.interval[1] < 0
+
+
+@pytest.mark.parametrize(("size", "decimals"), [(2, 1), (9, 1), (14, 1), (25, 1), (300, 0), (2000, 9)])
+def test_the_sign_flip_test_is_scipy_s(size, decimals):
+    differences = np.random.default_rng(size).normal(1.5 / size**0.5, 1, size).round(decimals)
+    exact = size < 20
+    expected = stats.permutation_test(
+        (differences,), np.sum, permutation_type="samples", n_resamples=np.inf if exact else 9999, rng=0
+    ).pvalue
+    error = 1e-12 if exact else 4 * np.sqrt(expected / DRAWS)
+    assert sign_flip_test(differences[differences != 0], seed=0) == approx(expected, abs=error)
+
+
+def test_many_small_wins_do_not_outvote_a_few_large_losses():
+    old, new = np.repeat([[0.8, 0.9, 0.5], [0.81, 0.1, 0.5]], [15, 3, 182], axis=1)
+    report = paired_report({"score": Pairs(old, new)})
+    result = report.metrics["score"]
+    assert (report.outcome, result.difference) == ("unclear", approx(-0.01125))
+    # Only the flips that give all three losses one sign are as extreme.
+    assert (result.p_value, result.sign_p_value) == approx((0.25, 0.00754), abs=1e-5)
+
+
+def test_a_bootstrap_interval_that_the_sign_flip_test_does_not_confirm_is_no_verdict():
+    differences = np.array([1.0] * 4 + [0.001, -0.001] * 10)
+    result = paired_report({"score": Pairs(0 * differences, differences)}).metrics["score"]
+    assert (result.outcome, result.interval[0] > 0) == ("unclear", True)
+    assert "does not confirm" in result.summary
+
+
+def test_firing_rates_are_judged_by_their_mean_where_units_repeat():
+    users = np.repeat(np.arange(18), [1] * 15 + [30] * 3)
+    fired = Pairs(1.0 * (users >= 15), 1.0 * (users < 15), users)
+    assert (
+        "No difference in rate" in paired_report({"s": Pairs(*judged(1, 1, 1))}, fired=fired).firing.summary
+    )
+
+
+def panel_of(path, differences, empty):
+    """A row for each judge and input, from arrays of that shape. NaN differences have no row."""
+    judge, inputs = np.nonzero(~np.isnan(differences))
+    new = judge + np.where(empty, np.nan, differences)[judge, inputs]
+    path = table(path / "a.csv", id=inputs, judge=judge, old=1.0 * judge, new=new)
+    return compare_scores(path, "old", "new", judge="judge", input_id="id")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("emptied", [100, 180])
+def test_a_judge_s_empty_scores_are_counted_and_cost_it_none_of_its_share(tmp_path, shared, emptied):
+    differences = np.array([[-0.5] * 200 + [np.nan] * 200, [0.5] * 200 + [np.nan] * 200])
+    if not shared:
+        differences[1] = differences[1, ::-1]
+    empty = np.array([np.arange(400) < emptied, [False] * 400])
+    result = panel_of(tmp_path, differences, empty).metrics["score"]
+    assert (result.outcome, result.difference) == ("unclear", approx(0, abs=1e-9))
+    assert result.dropped == result.agreement.judges["0"].dropped == {"control": 0, "treatment": emptied}
+
+
+@pytest.mark.parametrize("judges", [1, 3])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_verdict_stands_only_if_uneven_empty_scores_could_not_overturn_it(tmp_path, judges, direction):
+    def report(emptied):
+        differences = direction * np.tile([1.0, 1, -1, 0], (judges, 100))
+        differences[0, -1] = -direction * 3
+        return panel_of(tmp_path, differences, (np.arange(judges) == 0)[:, None] & (np.arange(400) < emptied))
+
+    few, many = report(8), report(200)
+    assert (few.outcome, few.metrics["score"].dropped_unevenly) == (
+        "better" if direction > 0 else "worse",
+        True,
+    )
+    assert (many.outcome, many.metrics["score"].withheld) == ("unclear", True)
+    assert "withheld" in many.summary
+
+
+def test_a_judge_who_scored_only_one_arm_is_still_listed(tmp_path):
+    report = panel_of(tmp_path, np.ones((2, 30)), np.array([[True], [False]]))
+    assert (report.metrics["score"].difference, report.metrics["score"].dropped["treatment"]) == (1, 30)
+    assert "0 n/a 0 0 0 30" in " ".join(render(report).split())
 
 
 def test_pairing_s_gain_is_the_ratio_of_variances_and_the_square_of_the_widths():
@@ -178,7 +257,16 @@ def test_judges_are_averaged_by_input_and_their_agreement_is_krippendorff_s(tmp_
     path = text(tmp_path / "a.csv", "id,judge,old,new\n" + "".join("{},{},{},{}\n".format(*r) for r in rows))
     report = compare_scores(path, "old", "new", judge="judge", input_id="id")
     result = report.metrics["score"]
-    assert (result.pairs, result.difference) == (5, approx((1 + 2 / 3 + 0 - 1 / 3 + 1) / 5))
+    # The rows' weights are the nearest to plain means that give each input a fifth and each judge a third.
+    ids, judges, values = np.array(
+        [(n, j, v) for j, each in enumerate(votes.values()) for n, v in enumerate(each) if v is not None]
+    ).T
+    margins = np.vstack([ids == np.arange(5)[:, None], judges == np.arange(3)[:, None]]) * 1.0
+    plain = 1 / np.bincount(ids)[ids] / 5
+    weights = plain + np.linalg.pinv(margins) @ ([1 / 5] * 5 + [1 / 3] * 3 - margins @ plain)
+    assert (result.pairs, result.difference) == (5, approx(weights @ values))
+    assert (result.wins, result.losses, result.ties) == (3, 1, 1)
+    assert result.dropped == {"control": 0, "treatment": 3}
     # Of 11 votes (6 wins, 3 ties, 2 losses), the coincidences off the diagonal come to 4.
     assert result.agreement.alpha == approx(1 - 10 * 4 / (2 * (6 * 3 + 6 * 2 + 3 * 2)))
     assert (result.agreement.inputs, result.agreement.share) == (4, approx(7 / 11))

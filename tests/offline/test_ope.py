@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from pytest import approx
+from scipy import stats
 
 from evenhand_analysis.offline.policy_report import policy_report
 from evenhand_analysis.offline.policy_sums import Reduction, Rows
@@ -15,6 +16,7 @@ from tests.offline.given import MISSING, PAYS, TARGET, TRUTH, bandit, public, ta
 from tests.support.evenhand import evenhand
 
 HEADER = "reward,propensity,target_propensity\n"
+Z = 1.959963984540054
 
 
 @pytest.fixture
@@ -33,7 +35,9 @@ def test_open_bandit_matches_its_references_and_is_unreliable(campaign):
     report = evaluate_policies(path)
     for name in ("ips", "snips", "dr"):
         assert report.estimates[name].value == approx(expected[name], rel=1e-9)
-    assert report.estimates["ips"].interval == approx(expected["ips_ci"], rel=1e-9)
+    ips = report.estimates["ips"]
+    assert ips.value + np.array([-Z, Z]) * ips.se == approx(expected["ips_ci"], rel=1e-9)
+    assert ips.interval[1] > expected["ips_ci"][1]
     for name in ("ess", "mean_weight", "max_weight"):
         assert getattr(report, name) == approx(expected[name], rel=1e-9)
     for clip, value in expected["clipped_ips"].items():
@@ -72,7 +76,7 @@ def test_intervals_and_differences_are_over_units_whose_rows_span_files(tmp_path
         return y.sum() / d.sum(), (y - y.sum() / d.sum() * d) / d.mean()
 
     def interval(value, residual):
-        return value + np.array([-1, 1]) * 1.959963984540054 * residual.std(ddof=1) / np.sqrt(300)
+        return value + np.array([-1, 1]) * Z * residual.std(ddof=1) / np.sqrt(300)
 
     logged, logged_residual = residuals(r, ones)
     terms = {
@@ -83,12 +87,27 @@ def test_intervals_and_differences_are_over_units_whose_rows_span_files(tmp_path
     }
     for name, (y, d) in terms.items():
         value, residual = residuals(y, d)
-        assert report.estimates[name].interval == approx(interval(value, residual))
-        difference = interval(value - logged, residual - logged_residual)
+        own, difference = interval(value, residual), interval(value - logged, residual - logged_residual)
+        assert (report.estimates[name].value, report.estimates[name].se) == approx(
+            (value, np.ptp(own) / 2 / Z)
+        )
+        if name == "clipped":
+            ips = report.estimates["ips"]
+            own[1], difference[1] = ips.interval[1], ips.difference_interval[1]
+        assert report.estimates[name].interval == approx(own)
         assert report.estimates[name].difference_interval == approx(difference)
     assert (report.rows, report.units, report.estimator) == (5000, 300, "dr")
     assert report.clipped_share == approx((w > 2).mean())
     assert report.ess == approx(w.sum() ** 2 / (w**2).sum())
+
+
+def test_heavy_rows_with_no_reward_widen_the_interval_as_wilson_s_does():
+    """All the weight is on 600 rows, and the log's only rewards are on others."""
+    chosen, reduction = np.arange(60_000) < 600, Reduction(1)
+    reduction.add(Rows(1.0 * (np.arange(60_000) >= 59_900), np.where(chosen, 0.01, 0.99), [1.0 * chosen]))
+    estimate = policy_report(reduction.sums(), ["new"]).estimates["snips"]
+    wilson = stats.binomtest(0, 600).proportion_ci(method="wilson")
+    assert (estimate.se, estimate.interval) == (0, approx((wilson.low, wilson.high), rel=0.01))
 
 
 def test_sums_of_shards_add_up_even_for_rewards_far_from_zero(log):

@@ -5,41 +5,93 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenhand_analysis import words
-from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.model import Agreement, JudgeResult
-from evenhand_analysis.offline.paired import Pairs, signs, tally
+from evenhand_analysis.offline.paired import EmptyScores, Judging, Pairs, empty_scores, signs, tally
 
 _WEAK_ALPHA = 2 / 3
+_MAX_ITERATIONS = 500
 
 
 def pool_judges(rows: Pairs, inputs: Ints, judges: Ints, names: Sequence[str]) -> Pairs:
-    """`rows` has a pair for each input and judge. The result has one an input, so judges add no sample."""
+    """`rows` has a pair for each input and judge. The result has one an input, so judges add no sample.
+
+    A row with one score would tilt its pair by the judge's severity, so only rows with both count.
+    """
     _, first, inputs = np.unique(inputs, return_index=True, return_inverse=True)
     differences = rows.treatment - rows.control
     both = ~np.isnan(differences)
     counts = np.bincount(inputs, both)
+    input_weights, row_weights = _weights(inputs, judges, both)
 
-    def pooled(scores: Floats) -> Floats:
-        # A judge who scored one arm alone would tilt the pair, so counts only if nobody scored both.
-        used = np.where(counts[inputs] > 0, both, ~np.isnan(scores))
-        with np.errstate(invalid="ignore"):
-            return np.bincount(inputs, np.where(used, scores, 0)) / np.bincount(inputs, used)
+    def pooled(values: Floats, weights: Floats) -> Floats:
+        return np.where(counts > 0, np.bincount(inputs[both], weights * values[both], len(counts)), np.nan)
 
-    control, treatment = pooled(rows.control), pooled(rows.treatment)
-    split = (counts == 0) & ~np.isnan(control + treatment)
-    control[split] = treatment[split] = np.nan
-    agreement = _agreement(differences[both], inputs[both], judges[both], names)
-    return Pairs(control, treatment, None if rows.units is None else rows.units[first], agreement)
-
-
-def _agreement(differences: Floats, inputs: Ints, judges: Ints, names: Sequence[str]) -> Agreement:
+    results, p_values = {}, []
     order = np.argsort(judges, kind="stable")
     present, starts = np.unique(judges[order], return_index=True)
-    results = {}
-    for judge, own in zip(present, np.split(differences[order], starts[1:]), strict=True):
-        wins, losses, ties = tally(own)
-        results[names[judge]] = JudgeResult(difference=own.mean(), wins=wins, losses=losses, ties=ties)
+    for judge, own in zip(present, np.split(order, starts[1:]), strict=True):
+        scored, empty = (
+            differences[own][both[own]],
+            empty_scores(Pairs(rows.control[own], rows.treatment[own])),
+        )
+        wins, losses, ties = tally(scored)
+        results[names[judge]] = JudgeResult(
+            difference=scored.mean() if len(scored) else None,
+            wins=wins,
+            losses=losses,
+            ties=ties,
+            dropped=empty.counts,
+        )
+        p_values.append(empty.imbalance_p_value)
 
+    overall = empty_scores(rows)
+    judging = Judging(
+        agreement=_agreement(differences[both], inputs[both], results),
+        empty=EmptyScores(
+            overall.counts,
+            min(overall.imbalance_p_value, len(p_values) * min(p_values)),
+            lambda direction: pool_judges(overall.worst_case(direction), inputs, judges, names),
+        ),
+        weights=input_weights,
+        differences=pooled(differences, 1 / counts[inputs[both]]),
+    )
+    control, treatment = (pooled(scores, row_weights) for scores in (rows.control, rows.treatment))
+    return Pairs(control, treatment, None if rows.units is None else rows.units[first], judging)
+
+
+def _weights(inputs: Ints, judges: Ints, both: Flags) -> tuple[Floats, Floats]:
+    """Calibration weights: each judge gets the share of the mean that it would have with no empty score.
+
+    Otherwise the result leans towards the tastes of the judges who scored most. The first are the inputs',
+    and make up for a judge's inputs that nobody scored. The second are those of the rows with `both` scores,
+    and make up for a judge's empty scores on inputs that others scored. They add up to 1 in each input.
+    """
+
+    def shares(rows: Flags) -> Floats:
+        return np.asarray(rows / np.maximum(np.bincount(inputs, rows), 1)[inputs])
+
+    scored = shares(both)
+    kept = (np.bincount(inputs, both) > 0)[inputs]
+    asked = shares((np.bincount(judges, both) > 0)[judges])
+    scale = np.bincount(judges, asked) / np.maximum(np.bincount(judges, asked * kept), 1e-100)
+    input_weights = np.asarray(np.bincount(inputs, asked * kept * scale[judges]), dtype=float)
+    wanted = np.bincount(judges, asked * input_weights[inputs])
+
+    inputs, judges, weights = inputs[both], judges[both], scored[both]
+    size, panel = input_weights[inputs], np.bincount(inputs)[inputs]
+    capacity = np.bincount(judges, size)[judges]
+    # Alternating projections: meet each judge's share, then restore each input's total.
+    for _ in range(_MAX_ITERATIONS):
+        step = (wanted - np.bincount(judges, weights * size, len(wanted)))[judges] / capacity
+        step -= np.bincount(inputs, step)[inputs] / panel
+        if np.abs(step).max() < 1e-12:
+            break
+        weights += step
+    return input_weights, weights
+
+
+def _agreement(differences: Floats, inputs: Ints, results: dict[str, JudgeResult]) -> Agreement:
     votes = np.bincount(3 * inputs + signs(differences) + 1, minlength=3 * (inputs.max() + 1)).reshape(-1, 3)
     votes = votes[votes.sum(axis=1) > 1]
     if not len(votes):

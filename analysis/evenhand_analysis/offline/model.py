@@ -13,6 +13,7 @@ class PolicyEstimate(Part):
 
     value: float | None = None
     se: float | None = None
+    """By the delta method. The intervals are wider than it implies where one row could move the estimate."""
     interval: Interval | None = None
     difference: float | None = None
     difference_interval: Interval | None = None
@@ -68,10 +69,13 @@ class Null(Part):
 
 
 class JudgeResult(Part):
-    difference: float
+    difference: float | None
+    """Null for a judge who never scored both arms of an input."""
     wins: int
     losses: int
     ties: int
+    dropped: dict[str, int]
+    """The scores that this judge left empty, by arm."""
 
 
 class Agreement(Part):
@@ -86,7 +90,7 @@ class Agreement(Part):
 
 
 class PairedFigures(Part):
-    """Treatment minus control. With too few non-ties there are no intervals, and the sign test decides."""
+    """Treatment minus control. With too few non-ties there are no intervals, and `p_value` decides alone."""
 
     outcome: PairedOutcome
     pairs: int
@@ -98,10 +102,16 @@ class PairedFigures(Part):
     losses: int
     ties: int
     tie_rate: float
+    p_value: float
+    """Two-sided, from the sign-flip test of the mean difference. Where units repeat, it flips whole units."""
     sign_p_value: float
-    """Exact and two-sided. Where units repeat, it counts units by the sign of their total."""
+    """The exact sign test of units won against units lost. It ignores their sizes, so decides nothing."""
     dropped: dict[str, int]
-    """The inputs that each arm has no score for."""
+    """The empty scores of each arm: one an input, or with judges one for each input and judge."""
+    dropped_unevenly: bool
+    """One arm has significantly more empty scores, in all or from one judge."""
+    withheld: bool
+    """The outcome is unclear only because those scores could overturn it."""
     interval: Interval | None = None
     unpaired_interval: Interval | None = None
     sd: float | None = None
@@ -127,6 +137,7 @@ class Firing(Part):
     treatment: float
     difference: float
     interval: Interval | None
+    p_value: float
     sign_p_value: float
     summary: str
 

@@ -1,9 +1,9 @@
 """Two arms' scores on the same inputs. Ties are kept: they are evidence of no difference."""
 
 import math
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from evenhand_analysis.estimates import Effect
 from evenhand_analysis.offline.bootstrap import resampled_totals
 from evenhand_analysis.offline.model import Agreement, PairedFigures, PairedOutcome
 from evenhand_analysis.offline.policy_sums import Spread
+from evenhand_analysis.offline.sign_flips import sign_flip_test, sign_test
 from evenhand_analysis.sequential import ALPHA, POWER, critical_z, normal_quantile
 
 TIE = 1e-9
 MIN_NON_TIES = 20
+_OUTCOMES: dict[int, PairedOutcome] = {1: "better", -1: "worse", 0: "unclear"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,28 @@ class Pairs:
     treatment: Floats
     units: Ints | None = None
     """Whose input each is, where that repeats."""
-    agreement: Agreement | None = None
+    judging: "Judging | None" = None
+
+
+@dataclass(frozen=True)
+class EmptyScores:
+    counts: dict[str, int]
+    imbalance_p_value: float
+    """McNemar's exact test that the arms are equally likely to lack a score."""
+    worst_case: Callable[[int], Pairs]
+    """The pairs with each half-empty one filled in, by the extreme score that tells against +1 or -1."""
+
+
+@dataclass(frozen=True)
+class Judging:
+    """What is lost when several judges' scores become one pair an input."""
+
+    agreement: Agreement
+    empty: EmptyScores
+    weights: Floats
+    """Of each input."""
+    differences: Floats
+    """The plain mean over an input's judges, which makes it a win, a loss or a tie."""
 
 
 def signs(differences: Floats) -> Ints:
@@ -40,13 +63,21 @@ def tally(differences: Floats) -> tuple[int, int, int]:
     return wins, losses, ties
 
 
-def sign_test(wins: int, losses: int) -> float:
-    """The exact two-sided binomial p-value."""
-    n, k = wins + losses, min(wins, losses)
-    log_last = math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) - n * math.log(2)
-    steps = np.arange(k)
-    tail = math.exp(log_last) * (1 + float(np.cumprod((k - steps) / (n - k + 1 + steps)).sum()))
-    return min(1.0, max(2 * tail, sys.float_info.min))
+def empty_scores(pairs: Pairs) -> EmptyScores:
+    control, treatment = np.isnan(pairs.control), np.isnan(pairs.treatment)
+    return EmptyScores(
+        counts={"control": int(control.sum()), "treatment": int(treatment.sum())},
+        imbalance_p_value=sign_test(int((control & ~treatment).sum()), int((treatment & ~control).sum())),
+        worst_case=partial(_worst_case, pairs),
+    )
+
+
+def _worst_case(pairs: Pairs, direction: int) -> Pairs:
+    scores = np.array([pairs.control, pairs.treatment])
+    extremes = np.array([[np.nanmax(scores)], [np.nanmin(scores)]])[::direction]
+    empty = np.isnan(scores)
+    control, treatment = np.where(empty & ~empty.all(axis=0), extremes, scores)
+    return replace(pairs, control=control, treatment=treatment)
 
 
 def needed_pairs(sd: float, effect: float) -> int:
@@ -59,39 +90,48 @@ def compare_pairs(
     seed: int = 0,
     advance: Callable[[int], None] = lambda _: None,
 ) -> PairedFigures:
-    lacking = {"control": np.isnan(pairs.control), "treatment": np.isnan(pairs.treatment)}
-    kept = ~(lacking["control"] | lacking["treatment"])
+    kept, judging = ~np.isnan(pairs.control + pairs.treatment), pairs.judging
     control, treatment = pairs.control[kept], pairs.treatment[kept]
     differences = treatment - control
     totals = np.array([np.ones(len(control)), control, treatment, differences])
+    if judging:
+        totals *= judging.weights[kept] / judging.weights[kept].mean()
     if pairs.units is not None:
         units = np.unique(pairs.units[kept], return_inverse=True)[1]
         totals = np.array([np.bincount(units, row) for row in totals])
+    _, control_mean, treatment_mean, difference = (totals.sum(axis=1) / len(control)).tolist()
 
-    wins, losses, ties = tally(differences)
+    wins, losses, ties = tally(judging.differences[kept] if judging else differences)
     units_won, units_lost, _ = tally(totals[3])
-    p_value = sign_test(units_won, units_lost)
+    p_value = sign_flip_test(totals[3][np.abs(totals[3]) > TIE], seed)
+    direction = int(np.sign(difference)) if p_value < ALPHA else 0
     figures: dict[str, Any] = {}
-    if units_won + units_lost < MIN_NON_TIES:
-        direction = 0 if p_value >= ALPHA else units_won - units_lost
-    else:
+    if units_won + units_lost >= MIN_NON_TIES:
         figures = _intervals(totals, min_effect, seed, advance)
         low, high = figures["interval"]
-        direction = (low > TIE) - (high < -TIE)
-    outcome: PairedOutcome = "better" if direction > 0 else "worse" if direction else "unclear"
+        if low <= TIE and high >= -TIE:
+            direction = 0
+
+    empty = judging.empty if judging else empty_scores(pairs)
+    uneven, withheld = empty.imbalance_p_value < ALPHA, False
+    if direction and uneven:
+        withheld = compare_pairs(empty.worst_case(direction), seed=seed).outcome != _OUTCOMES[direction]
     return PairedFigures(
-        outcome=outcome,
+        outcome=_OUTCOMES[0 if withheld else direction],
         pairs=len(control),
         units=totals.shape[1],
-        control=float(control.mean()),
-        treatment=float(treatment.mean()),
-        difference=float(differences.mean()),
+        control=control_mean,
+        treatment=treatment_mean,
+        difference=difference,
         wins=wins,
         losses=losses,
         ties=ties,
         tie_rate=ties / len(control),
-        sign_p_value=p_value,
-        dropped={arm: int(missing.sum()) for arm, missing in lacking.items()},
+        p_value=p_value,
+        sign_p_value=sign_test(units_won, units_lost),
+        dropped=empty.counts,
+        dropped_unevenly=uneven,
+        withheld=withheld,
         **figures,
     )
 

@@ -6,7 +6,7 @@ from evenhand_analysis import words
 from evenhand_analysis.offline.bootstrap import DRAWS
 from evenhand_analysis.offline.intervals import bounds, change, signed
 from evenhand_analysis.offline.model import Firing, Null, PairedFigures, PairedReport, PairedResult
-from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs, sign_test
+from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs
 from evenhand_analysis.sequential import ALPHA, POWER
 
 Progress = Callable[[float], None]
@@ -38,8 +38,8 @@ def paired_report(
             **dict(figures),
             summary=_estimate(figures),
             null=_null(figures, min_effect, mechanism) if figures.outcome == "unclear" else None,
-            agreement=pairs.agreement,
-            remarks=list(_remarks(figures, min_effect)),
+            agreement=pairs.judging.agreement if pairs.judging else None,
+            remarks=list(_remarks(figures, min_effect, judged=bool(pairs.judging))),
         )
     better, worse = ([name for name, r in results.items() if r.outcome == way] for way in ("better", "worse"))
     method = [
@@ -47,8 +47,11 @@ def paired_report(
     ]
     if len(results) > 1:
         method.append(f"They are not corrected for looking at {len(results)} metrics.")
+    summary = _verdict(better, worse, len(results))
+    if withheld := [name for name, result in results.items() if result.withheld]:
+        summary += f" The verdict on {words.listed(withheld)} is withheld, as empty scores could overturn it."
     return PairedReport(
-        summary=_verdict(better, worse, len(results)),
+        summary=summary,
         outcome="mixed" if better and worse else "better" if better else "worse" if worse else "unclear",
         metrics=results,
         firing=_firing(compare_pairs(fired, seed=seed)) if fired else None,
@@ -75,10 +78,14 @@ def _estimate(figures: PairedFigures) -> str:
     if figures.units < figures.pairs:
         pairs += f" from {words.count(figures.units, 'unit')}"
     if figures.interval:
-        return f"The difference is {change(figures.difference, figures.interval)} over {pairs}."
+        estimate = f"The difference is {change(figures.difference, figures.interval)} over {pairs}."
+        if figures.p_value >= ALPHA and not figures.interval[0] <= 0 <= figures.interval[1]:
+            estimate += f" The sign-flip test does not confirm it: p = {figures.p_value:.3g}."
+        return estimate
     return (
         f"Of {pairs}, fewer than {MIN_NON_TIES}{' units' if figures.units < figures.pairs else ''} differ, "
-        f"too few for an interval. The exact sign test gives p = {figures.sign_p_value:.3g}."
+        f"too few for an interval. The difference is {signed(figures.difference)}, "
+        f"and the exact sign-flip test gives p = {figures.p_value:.3g}."
     )
 
 
@@ -99,6 +106,11 @@ def _null(figures: PairedFigures, min_effect: float | None, mechanism: str | Non
 
 
 def _needed(figures: PairedFigures, min_effect: float | None) -> str:
+    if figures.withheld:
+        return (
+            "The empty scores. One arm has more of them, and the difference would not stand if they were the "
+            "least favourable scores in the data. Fill them in, with the lowest score where an arm failed."
+        )
     if not figures.interval:
         return f"At least {MIN_NON_TIES} that differ, before a sample can be sized."
     if figures.needed_pairs is None or figures.needed_for is None:
@@ -116,7 +128,7 @@ def _needed(figures: PairedFigures, min_effect: float | None) -> str:
     return f"{needed} The interval does not rule that gain out."
 
 
-def _remarks(figures: PairedFigures, min_effect: float | None) -> Iterator[str]:
+def _remarks(figures: PairedFigures, min_effect: float | None, judged: bool) -> Iterator[str]:
     if figures.outcome != "unclear":
         yield _ties(figures)
     if figures.interval and min_effect and figures.outcome == "better" and figures.interval[0] < min_effect:
@@ -129,22 +141,28 @@ def _remarks(figures: PairedFigures, min_effect: float | None) -> Iterator[str]:
         )
     control, treatment = figures.dropped["control"], figures.dropped["treatment"]
     if control or treatment:
-        uneven = " The arms differ in this, which can bias the result."
-        yield (
-            f"Dropped for want of a score: {words.count(control, 'input')} in the control and {treatment:,} "
-            f"in the treatment.{uneven if sign_test(control, treatment) < ALPHA else ''}"
-        )
+        dropped = words.count(control, "judgement" if judged else "input")
+        remark = f"Dropped for want of a score: {dropped} in the control and {treatment:,} in the treatment."
+        if judged:
+            remark += " The rest are weighted so that each judge keeps its share."
+        if figures.dropped_unevenly:
+            remark += " The arms differ in this, which can bias the result."
+            if figures.outcome != "unclear":
+                remark += " The verdict stands even if they were the least favourable scores in the data."
+        yield remark
 
 
 def _firing(figures: PairedFigures) -> Firing:
     evidence = (
         change(figures.difference, figures.interval)
         if figures.interval
-        else f"{signed(figures.difference)} (sign test p = {figures.sign_p_value:.3g})"
+        else f"{signed(figures.difference)} (sign-flip test p = {figures.p_value:.3g})"
     )
     finding = "No difference in rate is shown." if figures.outcome == "unclear" else "The rates differ."
     return Firing(
-        **figures.model_dump(include={"control", "treatment", "difference", "interval", "sign_p_value"}),
+        **figures.model_dump(
+            include={"control", "treatment", "difference", "interval", "p_value", "sign_p_value"}
+        ),
         summary=f"The control fired on {words.percent(figures.control)} of inputs and the treatment on "
         f"{words.percent(figures.treatment)}, a difference of {evidence}. {finding} "
         "Even equal rates do not make it safe to keep only the inputs where both fired.",

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from evenhand_analysis import words
 from evenhand_analysis.estimates import MIN_UNITS, Effect
-from evenhand_analysis.model import Check
+from evenhand_analysis.model import Check, Interval
 from evenhand_analysis.offline.intervals import change, level
 from evenhand_analysis.offline.model import Estimator, PolicyEstimate, PolicyReport, PolicyResult
+from evenhand_analysis.offline.policy_intervals import Influence, score_interval
 from evenhand_analysis.offline.policy_sums import (
     CLIPPED,
     DEFAULT_CLIP,
@@ -20,7 +21,6 @@ from evenhand_analysis.offline.policy_sums import (
     Spread,
     slot,
 )
-from evenhand_analysis.sequential import ALPHA, critical_z
 
 MIN_ESS = 500
 ESTIMATORS: dict[Estimator, str] = {
@@ -49,14 +49,17 @@ def policy_report(
         name: _result(sums, index, name, modelled, (unlogged or {}).get(name))
         for index, name in enumerate(names)
     }
-    method = f"Intervals are 95%. Clipped IPS caps weights at {clip:g}, which biases it."
+    method = (
+        "Intervals are 95%, and allow for rewards that the heaviest rows could have had. "
+        f"Clipped IPS caps weights at {clip:g}, which biases it, so its interval takes in that of IPS."
+    )
     several = ["Intervals are not corrected for picking the best policy."] if len(names) > 1 else []
     return PolicyReport(
         **dict(policies[names[0]]),
         rows=sums.rows,
         units=sums.spread.units,
         clip=clip,
-        logging=_estimate(sums.spread, _LOGGING),
+        logging=_estimate(sums.spread, _LOGGING, _row_influence(sums), Influence(0, 0)),
         policies=policies,
         notes=[method, *several, *notes],
     )
@@ -71,7 +74,9 @@ def _result(sums: PolicySums, policy: int, name: str, modelled: bool, unlogged: 
     }
     if modelled:
         ratios["dr"] = (slot(policy, ROBUST), ROWS)
-    estimates = {key: _estimate(spread, ratio) for key, ratio in ratios.items()}
+    influences = _influences(sums, policy)
+    estimates = {key: _estimate(spread, ratio, *influences) for key, ratio in ratios.items()}
+    estimates["clipped"] = _allowing_for_bias(estimates["clipped"], estimates["ips"])
     estimator: Estimator = "dr" if modelled else "snips"
 
     mean_weight = spread.ratio((slot(policy, WEIGHT), ROWS))
@@ -101,19 +106,49 @@ def _result(sums: PolicySums, policy: int, name: str, modelled: bool, unlogged: 
     )
 
 
-def _estimate(spread: Spread, ratio: Ratio) -> PolicyEstimate:
+def _row_influence(sums: PolicySums, reward: float | None = None) -> Influence:
+    """Of a row of weight 1 whose expected reward is `reward`, or else the log's mean."""
+    if reward is None:
+        reward = sums.spread.ratio(_LOGGING).estimate
+    return Influence(reward - sums.lowest_reward, sums.highest_reward - reward) * (1 / sums.rows)
+
+
+def _influences(sums: PolicySums, policy: int) -> tuple[Influence, Influence]:
+    """On a policy's value, and on its difference from logging, in which a row's weight is less by 1."""
+    weights = sums.weights
+    squares, largest = float(weights.squares[policy]), float(weights.largest[policy])
+    heavy = _row_influence(sums, float(weights.squares_by_reward[policy]) / squares if squares else None)
+    return heavy * largest, heavy * (largest - 1) | _row_influence(sums) * (
+        float(weights.smallest[policy]) - 1
+    )
+
+
+def _estimate(spread: Spread, ratio: Ratio, on_value: Influence, on_difference: Influence) -> PolicyEstimate:
     if spread.means[ratio[1]] < 1e-100:
         return PolicyEstimate()
     value, difference = spread.ratio(ratio), spread.ratio(ratio, minus=_LOGGING)
     if spread.units < 2:
         return PolicyEstimate(value=value.estimate, difference=difference.estimate)
-    z = critical_z(ALPHA)
     return PolicyEstimate(
         value=value.estimate,
         se=value.se,
-        interval=value.interval(z),
+        interval=score_interval(value, on_value),
         difference=difference.estimate,
-        difference_interval=difference.interval(z),
+        difference_interval=score_interval(difference, on_difference),
+    )
+
+
+def _allowing_for_bias(clipped: PolicyEstimate, ips: PolicyEstimate) -> PolicyEstimate:
+    """Only the unclipped weights can tell how much clipping took away."""
+
+    def spanning(one: Interval | None, other: Interval | None) -> Interval | None:
+        return (min(one[0], other[0]), max(one[1], other[1])) if one and other else None
+
+    return clipped.model_copy(
+        update={
+            "interval": spanning(clipped.interval, ips.interval),
+            "difference_interval": spanning(clipped.difference_interval, ips.difference_interval),
+        }
     )
 
 

@@ -70,11 +70,19 @@ class Weights:
 
     squares: Floats
     largest: Floats
+    smallest: Floats
     clipped: Floats
+    squares_by_reward: Floats
+    """Σw²·reward. Over `squares`, it is the mean reward of the rows that the variance comes from."""
 
     def __add__(self, other: "Weights") -> "Weights":
-        largest = np.maximum(self.largest, other.largest)
-        return Weights(self.squares + other.squares, largest, self.clipped + other.clipped)
+        return Weights(
+            self.squares + other.squares,
+            np.maximum(self.largest, other.largest),
+            np.minimum(self.smallest, other.smallest),
+            self.clipped + other.clipped,
+            self.squares_by_reward + other.squares_by_reward,
+        )
 
 
 @dataclass(frozen=True)
@@ -82,9 +90,17 @@ class PolicySums:
     rows: int
     spread: Spread
     weights: Weights
+    lowest_reward: float
+    highest_reward: float
 
     def __add__(self, other: "PolicySums") -> "PolicySums":
-        return PolicySums(self.rows + other.rows, self.spread + other.spread, self.weights + other.weights)
+        return PolicySums(
+            self.rows + other.rows,
+            self.spread + other.spread,
+            self.weights + other.weights,
+            min(self.lowest_reward, other.lowest_reward),
+            max(self.highest_reward, other.highest_reward),
+        )
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,9 @@ class Reduction:
         self._clip, self._width = clip, slot(policies, 0)
         self._rows = 0
         self._spread = Spread(0, np.zeros(self._width), np.zeros((self._width, self._width)))
-        self._weights = Weights(*np.zeros((3, policies)))
+        zeros = np.zeros(policies)
+        self._weights = Weights(zeros, zeros, zeros + math.inf, zeros, zeros)
+        self._lowest, self._highest = math.inf, -math.inf
         self._by_unit = Totals(self._width)
 
     def add(self, rows: Rows) -> None:
@@ -122,7 +140,15 @@ class Reduction:
                 np.add(rows.q_targets[policy], weight * (rows.reward - rows.q_logged), out=own[ROBUST])
         weights = terms[slot(0, WEIGHT) :: 4]
         clipped = np.array([np.count_nonzero(each > self._clip) for each in weights], dtype=float)
-        self._weights += Weights(np.einsum("pr,pr->p", weights, weights), weights.max(axis=1), clipped)
+        self._weights += Weights(
+            squares=np.einsum("pr,pr->p", weights, weights),
+            largest=weights.max(axis=1),
+            smallest=weights.min(axis=1),
+            clipped=clipped,
+            squares_by_reward=np.einsum("pr,pr->p", weights, terms[slot(0, WEIGHTED) :: 4]),
+        )
+        self._lowest = min(self._lowest, float(rows.reward.min()))
+        self._highest = max(self._highest, float(rows.reward.max()))
         self._rows += len(rows.reward)
         if rows.units is None:
             self._spread += Spread.of(terms)
@@ -133,4 +159,4 @@ class Reduction:
         spread, totals = self._spread, self._by_unit.table
         for start in range(0, len(totals), _SLICE):
             spread += Spread.of(np.ascontiguousarray(totals[start : start + _SLICE].T))
-        return PolicySums(self._rows, spread, self._weights)
+        return PolicySums(self._rows, spread, self._weights, self._lowest, self._highest)

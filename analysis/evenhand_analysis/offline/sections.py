@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from evenhand_analysis import words
 from evenhand_analysis.model import Check
-from evenhand_analysis.offline.intervals import change, level, signed
+from evenhand_analysis.offline.intervals import change, level
 from evenhand_analysis.offline.model import (
     PairedReport,
     PairedResult,
@@ -78,10 +78,14 @@ def _metric(name: str, result: PairedResult) -> Section:
     tables, remarks = [arms], result.remarks
     if agreement := result.agreement:
         judges = [
-            [judge, signed(each.difference), f"{each.wins:,}", f"{each.losses:,}", f"{each.ties:,}"]
+            [
+                judge,
+                change(each.difference, None),
+                *(f"{count:,}" for count in (each.wins, each.losses, each.ties, sum(each.dropped.values()))),
+            ]
             for judge, each in agreement.judges.items()
         ]
-        tables.append([["Judge", "Difference", "Wins", "Losses", "Ties"], *judges])
+        tables.append([["Judge", "Difference", "Wins", "Losses", "Ties", "Dropped"], *judges])
         remarks = [*remarks, agreement.summary]
     if not (null := result.null):
         return Section(name, result.outcome, result.summary, tables=tables, remarks=remarks)
