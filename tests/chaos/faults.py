@@ -207,6 +207,18 @@ def redis_rewound_to_its_last_copy(storm, rng, redis):
 
 
 @fault("redis", "node", weight=3)
+def redis_failed_over(storm, rng, redis, node):
+    """The new primary lacks the last edit, and the old one stays up until the node has made another."""
+
+    def edit():
+        patiently(lambda: edits.put(node, edits.ramp(edits.read(node))).raise_for_status())
+
+    with redis.failover(lagging=edit, follow=rng.random() < 0.5):
+        edit()
+        linger(rng)
+
+
+@fault("redis", "node", weight=3)
 def redis_rewound_past_an_edit(storm, rng, redis, node):
     redis.save()
     patiently(lambda: edits.put(node, edits.ramp(edits.read(node))).raise_for_status())

@@ -8,7 +8,7 @@ import pytest
 from evenhand_service.archive.files import Archive
 from tests.pipeline.broker import Topic
 from tests.pipeline.traffic import PARTITIONS, Site, numbers_in
-from tests.support.evenhand import Consumer
+from tests.support.evenhand import Consumer, Server
 from tests.support.redis import RedisServer
 from tests.support.waiting import eventually
 
@@ -182,6 +182,29 @@ def test_a_stalled_redis_stops_no_archiving_and_an_emptied_one_is_filled_again(t
         eventually(lambda: "Publishing results failed" in consumer.log)
         assert consumer.stop() == 0
         assert site.archived() == list(range(1000))
+
+
+def test_halts_and_results_go_on_after_a_failover_that_leaves_a_stale_replica_up(tmp_path, cluster):
+    with (
+        RedisServer(tmp_path / "redis") as redis,
+        Site(tmp_path, **cluster | {"redis": redis.url}) as site,
+        site.consumer() as consumer,
+        Server(tmp_path / "writer", **site.options) as writer,
+        Server(tmp_path / "reader", **site.options) as reader,
+    ):
+
+        def seen_by_reader():
+            report = reader.admin.get("/v1/experiments/trial/results").json()
+            return report.get("status"), sum(arm["exposures"] for arm in report.get("arms", {}).values())
+
+        site.ship(range(500))
+        eventually(lambda: seen_by_reader() == ("running", 500))
+        with redis.failover(follow=False):
+            site.ship(range(500, 1000))
+            writer.admin.post("/v1/experiments/trial/halt").raise_for_status()
+            eventually(lambda: seen_by_reader() == ("halted", 1000))
+            eventually(lambda: {status.version for status in site.statuses()} == {2})
+            assert consumer.running
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """A real redis-server."""
 
+from contextlib import contextmanager
+
 import redis
 
 from tests.support.process import Process, free_port
 from tests.support.programs import program
 from tests.support.tls import Certificates
+from tests.support.waiting import eventually
 
 
 class RedisServer(Process):
@@ -44,3 +47,27 @@ class RedisServer(Process):
 
     def save(self):
         self.call("SAVE")
+
+    @contextmanager
+    def failover(self, *, lagging=lambda: None, follow=True):
+        """Promote a replica and give it this address. From then on, this object is the new primary.
+
+        The old primary keeps its connections until the block ends, as a replica that may not `follow` the new
+        one. Whatever is written during `lagging` never reaches the new primary.
+        """
+        other = RedisServer(self.log_path.parent)
+        with other:
+            self.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+            other.call("REPLICAOF", "127.0.0.1", self.port)
+            eventually(lambda: other.call("INFO")["master_link_status"] == "up")
+            other.call("REPLICAOF", "NO", "ONE")
+            lagging()
+            if not follow:
+                self.call("CONFIG", "SET", "masterauth", "wrong", "masteruser", "nobody")
+            # Changing a server's port leaves its connections open.
+            with redis.Redis.from_url(self.url, socket_timeout=10) as old:
+                old.config_set("port", free_port())
+                other.call("CONFIG", "SET", "port", self.port)
+                old.replicaof("127.0.0.1", self.port)
+            self._child, other._child = other._child, self._child
+            yield
