@@ -7,6 +7,7 @@ import socket
 import stat
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -176,6 +177,36 @@ def test_no_child_outlives_a_killed_server_and_a_restart_counts_all_that_was_ack
             assert token not in again.log
 
 
+@pytest.mark.parametrize("serving", [False, True])
+def test_a_corrupt_store_is_set_aside_and_the_config_and_results_come_back(tmp_path, serving):
+    with Server(tmp_path / "data") as server:
+        server.apply(CONFIG)
+        server.admin.post("/v1/experiments/grid/halt").raise_for_status()
+        for unit in range(30):
+            assign(server, unit)
+        eventually(lambda: exposures(server) == 30)
+        if not serving:
+            server.stop()
+        with ExitStack() as stack:
+            paths = [server.data_dir / "store.sqlite", *server.data_dir.glob("store.sqlite-wal")]
+            descriptors = [stack.enter_context(path.open("r+b")).fileno() for path in paths]
+
+            def damaged_until_noticed():
+                """Once may not do, since a process may write the pages again from its cache."""
+                for descriptor in descriptors:
+                    os.pwrite(descriptor, b"\xff" * os.fstat(descriptor).st_size, 0)
+                if not server.running:
+                    server.start()
+                return "store.sqlite.corrupt" in server.log
+
+            eventually(damaged_until_noticed, interval_s=0.5)
+        assert (server.data_dir / "store.sqlite.corrupt").exists()
+        assert server.admin.post("/v1/experiments/two-tower/halt").json()["version"] == 3
+        assert len(server.admin.get("/v1/config/history").json()["versions"]) == 3
+        eventually(lambda: exposures(server) == 30)
+        assert "Traceback" not in server.log
+
+
 def test_a_worker_that_can_never_start_stops_the_server(tmp_path):
     (tmp_path / "uvicorn.py").write_text("raise ImportError('a broken installation')")
     server = Server(tmp_path / "data")
@@ -194,6 +225,8 @@ def test_a_workers_memory_stays_flat_over_a_million_distinct_units(tmp_path, con
 
     with Server(tmp_path / "data", config=config) as server:
         (worker,), (consumer,) = children(server, "worker"), eventually(lambda: children(server, "consumer"))
+        # The supervisor too, or it would replace the consumer.
+        psutil.Process(server.pid).suspend()
         consumer.suspend()
         warm_mb = resident_mb_after(range(20))
         assert resident_mb_after(range(20, 200)) < min(warm_mb + 10, 150)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from evenhand_service.settings import Settings
-from evenhand_service.stores import Published, StoreUnavailable, open_store
+from evenhand_service.stores import Published, open_store
 from evenhand_service.stores.base import VERSIONS
 
 
@@ -103,9 +103,3 @@ def test_notes_are_kept_by_kind_and_key(store):
     store.drop_note("k", "b")
     assert (store.notes("k"), store.note_keys("k")) == ({"a": b"2"}, {"a"})
     assert (store.note("k", "a"), store.note("k", "b")) == (b"2", None)
-
-
-def test_a_damaged_sqlite_file_is_named(tmp_path):
-    (tmp_path / "store.sqlite").write_bytes(b"not a database" * 100)
-    with pytest.raises(StoreUnavailable, match=r"store\.sqlite"):
-        open_store(Settings(data_dir=tmp_path)).head()

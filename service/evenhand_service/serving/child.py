@@ -1,4 +1,4 @@
-"""The entry point of a supervised process: `worker NUMBER LISTENER_FD TALLIES_FD`, or `consumer`."""
+"""Where a supervised process starts: `worker NUMBER LISTENER_FD TALLIES_FD`, or `consumer TALLIES_FD`."""
 
 import os
 import signal
@@ -19,7 +19,9 @@ def main(role: str, *numbers: str) -> None:
     logs.configure(settings)
     if role == "consumer":
         from evenhand_service.consumer import process
+        from evenhand_service.serving.heartbeat import beat
 
+        threading.Thread(target=beat, args=tuple(map(int, numbers)), daemon=True).start()
         process.run(settings)
     else:
         from evenhand_service.serving import worker

@@ -8,9 +8,11 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from evenhand_service import logs
 from evenhand_service.api import tallies
@@ -19,6 +21,7 @@ from evenhand_service.dashboard.passes import fresh_link
 from evenhand_service.serving.startup import prepare_embedded
 from evenhand_service.serving.supervisor import CHECK_S, Child, stop
 from evenhand_service.settings import Settings, SettingsError, variable
+from evenhand_service.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +39,22 @@ def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int
         settings = settings.with_admin_token()
         logs.configure(settings)
         if not settings.cluster:
+            # If the store cannot be used at all, the next step says so.
+            with closing(open_store(settings)) as store, suppress(StoreUnavailable):
+                store.check()
             prepare_embedded(settings)
         shared = stack.enter_context(tallies.allocate(settings.data_dir, settings.workers))
-        return _supervise(settings, lock, listener, shared.fileno(), started)
+        consumer = stack.enter_context(tallies.allocate(settings.data_dir, 1))
+        return _supervise(settings, lock, listener, shared.fileno(), consumer.fileno(), started)
 
 
 def _supervise(
-    settings: Settings, lock: int, listener: socket.socket, tallies_fd: int, started: Callable[[], None]
+    settings: Settings,
+    lock: int,
+    listener: socket.socket,
+    tallies_fd: int,
+    consumer_fd: int,
+    started: Callable[[], None],
 ) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -55,11 +67,19 @@ def _supervise(
             raise SettingsError("A worker could not start. The log above says why.")
         rows[number][tallies.WORKER_RESTARTS] += 1
 
-    def heartbeats(number: int) -> float:
+    def heartbeats(number: int, _pid: int) -> float:
         return rows[number][tallies.HEARTBEATS]
 
     def consumer_died(_: int) -> None:
         rows[0][tallies.CONSUMER_RESTARTS] += 1
+
+    consumer_row = tallies.Tallies(consumer_fd).own
+
+    def consumer_activity(pid: int) -> object:
+        # One long call in a rebuild can keep the interpreter from the thread that beats, but it uses CPU.
+        with suppress(psutil.Error):
+            return consumer_row[tallies.HEARTBEATS], psutil.Process(pid).cpu_times()[:2]
+        return None
 
     # numpy would start a pool of threads in every child, at a cost in memory and start-up time.
     environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
@@ -77,7 +97,11 @@ def _supervise(
     ]
     consumers = []
     if not settings.cluster:
-        consumers.append(Child(("consumer",), environment, (lock,), consumer_died))
+        consumers.append(
+            Child(
+                ("consumer", consumer_fd), environment, (lock, consumer_fd), consumer_died, consumer_activity
+            )
+        )
 
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

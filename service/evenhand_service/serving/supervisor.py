@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class Watchdog:
     It counts checks and reads no clock, so a machine that was paused as a whole wakes with no process blamed.
     """
 
-    def __init__(self, heartbeats: Callable[[], float]) -> None:
+    def __init__(self, heartbeats: Callable[[], object]) -> None:
         self._heartbeats = heartbeats
         self._seen = heartbeats()
         self._left_s = STARTING_S
@@ -38,8 +39,8 @@ class Watchdog:
 class Child:
     """A process that is started again when it dies: at once, then more slowly if it keeps dying.
 
-    `on_death` gets its exit code first, and may raise instead. If its count of `heartbeats` stands still, it
-    is killed: a frozen worker would keep its callers waiting, and its journal from being adopted.
+    `on_death` gets its exit code first, and may raise instead. If `activity(pid)` stands still, it
+    is killed: a frozen process would keep its callers waiting, and its locks on the journal and the store.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Child:
         environment: Mapping[str, str],
         descriptors: Sequence[int],
         on_death: Callable[[int], None],
-        heartbeats: Callable[[], float] | None = None,
+        activity: Callable[[int], object],
     ) -> None:
         self._role = arguments[0]
         # -P keeps the working directory's files from shadowing our imports.
@@ -56,7 +57,7 @@ class Child:
         self._environment = environment
         self._descriptors = descriptors
         self._on_death = on_death
-        self._heartbeats = heartbeats
+        self._activity = activity
         self._watchdog: Watchdog | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._start_at = 0.0
@@ -78,10 +79,10 @@ class Child:
             self._start_at = now + self._pause_s
         if self._process is None and now >= self._start_at:
             self._start_at = now
-            self._watchdog = Watchdog(self._heartbeats) if self._heartbeats else None
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, env=self._environment, pass_fds=self._descriptors
             )
+            self._watchdog = Watchdog(partial(self._activity, self._process.pid))
 
     def terminate(self) -> None:
         if self._process is not None:

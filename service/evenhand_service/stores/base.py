@@ -31,6 +31,9 @@ class Head:
 class Store(ABC):
     """The state that processes share. Calls block, for a bounded time, and are safe from any thread."""
 
+    def check(self) -> None:  # noqa: B027
+        """Look for corruption, where that is not the server's own job."""
+
     @abstractmethod
     def head(self) -> Head: ...
 

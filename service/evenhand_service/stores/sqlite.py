@@ -1,54 +1,75 @@
 """The store of embedded mode: one SQLite file that the machine's processes share."""
 
-import fcntl
-import os
 import sqlite3
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from zlib import crc32
 
-from evenhand_service.stores.base import VERSIONS, Head, Published, Store, StoreUnavailable
+from evenhand_service.stores.base import VERSIONS, Head, Published, Store
+from evenhand_service.stores.sqlite_file import Corrupt, SqliteFile
 
-_TIMEOUT_S = 5
-# NORMAL can lose the last writes to a power cut. Summaries are rebuilt, and versions have a synced copy.
-_SET_UP = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
+_TABLES = """
 CREATE TABLE IF NOT EXISTS notes (kind TEXT, key TEXT, value BLOB, PRIMARY KEY (kind, key));
 CREATE TABLE IF NOT EXISTS writers (part INTEGER PRIMARY KEY, position INTEGER, writer TEXT);
 CREATE TABLE IF NOT EXISTS documents (part INTEGER, name TEXT, value BLOB, PRIMARY KEY (part, name));
 """
-_PUT_NOTE = "REPLACE INTO notes VALUES (?, ?, ?)"
+_CHECKSUMMED = ("notes", "documents")
+"""SQLite notices damage to its own structures, but not to a value."""
 _HEAD = ("store", "head")
 _PARTITIONS = ("store", "partitions")
 
 
 class SqliteStore(Store):
+    """A corrupt file is replaced by an empty one, which the processes fill as they do an emptied Redis."""
+
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.Lock()
-        self._connection: sqlite3.Connection | None = None
+        self._file = SqliteFile(path, _set_up)
+
+    def check(self) -> None:
+        """Read all of the file, so that corruption is found now and not by the call that meets it."""
+
+        def read_all(db: sqlite3.Connection) -> None:
+            (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+            if verdict != "ok":
+                raise Corrupt(verdict)
+            db.execute("SELECT part, position, writer FROM writers").fetchall()
+            for query in (
+                "SELECT value, checksum, kind, key FROM notes",
+                "SELECT value, checksum, part, name FROM documents",
+            ):
+                for value, checksum, *_ in db.execute(query):
+                    _verified(value, checksum)
+
+        self._file.check(read_all)
 
     def head(self) -> Head:
-        return Head((self.note(*_HEAD) or b"").decode())
+        return self._file.read(self._head)
 
     def move_head(self, seen: Head, digest: str, version: bytes) -> bool:
-        with self._transaction(write=True) as db:
-            if (_note(db, *_HEAD) or b"").decode() != seen.digest:
+        def move(db: sqlite3.Connection) -> bool:
+            if self._head(db) != seen:
                 return False
-            db.executemany(_PUT_NOTE, [(VERSIONS, digest, version), (*_HEAD, digest.encode())])
+            _put_note(db, VERSIONS, digest, version)
+            _put_note(db, *_HEAD, digest.encode())
             return True
 
+        return self._file.write(move)
+
     def pin_partitions(self, count: int) -> int:
-        with self._transaction(write=True) as db:
-            db.execute("INSERT OR IGNORE INTO notes VALUES (?, ?, ?)", (*_PARTITIONS, b"%d" % count))
-            return int(_note(db, *_PARTITIONS) or count)
+        def pin(db: sqlite3.Connection) -> int:
+            if pinned := _note(db, *_PARTITIONS):
+                return int(pinned)
+            _put_note(db, *_PARTITIONS, b"%d" % count)
+            return count
+
+        return self._file.write(pin)
 
     def publish(
         self, partition: int, position: int, writer: str, documents: Mapping[str, bytes], *, whole: bool
     ) -> Published:
-        with self._transaction(write=True) as db:
+        rows = [(partition, name, value, crc32(value)) for name, value in documents.items()]
+
+        def update(db: sqlite3.Connection) -> Published:
             last = db.execute("SELECT position, writer FROM writers WHERE part = ?", (partition,)).fetchone()
             if last and last[0] > position:
                 return Published.STALE
@@ -57,72 +78,63 @@ class SqliteStore(Store):
             elif not last or last[1] != writer:
                 return Published.NEEDS_WHOLE
             db.execute("REPLACE INTO writers VALUES (?, ?, ?)", (partition, position, writer))
-            rows = [(partition, name, value) for name, value in documents.items()]
-            db.executemany("REPLACE INTO documents VALUES (?, ?, ?)", rows)
+            db.executemany("REPLACE INTO documents VALUES (?, ?, ?, ?)", rows)
             return Published.OK
 
+        return self._file.write(update)
+
     def documents(self, partitions: int, names: Sequence[str]) -> list[dict[str, bytes]]:
-        query = "SELECT name, value FROM documents WHERE part = ? AND name = ?"
-        with self._transaction() as db:
-            return [
-                dict(row for name in names for row in db.execute(query, (partition, name)))
+        query = "SELECT value, checksum FROM documents WHERE part = ? AND name = ?"
+        return self._file.read(
+            lambda db: [
+                {name: _verified(*row) for name in names for row in db.execute(query, (partition, name))}
                 for partition in range(partitions)
             ]
+        )
 
     def put_note(self, kind: str, key: str, value: bytes) -> None:
-        with self._transaction(write=True) as db:
-            db.execute(_PUT_NOTE, (kind, key, value))
+        self._file.write(lambda db: _put_note(db, kind, key, value))
 
     def note(self, kind: str, key: str) -> bytes | None:
-        with self._transaction() as db:
-            return _note(db, kind, key)
+        return self._file.read(lambda db: _note(db, kind, key))
 
     def notes(self, kind: str) -> dict[str, bytes]:
-        with self._transaction() as db:
-            return dict(db.execute("SELECT key, value FROM notes WHERE kind = ?", (kind,)))
+        query = "SELECT key, value, checksum FROM notes WHERE kind = ?"
+        return self._file.read(lambda db: {key: _verified(*row) for key, *row in db.execute(query, (kind,))})
 
     def note_keys(self, kind: str) -> set[str]:
-        with self._transaction() as db:
-            return {key for (key,) in db.execute("SELECT key FROM notes WHERE kind = ?", (kind,))}
+        query = "SELECT key FROM notes WHERE kind = ?"
+        return self._file.read(lambda db: {key for (key,) in db.execute(query, (kind,))})
 
     def drop_note(self, kind: str, key: str) -> None:
-        with self._transaction(write=True) as db:
-            db.execute("DELETE FROM notes WHERE kind = ? AND key = ?", (kind, key))
+        query = "DELETE FROM notes WHERE kind = ? AND key = ?"
+        self._file.write(lambda db: db.execute(query, (kind, key)).close())
 
     def close(self) -> None:
-        with self._lock:
-            if self._connection:
-                self._connection.close()
-                self._connection = None
+        self._file.close()
 
-    @contextmanager
-    def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._lock:
-                db = self._connection = self._connection or self._connect()
-                with db:
-                    db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                    yield db
-        except (sqlite3.Error, OSError) as error:
-            raise StoreUnavailable(f"Cannot use {self._path}: {error}") from error
+    def _head(self, db: sqlite3.Connection) -> Head:
+        return Head((_note(db, *_HEAD) or b"").decode(), epoch=str(self._file.inode))
 
-    def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        # Processes take turns: SQLite does not wait for the lock that switching a new file to WAL needs.
-        turn = os.open(self._path.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o644)
-        try:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            db = sqlite3.connect(self._path, _TIMEOUT_S, isolation_level=None, check_same_thread=False)
-            try:
-                db.executescript(_SET_UP)
-            except sqlite3.Error:
-                db.close()
-                raise
-            return db
-        finally:
-            os.close(turn)
+
+def _set_up(db: sqlite3.Connection) -> None:
+    db.executescript(_TABLES)
+    for table in _CHECKSUMMED:
+        if "checksum" not in {name for _, name, *_ in db.execute(f"PRAGMA table_info({table})")}:
+            db.execute(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
 
 
 def _note(db: sqlite3.Connection, kind: str, key: str) -> bytes | None:
-    row = db.execute("SELECT value FROM notes WHERE kind = ? AND key = ?", (kind, key)).fetchone()
-    return row[0] if row else None
+    row = db.execute("SELECT value, checksum FROM notes WHERE kind = ? AND key = ?", (kind, key)).fetchone()
+    return _verified(*row) if row else None
+
+
+def _put_note(db: sqlite3.Connection, kind: str, key: str, value: bytes) -> None:
+    db.execute("REPLACE INTO notes VALUES (?, ?, ?, ?)", (kind, key, value, crc32(value)))
+
+
+def _verified(value: object, checksum: object) -> bytes:
+    """A row that is older than the checksum column has none."""
+    if not isinstance(value, bytes) or checksum not in (None, crc32(value)):
+        raise Corrupt("a value does not match its checksum")
+    return value
