@@ -27,8 +27,8 @@ class Topic:
 
         return asyncio.run(run())
 
-    def create(self, partitions, **configs):
-        new = NewTopic(self.name, partitions, 1, topic_configs=configs)
+    def create(self, partitions, replicas=1, **configs):
+        new = NewTopic(self.name, partitions, replicas, topic_configs=configs)
         eventually(lambda: self._admin(lambda admin: admin.create_topics([new])).topic_errors[0][1] == 0)
         eventually(lambda: self.name in self._admin(lambda admin: admin.list_topics()))
 

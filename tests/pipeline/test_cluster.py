@@ -1,6 +1,7 @@
 """Consumers as processes, on real Kafka and Redis."""
 
 import re
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -28,6 +29,11 @@ def share(consumer):
     """The partitions that it was last assigned."""
     found = re.findall(r"Assigned partitions \[(.*?)\]", consumer.log)
     return set(map(int, re.findall(r"\d+", found[-1]))) if found else set()
+
+
+def segment(kafka, topic, partition):
+    [path] = kafka.brokers[0].log_path.parent.glob(f"data/{topic.name}-{partition}/*.log")
+    return path
 
 
 def wait_for_balance(consumers):
@@ -77,6 +83,66 @@ def test_a_gap_in_the_archive_is_read_again_from_kafka_or_else_reported(site, to
         site.expect(770, lost=30)
         assert consumer.stop() == 0
     assert len(site.archived()) == len(set(site.archived())) == 770
+
+
+@pytest.mark.parametrize("codec", ["gzip", "lz4", "snappy", "zstd"])
+def test_a_compressed_topic_is_read_by_the_group_and_again_for_a_gap(site, topic, codec, kafka_server):
+    topic.create(PARTITIONS, **{"compression.type": codec})
+    with site.consumer() as consumer:
+        site.ship(range(20_000))
+        site.expect(20_000)
+        consumer.stop()
+        first_files = site.event_files()
+        site.ship(range(20_000, 20_400))
+        consumer.start()
+        site.expect(20_400)
+        consumer.stop()
+        first_files[0].unlink()
+        consumer.start()
+        site.expect(20_400)
+        assert consumer.stop() == 0
+    assert site.archived() == list(range(20_400))
+    attributes = segment(kafka_server, topic, 0).read_bytes()[22]
+    assert [None, "gzip", "snappy", "lz4", "zstd"][attributes & 7] == codec
+
+
+def test_a_batch_that_cannot_be_decoded_is_named_and_holds_up_only_its_partition(site, topic, kafka_server):
+    def flip_a_bit():
+        with segment(kafka_server, topic, 2).open("r+b") as file:
+            byte = file.read(100)[-1]
+            file.seek(99)
+            file.write(bytes([byte ^ 1]))
+
+    site.ship(range(1000))
+    behind = len(topic.read(2))
+    flip_a_bit()
+    with site.consumer() as consumer:
+        eventually(lambda: f"offset 0 of {topic.name}, partition 2: CorruptRecordException" in consumer.log)
+        eventually(lambda: site.counted() == 1000 - behind)
+        assert site.coverage().missing_partitions == (2,)
+        flip_a_bit()
+        site.expect(1000)
+        assert consumer.log.count("Assigned partitions") == 1
+
+
+@pytest.mark.parametrize(
+    ("session_s", "timeout_ms"), [(10, 2_000), pytest.param(45, 10_000, marks=pytest.mark.calibrate)]
+)
+def test_a_restarted_consumer_and_the_survivor_wait_out_a_long_session(site, session_s, timeout_ms):
+    """The quick case has a session that is as much longer than the client's timeouts."""
+    code = f"from evenhand_service.kafka import topic; topic.TIMEOUT_MS = {timeout_ms}; "
+    code += "from evenhand_service.consumer.process import Settings, run; run(Settings())"
+    survivor, killed = consumers = [site.consumer(name, kafka_session_s=session_s) for name in "ab"]
+    for consumer in consumers:
+        consumer.command = [sys.executable, "-c", code]
+    site.ship(range(400))
+    with survivor, killed:
+        wait_for_balance(consumers)
+        site.expect(400)
+        killed.restart()
+        site.ship(range(400, 800))
+        eventually(lambda: site.counted() == 800, timeout_s=session_s + 60)
+        assert "Reading from Kafka failed" not in survivor.log + killed.log
 
 
 def test_records_that_expired_unread_are_reported_lost_even_after_a_restart(site, topic):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from evenhand_service.kafka.durability import WEAKNESSES
 from evenhand_service.kafka.topic import KafkaUnavailable
 from evenhand_service.settings import Settings
 from tests.pipeline.broker import Topic
@@ -29,6 +30,8 @@ def test_records_pass_through_a_topic_that_someone_else_made(tmp_path, cluster, 
         site.ship(range(300))
         with site.consumer(log_level="debug") as consumer:
             site.expect(300)
+            eventually(lambda: site.store.note(*WEAKNESSES) == b"0")
+            assert "its configs need DescribeConfigs" in consumer.log
             assert PASSWORD not in consumer.log
 
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from evenhand.versions import Version
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.gauges import Gauge
 from evenhand_service.api import tallies as cells
@@ -43,6 +44,25 @@ def consumer_metrics(coverage: Coverage) -> Iterator[Metric]:
     if coverage.as_of_ms is not None:
         age_s = max(0.0, time.time() - coverage.as_of_ms / 1000)
         yield GaugeMetricFamily("evenhand_results_age_seconds", "The stalest partition's age.", age_s)
+
+
+def topic_weaknesses(count: int) -> Metric:
+    description = "Settings by which the topic can lose acknowledged events."
+    return GaugeMetricFamily("evenhand_topic_weaknesses", description, count)
+
+
+def halt_times(version: Version) -> Metric:
+    """From the config alone, so that no outage of the store or of Prometheus makes an old halt look new."""
+    times = GaugeMetricFamily(
+        "evenhand_experiment_halted_timestamp_seconds",
+        "When the experiment's latest phase was halted; 0 if it was not.",
+        labels=["experiment", "phase"],
+    )
+    for entry in version.config.entries():
+        if phase := version.phase(entry.name):
+            halted_ms = phase.ended_ms if phase.status == "halted" else None
+            times.add_metric([phase.experiment, str(phase.phase)], (halted_ms or 0) / 1000)
+    return times
 
 
 def result_metrics(gauges: Iterable[Gauge]) -> Iterable[Metric]:

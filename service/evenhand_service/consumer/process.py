@@ -94,9 +94,9 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
 def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: Callable[[], bool]) -> Feed:
     if settings.cluster:
         from evenhand_service.consumer.kafka_feed import KafkaFeed
-        from evenhand_service.kafka.group import skip_record_wrapping
+        from evenhand_service.kafka.decoding import patch_fetcher
 
-        skip_record_wrapping()
+        patch_fetcher()
         return KafkaFeed(settings, partitions)
     root = journal_root(settings)
 
@@ -148,6 +148,16 @@ def _chores(
                 webhook.catch_up(keeper.current)
 
         yield Repeater("Posting to the webhook", 1.0, announce_halts)
+    if settings.cluster:
+        from evenhand_service.consumer.topic_check import TopicCheck
+
+        check = TopicCheck(settings, store)
+
+        def check_topic() -> None:
+            if 0 in consumer.partitions:
+                check.step()
+
+        yield Repeater("Checking the topic", 1.0, check_topic)
     yield Repeater("Archiving the config", 1.0, archive_config)
     yield Repeater("Watching for exports", ROUND_S, take_flush_request)
     yield Repeater("Compacting the archive", COMPACT_S, compact_archive)

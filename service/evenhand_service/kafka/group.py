@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection
 from contextlib import suppress
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
-from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
 from evenhand_service.background import Complaints
 from evenhand_service.clock import now_ms
+from evenhand_service.kafka.decoding import Undecodable
 from evenhand_service.kafka.topic import (
     TIMEOUT_MS,
     KafkaUnavailable,
@@ -28,14 +29,7 @@ POLL_MS = 200
 HEARTBEAT_MS = 300
 BUFFER_BYTES = 96 << 20
 RETRY_S = 0.5
-
-
-def skip_record_wrapping() -> None:
-    """In this process, have aiokafka hand over records as it decoded them.
-
-    They have all that is read here, and copying each into a `ConsumerRecord` costs half a microsecond.
-    """
-    PartitionRecords._consumer_record = lambda self, partition, record: record
+DECODE_RETRY_S = 5.0
 
 
 class Group(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -51,6 +45,9 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer: AIOKafkaConsumer = None
         self._complaints = Complaints("Reading from Kafka")
         self._heard_ms = 0
+        self._rebalancing = False
+        self._decode_complaints = [Complaints(f"Reading partition {number}") for number in range(partitions)]
+        self._retry_at = [0.0] * partitions
 
     async def run(self) -> None:
         while True:
@@ -73,6 +70,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """Every rebalance revokes everything. Only the assignment that follows says what is really lost."""
+        self._rebalancing = True
         self._unplace()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
@@ -82,27 +80,31 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self._unplace()
         # Partitions added to the topic later hold nothing of ours.
         self.assigned = frozenset(key.partition for key in assigned if key.partition < self._count)
-        self._heard_ms = now_ms()
+        self._heard_ms, self._rebalancing = now_ms(), False
         log.info("Assigned partitions %s", sorted(self.assigned))
 
     async def _take_part(self) -> None:
         await ensure_topic(self._settings, self.options, self._count)
+        # Kafka answers a request to join only when each member has joined, or its session has ended. Giving
+        # up sooner would leave one more silent member behind, for the next attempt to wait for.
+        session_ms = round(self._settings.kafka_session_s * 1000)
+        request_ms = max(TIMEOUT_MS, session_ms + TIMEOUT_MS // 2)
         self._consumer = AIOKafkaConsumer(
-            **self.options,
+            **self.options | {"request_timeout_ms": request_ms},
             group_id=f"{self._settings.namespace}.consumers",
             partition_assignment_strategy=[StickyPartitionAssignor],
             enable_auto_commit=False,
             auto_offset_reset="none",
             fetch_max_wait_ms=POLL_MS,
-            session_timeout_ms=round(self._settings.kafka_session_s * 1000),
+            session_timeout_ms=session_ms,
             heartbeat_interval_ms=HEARTBEAT_MS,
             metadata_max_age_ms=TIMEOUT_MS // 2,
         )
         try:
             self._consumer.subscribe([self._topic], listener=self)
-            await asyncio.wait_for(self._consumer.start(), 3 * TIMEOUT_MS / 1000)
+            await asyncio.wait_for(self._consumer.start(), 3 * request_ms / 1000)
             while True:
-                async with asyncio.timeout(3 * TIMEOUT_MS / 1000):
+                async with asyncio.timeout(3 * request_ms / 1000):
                     await self._poll()
         finally:
             await stop_client(self._consumer)
@@ -128,18 +130,33 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             for key in self._followed().keys() & error.args[0].keys():
                 self._followed()[key].lose_place()
             return
+        except Undecodable as error:
+            self._put_off(error)
+            return
         followed = self._followed()
         # Nothing below waits, so the high-water marks are those that came with these records.
         for key in consumer.assignment():
             track = followed.get(key)
             if track and track.placed and key in fetched:
+                offset = track.offset
                 track.receive(fetched[key])
+                if track.offset > offset:
+                    self._decode_complaints[key.partition].succeeded()
             if not (track and track.placed):
                 consumer.pause(key)
             elif (time_ms := consumer.last_poll_timestamp(key)) is not None:
                 track.measure(await consumer.position(key), consumer.highwater(key), time_ms)
                 self._heard_ms = max(self._heard_ms, time_ms)
-        self._check_silence(bool(followed))
+        self._check_silence(bool(followed) and not self._rebalancing)
+
+    def _put_off(self, error: Undecodable) -> None:
+        """Only that partition waits. Joining again would stop the whole group, and meet the same batch."""
+        self._decode_complaints[error.key.partition].failed(error)
+        self._retry_at[error.key.partition] = time.monotonic() + DECODE_RETRY_S
+        self._heard_ms = now_ms()
+        # The client has dropped what the same call had taken from other partitions.
+        self._unplace()
+        self._consumer.pause(*self._consumer.assignment())
 
     async def _place(self) -> None:
         if lost := {key: track for key, track in self._followed().items() if track.needs_bounds}:
@@ -148,7 +165,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             for key, track in lost.items():
                 track.settle(begins[key], ends[key])
         for key, track in self._followed().items():
-            if not track.placed and not track.needs_bounds:
+            if not (track.placed or track.needs_bounds or time.monotonic() < self._retry_at[key.partition]):
                 self._consumer.seek(key, track.place())
                 self._consumer.resume(key)
 

@@ -3,25 +3,35 @@
 import asyncio
 import logging
 import ssl
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
 
 from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.conn import collect_hosts, create_conn
 
+from evenhand_service.kafka.durability import default_replication, topic_configs
 from evenhand_service.settings import Settings
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_MS = 10_000
 CLOSE_S = 2.0
-MAX_REPLICATION = 3
 _stopping: set[asyncio.Task[None]] = set()
 
 
 class KafkaUnavailable(OSError):
     """Kafka cannot be used for now. The message says why, and what would help."""
+
+
+class Durability(NamedTuple):
+    brokers: int
+    replicas: int
+    """Of the partition that has the fewest."""
+    configs: dict[str, str] | None
+    """None if this user may not read them."""
 
 
 def topic_name(settings: Settings) -> str:
@@ -36,12 +46,7 @@ def client_options(settings: Settings) -> dict[str, Any]:
 async def ensure_topic(settings: Settings, options: dict[str, Any], partitions: int) -> None:
     """Create the topic only if it is absent, so that one made by others needs no right to create."""
     name = topic_name(settings)
-    admin = AIOKafkaAdminClient(**options)
-    try:
-        try:
-            await admin.start()
-        except errors.KafkaConnectionError:
-            raise KafkaUnavailable(await _diagnose(options)) from None
+    async with _admin(options) as admin:
         # Asking for the topic by name could make the broker create it, with its own number of partitions.
         if name not in await admin.list_topics():
             await _create(admin, name, partitions, settings.kafka_replication)
@@ -52,8 +57,21 @@ async def ensure_topic(settings: Settings, options: dict[str, Any], partitions: 
                 f"the topic {name} has {found} partitions, and this namespace uses {partitions}. "
                 f"Add the rest: kafka-topics --alter --topic {name} --partitions {partitions}"
             )
-    finally:
-        await admin.close()
+
+
+async def describe_durability(name: str, options: dict[str, Any]) -> Durability:
+    async with _admin(options) as admin:
+        # As in `ensure_topic`, asking for an absent topic by name could create it.
+        topics = await admin.describe_topics([name]) if name in await admin.list_topics() else []
+        replicas = [len(partition["replicas"]) for topic in topics for partition in topic["partitions"]]
+        if not replicas:
+            raise KafkaUnavailable(f"the topic {name} is absent")
+        [response] = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, name)])
+        [(code, _, _, _, entries)] = response.resources
+        if code and code != errors.TopicAuthorizationFailedError.errno:
+            raise errors.for_code(code)
+        configs = None if code else {key: value for key, value, *_ in entries}
+        return Durability(len((await admin.describe_cluster())["brokers"]), min(replicas), configs)
 
 
 async def stop_client(client: Any) -> None:
@@ -72,9 +90,23 @@ async def stop_client(client: Any) -> None:
     await asyncio.wait([task], timeout=CLOSE_S)
 
 
+@asynccontextmanager
+async def _admin(options: dict[str, Any]) -> AsyncIterator[AIOKafkaAdminClient]:
+    admin = AIOKafkaAdminClient(**options)
+    try:
+        try:
+            await admin.start()
+        except errors.KafkaConnectionError:
+            raise KafkaUnavailable(await _diagnose(options)) from None
+        yield admin
+    finally:
+        await admin.close()
+
+
 async def _create(admin: AIOKafkaAdminClient, name: str, partitions: int, replication: int | None) -> None:
-    replication = replication or min(MAX_REPLICATION, len((await admin.describe_cluster())["brokers"]))
-    response = await admin.create_topics([NewTopic(name, partitions, replication)])
+    replication = replication or default_replication(len((await admin.describe_cluster())["brokers"]))
+    topic = NewTopic(name, partitions, replication, topic_configs=topic_configs(replication))
+    response = await admin.create_topics([topic])
     _, code, *detail = response.topic_errors[0]
     if not code:
         log.info("Created the topic %s: %d partitions, replication %d", name, partitions, replication)

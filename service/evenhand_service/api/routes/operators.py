@@ -10,11 +10,19 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 
-from evenhand_service.api.prometheus import consumer_metrics, node_metrics, result_metrics, worker_statuses
+from evenhand_service.api.prometheus import (
+    consumer_metrics,
+    halt_times,
+    node_metrics,
+    result_metrics,
+    topic_weaknesses,
+    worker_statuses,
+)
 from evenhand_service.api.requests import ADMIN, Service, headers_of
 from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.schemas import NodeStatus, Probe
 from evenhand_service.clock import now_ms
+from evenhand_service.kafka.durability import WEAKNESSES
 from evenhand_service.overview import result_gauges
 from evenhand_service.stores import StoreUnavailable
 
@@ -66,8 +74,13 @@ class _Collector:
     def collect(self) -> Iterator[Metric]:
         runtime = self.runtime
         yield from node_metrics(runtime.tallies, runtime.settings.journal_quota_bytes)
+        snapshot = runtime.live.snapshot if self.with_results else None
+        if snapshot:
+            yield halt_times(snapshot.version)
         # The node's own series matter most when the store is down.
         with suppress(StoreUnavailable):
             yield from consumer_metrics(coverage := runtime.results.coverage(now_ms()))
-            if self.with_results and (snapshot := runtime.live.snapshot):
+            if weaknesses := runtime.store.note(*WEAKNESSES):
+                yield topic_weaknesses(int(weaknesses))
+            if snapshot:
                 yield from result_metrics(result_gauges(runtime.store, snapshot.version, coverage))
