@@ -15,4 +15,9 @@ http:
         servers:
           - url: http://api-1:8000
           - url: http://api-2:8000
+        serversTransport: evenhand
         healthCheck: {path: /readyz, interval: 1s, timeout: 900ms}
+  serversTransports:
+    evenhand:
+      # A node closes an idle connection after 75 s. If it were the first to, a request could cross its close.
+      forwardingTimeouts: {idleConnTimeout: 60s}

@@ -1,4 +1,5 @@
 # Every node reports the same figures about consumers and results, so those rules take the max.
+# Those series are absent while Redis is away, and `last_over_time` keeps a short gap from resetting an alert.
 groups:
   - name: evenhand-serving
     rules:
@@ -63,35 +64,48 @@ groups:
         annotations:
           summary: A node serves assignments that it cannot log, because its journal or its disk is full.
       - alert: EvenhandEventsLost
-        expr: delta(max(evenhand_lost_events)[1h:1m]) > 0
+        # The count dips while an emptied Redis is filled again, and its return is no new loss.
+        expr: >
+          delta(max_over_time(
+          (max(evenhand_lost_events) unless max(evenhand_missing_partitions) > 0)
+          [1h:1m])[1h:1m]) > 0
         labels: {severity: page}
         annotations:
           summary: Acknowledged events can no longer be counted. Check Kafka's retention and the consumers' logs.
       - alert: EvenhandResultsStale
-        expr: max(evenhand_results_age_seconds) > 120
+        # Results have no age while a consumer that has restarted has yet to catch up.
+        expr: >
+          max(last_over_time(evenhand_results_age_seconds[1m])) > 120
+          or (max(last_over_time(evenhand_missing_partitions[1m])) == 0
+          unless max(last_over_time(evenhand_results_age_seconds[1m])))
         for: 2m
         labels: {severity: page}
         annotations:
           summary: Results are behind, so guardrails cannot act. Check the consumers, or add one.
       - alert: EvenhandPartitionsMissing
-        expr: max(evenhand_missing_partitions) > 0
+        expr: max(last_over_time(evenhand_missing_partitions[1m])) > 0
         for: 5m
         labels: {severity: page}
         annotations:
           summary: Some partitions have no summary, so there are no verdicts. Check the consumers.
+      - alert: EvenhandTopicNotDurable
+        expr: max(last_over_time(evenhand_topic_weaknesses[5m])) > 0
+        labels: {severity: warn}
+        annotations:
+          summary: The topic's settings let Kafka lose acknowledged events. A consumer's log says what to change.
 
   - name: evenhand-experiments
     rules:
       - alert: EvenhandHealthCheckFailed
-        expr: max by (experiment, phase, check) (evenhand_health_failed) > 0
+        expr: max by (experiment, phase, check) (last_over_time(evenhand_health_failed[1m])) > 0
         for: 5m
         labels: {severity: warn}
         annotations:
           summary: An experiment fails a health check. `evenhand results` says what to look at.
       - alert: EvenhandExperimentHalted
         expr: >
-          max by (experiment, phase) (evenhand_experiment_halted) == 1
-          unless max by (experiment, phase) (evenhand_experiment_halted offset 15m) == 1
+          max by (experiment, phase) (last_over_time(evenhand_experiment_halted_timestamp_seconds[15m]) > 0)
+          > time() - 15 * 60
         labels: {severity: warn}
         annotations:
           summary: An experiment has just been halted. `evenhand results` gives the reason.

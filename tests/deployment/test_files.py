@@ -7,8 +7,10 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from evenhand_service.serving.worker import UVICORN_OPTIONS
 from evenhand_service.settings import Settings, variable
 from tests.deployment.compose import SECRETS, compose_config, instructions, services
+from tests.deployment.monitoring import read_yaml
 from tests.support.programs import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -36,6 +38,13 @@ def test_every_port_is_on_loopback_and_every_mounted_file_exists():
 def test_every_variable_that_compose_and_the_image_set_is_a_setting():
     text = (ROOT / "docker-compose.yml").read_text() + (ROOT / "Dockerfile").read_text()
     assert set(re.findall(r"EVENHAND_\w+", text)) <= set(map(variable, Settings.model_fields))
+
+
+def test_the_proxy_closes_an_idle_connection_before_the_server_does():
+    proxy = read_yaml(ROOT / "config/proxy.yml")["http"]
+    transport = proxy["serversTransports"][proxy["services"]["evenhand"]["loadBalancer"]["serversTransport"]]
+    idle_s = int(transport["forwardingTimeouts"]["idleConnTimeout"].removesuffix("s"))
+    assert 0 < idle_s < UVICORN_OPTIONS["timeout_keep_alive"]
 
 
 def test_every_setting_is_documented():

@@ -12,6 +12,10 @@ from tests.support.programs import program
 NODE = 'instance="a"'
 PHASE = 'experiment="x",phase="1"'
 BUCKET = f'evenhand_http_request_duration_seconds_bucket{{{NODE},route="assign",le="%s"}}'
+HALTED_AT = f"evenhand_experiment_halted_timestamp_seconds{{{PHASE}}}"
+FAILED = f'evenhand_health_failed{{{PHASE},check="srm"}}'
+LOST, MISSING = "evenhand_lost_events", "evenhand_missing_partitions"
+AGE, WEAK = "evenhand_results_age_seconds", "evenhand_topic_weaknesses"
 
 # For each alert and series: a value each minute while all is well, and then while it is not.
 SCENARIOS = {
@@ -38,11 +42,12 @@ SCENARIOS = {
     },
     "EventsRefused": {"evenhand_events_refused_total": ("7x30", "0+1x30")},
     "ExposuresUnlogged": {"evenhand_exposures_unlogged_total": ("7x30", "0+1x30")},
-    "EventsLost": {"evenhand_lost_events": ("7x30", "7x20 9x9")},
-    "ResultsStale": {"evenhand_results_age_seconds": ("1x30", "0+60x30")},
-    "PartitionsMissing": {"evenhand_missing_partitions": ("0x28 12x1", "1x30")},
-    "HealthCheckFailed": {f'evenhand_health_failed{{{PHASE},check="srm"}}': ("0x30", "1x30")},
-    "ExperimentHalted": {f"evenhand_experiment_halted{{{PHASE}}}": ("1x30", "0x25 1x4")},
+    "EventsLost": {LOST: ("7x30", "7x20 9x9")},
+    "ResultsStale": {AGE: ("1x30", "0+60x30")},
+    "PartitionsMissing": {MISSING: ("0x28 12x1", "1x30")},
+    "HealthCheckFailed": {FAILED: ("0x30", "1x30")},
+    "TopicNotDurable": {WEAK: ("0x30", "1x30")},
+    "ExperimentHalted": {HALTED_AT: ("60x30", "0x25 1550x4")},
 }
 
 
@@ -70,24 +75,71 @@ def test_every_panel_is_valid_promql(promtool):
     promtool("check", "rules", "document.yml", document={"groups": [{"name": "panels", "rules": rules}]})
 
 
+def case(name, series, firing, minutes):
+    """A promtool test that the alert is firing, or is not, at each of these minutes."""
+    return {
+        "name": f"{name} {'fires' if firing else 'is quiet'} on {series}",
+        "interval": "1m",
+        "input_series": [{"series": each, "values": values} for each, values in series.items()],
+        "promql_expr_test": [
+            {
+                "expr": f'count(ALERTS{{alertname="Evenhand{name}",alertstate="firing"}}) or vector(0)',
+                "eval_time": f"{minute}m",
+                "exp_samples": [{"labels": "{}", "value": firing}],
+            }
+            for minute in minutes
+        ],
+    }
+
+
+def check(promtool, *tests):
+    promtool("test", "rules", "document.yml", document={"rule_files": ["alerts.yml"], "tests": tests})
+
+
 def test_each_alert_fires_on_its_fault_and_is_quiet_without_it(promtool):
     tests = [
-        {
-            "name": f"{name} {'fires' if firing else 'is quiet'}",
-            "interval": "1m",
-            "input_series": [
-                {"series": series, "values": values[firing]}
-                for series, values in SCENARIOS[name.removeprefix("Evenhand")].items()
-            ],
-            "promql_expr_test": [
-                {
-                    "expr": f'count(ALERTS{{alertname="{name}",alertstate="firing"}}) or vector(0)',
-                    "eval_time": "30m",
-                    "exp_samples": [{"labels": "{}", "value": firing}],
-                }
-            ],
-        }
-        for name in (rule["alert"] for rule in alerts())
+        case(name, {series: values[firing] for series, values in SCENARIOS[name].items()}, firing, [30])
+        for name in (rule["alert"].removeprefix("Evenhand") for rule in alerts())
         for firing in (0, 1)
     ]
-    promtool("test", "rules", "document.yml", document={"rule_files": ["alerts.yml"], "tests": tests})
+    check(promtool, *tests)
+
+
+@pytest.mark.parametrize("gap", ["stale", "stale _x20", "stale _x90"])
+def test_no_alert_takes_the_end_of_a_gap_for_news(promtool, gap):
+    well = {HALTED_AT: 60, f"evenhand_experiment_halted{{{PHASE}}}": 1, LOST: 7, MISSING: 0, AGE: 1, WEAK: 0}
+    series = {name: f"{value}x30 {gap} {value}x200" for name, value in well.items()}
+    names = [rule["alert"].removeprefix("Evenhand") for rule in alerts()]
+    check(promtool, *(case(name, series, 0, range(20, 230, 1 if "Halted" in name else 10)) for name in names))
+
+
+def test_a_halt_is_news_for_15_minutes_even_if_it_came_during_a_gap(promtool):
+    series = {HALTED_AT: "0x5 stale _x30 2100x30"}
+    check(promtool, case("ExperimentHalted", series, 1, [37, 49]), case("ExperimentHalted", series, 0, [51]))
+
+
+def test_old_losses_that_return_to_an_emptied_redis_are_not_new(promtool):
+    brief = {LOST: "7x30 0 7x200", MISSING: "0x232"}
+    long = {LOST: "7x30 0x90 7x200", MISSING: "0x30 12x90 0x200"}
+    check(
+        promtool,
+        *(case("EventsLost", series, 0, range(230)) for series in (brief, long)),
+        case("EventsLost", {LOST: "7x30 stale _x20 9x30"}, 1, [55]),
+    )
+
+
+def test_a_missed_scrape_does_not_end_an_alert(promtool):
+    faults = {
+        "ResultsStale": AGE,
+        "PartitionsMissing": MISSING,
+        "HealthCheckFailed": FAILED,
+        "TopicNotDurable": WEAK,
+    }
+    check(
+        promtool,
+        *(case(name, {series: "500x20 stale 500x9"}, 1, range(10, 30)) for name, series in faults.items()),
+    )
+
+
+def test_results_are_stale_while_a_restarted_consumer_never_catches_up(promtool):
+    check(promtool, case("ResultsStale", {AGE: "1x10 stale", MISSING: "0x30"}, 1, [20]))

@@ -1,6 +1,8 @@
 """The compose file's services as local processes: one cluster, which the tests use in turn."""
 
+import asyncio
 import re
+import time
 from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
@@ -9,8 +11,12 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from evenhand_service.kafka.topic import describe_durability
+from evenhand_service.settings import Settings
+from tests.api import harness
 from tests.deployment.compose import SECRETS, LocalCompose
 from tests.deployment.monitoring import PROMETHEUS, alerts, panel_queries, read_yaml
+from tests.pipeline.broker import Topic
 from tests.support.programs import program
 from tests.support.waiting import eventually
 
@@ -106,6 +112,13 @@ def test_alerts_and_panels_name_only_series_and_labels_that_are_exported(up):
     eventually(all_exported, interval_s=0.5)
 
 
+def test_the_broker_syncs_each_batch_even_of_a_topic_that_does_not_ask_for_it(up):
+    bootstrap = up.compose.environment("consumer")["EVENHAND_KAFKA"]
+    (topic := Topic(Settings(namespace="older"), bootstrap)).create(1)
+    found = asyncio.run(describe_durability(topic.name, {"bootstrap_servers": bootstrap}))
+    assert found.configs["flush.messages"] == "1"
+
+
 def test_the_locust_profile_runs_without_a_failure(up):
     options = ("--headless", "--users", 2, "--spawn-rate", 2, "--run-time", 1, "--only-summary")
     locust = up.compose.process("locust", *options)
@@ -126,3 +139,15 @@ def test_the_port_keeps_answering_when_a_node_stops(up):
     assert {up.client.post("/v1/assign", json={"unit": "u"}).status_code for _ in range(20)} == {200}
     up.running["api-2"].start()
     eventually(lambda: up.compose.healthy("api-2"))
+
+
+def test_the_time_of_a_halt_is_exported_even_while_redis_is_down(up):
+    def halted_s():
+        return harness.scrape(up.admin)["evenhand_experiment_halted_timestamp_seconds", "two-tower", "1"]
+
+    assert halted_s() == 0
+    before_s = int(time.time())
+    up.admin.post("/v1/experiments/two-tower/halt").raise_for_status()
+    eventually(lambda: all(halted_s() for _ in range(4)))
+    up.running["redis"].kill()
+    eventually(lambda: before_s <= halted_s() <= time.time())
