@@ -61,7 +61,7 @@ def test_replays_strangers_and_added_partitions_change_no_count(site, topic):
         site.expect(1500)
         assert site.statuses()[1].set_aside == len(originals[0]) + 3
 
-        topic.send(2, [originals[2][0].replace(b'"format":1', b'"format":2')])
+        topic.send(2, [re.sub(rb'"format":\d+', b'"format":99', originals[2][0])])
         assert consumer.wait() == 1
         assert "Upgrade" in consumer.log
 
