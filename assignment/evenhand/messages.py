@@ -1,14 +1,15 @@
 """The bodies of assign requests and events: their shapes, limits and rules.
 
 They are typed dictionaries rather than models, which halves the cost of validating them. Once
-parsed, each has `units`, its identifiers are text, and any `time` is in epoch milliseconds.
+parsed, each has `units`, its identifiers are text, and any `time` is in epoch milliseconds by the
+server's clock. Fields are validated in the order declared, so those that correct a time come before it.
 """
 
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import Annotated, Any, Required
+from typing import Annotated, Any, NotRequired, Required
 
 import orjson
 from pydantic import (
@@ -39,7 +40,10 @@ MAX_RANKING = 10_000
 MAX_VALUE = 1e15
 MAX_AGE_MS = 7 * 86_400_000
 MAX_LEAD_MS = 5 * 60_000
+MAX_DROPPED = 10**9
 
+_LATEST_MS = 2**48
+_DISPROOF_MS = 1_000
 _LISTED_LAYERS = 10
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -54,20 +58,48 @@ def identifier(value: object) -> str:
     raise Objection(f"must be a string of 1 to {MAX_UNIT_BYTES} bytes, or an integer")
 
 
-def _time_ms(value: object, info: ValidationInfo) -> int:
-    time_ms: int | float
+def _epoch_ms(value: object) -> int | float:
     if isinstance(value, int | float) and not isinstance(value, bool):
-        time_ms = value
-    elif isinstance(value, str) and _RFC_3339.fullmatch(text := value.upper()):
-        time_ms = (datetime.fromisoformat(text) - _EPOCH) // timedelta(milliseconds=1)
-    else:
-        raise Objection("must be epoch milliseconds, or RFC 3339 with an offset, as in 2027-01-02T10:00:00Z")
-    now_ms = _arrival(info).time_ms
-    if not now_ms - MAX_AGE_MS <= time_ms <= now_ms + MAX_LEAD_MS:
-        raise Objection(
-            f"must lie between 7 days before and 5 minutes after arrival, {now_ms} in epoch milliseconds"
-        )
+        return value
+    if isinstance(value, str) and _RFC_3339.fullmatch(text := value.upper()):
+        return (datetime.fromisoformat(text) - _EPOCH) // timedelta(milliseconds=1)
+    raise Objection("must be epoch milliseconds, or RFC 3339 with an offset, as in 2027-01-02T10:00:00Z")
+
+
+def _clock_ms(value: object) -> int:
+    if not 0 <= (time_ms := _epoch_ms(value)) < _LATEST_MS:
+        raise Objection("must be a time from 1970 on, in epoch milliseconds or RFC 3339")
     return int(time_ms)
+
+
+def _time_ms(value: object, info: ValidationInfo) -> int:
+    time_ms, arrival = _epoch_ms(value), _arrival(info)
+    # By the sender's clock.
+    now_ms: int = info.data.get("sent_at", arrival.time_ms - arrival.offset_ms)
+    if not now_ms - MAX_AGE_MS <= time_ms <= now_ms + MAX_LEAD_MS:
+        now = "arrival" if now_ms == arrival.time_ms else "sent_at"
+        raise Objection(
+            f"must lie between 7 days before and 5 minutes after {now}, {now_ms} in epoch milliseconds"
+        )
+    return int(time_ms) + arrival.time_ms - now_ms
+
+
+def _correct_batch(sent_ms: int, info: ValidationInfo) -> int:
+    arrival = _arrival(info)
+    arrival.offset_ms = arrival.time_ms - sent_ms
+    return sent_ms
+
+
+def _bound_offset(bounds: list[int] | None, info: ValidationInfo) -> list[int] | None:
+    if bounds is None:
+        return None
+    if len(bounds) != 2 or bounds[0] > bounds[1] or "sent_at" not in info.data:
+        raise Objection("must be [lowest, highest] in milliseconds, in a batch with sent_at")
+    (low, high), arrival = bounds, _arrival(info)
+    # No delay makes a batch arrive sooner, so one that does was sent by a clock that has been set since.
+    if arrival.offset_ms >= low - _DISPROOF_MS:
+        arrival.offset_ms, arrival.uncertainty_ms = high, min(high - low, MAX_LEAD_MS)
+    return bounds
 
 
 def _known_layers(names: list[str], info: ValidationInfo) -> list[str]:
@@ -100,6 +132,12 @@ Time = Annotated[
     PlainValidator(_time_ms, json_schema_input_type=int | datetime),
     Field(description="From 7 days before arrival to 5 minutes after. Arrival by default."),
 ]
+_Clock = Annotated[int, PlainValidator(_clock_ms, json_schema_input_type=int | datetime)]
+SentAt = Annotated[
+    _Clock,
+    Field(description="The sender's clock as it sends. Times move by its difference from the server's."),
+]
+_BatchSentAt = Annotated[SentAt, AfterValidator(_correct_batch)]
 Units = Annotated[dict[Name, Identifier], Field(min_length=1, max_length=MAX_UNIT_TYPES)]
 Scalar = Annotated[str | bool | int | float | None, GetPydanticSchema(_scalar)]
 Attributes = Annotated[dict[str, Scalar], Field(max_length=MAX_ATTRIBUTES)]
@@ -117,6 +155,7 @@ class AssignRequest(TypedDict, total=False):
     ]
     expose: Annotated[bool, Field(description="Whether to log the exposure. True by default.")]
     id: Identifier
+    sent_at: SentAt
     time: Time
 
 
@@ -160,6 +199,10 @@ class Arrival:
 
     time_ms: int
     version: Version
+    offset_ms: int = 0
+    """What a batch's times move by: the most that the server's clock can be ahead of the sender's."""
+    uncertainty_ms: int = 0
+    """Exposures move by this much less, so that none passes an outcome that followed it."""
 
 
 def _arrival(info: ValidationInfo) -> Arrival:
@@ -181,7 +224,10 @@ def with_units(message: Any) -> Any:
 
 def _check_event(event: Event, info: ValidationInfo) -> Event:
     with_units(event)
-    kind, version = event["type"], _arrival(info).version
+    arrival = _arrival(info)
+    kind, version = event["type"], arrival.version
+    if arrival.uncertainty_ms and kind == EXPOSURE and "time" in event:
+        event["time"] -= arrival.uncertainty_ms
     if "value" not in event and kind in version.valued_events:
         raise Objection(f"is required, because a metric reads the values of {kind} events", "value")
     if "pairs" in event:
@@ -258,12 +304,44 @@ _Event = Annotated[Event, AfterValidator(_check_event)]
 
 @with_config(STRICT)
 class AssignBatch(TypedDict):
+    sent_at: NotRequired[_BatchSentAt]
     requests: Annotated[list[_Request], Field(max_length=MAX_BATCH)]
 
 
 @with_config(STRICT)
-class EventBatch(TypedDict):
-    events: Annotated[list[_Event], Field(max_length=MAX_BATCH)]
+class Losses(TypedDict):
+    """Which losses `dropped` counts, so that a retry counts once, and when they happened."""
+
+    sender: Identifier
+    total: Annotated[int, Field(ge=0, le=1000 * MAX_DROPPED, description="In the sender's life, with these.")]
+    since: _Clock
+    until: _Clock
+
+
+def _check_losses(losses: Losses, info: ValidationInfo) -> Losses:
+    if losses["total"] < info.data.get("dropped", 0):
+        raise Objection("must be at least dropped, which it includes", "total")
+    arrival = _arrival(info)
+    now_ms, offset_ms = arrival.time_ms, arrival.offset_ms
+    # Clamped, because refusing a time here would hide the loss.
+    losses["until"] = max(now_ms - MAX_AGE_MS, min(now_ms, losses["until"] + offset_ms))
+    losses["since"] = max(now_ms - MAX_AGE_MS, min(losses["until"], losses["since"] + offset_ms))
+    return losses
+
+
+@with_config(STRICT)
+class EventBatch(TypedDict, total=False):
+    sent_at: _BatchSentAt
+    clock_offset: Annotated[
+        Annotated[list[Annotated[int, Field(ge=-_LATEST_MS, le=_LATEST_MS)]], Field(max_length=2)] | None,
+        Field(description="Bounds on the server's clock minus the sender's. The reply has `received_at`."),
+        AfterValidator(_bound_offset),
+    ]
+    dropped: Annotated[
+        int, Field(ge=0, le=MAX_DROPPED, description="Events that the sender has lost since it last said.")
+    ]
+    losses: Annotated[Losses, AfterValidator(_check_losses)]
+    events: Required[Annotated[list[_Event], Field(max_length=MAX_BATCH)]]
 
 
 ASSIGN_REQUEST: Parser[AssignRequest] = Parser(TypeAdapter(_Request))

@@ -9,7 +9,17 @@ from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, TypeAdap
 from typing_extensions import TypedDict
 
 from evenhand.fields import MAX_UNIT_BYTES, Name
-from evenhand.messages import MAX_RANKING, STRICT, Attributes, Identifier, Time, Units, identifier, with_units
+from evenhand.messages import (
+    MAX_RANKING,
+    STRICT,
+    Attributes,
+    Identifier,
+    SentAt,
+    Time,
+    Units,
+    identifier,
+    with_units,
+)
 from evenhand.parsing import MAX_JSON_VALUES, Parser
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
@@ -63,6 +73,7 @@ class _Fields(TypedDict, total=False):
     k: Annotated[int, Field(ge=1, description="The page's length. The longer ranking's by default.")]
     offset: Annotated[int, Field(ge=0, description="How many items the earlier pages held.")]
     expose: Annotated[bool, Field(description="If false, the reply holds the exposure, and none is logged.")]
+    sent_at: SentAt
     time: Time
 
 

@@ -40,6 +40,8 @@ def serve_page(snapshot: Snapshot, request: InterleaveRequest, now_ms: int) -> S
     unit, request_id = request["units"][phase.unit_type], request["request"]
     first, second = arms[::-1] if coin(name, phase.phase, unit, request_id) else arms
     page = merge(rankings, first, k, offset)
+    if "time" in request and request["time"] < phase.started_ms:
+        return Served(page, reason)
     pairs: list[Any] = page.pairs
     try:
         pairs = fitting_a_record([*map(str, pairs)] if pairs and type(pairs[0]) is int else pairs)

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from evenhand.versions import Phase
 from evenhand_analysis.coverage import Coverage
-from evenhand_service.journal.ledger import Missing, read_missing
+from evenhand_service.journal.ledger import Missing, count_once, read_missing
 from evenhand_service.stores import Store
 
 DOCUMENT = "status"
@@ -53,7 +53,7 @@ def assess(
     missing = [_aged(entry, now_ms) for entry in everything if phase is None or _during(entry, phase)]
 
     def total(kind: str) -> int:
-        return sum(entry.records for entry in missing if entry.kind == kind)
+        return count_once(entry for entry in missing if entry.kind == kind)
 
     fresh_ms = [status.as_of_ms for status in present if status.as_of_ms is not None]
     held_ms = [entry.since_ms for entry in missing if entry.kind == "backlog"]
@@ -67,6 +67,7 @@ def assess(
         lag_events=sum(status.lag for status in present) + total("backlog"),
         lost_events=total("lost"),
         unlogged_exposures=total("unlogged"),
+        dropped_events=total("dropped"),
     )
 
 

@@ -158,7 +158,7 @@ def test_a_local_client_sends_no_attribute_but_the_dimensions(relay, connect):
     client = connect(local=True)
     client.assign("u1", attributes={"country": "DE", "email": "a@example.com"})
     assert client.flush(30)
-    (body,) = [body for path, body, _ in relay.seen if path == "/v1/events"]
+    body = b"".join(body for path, body, _ in relay.seen if path == "/v1/events")
     assert b'"DE"' in body and b"example.com" not in body
 
 

@@ -38,7 +38,7 @@ def test_a_burst_goes_in_batches_without_waiting_for_the_interval(worker, relay,
 
 def test_a_batch_is_sent_again_unchanged_until_it_is_confirmed(worker, relay, connect):
     client = connect()
-    relay.script += [answer(503), lose_the_reply, answer(401), answer(200, b"<html>")]
+    relay.script += [forward, answer(503), lose_the_reply, answer(401), answer(200, b"<html>")]
     client.track("click", "u1")
     assert client.flush(30)
     first, again = worker.new_records()
@@ -63,7 +63,7 @@ def test_an_invalid_event_raises_at_the_call_and_is_not_queued(connect, event, w
     client = connect()
     with pytest.raises(InvalidMessage, match=words):
         client.track(**{"type": "click", "unit": "u1"} | event)
-    assert client.stats.queued == 0
+    assert (client.stats.queued, client.stats.dropped) == (0, 1)
 
 
 def test_events_that_the_server_refuses_are_dropped_alone(worker, connect, caplog):

@@ -7,7 +7,7 @@ from openfeature.evaluation_context import EvaluationContext
 
 from evenhand_service.api.routes import openfeature
 from tests.api.harness import KEY, bearer, scrape
-from tests.client.world import without
+from tests.client.world import CONFIG, without
 
 FLAGS = "/ofrep/v1/evaluate/flags"
 TREATED, CONTROL = EvaluationContext("qa-1"), EvaluationContext("qa-2")
@@ -71,7 +71,12 @@ def test_an_evaluation_decides_and_logs_what_assign_does_for_that_layer(worker, 
         ("model", None, "TARGETING_KEY_MISSING", "targetingKey"),
         ("model", EvaluationContext("u" * 257), "INVALID_CONTEXT", "256 bytes"),
         ("model", EvaluationContext("u", {"units": {"user": "v"}}), "INVALID_CONTEXT", "must equal"),
-        ("model", EvaluationContext("u", dict.fromkeys(map(str, range(101)), 1)), "INVALID_CONTEXT", "100"),
+        (
+            "model",
+            EvaluationContext("u", {"units": {"device": "d" * 257}}),
+            "INVALID_CONTEXT",
+            "units.device",
+        ),
     ],
 )
 def test_errors_give_the_provider_its_default_and_log_nothing(worker, flags, key, context, code, words):
@@ -121,3 +126,47 @@ def test_bulk_logs_nothing_and_its_etag_covers_the_context_and_the_config(editab
     assert first.json()["flags"] == [ask(f"{FLAGS}/{key}", "qa-1").json() for key in keys]
     worker.admin.post("/v1/experiments/two-tower/halt").raise_for_status()
     assert ask(FLAGS, "qa-1", first.headers["etag"]).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        *({"units": units} for units in ("metric", 3, True, None, ["kg"], {})),
+        {"units": {"length": {"name": "m"}, "a b": "c", "scale": 0.5, "device": None, "x" * 129: "y"}},
+        *({"exposureId": each} for each in (None, "", 0.5, True, {"a": 1})),
+        dict.fromkeys(map(str, range(300)), 1),
+    ],
+    ids=lambda foreign: str(foreign)[:30],
+)
+def test_a_field_that_cannot_be_ours_changes_nothing(worker, foreign):
+    outcomes = []
+    for context in ({}, foreign):
+        body = {"context": context | {"targetingKey": "u5", "country": "DE"}}
+        replies = [worker.client.post(path, json=body) for path in (f"{FLAGS}/model", FLAGS)]
+        outcomes.append(
+            ([r.raise_for_status().json() for r in replies], without(worker.new_records(), "time"))
+        )
+    assert outcomes[0] == outcomes[1]
+
+
+def test_units_that_are_text_are_an_attribute_for_targeting_and_dimensions(editable, worker):
+    config = CONFIG.replace("premium]", "units]").replace(
+        "build: {gte: 400}}", "units: metric}\n        phase: 2"
+    )
+    worker.admin.put(
+        "/v1/config", content=config.replace("unit_type: device", "unit_type: user")
+    ).raise_for_status()
+    reasons = {}
+    for units in ("metric", "imperial"):
+        context = {"targetingKey": "u5", "country": "DE", "units": units}
+        reply = worker.client.post(f"{FLAGS}/columns", json={"context": context})
+        reasons[units] = reply.json()["metadata"]["reason"]
+        assert worker.new_records()[0]["dimensions"] == ["country=DE", f"units={units}"]
+    assert reasons == {"metric": "assigned", "imperial": "not_targeted"}
+
+
+@pytest.mark.parametrize("key", [None, ""])
+def test_units_serve_where_a_provider_sends_an_empty_targeting_key(worker, key):
+    context = {"targetingKey": key, "units": {"device": "d"}}
+    worker.client.post(f"{FLAGS}/columns", json={"context": context}).raise_for_status()
+    assert [record["unit"] for record in worker.new_records()] == ["d"]

@@ -30,7 +30,7 @@ class LayerAssignment:
 class Assignment(Mapping[str, Any]):
     """The parameters to serve, by name: the client's defaults, overlaid with each layer's answer."""
 
-    __slots__ = ("_layers", "_params", "config_version", "exposure", "fallback")
+    __slots__ = ("_layers", "_params", "config_version", "exposure", "fallback", "id")
 
     def __init__(
         self,
@@ -39,8 +39,11 @@ class Assignment(Mapping[str, Any]):
         config_version: int | None = None,
         exposure: bytes | None = None,
         fallback: str | None = None,
+        id: str = "",
     ) -> None:
         self._params, self._layers = params, layers
+        self.id = id
+        """The exposure's id. Pass it to `track` as `request`, with the events that this answer leads to."""
         self.config_version = config_version
         self.exposure = exposure
         """The event that logs this assignment, as JSON."""

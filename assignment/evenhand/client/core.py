@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import datetime
-from time import monotonic, time_ns
+from functools import partial
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 import orjson
 
-from evenhand.client import wire
+from evenhand.client import clock, wire
 from evenhand.client.answers import Assignment, Interleaved, LayerAssignment
 from evenhand.client.http import Endpoint, Failure, Reply
 from evenhand.client.lifetime import EXIT_TIMEOUT_S, OPEN
@@ -105,8 +106,8 @@ class Core:
         item: Id | None = None,
         propensity: float | None = None,
     ) -> None:
-        """Queue an event, without waiting. Raises `InvalidMessage` if it is not valid."""
-        outbox, now_ms = self._threads().outbox, time_ns() // 1_000_000
+        """Queue an event, without waiting. An invalid one counts as dropped, and raises `InvalidMessage`."""
+        outbox, now_ms = self._threads().outbox, clock.now_ms()
         event = wire.about(unit, units, None)
         event["type"] = type
         event["id"] = outbox.new_id() if id is None else id
@@ -115,8 +116,12 @@ class Core:
         for field, given in optional:
             if given is not None:
                 event[field] = given
-        body = wire.encode(event)
-        EVENT.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
+        try:
+            body = wire.encode(event)
+            EVENT.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
+        except InvalidMessage as invalid:
+            outbox.drop(invalid)
+            raise
         outbox.offer(wire.compact(body))
 
     def expose(self, answer: Assignment | Interleaved) -> None:
@@ -144,15 +149,16 @@ class Core:
         if layers is not None:
             layers = wire.layer_names(layers)
         threads = self._threads()
+        id = request.get("id") or threads.outbox.new_id()
         if threads.poller is None:
-            return self._ask_to_assign(threads, request, layers, expose)
+            return self._ask_to_assign(threads, request, id, layers, expose)
         if (snapshot := threads.poller.snapshot) is None or self._closed:
-            return self._only_defaults(_NO_CONFIG)
+            return self._only_defaults(id, _NO_CONFIG)
         attributes, version = request.get("attributes", {}), snapshot.version
         try:
             decisions = snapshot.decide(request["units"], attributes, layers)
         except UnknownLayer as error:
-            return self._only_defaults(error)
+            return self._only_defaults(id, error)
         logged = {}
         for name in version.config.dimensions:
             if name in attributes:
@@ -162,13 +168,13 @@ class Core:
             params |= decision.params
             if decision.label:
                 labels.append(decision.label)
-        exposure = wire.exposure(request, threads.outbox.new_id(), logged, labels)
+        exposure = wire.exposure(request, id, logged, labels)
         if expose:
             threads.outbox.offer(exposure)
-        return Assignment(params, decisions, version.version, exposure)
+        return Assignment(params, decisions, version.version, exposure, None, id)
 
     def _ask_to_assign(
-        self, threads: Threads, request: AssignRequest, layers: Sequence[str] | None, expose: bool
+        self, threads: Threads, request: AssignRequest, id: str, layers: Sequence[str] | None, expose: bool
     ) -> Question[Assignment]:
         def read(reply: Any) -> Assignment:
             answers = {name: LayerAssignment.of(answer) for name, answer in reply["layers"].items()}
@@ -178,22 +184,25 @@ class Core:
                 if each.reason == "assigned"
             ]
             # Only the server knows which attributes are dimensions.
-            exposure = wire.exposure(request, threads.outbox.new_id(), request.get("attributes", {}), labels)
+            exposure = wire.exposure(request, id, request.get("attributes", {}), labels)
             params = {name: value for each in answers.values() for name, value in each.params.items()}
-            assignment = Assignment(self._defaults | params, answers, reply["config_version"], exposure)
+            assignment = Assignment(
+                self._defaults | params, answers, reply["config_version"], exposure, id=id
+            )
             if expose:
                 self.expose(assignment)
             return assignment
 
         body = {**request, "expose": False} | ({} if layers is None else {"layers": layers})
-        return Question(threads.couriers.post("/v1/assign", wire.encode(body)), read, self._only_defaults)
+        future = threads.couriers.post("/v1/assign", wire.encode(body))
+        return Question(future, read, partial(self._only_defaults, id))
 
-    def _only_defaults(self, why: object) -> Assignment:
+    def _only_defaults(self, id: str, why: object) -> Assignment:
         self._threads().fallbacks.add(why)
-        return Assignment(self._defaults, {}, fallback=str(why))
+        return Assignment(self._defaults, {}, fallback=str(why), id=id)
 
     def _interleave(self, message: dict[str, Any], expose: bool) -> Interleaved | Question[Interleaved]:
-        body, now_ms = wire.encode(message | {"expose": False}), time_ns() // 1_000_000
+        body, now_ms = wire.encode(message | {"expose": False}), clock.now_ms()
         request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
         threads = self._threads()
 

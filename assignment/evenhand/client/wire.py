@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from itertools import chain
-from time import time_ns
 from typing import Any
 
 import orjson
 
+from evenhand.client.clock import now_ms
 from evenhand.config import DEFAULT_UNIT_TYPE
 from evenhand.edits import NOTHING
 from evenhand.fields import MAX_UNIT_BYTES
@@ -93,9 +93,8 @@ def as_given(items: list[Any], rankings: Mapping[str, Sequence[Any]], parsed: In
 def exposure(
     request: AssignRequest, id: str, attributes: Mapping[str, Any], labels: Sequence[bytes]
 ) -> bytes:
-    """`labels` are already JSON. `id` serves where the request has none."""
-    id, time_ms = request.get("id", id), time_ns() // 1_000_000
-    fields = orjson.dumps({"units": request["units"], "id": id, "time": time_ms, "attributes": attributes})
+    """`labels` are already JSON."""
+    fields = orjson.dumps({"units": request["units"], "id": id, "time": now_ms(), "attributes": attributes})
     return b'{"type":"exposure","arms":[%b],%b' % (b",".join(labels), fields[1:])
 
 

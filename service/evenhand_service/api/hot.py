@@ -12,7 +12,7 @@ import orjson
 from evenhand import exposures, records
 from evenhand.engine import Decision, Snapshot
 from evenhand.interleaving import Page
-from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest, Event
+from evenhand.messages import ASSIGN_BATCH, ASSIGN_REQUEST, EVENT_BATCH, Arrival, AssignRequest, Event, Losses
 from evenhand.page_requests import INTERLEAVE_REQUEST
 from evenhand.pages import serve_page
 from evenhand.parsing import Fault, InvalidMessage, Parser
@@ -32,6 +32,17 @@ class Answer:
     """How many requests or events it answers."""
     hashes: list[int]
     bodies: list[bytes]
+    dropped: "Dropped | None" = None
+
+
+@dataclass(slots=True)
+class Dropped:
+    """What a batch says that its sender has lost."""
+
+    events: int
+    losses: Losses | None
+    config_ms: int
+    """When the config last changed. No phase has begun or ended since."""
 
 
 def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
@@ -60,8 +71,16 @@ def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 
 def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     version = snapshot.version
-    events = EVENT_BATCH.parse(body, Arrival(now_ms, version))["events"]
-    return _logging(version, events, now_ms, b'{"accepted":%d}' % len(events), len(events))
+    batch = EVENT_BATCH.parse(body, Arrival(now_ms, version))
+    events = batch["events"]
+    if "clock_offset" in batch:
+        reply = b'{"accepted":%d,"received_at":%d}' % (len(events), now_ms)
+    else:
+        reply = b'{"accepted":%d}' % len(events)
+    answer = _logging(version, events, now_ms, reply, len(events))
+    if dropped := batch.get("dropped"):
+        answer.dropped = Dropped(dropped, batch.get("losses"), version.time_ms)
+    return answer
 
 
 def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
@@ -71,6 +90,9 @@ def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     events = [served.exposure] if served.exposure else []
     if not request.get("expose", True):
         reply["exposure"], events = served.exposure, []
+        if served.exposure and "sent_at" in request:
+            # By the caller's clock again, as the batch that brings it back will be corrected.
+            served.exposure["time"] += request["sent_at"] - now_ms
     return _logging(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
 
 
@@ -141,15 +163,24 @@ def expose(
     units, time_ms = request["units"], request.get("time", now_ms)
     attributes = request.get("attributes")
     dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
+    holdout_unit_type = snapshot.holdout_unit_type
+    if "time" in request:
+        # For a phase that began later, the request is history.
+        phases = snapshot.version.latest_phases
+        decisions = [
+            each for each in decisions if each.experiment and phases[each.experiment].started_ms <= time_ms
+        ]
+        if (holdout := snapshot.version.holdout) and time_ms < holdout.started_ms:
+            holdout_unit_type = None
     for unit_type, unit in units.items():
         labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
-        if unit_type == snapshot.holdout_unit_type:
+        if unit_type == holdout_unit_type:
             labels.append(snapshot.holdout_label(units))
         body = records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
         if len(units) > 1:
             linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
-            if unit_type != snapshot.holdout_unit_type and (holdout := snapshot.holdout_label(units)):
-                linked.append(holdout)
+            if unit_type != holdout_unit_type and holdout_unit_type in units:
+                linked.append(snapshot.holdout_label(units))
             body = records.with_linked_arms(body, linked)
         answer.hashes.append(unit_hash(unit))
         answer.bodies.append(body)

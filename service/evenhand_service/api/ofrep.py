@@ -1,6 +1,7 @@
 """OpenFeature's remote evaluation protocol (OFREP 0.3), as pure handlers. A flag is a parameter."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Annotated, Any
@@ -11,30 +12,34 @@ from typing_extensions import TypedDict
 
 from evenhand.config import DEFAULT_UNIT_TYPE
 from evenhand.engine import Decision, Snapshot
-from evenhand.messages import MAX_ATTRIBUTES, AssignRequest, Identifier, Units
-from evenhand.parsing import InvalidMessage, Parser
+from evenhand.fields import MAX_NAME_LENGTH, is_name
+from evenhand.messages import MAX_UNIT_TYPES, AssignRequest, Identifier, Units, identifier
+from evenhand.parsing import Fault, InvalidMessage, Objection, Parser
 from evenhand.problems import show, suggest
 from evenhand_service.api import tallies
 from evenhand_service.api.hot import Answer, HotRoute, expose
 
 BULK_PATH = "/ofrep/v1/evaluate/flags"
 _PREFIX = f"{BULK_PATH}/".encode()
-_OWN_FIELDS = frozenset(("targetingKey", "units", "exposureId"))
 _REASONS = {"assigned": "SPLIT", "holdout": "SPLIT", "override": "TARGETING_MATCH"}
 
 
 @with_config(ConfigDict(extra="allow", strict=True))
 class Context(TypedDict, total=False):
-    """Any other field is an attribute."""
+    """Any other field is an attribute, and so is a `units` or `exposureId` of another type."""
 
     targetingKey: Annotated[Identifier, Field(description="The user. Required, unless `units` is sent.")]
-    units: Units
-    exposureId: Annotated[Identifier, Field(description="Evaluations that share it are one exposure.")]
+    units: Units | Any
+    exposureId: Annotated[Identifier | Any, Field(description="Evaluations that share it are one exposure.")]
 
 
 @with_config(ConfigDict(json_schema_extra={"examples": [{"context": {"targetingKey": "u1"}}]}))
 class EvaluationRequest(TypedDict, total=False):
     context: Context
+
+
+class _SharedRequest(TypedDict, total=False):
+    context: dict[str, Any] | None
 
 
 class Evaluation(TypedDict, total=False):
@@ -46,6 +51,8 @@ class Evaluation(TypedDict, total=False):
 
 
 EVALUATION_REQUEST = Parser(TypeAdapter(EvaluationRequest))
+"""For the OpenAPI document."""
+_SHARED_REQUEST = Parser(TypeAdapter(_SharedRequest))
 
 
 class Refusal(Exception):
@@ -69,7 +76,7 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     if key not in flags:
         details = f"{show(key)} is not a parameter of any layer. {suggest(key, flags)}"
         raise Refusal("FLAG_NOT_FOUND", details, 404)
-    request, flag = _request(body), flags[key]
+    request, flag = _request(snapshot, body), flags[key]
     decisions = snapshot.decide(request["units"], request["attributes"], (flag.layer,))
     answer = Answer(orjson.dumps(_evaluation(key, flag, decisions[0])), 1, [], [])
     expose(snapshot, request, decisions, now_ms, answer)
@@ -78,7 +85,7 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 
 def evaluate_all(snapshot: Snapshot, body: bytes) -> bytes:
     """A prefetch, which says nothing of what was used, and so logs nothing."""
-    request = _request(body)
+    request = _request(snapshot, body)
     decisions = {each.layer: each for each in snapshot.decide(request["units"], request["attributes"])}
     flags = [_evaluation(key, flag, decisions[flag.layer]) for key, flag in _flags(snapshot).items()]
     return orjson.dumps({"flags": flags, "metadata": {"config_version": snapshot.version.version}})
@@ -97,34 +104,60 @@ def plain_route(target: bytes) -> HotRoute | None:
     return route_for(key.decode())
 
 
-def _request(body: bytes) -> AssignRequest:
+def _request(snapshot: Snapshot, body: bytes) -> AssignRequest:
+    """A context is shared with other tools, so a field that cannot be ours is never refused."""
     try:
-        context: Any = EVALUATION_REQUEST.parse(body).get("context", {})
+        context: Any = _SHARED_REQUEST.parse(body).get("context") or {}
     except InvalidMessage as invalid:
         fault = invalid.faults[0]
-        if fault.field == "context.targetingKey" and fault.value in ('""', "null"):
-            raise Refusal("TARGETING_KEY_MISSING", fault.detail) from None
         raise Refusal("PARSE_ERROR" if fault.field == "body" else "INVALID_CONTEXT", fault.detail) from None
-    units, user = context.get("units", {}), context.get("targetingKey")
-    if user and units.setdefault(DEFAULT_UNIT_TYPE, user) != user:
-        details = f"context.targetingKey must equal units.{DEFAULT_UNIT_TYPE} when both are sent."
-        raise Refusal("INVALID_CONTEXT", details)
+    units = _units(snapshot, context["units"]) if type(context.get("units")) is dict else {}
+    if (key := context.pop("targetingKey", None)) not in (None, ""):
+        user = _identifier("targetingKey", key)
+        if units.setdefault(DEFAULT_UNIT_TYPE, user) != user:
+            details = f"context.targetingKey must equal units.{DEFAULT_UNIT_TYPE} when both are sent."
+            raise Refusal("INVALID_CONTEXT", details)
     if not units:
         raise Refusal("TARGETING_KEY_MISSING", "context.targetingKey is required: set it to the user's id.")
-    # A context is shared with other tools, so what no rule could match is passed over and not refused.
-    attributes = {name: value for name, value in context.items() if _is_attribute(name, value)}
-    if len(attributes) > MAX_ATTRIBUTES:
-        details = f"context must hold at most {MAX_ATTRIBUTES} attributes: send fewer. Got {len(attributes)}."
-        raise Refusal("INVALID_CONTEXT", details)
-    request: AssignRequest = {"units": units, "attributes": attributes}
-    if "exposureId" in context:
-        request["id"] = context["exposureId"]
+    request: AssignRequest = {"units": units}
+    if _could_identify(context.get("exposureId")):
+        request["id"] = _identifier("exposureId", context.pop("exposureId"))
+    request["attributes"] = {name: value for name, value in context.items() if _is_attribute(value)}
     return request
 
 
-def _is_attribute(name: str, value: object) -> bool:
-    scalar = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-    return scalar and name not in _OWN_FIELDS
+def _units(snapshot: Snapshot, sent: dict[str, Any]) -> dict[str, str]:
+    """The config's unit types must be valid. Others are logged as history if they can be."""
+    ours, units = _unit_types(snapshot), {}
+    for name, unit in sent.items():
+        if name in ours:
+            if _could_identify(unit):
+                units[name] = _identifier(f"units.{name}", unit)
+        elif len(units) < MAX_UNIT_TYPES and len(name) <= MAX_NAME_LENGTH and is_name(name):
+            with suppress(Objection):
+                units[name] = identifier(unit)
+    return units
+
+
+def _could_identify(value: object) -> bool:
+    return type(value) in (str, int) and value != ""
+
+
+def _identifier(field: str, value: object) -> str:
+    try:
+        return identifier(value)
+    except Objection as objection:
+        raise Refusal("INVALID_CONTEXT", Fault.at(["context", field], str(objection), value).detail) from None
+
+
+def _is_attribute(value: object) -> bool:
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+@lru_cache(maxsize=1)
+def _unit_types(snapshot: Snapshot) -> frozenset[str | None]:
+    layers = snapshot.version.config.layers.values()
+    return frozenset((DEFAULT_UNIT_TYPE, snapshot.holdout_unit_type, *(layer.unit_type for layer in layers)))
 
 
 def _evaluation(key: str, flag: _Flag, decision: Decision) -> Evaluation:

@@ -38,5 +38,9 @@ class Recorder:
                 return HttpProblem(503, "journal_full", detail, headers=RETRY_SOON)
             self._cells[cells.EXPOSURES_UNLOGGED] += len(answer.bodies)
             self._journal.count_unlogged(len(answer.bodies))
+        if (dropped := answer.dropped) is not None:
+            self._cells[cells.EVENTS_DROPPED] += self._journal.ledger.count_dropped(
+                self._journal.source, dropped.events, dropped.losses, dropped.config_ms
+            )
         self._cells[route.counter] += answer.size
         return None

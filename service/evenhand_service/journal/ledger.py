@@ -4,11 +4,12 @@ Entries outlive the process that made them, and any process on the node restores
 Where a disk is full, the store's copy is the only one.
 """
 
+import hashlib
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -19,6 +20,9 @@ from evenhand_service.journal.paths import journal_root
 from evenhand_service.settings import Settings
 from evenhand_service.stores import Store, StoreUnavailable, open_store
 
+if TYPE_CHECKING:
+    from evenhand.messages import Losses
+
 NOTE_KIND = "missing"
 PUBLISH_S = 0.5
 RESTORE_MS = 5_000
@@ -26,15 +30,33 @@ REMEMBER_MS = 7 * 86_400_000
 """How long a delivered backlog stays on disk, to be struck out of a store that is rewound to before then."""
 QUIET_MS = 60_000
 """Unlogged exposures this far apart get separate entries, so that phases between them are not blamed."""
+MAX_SENDERS = 1_000
+"""That get entries of their own from one worker, under one config. The others share an entry."""
 
 
 class Missing(BaseModel, frozen=True):
     """Records that the results lack, and the span of time in which they were made."""
 
-    kind: Literal["lost", "unlogged", "backlog"]
+    kind: Literal["lost", "unlogged", "backlog", "dropped"]
     records: int
     since_ms: int
     until_ms: int
+    sender: str | None = None
+    """A digest of the name of the caller that dropped them."""
+    before: int = 0
+    """How many that sender had dropped earlier."""
+
+
+def count_once(entries: Iterable[Missing]) -> int:
+    """The records of these entries. A sender's retry may have told several workers of the same ones."""
+    unnamed, spans = 0, dict[str, tuple[int, int]]()
+    for entry in entries:
+        if entry.sender is None:
+            unnamed += entry.records
+        else:
+            start, end = spans.get(entry.sender, (entry.before, 0))
+            spans[entry.sender] = min(start, entry.before), max(end, entry.before + entry.records)
+    return unnamed + sum(end - start for start, end in spans.values())
 
 
 def read_missing(store: Store) -> dict[str, Missing]:
@@ -52,6 +74,8 @@ class Ledger:
         self._publishing = threading.Lock()
         self._restored_ms = 0
         self._unlogged = Missing(kind="unlogged", records=0, since_ms=0, until_ms=0)
+        self._dropped: dict[str | None, Missing] = {}
+        self._dropped_config_ms = 0
 
     def count_unlogged(self, source: str, records: int) -> None:
         now, last = now_ms(), self._unlogged
@@ -60,6 +84,40 @@ class Ledger:
         )
         self._unlogged = Missing(kind="unlogged", records=records, since_ms=since_ms, until_ms=now)
         self._enter(f"{source}-{since_ms}", self._unlogged)
+
+    def count_dropped(self, source: str, events: int, losses: "Losses | None", config_ms: int) -> int:
+        """Returns how many of the events are news to this worker.
+
+        An entry grows only while it lies after the config's last change, at `config_ms`, so that no phase is
+        blamed for the losses of another.
+        """
+        if config_ms != self._dropped_config_ms:
+            self._dropped, self._dropped_config_ms = {}, config_ms
+        sender, before = None, 0
+        since_ms, until_ms = (losses["since"], losses["until"]) if losses else (now_ms(),) * 2
+        if losses:
+            digest = hashlib.sha256(losses["sender"].encode()).hexdigest()[:16]
+            if digest in self._dropped or len(self._dropped) < MAX_SENDERS:
+                sender, before = digest, losses["total"] - events
+        end = before + events
+        if last := self._dropped.get(sender):
+            known = last.before + last.records
+            if sender is None:
+                before, end = known, known + events
+            if (events := min(events, end - known)) <= 0:
+                return 0
+            if last.since_ms >= config_ms or since_ms < config_ms:
+                before, since_ms, until_ms = last.before, last.since_ms, max(until_ms, last.until_ms)
+        entry = self._dropped[sender] = Missing(
+            kind="dropped",
+            records=end - before,
+            since_ms=since_ms,
+            until_ms=until_ms,
+            sender=sender,
+            before=before,
+        )
+        self._enter(f"{source}-{config_ms}-{sender or 'unnamed'}-{before}", entry)
+        return events
 
     def count_lost(self, key: str, records: int, since_ms: int) -> None:
         """A loss that is found again under the same key counts once."""

@@ -22,14 +22,15 @@ BODIES = {route.name: RequestBody(route.request.adapter) for route in HOT_ROUTES
 
 
 async def answer_with(route: HotRoute, runtime: Runtime, body: bytes) -> Response:
+    arrival_ms = now_ms()
     try:
-        answer = route.handle(runtime.live.require(), body, now_ms())
+        answer = route.handle(runtime.live.require(), body, arrival_ms)
     except InvalidMessage as invalid:
         # Another worker may have served a phase that this one has yet to hear of.
         if not any(fault.config_may_lag for fault in invalid.faults):
             raise
         await runtime.live.catch_up()
-        answer = route.handle(runtime.live.require(), body, now_ms())
+        answer = route.handle(runtime.live.require(), body, arrival_ms)
     failure = runtime.recorder.append(answer.hashes, answer.bodies)
     if problem := runtime.recorder.settle(route, answer, failure):
         raise problem

@@ -1,0 +1,49 @@
+"""How far this machine's clock is from the server's.
+
+`sent_at` alone cannot tell a slow clock from a slow delivery, so it could move an exposure past a click that
+travels in a faster batch. A round trip bounds the offset on both sides, as in NTP. The server moves
+exposures by the lower bound and outcomes by the upper, which keeps them in order whatever the delays.
+"""
+
+from time import monotonic, time_ns
+
+TOLERANCE_MS = 100
+REMEASURE_S = 60.0
+
+
+def now_ms() -> int:
+    return time_ns() // 1_000_000
+
+
+class ClockOffset:
+    """The server's clock minus this machine's."""
+
+    def __init__(self) -> None:
+        self._bounds: tuple[int, int] | None = None
+        self._measured_at = float("-inf")
+        self._measured_ms = 0
+
+    def is_stale(self) -> bool:
+        """Whether the clock may have drifted, or has been set, since it was measured."""
+        age_s = monotonic() - self._measured_at
+        if abs(now_ms() - self._measured_ms - 1000 * age_s) > TOLERANCE_MS:
+            self._bounds = None
+        return self._bounds is None or age_s > REMEASURE_S
+
+    def measure(self, sent_ms: int, received_ms: int) -> None:
+        """A reply has just come. The server received its request at `received_ms`, by its own clock."""
+        self._measured_at, self._measured_ms = monotonic(), now_ms()
+        # Both clocks are read in whole milliseconds.
+        low, high = received_ms - self._measured_ms - 1, received_ms - sent_ms + 1
+        known = self._bounds
+        if known and low <= known[1] and known[0] <= high:
+            low, high = max(low, known[0]), min(high, known[1])
+        self._bounds = (low, high) if low <= high else None
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        """Zero for a clock that is near enough and is not shown to be slow, so its times stay as they are."""
+        known = self._bounds
+        if known and -TOLERANCE_MS <= known[0] <= 0:
+            return 0, 0 if known[1] <= TOLERANCE_MS else known[1]
+        return known
