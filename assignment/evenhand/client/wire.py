@@ -8,14 +8,14 @@ from typing import Any
 import orjson
 
 from evenhand.client.clock import now_ms
-from evenhand.config import DEFAULT_UNIT_TYPE
-from evenhand.edits import NOTHING
+from evenhand.config import DEFAULT_UNIT_TYPE, Config
 from evenhand.fields import MAX_UNIT_BYTES
 from evenhand.messages import ASSIGN_REQUEST, MAX_ATTRIBUTES, AssignRequest
 from evenhand.page_requests import InterleaveRequest
 from evenhand.parsing import Fault, InvalidMessage
+from evenhand.versions import Version
 
-ANY_CONFIG = NOTHING
+ANY_CONFIG = Version(version=0, time_ms=0, author="", action="apply", config=Config(), phases=[])
 """Calls raise only for what is wrong with no config at all, so that no edit can make a caller raise."""
 
 
