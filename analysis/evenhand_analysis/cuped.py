@@ -27,7 +27,7 @@ def adjust(pair: Pair) -> tuple[Effect, Effect | None] | None:
     inverse = np.linalg.pinv(spread * standardise, rcond=1e-9, hermitian=True) * standardise
     imbalance = (pair.treatment.means - pair.control.means)[_HISTORY]
     links = [
-        (arm.covariance[_HISTORY, Y] - arm.value * arm.covariance[_HISTORY, D]) / arm.denominator
+        (arm.covariance[_HISTORY, Y] - arm.centred * arm.covariance[_HISTORY, D]) / arm.denominator
         for arm in arms
     ]
 
@@ -42,3 +42,9 @@ def adjust(pair: Pair) -> tuple[Effect, Effect | None] | None:
 
     relative = pair.relative
     return apply(pair.absolute, 1, 1), relative and apply(relative, *(arm.value for arm in arms))
+
+
+def imbalance(unadjusted: Effect, adjusted: Effect) -> Effect:
+    """The size of the adjustment, which is what the history alone says of the arms. It should be zero."""
+    se = math.sqrt(max(unadjusted.se**2 - adjusted.se**2, 0))
+    return Effect(abs(unadjusted.estimate - adjusted.estimate), se)

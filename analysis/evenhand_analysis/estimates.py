@@ -1,7 +1,6 @@
 """An arm's mean or ratio with its unit-level variance, and the effect between two arms."""
 
 import math
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,11 +29,6 @@ class Effect:
         return self.estimate / self.se
 
 
-def p_value(z: float) -> float:
-    """Two-sided, and never rounded to zero."""
-    return max(math.erfc(abs(z) / math.sqrt(2)), sys.float_info.min)
-
-
 def to_lift(log_ratio: float) -> float:
     return math.expm1(min(log_ratio, 100))
 
@@ -46,12 +40,16 @@ class Sample:
         self.moments = moments
         self.units = moments.units
         self.products = moments.products
-        self.numerator, self.denominator = float(self.products[ONE, Y]), float(self.products[ONE, D])
+        self.denominator = float(self.products[ONE, D])
         self.has_value = self.units > 0 and self.denominator > _TINY
-        self.value = self.numerator / self.denominator if self.has_value else 0.0
+        self.centred = float(self.products[ONE, Y]) / self.denominator if self.has_value else 0.0
+        """R less the moments' origin."""
+        self.value = moments.origin + self.centred if self.has_value else 0.0
 
-    def squares_about(self, ratio: float) -> float:
-        """Σ(Y − ratio·D)²."""
+    @cached_property
+    def squares(self) -> float:
+        """Σ(Y − R·D)²."""
+        ratio = self.centred
         size = self.products[Y, Y] + ratio**2 * self.products[D, D]
         squares = float(size - 2 * ratio * self.products[Y, D])
         return squares if squares > max(ROUNDING * size, _TINY) else 0.0
@@ -60,7 +58,7 @@ class Sample:
     def unit_variance(self) -> float:
         if self.units < 2 or not self.has_value:
             return 0.0
-        return self.squares_about(self.value) / (self.units - 1) / (self.denominator / self.units) ** 2
+        return self.squares / (self.units - 1) / (self.denominator / self.units) ** 2
 
     @property
     def variance(self) -> float:
@@ -77,7 +75,7 @@ class Sample:
     @property
     def skew(self) -> float:
         """Of Y − R·D."""
-        squares, r = self.squares_about(self.value), self.value
+        squares, r = self.squares, self.centred
         if not squares:
             return 0.0
         yyy, yyd, ydd, ddd = self.moments.cubes.tolist()
@@ -102,7 +100,12 @@ class Pair:
     def pooled(self) -> Sample:
         return Sample(self.control.moments + self.treatment.moments)
 
-    @property
+    def per_unit(self, variable: int, units: tuple[int, int] = (0, 0)) -> "Pair":
+        """Of Y or D alone: see `Moments.per_unit`."""
+        arms = zip((self.control, self.treatment), units, strict=True)
+        return Pair(*(Sample(arm.moments.per_unit(variable, count)) for arm, count in arms))
+
+    @cached_property
     def gate_open(self) -> bool:
         """The skew is pooled: an arm that has not yet seen a rare event would look perfectly normal."""
         enough = min(self.control.units, self.treatment.units) >= self.pooled.units_needed
@@ -112,6 +115,13 @@ class Pair:
     def absolute(self) -> Effect:
         variance = self.control.variance + self.treatment.variance
         return Effect(self.treatment.value - self.control.value, math.sqrt(variance))
+
+    @property
+    def freedom(self) -> float:
+        """The Welch–Satterthwaite degrees of freedom of `absolute`."""
+        arms = (self.control, self.treatment)
+        total = sum(arm.variance for arm in arms)
+        return 1 / sum((arm.variance / total) ** 2 / (arm.units - 1) for arm in arms)
 
     @property
     def relative(self) -> Effect | None:

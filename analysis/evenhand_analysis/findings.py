@@ -59,7 +59,9 @@ def update_findings(findings: Findings, report: Report) -> Findings:
         exposures={name: arm.exposures for name, arm in report.arms.items()},
         primary={
             arm: Figures(
-                **each.model_dump(include={"difference", "difference_interval", "lift", "lift_interval"})
+                **each.model_dump(
+                    include={"difference", "se", "difference_interval", "lift", "lift_interval"}
+                )
             )
             for arm, each in report.metrics[report.primary].comparisons.items()
         },

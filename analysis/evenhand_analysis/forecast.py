@@ -36,7 +36,8 @@ class Horizon:
                 closed = " whose window has closed" if metric.window else ""
                 raise CannotSize(f"It takes {MIN_UNITS} units{closed}, and there are {moments.units}.")
             return cls(days, moments.units, Baseline.of_moments(moments))
-        sample = QuantileSample(everyone.quantiles.get(metric.key, NO_OBSERVATIONS), metric.quantile)
+        bands = everyone.quantiles.get(metric.key, {}).values()
+        sample = QuantileSample(sum(bands, NO_OBSERVATIONS), metric.quantile)
         if (log_se := sample.log_se) is None:
             raise CannotSize("Too few units have observations above the quantile.")
         return cls(days, sample.units, Baseline(sample.value, sample.units * (sample.value * log_se) ** 2))

@@ -1,20 +1,23 @@
 """Whether an arm is within a guardrail's margin, beyond it, or so far beyond that it must halt."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from evenhand_analysis import words
 from evenhand_analysis.estimates import Effect, Pair
+from evenhand_analysis.evidence import Evidence, beyond
 from evenhand_analysis.model import GuardrailResult
 from evenhand_analysis.quantiles import QuantilePair
+from evenhand_analysis.samples import AnyPair
 from evenhand_analysis.sequential import ALPHA, DEFAULT_SCALE, Boundary, mixture
 
-HALT_ALPHA = 0.02
-"""Two-sided, and shared among all arms and guardrails: about 1% of harmless experiments halt."""
-HALT_SCALE = 0.25
+HALT_ALPHA = 0.016
+"""Two-sided, and shared among all arms and guardrails: under 1% of harmless experiments halt."""
 
 Standing = Literal["pass", "pending", "fail"]
+_SEVERITY = ("pass", "watching", "pending", "fail", "halt")
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Limit:
     higher_is_better: bool
     halt_only: bool = False
     treatments: int = 1
-    guardrails: int = 1
+    guardrails: float = 1
+    """How many tests share the false halts of an arm."""
 
     @property
     def tolerated_lift(self) -> float:
@@ -47,6 +51,19 @@ class Limit:
     def harm(self, relative: Effect) -> Effect:
         return Effect(-relative.estimate if self.higher_is_better else relative.estimate, relative.se)
 
+    def exceeded(self, pair: AnyPair) -> Evidence:
+        return beyond(pair, 1 + self.tolerated_lift, self.halt_alpha, above=not self.higher_is_better)
+
+
+class SecondReading(NamedTuple):
+    """Another way to count a guardrail's metric. It need not pass, but harm in it stops a pass."""
+
+    pair: AnyPair
+    how: str
+    may_halt: bool
+    test: Callable[[float], Evidence] | None = None
+    """Given α, the evidence that an estimate beyond the margin is not chance, in place of the usual test."""
+
 
 def relative_standing(relative: Effect, limit: Limit) -> Standing:
     harm, boundary = limit.harm(relative), limit.boundary
@@ -57,7 +74,7 @@ def relative_standing(relative: Effect, limit: Limit) -> Standing:
     return "fail" if (harm.estimate if plan_complete else low) > limit.log_margin else "pending"
 
 
-def absolute_standing(pair: Pair, limit: Limit) -> Standing:
+def _absolute_standing(pair: Pair, limit: Limit) -> Standing:
     """For a metric with no usable log ratio."""
     if not pair.gate_open or not (excess := pair.excess_harm(limit.margin, limit.higher_is_better)).se:
         return "pending"
@@ -65,61 +82,69 @@ def absolute_standing(pair: Pair, limit: Limit) -> Standing:
     return "pass" if high < 0 else "fail" if low > 0 else "pending"
 
 
-def bounded_standing(pair: QuantilePair, limit: Limit, alpha: float) -> Standing:
-    """For a quantile with no interval. Each arm's bounds take half of α."""
-    control_low, control_high = pair.control.sure_bounds(alpha / 2)
-    low, high = pair.treatment.sure_bounds(alpha / 2)
-    allowed = max(1 + limit.tolerated_lift, 1e-9)
-    above, below = low > allowed * control_high, high < allowed * control_low
-    if not (above or below):
-        return "pending"
-    return "pass" if above == limit.higher_is_better else "fail"
+def _bounded_standing(pair: QuantilePair, limit: Limit) -> Standing:
+    """For a quantile with no interval."""
+    factor = max(1 + limit.tolerated_lift, 1e-9)
+    for above in (True, False):
+        if pair.surely_beyond(factor, limit.boundary.alpha, above=above):
+            return "pass" if above == limit.higher_is_better else "fail"
+    return "pending"
 
 
-def mean_halt(pair: Pair, limit: Limit) -> dict[str, float] | None:
-    """The statistics of clear harm, if there is any."""
-    if not pair.gate_open or not (excess := pair.excess_harm(limit.margin, limit.higher_is_better)).se:
+def judge(pair: AnyPair, relative: Effect | None, limit: Limit, how: str = "") -> GuardrailResult:
+    """`relative` is the log ratio, if it can be judged. `how` ends the reason, to say who was counted."""
+    margin = f"its margin of {words.percent(limit.margin)}{how}"
+    if (evidence := limit.exceeded(pair)).decisive:
+        return _halt(pair, evidence, limit, margin)
+    if relative:
+        standing = relative_standing(relative, limit)
+    else:
+        standing = (
+            _absolute_standing(pair, limit) if isinstance(pair, Pair) else _bounded_standing(pair, limit)
+        )
+    if not limit.halt_only:
+        where = {"pass": "within", "fail": "beyond", "pending": "not yet shown to be within"}[standing]
+        return GuardrailResult(status=standing, reason=f"{where} {margin}")
+    if evidence.suspect:
+        return GuardrailResult(status="pending", reason=f"possibly beyond {margin}")
+    if not (pair.control.has_value and pair.treatment.has_value):
+        return GuardrailResult(status="watching", reason="not judged, since an arm has no events for it")
+    return GuardrailResult(status="watching", reason=f"not clearly beyond {margin}")
+
+
+def judge_again(reading: SecondReading, limit: Limit) -> GuardrailResult | None:
+    """None unless this reading suggests harm. It gets a tenth of the guardrail's false halts."""
+    limit = replace(limit, guardrails=10 * limit.guardrails)
+    control, treatment = reading.pair.control.value, reading.pair.treatment.value
+    excess = treatment - control - limit.tolerated_lift * abs(control)
+    if not (excess < 0 if limit.higher_is_better else excess > 0):
         return None
-    multiplier = mixture(excess.se, HALT_SCALE * pair.scale, limit.halt_alpha)
-    return _evidence(pair, limit, z=excess.z, boundary=multiplier) if excess.z > multiplier else None
+    evidence = reading.test(limit.halt_alpha) if reading.test else limit.exceeded(reading.pair)
+    margin = f"its margin of {words.percent(limit.margin)} {reading.how}"
+    if evidence.decisive and reading.may_halt:
+        return _halt(reading.pair, evidence, limit, margin)
+    if evidence.decisive:
+        return GuardrailResult(status="fail", reason=f"beyond {margin}")
+    return GuardrailResult(status="pending", reason=f"possibly beyond {margin}") if evidence.suspect else None
 
 
-def quantile_halt(pair: QuantilePair, limit: Limit) -> dict[str, float] | None:
-    if not (relative := pair.relative):
-        return _evidence(pair, limit) if bounded_standing(pair, limit, limit.halt_alpha) == "fail" else None
-    harm = limit.harm(relative)
-    z, multiplier = (
-        (harm.estimate - limit.log_margin) / harm.se,
-        mixture(harm.se, HALT_SCALE, limit.halt_alpha),
-    )
-    if z <= multiplier:
-        return None
-    # Rounded timings leave gaps that a quantile jumps by chance. The harm must survive moving each
-    # arm's quantile towards the other's by its sampling error; on smooth data that asks no more.
-    step = (-1 if limit.higher_is_better else 1) * multiplier / math.sqrt(2)
-    control = pair.control.at(pair.control.p + step * pair.control.share_se)
-    treatment = pair.treatment.at(pair.treatment.p - step * pair.treatment.share_se)
-    beyond = step * (treatment - (1 + limit.tolerated_lift) * control) > 0
-    return _evidence(pair, limit, z=z, boundary=multiplier) if beyond else None
+def worst(results: list[GuardrailResult]) -> GuardrailResult:
+    return max(results, key=lambda each: _SEVERITY.index(each.status))
 
 
-def _evidence(pair: Pair | QuantilePair, limit: Limit, **test: float) -> dict[str, float]:
+def _halt(pair: AnyPair, evidence: Evidence, limit: Limit, margin: str) -> GuardrailResult:
     arms = {"control": pair.control, "treatment": pair.treatment}
     values = {name: arm.value for name, arm in arms.items() if arm.has_value}
     units = {f"{name}_units": arm.units for name, arm in arms.items()}
-    return {**values, **units, "margin": limit.margin, "alpha": limit.halt_alpha, **test}
-
-
-def describe(standing: Standing, evidence: dict[str, float] | None, limit: Limit) -> GuardrailResult:
-    margin = f"its margin of {words.percent(limit.margin)}"
-    if evidence:
-        treatment, control = (
-            words.number(evidence[arm]) if arm in evidence else "off the scale"
-            for arm in ("treatment", "control")
-        )
-        reason = f"{treatment} against {control} in the control, clearly beyond {margin}"
-        return GuardrailResult(status="halt", reason=reason, statistics=evidence)
-    if limit.halt_only:
-        return GuardrailResult(status="watching", reason=f"no clear harm beyond {margin}")
-    where = {"pass": "within", "fail": "beyond", "pending": "not yet shown to be within"}[standing]
-    return GuardrailResult(status=standing, reason=f"{where} {margin}")
+    control, treatment = (words.number(values[name]) if name in values else "off the scale" for name in arms)
+    return GuardrailResult(
+        status="halt",
+        reason=f"{treatment} against {control} in the control, clearly beyond {margin}",
+        statistics={
+            **values,
+            **units,
+            "margin": limit.margin,
+            "alpha": limit.halt_alpha,
+            **evidence.statistics,
+        },
+    )

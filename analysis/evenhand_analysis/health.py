@@ -174,13 +174,57 @@ def mixed_units(arms: dict[str, ArmSummary]) -> Check:
 def capped_units(results: dict[str, MetricResult]) -> Check:
     capped = {name: result.capped_units for name, result in results.items() if result.capped_units}
     detail = [f"{words.count(units, 'unit')} in {name}" for name, units in capped.items()]
+    many = any(units > MAX_MIXED_SHARE * sum(results[name].units.values()) for name, units in capped.items())
+    remedy = (
+        "So many change what the metric means: unless you chose that, raise its `cap`."
+        if many
+        else "Look for bots, or for one id that many users share."
+    )
+    failure = _withheld(results, "cap")
     return check(
         "Capped units",
-        "warn" if capped else "pass",
-        f"{words.listed(detail)}." if capped else "None.",
-        "Each weighs only as much as the cap. Look for bots, or for one id that many users share.",
+        "fail" if failure else "warn" if capped else "pass",
+        f"{words.listed(detail)}. {failure}".strip() if capped else "None.",
+        f"Each weighs only as much as the cap. {remedy}",
         capped,
         dict.fromkeys(capped, 0),
+    )
+
+
+def denominator(results: dict[str, MetricResult]) -> Check:
+    failure = _withheld(results, "denominator")
+    return check(
+        "Denominator",
+        "fail" if failure else "pass",
+        failure or "No result rests on a ratio's denominator.",
+        "If users do more or less in one arm, judge it by a per-unit metric. If one arm only logs more "
+        "exposures, give each request's exposures one id (`exposureId` in OpenFeature), then raise `phase`.",
+    )
+
+
+def history(results: dict[str, MetricResult]) -> Check:
+    differing = {
+        name: result.role
+        for name, result in results.items()
+        if any(each.history_differs for each in result.comparisons.values())
+    }
+    return check(
+        "History",
+        "fail" if set(differing.values()) - {"exploratory"} else "warn" if differing else "pass",
+        f"It differs by arm for {words.listed(differing)}, so CUPED is not used."
+        if differing
+        else "The arms agree.",
+        "Either outcomes are stamped before their exposures, or the arms were treated differently before "
+        "the phase. Give an exposure the time at which it was served. Fix it, then raise `phase`.",
+    )
+
+
+def _withheld(results: dict[str, MetricResult], cause: str) -> str:
+    return " ".join(
+        f"{name} in {arm} is at {comparison.summary}, but {found.reason}."
+        for name, result in results.items()
+        for arm, comparison in result.comparisons.items()
+        if (found := comparison.withheld) and found.cause == cause and found.decisive
     )
 
 

@@ -39,13 +39,23 @@ class Histogram:
             return cls(0, np.zeros(0))
         return cls(int(used[0]), dense[used[0] : used[-1] + 1].astype(float))
 
+    @property
+    def total(self) -> float:
+        return float(self.counts.sum())
+
     def dense(self) -> Floats:
         counts = np.zeros(BUCKETS)
         counts[self.first : self.first + len(self.counts)] = self.counts
         return counts
 
     def __add__(self, other: "Histogram") -> "Histogram":
+        if not (len(self.counts) and len(other.counts)):
+            return self if len(self.counts) else other
         return Histogram.of(self.dense() + other.dense())
+
+
+EMPTY = Histogram(0, np.zeros(0))
+QUANTILE_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -60,13 +70,23 @@ class QuantileSums:
     """ΣSN."""
     maxima: Histogram
     """The units with no observation above the bucket."""
+    over_cap: Histogram
+    """What the cap took from ΣS."""
     capped_units: int
 
     @classmethod
     def of(cls, steps: Floats) -> Self:
         """From `quantile_steps` summed by bucket."""
-        observations, squares, products, maxima = (Histogram.of(row) for row in steps[:4])
-        return cls(observations, squares, products, maxima, round(float(steps[4].sum())))
+        observations, squares, products, maxima, over_cap = (Histogram.of(row) for row in steps[:5])
+        return cls(observations, squares, products, maxima, over_cap, round(float(steps[5].sum())))
+
+    def uncapped(self) -> "QuantileSums":
+        """As with no cap, for units of about one size: the sums of squares are only scaled up."""
+        scale = 1 + self.over_cap.total / self.observations.total if self.capped_units else 1
+        squares, products = (
+            Histogram(each.first, scale**2 * each.counts) for each in (self.squares, self.products)
+        )
+        return QuantileSums(self.observations + self.over_cap, squares, products, self.maxima, EMPTY, 0)
 
     def __add__(self, other: "QuantileSums") -> "QuantileSums":
         return QuantileSums(
@@ -74,6 +94,7 @@ class QuantileSums:
             self.squares + other.squares,
             self.products + other.products,
             self.maxima + other.maxima,
+            self.over_cap + other.over_cap,
             self.capped_units + other.capped_units,
         )
 
@@ -90,4 +111,7 @@ def quantile_steps(units: Ints, cap: float) -> Floats:
     weight = np.minimum(1.0, cap / total)
     last = rank == total
     # A unit's k-th observation raises its S² by k² − (k − 1)² and its SN by N.
-    return np.stack([weight, (2 * rank - 1) * weight**2, total * weight**2, last, last & (total > cap)])
+    squared = weight**2
+    return np.stack(
+        [weight, (2 * rank - 1) * squared, total * squared, last, 1 - weight, last & (total > cap)]
+    )

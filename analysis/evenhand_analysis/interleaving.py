@@ -9,16 +9,19 @@ from numpy.typing import ArrayLike
 from evenhand_analysis import health, words
 from evenhand_analysis.comparisons import one_look
 from evenhand_analysis.estimates import MIN_UNITS, Effect, Sample
+from evenhand_analysis.evidence import SCALE, Evidence, above_zero
 from evenhand_analysis.model import Check, Comparison, InterleavingResult, MetricResult, Outcome
 from evenhand_analysis.moments import D
 from evenhand_analysis.preference import Preference, sum_preferences
-from evenhand_analysis.sequential import ALPHA, SRM_ALARM, Boundary, srm_evidence
+from evenhand_analysis.sequential import ALPHA, BALANCE_ALPHA, SRM_ALARM, Boundary, srm_evidence
 from evenhand_analysis.summary import ArmSummary
 
 PREFERENCE = "preference"
 """The name of an interleaving's one metric."""
 EVERYONE = "interleaved"
 """The name of its one group of units."""
+MAX_SHORT_GAP = 0.01
+"""As a share of the pages."""
 NOT_LIFT = "Preference is not lift: confirm a winner by an A/B test before you ship it."
 
 
@@ -38,7 +41,7 @@ def compare_rankers(
         raise ValueError(f"Clicks are whole numbers from 0. User {bad[0]} has {clicks[bad[0]].tolist()}.")
     if mde is not None and not 0 < mde < 1:
         raise ValueError(f"mde must lie between 0 and 1, such as 0.04 for 52% against 48%. Got {mde}.")
-    sums = sum_preferences(np.zeros(len(clicks), np.int64), 1, clicks, np.zeros_like(clicks))
+    sums = sum_preferences(np.zeros(len(clicks), np.int64), 1, clicks, np.zeros((len(clicks), 6)))
     return judge_preference(Preference(sums[0]), ("control", "treatment"), mde)[0]
 
 
@@ -60,6 +63,8 @@ def judge_preference(
         lost=lost,
         tied=tied,
         went_first=dict(zip(arms, preference.coins, strict=True)),
+        empty_lists=dict(zip(arms, preference.empty_lists, strict=True)),
+        short_lists=dict(zip(arms, preference.short_lists, strict=True)),
         summary=f"Of {words.count(sample.units, 'unit')} with credit, {treatment} won {won:,}, "
         f"lost {lost:,} and tied {tied:,}.",
     )
@@ -115,6 +120,29 @@ def coin_balance(result: InterleavingResult) -> Check:
         tosses,
         dict.fromkeys(tosses, requests / 2),
     )
+
+
+def list_lengths(result: InterleavingResult, preference: Preference, pages: int) -> Check:
+    """Where one list runs out nothing is credited, so a ranker pays nothing for giving up."""
+    (control, fewer), (treatment, more) = result.short_lists.items()
+    found = Evidence()
+    if pages and abs(more - fewer) > MAX_SHORT_GAP * pages:
+        # The sum of the units' differences over the root of their squares needs no gate.
+        gap = Effect(abs(more - fewer) / pages, math.sqrt(preference.short_squares) / pages)
+        found = above_zero(gap, SCALE, BALANCE_ALPHA)
+    counts = [
+        f"{result.short_lists[arm]:,} from {arm} ({result.empty_lists[arm]:,} empty)"
+        for arm in (control, treatment)
+    ]
+    check = health.check(
+        "List lengths",
+        "fail" if found.decisive else "pending" if found.suspect or not pages else "pass",
+        f"Short lists in {words.count(pages, 'page')}: {words.listed(counts)}.",
+        "The other ranker fills the page, so the preference overrates the one that runs out. Fill its list "
+        "as you would if it served alone, then raise `phase`.",
+        result.short_lists,
+    )
+    return check.model_copy(update={"delays": [treatment] if found.suspect and more > fewer else []})
 
 
 def credited_clicks(result: InterleavingResult, everyone: ArmSummary) -> Check:

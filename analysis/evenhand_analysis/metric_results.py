@@ -1,21 +1,21 @@
 """A metric's values and comparisons across a population's arms, judged according to its role."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from evenhand.config import Experiment, Metric
-from evenhand_analysis import guardrails
-from evenhand_analysis.bots import without_dominant_observations, without_dominant_totals
-from evenhand_analysis.comparisons import compare_means, compare_quantiles, with_overall
-from evenhand_analysis.estimates import NO_UNITS, Pair, Sample
-from evenhand_analysis.guardrails import Limit, Standing
-from evenhand_analysis.model import Comparison, MetricResult, Role
-from evenhand_analysis.quantiles import NO_OBSERVATIONS, QuantilePair, QuantileSample
+from evenhand_analysis import guardrails, sensitivity
+from evenhand_analysis.balance import uneven_outliers
+from evenhand_analysis.comparisons import Compared, compare_means, compare_quantiles, with_overall
+from evenhand_analysis.estimates import Effect, Pair
+from evenhand_analysis.guardrails import Limit, SecondReading
+from evenhand_analysis.measures import warm_key
+from evenhand_analysis.model import Change, Comparison, GuardrailResult, MetricResult, Role
+from evenhand_analysis.moments import D, Y
+from evenhand_analysis.samples import AnyPair, Arms, Samples, mean_pairs, samples_of
 from evenhand_analysis.sequential import ALPHA, Boundary
-from evenhand_analysis.summary import ArmSummary
-
-Arms = dict[str, ArmSummary]
-"""Every arm of a phase, the control first."""
 
 
 @dataclass(frozen=True)
@@ -26,102 +26,179 @@ class Question:
     role: Role
     boundary: Boundary
     limit: Limit | None = None
+    warmup_ms: int = 0
+    """Of the guardrail."""
+    cuped: bool = True
+
+
+@dataclass(frozen=True)
+class Populations:
+    exposed: Arms
+    triggered: Arms | None = None
+    """Where the phase has a trigger that can be trusted."""
+    early: Arms = field(default_factory=dict)
 
 
 def primary_boundary(mde: float | None, treatments: int) -> Boundary:
     return Boundary(ALPHA / treatments, mde and math.log1p(mde))
 
 
-def question(name: str, metric: Metric, experiment: Experiment) -> Question:
+def question(name: str, metric: Metric, experiment: Experiment, *, cuped: bool = True) -> Question:
     treatments = len(experiment.arms) - 1
-    limit = None
+    asked = Question(metric, "exploratory", Boundary(), cuped=cuped)
     if guardrail := experiment.guardrails.get(name):
-        count = len(experiment.guardrails)
-        limit = Limit(guardrail.margin, metric.higher_is_better, guardrail.halt_only, treatments, count)
+        # With a trigger, each guardrail is tested on all exposed units and on the triggered ones.
+        tests = len(experiment.guardrails) * (2 if experiment.trigger else 1)
+        limit = Limit(guardrail.margin, metric.higher_is_better, guardrail.halt_only, treatments, tests)
+        asked = Question(metric, "guardrail", limit.boundary, limit, experiment.warmup_ms, cuped)
     if name == experiment.primary:
-        return Question(metric, "primary", primary_boundary(experiment.mde, treatments), limit)
+        return replace(asked, role="primary", boundary=primary_boundary(experiment.mde, treatments))
+    return asked
+
+
+def metric_result(asked: Question, units: Populations) -> tuple[MetricResult, Samples]:
+    """A guardrail describes all exposed units, after any warm-up. Others describe the triggered, if any."""
+    metric, limit = asked.metric, asked.limit
+    guards = asked.role == "guardrail"
+    arms = units.exposed if guards else units.triggered or units.exposed
+    samples = samples_of(arms, metric, warm_key(metric, asked.warmup_ms if guards else 0))
+    compared = {arm: _compare(asked, pair) for arm, pair in samples.pairs.items()}
+    comparisons = {arm: _with_second_readings(asked, each, samples, arm) for arm, each in compared.items()}
+    if arms is not units.exposed and not metric.quantile:
+        comparisons = _diluted(
+            comparisons, samples, mean_pairs(units.exposed, metric.key), arms, units.exposed
+        )
     if limit:
-        return Question(metric, "guardrail", limit.boundary, limit)
-    return Question(metric, "exploratory", Boundary())
-
-
-def metric_result(asked: Question, arms: Arms, exposed: Arms | None = None) -> MetricResult:
-    """`exposed` is given where `arms` are the triggered units among them."""
-    metric, boundary, limit = asked.metric, asked.boundary, asked.limit
-    control, *treatments = arms
-    samples: dict[str, Sample] | dict[str, QuantileSample]
-    if metric.quantile:
-        sums = {name: arm.quantiles.get(metric.key, NO_OBSERVATIONS) for name, arm in arms.items()}
-        samples = quantiles = {name: QuantileSample(each, metric.quantile) for name, each in sums.items()}
-        capped = sum(each.capped_units for each in sums.values())
+        relatives = {arm: each.relative for arm, each in compared.items()}
+        judged = _guardrail(asked, limit, units, (samples, relatives) if guards else None)
         comparisons = {
-            name: _of_quantiles(
-                asked, QuantilePair(quantiles[control], quantiles[name]), arms[control], arms[name]
-            )
-            for name in treatments
+            arm: each.model_copy(update={"guardrail": judged[arm]}) for arm, each in comparisons.items()
         }
-    else:
-        samples = means = {name: _sample(arm, metric) for name, arm in arms.items()}
-        capped = sum(each.moments.capped_units for each in means.values())
-        comparisons = {}
-        for name in treatments:
-            pair = Pair(means[control], means[name])
-            comparisons[name] = _of_means(asked, pair, arms[control], arms[name])
-            if exposed and (units := sum(arm.units for arm in exposed.values())):
-                rate = min(1, sum(arm.units for arm in arms.values()) / units)
-                baseline = _sample(exposed[control], metric)
-                comparisons[name] = with_overall(comparisons[name], pair, baseline, rate, units)
-    method = boundary.description
+    return _result(asked, next(iter(arms)), samples, comparisons), samples
+
+
+def segment_result(asked: Question, arms: Arms) -> MetricResult:
+    """For a breakdown, which has many of these and decides nothing."""
+    samples = samples_of(arms, asked.metric)
+    comparisons = {arm: _compare(asked, pair).comparison for arm, pair in samples.pairs.items()}
+    return _result(asked, next(iter(arms)), samples, comparisons)
+
+
+def _result(
+    asked: Question, control: str, samples: Samples, comparisons: dict[str, Comparison]
+) -> MetricResult:
+    first, limit = next(iter(samples.pairs.values())), asked.limit
+    by_arm = {control: first.control} | {arm: pair.treatment for arm, pair in samples.pairs.items()}
+    adjusted = any(each.cuped for each in comparisons.values())
     return MetricResult(
         role=asked.role,
-        better="higher" if metric.higher_is_better else "lower",
-        method=method + (", with CUPED" if any(each.cuped for each in comparisons.values()) else ""),
-        alpha=boundary.alpha,
+        better="higher" if asked.metric.higher_is_better else "lower",
+        method=asked.boundary.description + (", with CUPED" if adjusted else ""),
+        alpha=asked.boundary.alpha,
         margin=limit.margin if limit else None,
         tolerated_lift=limit.tolerated_lift if limit else None,
-        values={name: each.value if each.has_value else None for name, each in samples.items()},
-        units={name: each.units for name, each in samples.items()},
-        capped_units=capped,
+        values={name: each.value if each.has_value else None for name, each in by_arm.items()},
+        units={name: each.units for name, each in by_arm.items()},
+        capped_units=samples.capped_units,
         comparisons=comparisons,
     )
 
 
-def _sample(arm: ArmSummary, metric: Metric) -> Sample:
-    return Sample(arm.moments.get(metric.key, NO_UNITS))
+def _compare(asked: Question, pair: AnyPair) -> Compared:
+    if isinstance(pair, Pair):
+        return compare_means(pair, asked.metric, asked.boundary, use_history=asked.cuped)
+    return compare_quantiles(pair, asked.metric, asked.boundary)
 
 
-def _of_means(asked: Question, pair: Pair, control: ArmSummary, treatment: ArmSummary) -> Comparison:
-    comparison, relative = compare_means(pair, asked.metric, asked.boundary)
-    if not (limit := asked.limit):
+def _change(name: str, comparison: Comparison) -> Change:
+    return Change(name=name, **comparison.model_dump(include={"lift", "lift_interval", "summary"}))
+
+
+def _with_second_readings(asked: Question, compared: Compared, samples: Samples, arm: str) -> Comparison:
+    """Adds the lift without the cap, a ratio's two sides, and any reason to withhold the primary's result."""
+    comparison, metric, pair = compared.comparison, asked.metric, samples.pairs[arm]
+    uncapped, numerator = samples.uncapped.get(arm), None
+    if uncapped:
+        change = _change("uncapped", _compare(asked, uncapped).comparison)
+        comparison = comparison.model_copy(update={"uncapped": change})
+    if metric.ratio and isinstance(whole := uncapped or pair, Pair) and comparison.difference is not None:
+        sides = [whole.per_unit(Y), whole.per_unit(D)]
+        counted = replace(asked, metric=Metric.model_construct(sum=metric.ratio[0], better=metric.better))
+        numerator, denominator = (_compare(counted, side).comparison for side in sides)
+        changes = {
+            "numerator": _change(metric.ratio[0], numerator),
+            "denominator": _change(metric.ratio[1], denominator),
+        }
+        comparison = comparison.model_copy(update=changes)
+    if asked.role != "primary" or comparison.outcome not in ("better", "worse"):
         return comparison
-    standing = (
-        guardrails.relative_standing(relative, limit)
-        if relative
-        else guardrails.absolute_standing(pair, limit)
-    )
-    key = asked.metric.key
-    trimmed = without_dominant_totals(pair, control.heaviest.get(key), treatment.heaviest.get(key))
-    return _guarded(comparison, standing, guardrails.mean_halt(trimmed, limit), limit)
+    doubts = [
+        sensitivity.by_denominator(comparison, numerator, sides[1], metric) if numerator else None,
+        sensitivity.by_cap(comparison, pair, uncapped, metric, asked.boundary) if uncapped else None,
+        sensitivity.by_history(compared, metric),
+    ]
+    withheld = max(filter(None, doubts), key=lambda doubt: doubt.decisive, default=None)
+    return comparison.model_copy(update={"withheld": withheld})
 
 
-def _of_quantiles(
-    asked: Question, pair: QuantilePair, control: ArmSummary, treatment: ArmSummary
-) -> Comparison:
-    comparison, relative = compare_quantiles(pair, asked.metric, asked.boundary)
-    if not (limit := asked.limit):
-        return comparison
-    if relative:
-        standing = guardrails.relative_standing(relative, limit)
-    else:
-        standing = guardrails.bounded_standing(pair, limit, limit.boundary.alpha)
-    trimmed = QuantilePair(
-        without_dominant_observations(pair.control, control.heaviest.get(asked.metric.key)),
-        without_dominant_observations(pair.treatment, treatment.heaviest.get(asked.metric.key)),
-    )
-    return _guarded(comparison, standing, guardrails.quantile_halt(trimmed, limit), limit)
+def _diluted(
+    comparisons: dict[str, Comparison], samples: Samples, everyone: dict[str, Pair], arms: Arms, exposed: Arms
+) -> dict[str, Comparison]:
+    if not (units := sum(arm.units for arm in exposed.values())):
+        return comparisons
+    rate = min(1, sum(arm.units for arm in arms.values()) / units)
+    return {
+        arm: with_overall(comparisons[arm], pair, everyone[arm].control, rate, units)
+        for arm, pair in samples.pairs.items()
+        if isinstance(pair, Pair)
+    }
 
 
-def _guarded(
-    comparison: Comparison, standing: Standing, evidence: dict[str, float] | None, limit: Limit
-) -> Comparison:
-    return comparison.model_copy(update={"guardrail": guardrails.describe(standing, evidence, limit)})
+_Known = tuple[Samples, dict[str, Effect | None]]
+
+
+def _guardrail(
+    asked: Question, limit: Limit, units: Populations, known: _Known | None
+) -> dict[str, GuardrailResult]:
+    """The worst of its readings. It must pass on all exposed units, and on the triggered ones too."""
+    metric, key = asked.metric, warm_key(asked.metric, asked.warmup_ms)
+
+    def read(arms: Arms) -> _Known:
+        samples = samples_of(arms, metric, key)
+        return samples, {arm: _compare(asked, pair).relative for arm, pair in samples.pairs.items()}
+
+    populations = {"": known or read(units.exposed)}
+    if units.triggered:
+        populations[" among the triggered units"] = read(units.triggered)
+    with_early = {}
+    if any(key in arm.moments or arm.quantiles.get(key) for arm in units.early.values()):
+        both = {name: arm + units.early[name] for name, arm in units.exposed.items()}
+        with_early = dict(samples_of(both, metric, key).pairs)
+
+    judged = {}
+    for arm in populations[""][0].pairs:
+        results = [
+            guardrails.judge(samples.pairs[arm], relatives[arm], limit, how)
+            for how, (samples, relatives) in populations.items()
+        ]
+        readings = list(_second_readings(metric, populations[""][0], arm))
+        if with_early:
+            readings.append(
+                SecondReading(with_early[arm], "with the events just before first exposures", True)
+            )
+        results += filter(None, (guardrails.judge_again(reading, limit) for reading in readings))
+        judged[arm] = guardrails.worst(results)
+    return judged
+
+
+def _second_readings(metric: Metric, samples: Samples, arm: str) -> Iterator[SecondReading]:
+    whole, uncapped = samples.with_outliers.get(arm), samples.uncapped.get(arm)
+    if whole:
+        uneven = partial(uneven_outliers, samples, arm, whole)
+        yield SecondReading(whole, "with its outliers", may_halt=True, test=uneven)
+    if uncapped:
+        yield SecondReading(uncapped, "without its cap", may_halt=False)
+    if metric.ratio and isinstance(pair := uncapped or samples.pairs[arm], Pair):
+        moved = sensitivity.denominator_moved(pair.per_unit(D), ratio_up=metric.higher_is_better)
+        if moved.suspect:
+            yield SecondReading(pair.per_unit(Y), f"in {metric.ratio[0]} events per unit", may_halt=False)

@@ -60,11 +60,28 @@ class Tail(Part):
 
 
 class GuardrailResult(Part):
-    """`watching` is a halt-only guardrail with no clear harm; `halt` is clear harm beyond the margin."""
+    """`watching` is a halt-only guardrail with no sign of harm; `halt` is clear harm beyond the margin."""
 
     status: Literal["pass", "pending", "watching", "fail", "halt"]
     reason: str
     statistics: dict[str, float] = {}
+
+
+class Change(Part):
+    """A lift that is shown beside a metric's own."""
+
+    name: str
+    lift: float | None
+    lift_interval: Interval | None
+    summary: str
+
+
+class Withheld(Part):
+    """Why a significant result decides nothing. If it is `decisive`, more data will not help."""
+
+    cause: Literal["denominator", "cap", "history"]
+    reason: str
+    decisive: bool
 
 
 class Comparison(Figures):
@@ -78,6 +95,14 @@ class Comparison(Figures):
     detectable_lift: float | None = None
     """The smallest effect that this much data finds with 80% power."""
     cuped: Cuped | None = None
+    history_differs: bool = False
+    """Whether the arms' history clearly differs, so that CUPED is not used."""
+    numerator: Change | None = None
+    denominator: Change | None = None
+    """What each side of a ratio did per unit."""
+    uncapped: Change | None = None
+    """Where a unit is over the cap: the lift with no cap."""
+    withheld: Withheld | None = None
     overall: Overall | None = None
     tail: Tail | None = None
     timeouts: Tail | None = None
@@ -116,6 +141,9 @@ class InterleavingResult(Part):
     """Of the units with a credited click: those with more for the treatment, with fewer, and with as many."""
     went_first: dict[str, int]
     """The coin's balance, in requests."""
+    empty_lists: dict[str, int] = {}
+    short_lists: dict[str, int] = {}
+    """The pages for which each ranker gave nothing; and fewer items than the other, or nothing."""
     summary: str
 
 
@@ -152,6 +180,8 @@ class Check(Part):
     advice: str | None = None
     observed: dict[str, float] = {}
     expected: dict[str, float] = {}
+    delays: list[str] = []
+    """The arms that cannot ship until more data shows whether a difference is chance."""
 
 
 class Flat(Part):

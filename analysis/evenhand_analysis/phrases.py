@@ -62,11 +62,18 @@ def arm_table(report: Report) -> list[list[str]]:
 
 
 def ranker_table(merged: InterleavingResult) -> list[list[str]]:
-    rows = zip(merged.clicks.items(), (merged.lost, merged.won), merged.went_first.values(), strict=True)
-    return [
-        ["Ranker", "Credited clicks", "Units won", "Went first"],
-        *([name, f"{clicks:,}", f"{won:,}", f"{first:,}"] for (name, clicks), won, first in rows),
-    ]
+    columns = {
+        "Credited clicks": list(merged.clicks.values()),
+        "Units won": [merged.lost, merged.won],
+        "Went first": list(merged.went_first.values()),
+    }
+    if any(merged.short_lists.values()):
+        columns |= {
+            "Short lists": list(merged.short_lists.values()),
+            "Empty": list(merged.empty_lists.values()),
+        }
+    rows = zip(merged.clicks, *columns.values(), strict=True)
+    return [["Ranker", *columns], *([name, *(f"{count:,}" for count in counts)] for name, *counts in rows)]
 
 
 def outcome(comparison: Comparison) -> str:
@@ -78,6 +85,12 @@ def remarks(result: MetricResult, comparison: Comparison) -> Iterator[str]:
         yield f"{found.status.upper()}: {found.reason}."
     if comparison.reason:
         yield comparison.reason
+    if comparison.withheld:
+        yield f"This decides nothing: {comparison.withheld.reason}."
+    if sides := [each for each in (comparison.numerator, comparison.denominator) if each]:
+        yield f"Per unit: {'; '.join(f'{each.name} {each.summary}' for each in sides)}."
+    if comparison.uncapped:
+        yield f"Without the cap: {comparison.uncapped.summary}."
     yield from (_tail(tail) for tail in (comparison.tail, comparison.timeouts) if tail)
     if (overall := comparison.overall) and overall.lift is not None and overall.lift_interval:
         yield f"Over all exposed units: {words.with_interval(overall.lift, overall.lift_interval)}."

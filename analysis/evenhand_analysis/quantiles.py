@@ -7,12 +7,11 @@ import numpy as np
 
 from evenhand_analysis.arrays import Floats
 from evenhand_analysis.estimates import Effect
-from evenhand_analysis.histogram import GROWTH, OVERFLOW, UNDERFLOW, Histogram, QuantileSums, upper_bound
+from evenhand_analysis.histogram import EMPTY, GROWTH, OVERFLOW, UNDERFLOW, QuantileSums, upper_bound
 from evenhand_analysis.sequential import mixture
 
 MIN_UNITS_ABOVE = 50
-_EMPTY = Histogram(0, np.zeros(0))
-NO_OBSERVATIONS = QuantileSums(_EMPTY, _EMPTY, _EMPTY, _EMPTY, 0)
+NO_OBSERVATIONS = QuantileSums(EMPTY, EMPTY, EMPTY, EMPTY, EMPTY, 0)
 _Z = 1.96
 
 
@@ -99,6 +98,13 @@ class QuantilePair:
         return Effect(
             math.log(self.treatment.value / self.control.value), math.hypot(control_se, treatment_se)
         )
+
+    def surely_beyond(self, factor: float, alpha: float, *, above: bool) -> bool:
+        """By `sure_bounds`, whether the treatment is above, or below, `factor` times the control."""
+        (control_low, control_high), (low, high) = (
+            arm.sure_bounds(alpha / 2) for arm in (self.control, self.treatment)
+        )
+        return low > factor * control_high if above else high < factor * control_low
 
     def shares_above(self, bucket: int) -> tuple[float, float, Effect]:
         """Each arm's share of observations above a bucket, and the difference."""

@@ -9,6 +9,7 @@ from evenhand.config import Metric
 from evenhand.hashing import BUCKETS
 from evenhand.versions import Phase
 from evenhand_analysis import health
+from evenhand_analysis.balance import Balance
 from evenhand_analysis.histogram import OVERFLOW, Histogram, upper_bound
 from evenhand_analysis.interleaving import (
     EVERYONE,
@@ -16,10 +17,13 @@ from evenhand_analysis.interleaving import (
     coin_balance,
     credited_clicks,
     judge_preference,
+    list_lengths,
 )
-from evenhand_analysis.metric_results import Arms, metric_result, question
+from evenhand_analysis.measures import observation_rate
+from evenhand_analysis.metric_results import Populations, metric_result, question
 from evenhand_analysis.model import ArmResult, Check, EventTotal, InterleavingResult, Latency, MetricResult
 from evenhand_analysis.quantiles import quantile_of
+from evenhand_analysis.samples import Arms, samples_of
 from evenhand_analysis.summary import ArmSummary, Population, Summary
 
 _NO_ARM = ArmSummary()
@@ -48,19 +52,34 @@ def read_ab(
     triggered = arms_of(phase, summary.triggered) if experiment.trigger else None
     of_buckets = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
     shares = shares or dict(zip(exposed, of_buckets, strict=True))
-    seen = _balance(exposed, triggered, shares) | alarms
-    checks = _if_whole(seen, complete) | alarms
+    deciding = {name: metrics[name] for name in (experiment.primary, *experiment.guardrails)}
+    balance, early = Balance(experiment, deciding, exposed), arms_of(phase, summary.early)
+    seen = _ratios(exposed, triggered, shares) | alarms
     # Late data raises no alarm, but it can halt, and must not do so on a biased choice of units.
     balanced = all(
         seen[name].status != "fail" for name in ("triggered_srm", "trigger_balance") if name in seen
     )
-    analysed = triggered if triggered and balanced else exposed
-    results = {
-        name: metric_result(
-            question(name, metric, experiment), analysed, None if analysed is exposed else exposed
-        )
-        for name, metric in metrics.items()
+    if triggered and balanced:
+        seen["untriggered"] = balance.untriggered(arms_of(phase, summary.untriggered))
+    untouched = "untriggered" not in seen or seen["untriggered"].status != "fail"
+    units = Populations(exposed, triggered if balanced and untouched else None, early)
+    results, samples, outlier_ids = {}, {}, []
+    for name, metric in metrics.items():
+        asked = question(name, metric, experiment, cuped=not history_is_treated(phase))
+        results[name], samples[name] = metric_result(asked, units)
+        if samples[name].with_outliers:
+            named = samples_of(exposed, observation_rate(metric)) if metric.quantile else samples[name]
+            outlier_ids += named.outlier_ids
+    alike = {
+        "silent_arms": balance.silent_arms(),
+        "observations": balance.observations(),
+        "early_events": balance.early_events(early),
+        "unit_type": balance.unit_type(arms_of(phase, summary.linked), summary, phase.unit_type),
+        "outliers": balance.outliers(samples, outlier_ids),
+        "history": health.history(results),
+        "denominator": health.denominator(results) if metrics[experiment.primary].ratio else None,
     }
+    checks = _if_whole(seen | {name: check for name, check in alike.items() if check}, complete) | alarms
     checks |= {
         "mixed_units": health.mixed_units(exposed),
         "capped_units": health.capped_units(results),
@@ -70,7 +89,7 @@ def read_ab(
         name: _arm_result(arm, shares[name], triggered[name] if triggered else None)
         for name, arm in exposed.items()
     }
-    return Reading(_population(phase, balanced), arms, results, checks)
+    return Reading(_population(phase, balanced, untouched), arms, results, checks)
 
 
 def read_interleaving(phase: Phase, summary: Summary, alarms: dict[str, Check], *, complete: bool) -> Reading:
@@ -79,7 +98,16 @@ def read_interleaving(phase: Phase, summary: Summary, alarms: dict[str, Check], 
     everyone = sum(by_coin.values(), _NO_ARM)
     merged, metric = judge_preference(summary.preference, list(by_coin), phase.definition.mde)
     results = {PREFERENCE: metric}
-    checks = _if_whole({"coin": coin_balance(merged)}, complete) | alarms
+    checks = (
+        _if_whole(
+            {
+                "coin": coin_balance(merged),
+                "list_lengths": list_lengths(merged, summary.preference, everyone.exposures),
+            },
+            complete,
+        )
+        | alarms
+    )
     checks |= {
         "credited_clicks": credited_clicks(merged, everyone),
         "capped_units": health.capped_units(results),
@@ -88,11 +116,16 @@ def read_interleaving(phase: Phase, summary: Summary, alarms: dict[str, Check], 
     return Reading(population, {EVERYONE: _arm_result(everyone, 1, None)}, results, checks, merged)
 
 
+def history_is_treated(phase: Phase) -> bool:
+    """A holdout keeps its units from phase to phase. An experiment draws its arms afresh."""
+    return phase.layer is None and phase.phase > 1
+
+
 def arms_of(phase: Phase, population: Population) -> Arms:
     return {arm.name: population.arms.get(arm.name, _NO_ARM) for arm in phase.definition.arms}
 
 
-def _balance(exposed: Arms, triggered: Arms | None, shares: dict[str, float]) -> dict[str, Check]:
+def _ratios(exposed: Arms, triggered: Arms | None, shares: dict[str, float]) -> dict[str, Check]:
     checks = {"srm": health.sample_ratio("Sample ratio", exposed, shares)}
     if triggered:
         checks["triggered_srm"] = health.sample_ratio("Triggered sample ratio", triggered, shares)
@@ -105,7 +138,8 @@ def _if_whole(checks: dict[str, Check], complete: bool) -> dict[str, Check]:
     if complete:
         return checks
     return {
-        name: check.model_copy(update={"status": "pending", "advice": None}) for name, check in checks.items()
+        name: check.model_copy(update={"status": "pending", "advice": None, "delays": []})
+        for name, check in checks.items()
     }
 
 
@@ -140,11 +174,14 @@ def _latency(histogram: Histogram) -> Latency:
     )
 
 
-def _population(phase: Phase, balanced: bool) -> str:
+def _population(phase: Phase, balanced: bool, untouched: bool) -> str:
     if phase.layer is None:
         return "Everyone else against the held-out units: what all launches and experiments add up to."
     if not (trigger := phase.definition.trigger):
         return "All exposed units, from their first exposure."
+    if not untouched:
+        return f"All exposed units, since the arms also differ among those that never fired {trigger}."
     if balanced:
-        return f"The units that fired {trigger}, from then on."
+        guarded = " Guardrails show all exposed units." if phase.definition.guardrails else ""
+        return f"The units that fired {trigger}, from then on.{guarded}"
     return f"All exposed units, since the arms do not fire {trigger} equally."

@@ -6,7 +6,7 @@ from evenhand_analysis import health, words
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.findings import Findings
 from evenhand_analysis.interleaving import NOT_LIFT, PREFERENCE
-from evenhand_analysis.metric_results import Question, metric_result
+from evenhand_analysis.metric_results import Question, segment_result
 from evenhand_analysis.model import (
     BreakdownResult,
     ConfigChange,
@@ -17,7 +17,7 @@ from evenhand_analysis.model import (
     Segment,
     Timeline,
 )
-from evenhand_analysis.readings import arms_of, read_ab, read_interleaving
+from evenhand_analysis.readings import arms_of, history_is_treated, read_ab, read_interleaving
 from evenhand_analysis.sequential import ALPHA, Boundary
 from evenhand_analysis.summary import Breakdown, Summary
 from evenhand_analysis.verdicts import decide
@@ -68,7 +68,9 @@ def build_report(
     elapsed_ms = max(
         0, min(as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms) - phase.started_ms
     )
-    verdict = decide(phase, results, checks, halts, incomplete=incomplete, elapsed_ms=elapsed_ms)
+    verdict = decide(
+        phase, results, checks, halts, incomplete=incomplete, elapsed_ms=elapsed_ms, points=findings.points
+    )
     changes = [
         ConfigChange(time=words.instant(c.time_ms), version=c.version, author=c.author, summary=c.summary)
         for c in phase.changes
@@ -122,21 +124,21 @@ def _breakdown(phase: Phase, metrics: dict[str, Metric], by: str, breakdown: Bre
     groups = {value: arms_of(phase, population) for value, population in breakdown.values.items()}
     boundary = Boundary(ALPHA / (max(1, len(groups)) * (len(phase.definition.arms) - 1)))
     asked = {
-        name: Question(metric, "exploratory", boundary)
+        name: Question(metric, "exploratory", boundary, cuped=not history_is_treated(phase))
         for name, metric in metrics.items()
         if not metric.quantile
     }
     segments = {
         value: Segment(
             units={name: arm.units for name, arm in arms.items()},
-            metrics={name: metric_result(each, arms) for name, each in asked.items()},
+            metrics={name: segment_result(each, arms) for name, each in asked.items()},
         )
         for value, arms in groups.items()
     }
     return BreakdownResult(
         dimension=by,
         note="Exploratory: the intervals are widened for the number of segments, and decide nothing. "
-        "Confirm a difference in an experiment that targets it.",
+        "Outliers are not set aside. Confirm a difference in an experiment that targets it.",
         segments=dict(sorted(segments.items(), key=lambda item: (-sum(item[1].units.values()), item[0]))),
     )
 
@@ -153,6 +155,10 @@ def _notes(phase: Phase, results: dict[str, MetricResult], ships: bool) -> list[
     notes = ["Intervals are safe to look at any time. Fixed-horizon p-values hold for one planned look only."]
     if phase.definition.interleaves:
         notes.append(NOT_LIFT)
+    if phase.definition.warmup_ms and phase.definition.guardrails:
+        notes.append(f"Guardrails leave out the phase's first {phase.definition.warmup}, its warm-up.")
+    if history_is_treated(phase):
+        notes.append("CUPED is not used: an earlier phase held out the same units, so their history differs.")
     if any(result.role == "exploratory" for result in results.values()):
         notes.append("Exploratory metrics are not corrected for their number, and decide nothing.")
     primary = results[phase.definition.primary].comparisons.values()

@@ -14,11 +14,14 @@ ALPHA = 0.05
 POWER = 0.8
 DEFAULT_SCALE = 0.1
 """The relative effect that the mixture is tuned to where nothing was planned."""
-SRM_ALARM = math.log(1000)
+BALANCE_ALPHA = 0.001
+"""Of each check that the arms were measured alike."""
+SRM_ALARM = -math.log(BALANCE_ALPHA)
 
 normal_quantile = NormalDist().inv_cdf
 
-# Calibrated by simulation: the boundary's height at the plan's end, for each two-sided α.
+# The boundary's height at the plan's end, for each two-sided α. tests/analysis/boundary_constants.py
+# derives these constants.
 _HEIGHTS = {0.1: 2.31, 0.05: 2.56, 0.025: 2.80, 0.01: 3.08, 0.005: 3.28, 0.001: 3.72}
 _EARLY_CROSSINGS = 0.29
 """The standard errors of drift that are saved by being allowed to cross before the plan's end."""
@@ -92,11 +95,18 @@ class Boundary:
 
 
 def srm_evidence(counts: Sequence[int], shares: Sequence[float]) -> float:
-    """The log e-value against the planned shares: Lindon and Malek's Dirichlet-multinomial test."""
-    evidence = math.lgamma(_SRM_PRIOR) - math.lgamma(_SRM_PRIOR + sum(counts))
+    return dirichlet_evidence(counts, shares, _SRM_PRIOR)
+
+
+def dirichlet_evidence(counts: Sequence[float], shares: Sequence[float], concentration: float) -> float:
+    """The log e-value against the expected shares: Lindon and Malek's Dirichlet-multinomial test.
+
+    The higher the prior's `concentration`, the smaller the differences that the test is tuned to.
+    """
+    evidence = math.lgamma(concentration) - math.lgamma(concentration + sum(counts))
     for count, share in zip(counts, shares, strict=True):
         if share:
-            prior = _SRM_PRIOR * share
+            prior = concentration * share
             evidence += math.lgamma(prior + count) - math.lgamma(prior) - count * math.log(share)
         elif count:
             return math.inf

@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeVar
 
-import numpy as np
-
-from evenhand_analysis.heaviest import Heaviest
-from evenhand_analysis.histogram import Histogram, QuantileSums
+from evenhand_analysis.histogram import EMPTY, Histogram, QuantileSums
 from evenhand_analysis.moments import Moments
+from evenhand_analysis.outliers import MomentsBySize
 from evenhand_analysis.preference import Preference
 
 OTHER = "(other)"
@@ -52,12 +50,13 @@ class ArmSummary:
     """Units that were later exposed to another arm as well."""
     events: dict[str, Tally] = field(default_factory=dict)
     """By event type, `exposure` included. Never capped."""
-    latency: Histogram = field(default_factory=lambda: Histogram(0, np.zeros(0)))
+    latency: Histogram = EMPTY
     moments: dict[str, Moments] = field(default_factory=dict)
     """By `Metric.key`. A metric with no units in this arm may be absent, here and in `quantiles`."""
-    quantiles: dict[str, QuantileSums] = field(default_factory=dict)
-    heaviest: dict[str, Heaviest] = field(default_factory=dict)
-    """For guardrails' metrics, as of the same instant as their `moments` or `quantiles`."""
+    moments_by_size: dict[str, MomentsBySize] = field(default_factory=dict)
+    """The same sums again. Where they are absent, no outlier is set aside."""
+    quantiles: dict[str, dict[str, QuantileSums]] = field(default_factory=dict)
+    """By key, and then by the `size_band` of a unit's number of observations."""
 
     @property
     def exposures(self) -> int:
@@ -70,8 +69,11 @@ class ArmSummary:
             _add_listed(self.events, other.events),
             self.latency + other.latency,
             add_by_key(self.moments, other.moments),
-            add_by_key(self.quantiles, other.quantiles),
-            add_by_key(self.heaviest, other.heaviest),
+            add_by_key(self.moments_by_size, other.moments_by_size),
+            {
+                key: add_by_key(self.quantiles.get(key, {}), other.quantiles.get(key, {}))
+                for key in self.quantiles | other.quantiles
+            },
         )
 
 
@@ -108,6 +110,16 @@ class Summary:
     """Those among `events` whose unit has never been assigned or exposed to anything."""
     preference: Preference = field(default_factory=Preference)
     """Where the phase interleaves."""
+    untriggered: Population = field(default_factory=Population)
+    """Where the phase has a trigger: the units that never fired it, counted from their first exposure."""
+    early: Population = field(default_factory=Population)
+    """The events in the hour before the units' first exposures. Only units with any are in its sums."""
+    linked: Population = field(default_factory=Population)
+    """The other units that the arms' requests named, and their events that lack the phase's unit type."""
+    lacking: dict[str, int] = field(default_factory=dict)
+    """By type, all events during the phase that lack its unit type, once for each unit that they name."""
+    lacking_unassigned: dict[str, int] = field(default_factory=dict)
+    """Those among `lacking` whose unit has never been assigned or exposed to anything."""
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
@@ -117,4 +129,9 @@ class Summary:
             self.events + other.events,
             self.unmatched_events + other.unmatched_events,
             self.preference + other.preference,
+            self.untriggered + other.untriggered,
+            self.early + other.early,
+            self.linked + other.linked,
+            add_by_key(self.lacking, other.lacking),
+            add_by_key(self.lacking_unassigned, other.lacking_unassigned),
         )

@@ -12,11 +12,16 @@ from evenhand.versions import Phase
 from evenhand_analysis.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.model import Report
-from evenhand_analysis.moments import HAS_HISTORY, ONE, PRE_D, PRE_Y, SLOTS, WIDTH, D, Moments, Y
+from evenhand_analysis.moments import AFFECTED, HAS_HISTORY, ONE, PRE_D, PRE_Y, SLOTS, WIDTH, D, Moments, Y
 from evenhand_analysis.report import build_report
 from evenhand_analysis.summary import ArmSummary, Breakdown, Population, Summary
 
+_FAR_FROM_ZERO = 1000
+_ORIGIN_UNITS = 10_000
 _ADVICE = {
+    "silent_arms": "Check that the column is filled in the same way for every arm.",
+    "history": "Check that the covariate predates the experiment, and that the arms were drawn at random.",
+    "denominator": "Judge the arms by the numerator's total for each unit.",
     "srm": "If the arms were meant to be unequal, give their weights. Otherwise one is losing or gaining "
     "units: look for a crash, timeout or filter that keeps rows out of the table in one arm only.",
     "mixed_units": "They count in the arm of their first row. Check that the unit is what was randomised.",
@@ -50,6 +55,7 @@ class Sums:
     covariate: Quotient | None
     cells: dict[int, ArmSummary] = field(default_factory=dict)
     beyond_binary: set[str] = field(default_factory=set)
+    _origins: dict[Quotient, float] = field(default_factory=dict)
 
     def add(self, units: Units) -> None:
         # On keys of 16 bits or fewer, numpy sorts by radix.
@@ -64,8 +70,9 @@ class Sums:
         totals: dict[tuple[Hashable, ...], Floats] = {(): run_lengths(starts, len(order)).astype(float)}
         sums, multiply = {}, partial(np.multiply, out=np.empty(len(order)))
         for name, metric in self.metrics.items():
-            variables = {ONE: None, Y: metric.numerator, D: metric.denominator, **history}
+            variables = {ONE: None, Y: self._centred(metric, columns), D: metric.denominator, **history}
             sums[name] = np.zeros((len(starts), WIDTH))
+            sums[name][:, AFFECTED] = np.add.reduceat(columns[metric.numerator] != 0, starts, dtype=np.int64)
             for term, slot in SLOTS.items():
                 if variables.keys() >= set(term):
                     factors = tuple(sorted(filter(None, map(variables.get, term)), key=repr))
@@ -77,14 +84,31 @@ class Sums:
                 self.beyond_binary.add(name)
         for row, cell in enumerate(keys[order[starts]].tolist()):
             mixed = 0 if units.mixed is None else int((keys[units.mixed] == cell).sum())
-            found = ArmSummary(int(totals[()][row]), mixed, moments={n: Moments(sums[n][row]) for n in sums})
+            moments = {
+                name: Moments(sums[name][row], self._origins[each]) for name, each in self.metrics.items()
+            }
+            found = ArmSummary(int(totals[()][row]), mixed, moments=moments)
             self.cells[cell] = self.cells[cell] + found if cell in self.cells else found
+
+    def _centred(self, metric: Quotient, columns: dict[Hashable, Floats]) -> Hashable:
+        """The column of Y − origin·D. Far from zero, plain squares would round the variance away."""
+        y, d = columns[metric.numerator], columns[metric.denominator] if metric.denominator else np.float64(1)
+        if metric not in self._origins:
+            known = np.isfinite(y + d)
+            some_y, some_d = (np.broadcast_to(each, y.shape)[known][:_ORIGIN_UNITS] for each in (y, d))
+            ratio = float(some_y.sum() / some_d.sum()) if some_d.sum() else 0.0
+            far = np.abs(some_y - ratio * some_d).sum() < np.abs(some_y).sum() / _FAR_FROM_ZERO
+            self._origins[metric] = ratio if far else 0.0
+        if not self._origins[metric]:
+            return metric.numerator
+        columns[metric] = y - self._origins[metric] * d
+        return metric
 
     def _history(self, columns: dict[Hashable, Floats]) -> dict[int, Hashable]:
         """The column of each variable from before: None for one that is all ones, no entry for zeros."""
         if not self.covariate:
             return {}
-        named = {PRE_Y: self.covariate.numerator, PRE_D: self.covariate.denominator}
+        named = {PRE_Y: self._centred(self.covariate, columns), PRE_D: self.covariate.denominator}
         history: dict[int, Hashable] = {variable: name for variable, name in named.items() if name}
         unknown = np.isnan(reduce(np.add, (columns[name] for name in history.values())))
         if not unknown.any():
@@ -139,7 +163,7 @@ def table_report(asked: TableQuestion, sums: Sums, cells: Mapping[int, tuple[str
     health = {
         name: check.model_copy(update={"advice": check.advice and _ADVICE[name]})
         for name, check in report.health.items()
-        if name in _ADVICE
+        if name in _ADVICE and (name in ("srm", "mixed_units") or check.status != "pass")
     }
     timeless = dict.fromkeys(("started", "ended", "as_of"))
     words = {"source": "table", "population": asked.population, "freshness": ""}

@@ -91,7 +91,11 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
 
 def _health(canvas: Canvas, report: Report) -> None:
     canvas.heading("Health")
-    shown = {n: c for n, c in report.health.items() if n in ("srm", "coin") or c.status in ("warn", "fail")}
+    shown = {
+        n: c
+        for n, c in report.health.items()
+        if n in ("srm", "coin") or c.status in ("warn", "fail") or c.delays
+    }
     for check in shown.values():
         text = f"{check.title}: {check.detail} {check.advice or ''}"
         canvas.prose(text, 11, f"  {check.status}", STYLES.get(check.status))

@@ -4,8 +4,9 @@ import math
 
 from evenhand.versions import Phase
 from evenhand_analysis import words
+from evenhand_analysis.flat import flat_result
 from evenhand_analysis.interleaving import NOT_LIFT
-from evenhand_analysis.model import Check, Comparison, Flat, Harm, MetricResult, Verdict
+from evenhand_analysis.model import Check, Comparison, Harm, MetricResult, Point, Verdict
 
 
 def decide(
@@ -16,16 +17,17 @@ def decide(
     *,
     incomplete: list[Check],
     elapsed_ms: int,
+    points: list[Point],
 ) -> Verdict:
     """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
     if verdict := overruling(phase, incomplete):
         return verdict
+    if halts:
+        return Verdict(decision="hold", reason=halts[0].reason)
     if failed := [check for check in health.values() if check.status == "fail"]:
         details = " ".join(f"{check.title}: {check.detail}" for check in failed)
         return Verdict(decision="hold", reason=f"A health check failed. {details}")
-    if halts:
-        return Verdict(decision="hold", reason=halts[0].reason)
-    return _from_effects(phase, results, elapsed_ms)
+    return _from_effects(phase, results, health, elapsed_ms, points)
 
 
 def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
@@ -40,7 +42,13 @@ def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
     return None
 
 
-def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: int) -> Verdict:
+def _from_effects(
+    phase: Phase,
+    results: dict[str, MetricResult],
+    health: dict[str, Check],
+    elapsed_ms: int,
+    points: list[Point],
+) -> Verdict:
     experiment = phase.definition
     primary = results[experiment.primary]
     sign = 1 if primary.better == "higher" else -1
@@ -51,7 +59,17 @@ def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: in
         comparison = primary.comparisons[arm]
         return f"{arm} is {comparison.outcome} on {experiment.primary}: {comparison.summary}."
 
-    if losers := [arm for arm in ranked if primary.comparisons[arm].outcome == "worse"]:
+    def obstacles(arm: str) -> str:
+        """What keeps a significant result from deciding yet."""
+        withheld = primary.comparisons[arm].withheld
+        delays = [
+            f"{c.title} may differ by arm: {c.detail.rstrip('.')}" for c in health.values() if arm in c.delays
+        ]
+        found = [withheld.reason if withheld else "", _guardrails(results, arm, "pending"), *delays]
+        return "; ".join(filter(None, found))
+
+    worse = [arm for arm in ranked if primary.comparisons[arm].outcome == "worse"]
+    if losers := [arm for arm in worse if not primary.comparisons[arm].withheld]:
         return Verdict(decision="hold", reason=" ".join(map(claim, losers + winners)))
     if all(_guardrails(results, arm, "fail") for arm in winners or ranked):
         arm = (winners or ranked)[0]
@@ -59,19 +77,19 @@ def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: in
         return Verdict(decision="hold", reason=f"{lead}{_guardrails(results, arm, 'fail')}.")
 
     winners = [arm for arm in winners if not _guardrails(results, arm, "fail")]
-    ready = [arm for arm in winners if not _guardrails(results, arm, "pending")]
+    ready = [arm for arm in winners if not obstacles(arm)]
     best = (ready or winners or ranked)[0]
     comparison = primary.comparisons[best]
     ended = phase.status != "running"
-    if winners:
-        state = claim(best) + ("" if ready else f" But {_guardrails(results, best, 'pending')}.")
+    if winners or best in worse:
+        state = claim(best) + ("" if ready else f" But {obstacles(best)}.")
     elif comparison.outcome == "unclear":
         state = (
             f"This does not show an improvement in {experiment.primary}: {best} is at {comparison.summary}."
         )
     else:
         state = f"{experiment.primary} cannot be judged. {comparison.reason}"
-    flat = None if winners else _flat(phase, primary, best, elapsed_ms)
+    flat = None if winners or best in worse else flat_result(phase, primary, best, elapsed_ms, points)
 
     if elapsed_ms < experiment.min_duration_ms:
         when = f"{words.span(elapsed_ms)} into a minimum of {words.span(experiment.min_duration_ms)}"
@@ -79,7 +97,7 @@ def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: in
             return Verdict(decision="inconclusive", reason=f"Stopped {when}. {state}", flat=flat)
         return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
     if ready:
-        checked = " Every guardrail holds." if experiment.guardrails else ""
+        checked = _assurance(results, best)
         caveat = f" {NOT_LIFT}" if experiment.interleaves else ""
         return Verdict(decision="ship", reason=state + checked + caveat, arm=best)
     if ended:
@@ -95,6 +113,20 @@ def _from_effects(phase: Phase, results: dict[str, MetricResult], elapsed_ms: in
     return Verdict(decision="keep_running", reason=state + plan)
 
 
+def _assurance(results: dict[str, MetricResult], arm: str) -> str:
+    """Only a guardrail that has been shown within its margin is said to hold."""
+    found = {name: each for name, result in results.items() if (each := result.comparisons[arm].guardrail)}
+    held = [name for name, each in found.items() if each.status == "pass"]
+    if len(held) == len(found):
+        return " Every guardrail holds." if found else ""
+    watched = [
+        f" {name} can only halt, and is {each.reason}." for name, each in found.items() if name not in held
+    ]
+    return (f" {words.listed(held)} {'holds' if len(held) == 1 else 'hold'}." if held else "") + "".join(
+        watched
+    )
+
+
 def _rank(comparison: Comparison, sign: int) -> float:
     return math.inf if comparison.difference is None else -sign * comparison.difference
 
@@ -107,32 +139,3 @@ def _guardrails(results: dict[str, MetricResult], arm: str, status: str) -> str:
         if (comparison := result.comparisons[arm]).guardrail and comparison.guardrail.status == status
     ]
     return "; ".join(found)
-
-
-def _flat(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int) -> Flat:
-    experiment, comparison = phase.definition, primary.comparisons[arm]
-    estimate = f"{experiment.primary} in {arm}: {comparison.summary}."
-    hypothesis = experiment.hypothesis or "None was stated."
-    if not (detectable := comparison.detectable_lift) or comparison.outcome != "unclear":
-        unknown = comparison.reason or "There is no estimate of the lift."
-        needed = "It cannot be sized from this data."
-        return Flat(arm=arm, estimate=estimate, sensitivity=unknown, needed=needed, hypothesis=hypothesis)
-    planned = experiment.mde is not None and experiment.mde < detectable
-    target = experiment.mde if experiment.mde and planned else detectable / 2
-    growth = (
-        detectable / target if experiment.interleaves else math.log1p(detectable) / math.log1p(target)
-    ) ** 2
-    units = math.ceil(growth * sum(primary.units.values()))
-    aim = f"the planned {words.percent(target)}" if planned else f"half of that, {words.percent(target)},"
-    time = f", or {words.span(growth * elapsed_ms)} at this traffic" if elapsed_ms else ""
-    return Flat(
-        arm=arm,
-        estimate=estimate,
-        hypothesis=hypothesis,
-        sensitivity=f"This much data finds a change of {words.percent(detectable)} four times in five. "
-        "A smaller one could be real and go unseen.",
-        needed=f"Detecting {aim} would take about {units:,} units in all{time}.",
-        target_lift=target,
-        needed_units=units,
-        needed_days=growth * elapsed_ms / words.DAY_MS if elapsed_ms else None,
-    )

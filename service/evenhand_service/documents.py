@@ -11,7 +11,7 @@ import orjson
 from evenhand.versions import Phase
 from evenhand_analysis.summary import Summary
 
-FORMAT = 1
+FORMAT = 2
 
 
 def counts_name(phase: Phase) -> str:

@@ -87,7 +87,7 @@ class Judge:
             assert current is not None
             latest = current.phase(phase.experiment)
             # Someone may just have loosened a guardrail. The next look judges by the new one.
-            if latest is None or latest.definition.guardrails != phase.definition.guardrails:
+            if latest is None or _guarding(latest) != _guarding(phase):
                 return current
             return edits.halt(
                 current,
@@ -101,6 +101,10 @@ class Judge:
 
         log.warning("Halting %s: %s", phase.experiment, reason)
         self._keeper.commit(edit)
+
+
+def _guarding(phase: Phase) -> object:
+    return phase.definition.guardrails, phase.definition.warmup_ms
 
 
 def _can_halt(phase: Phase) -> bool:

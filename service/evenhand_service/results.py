@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+from evenhand.config import Metric
 from evenhand.problems import show, suggest
 from evenhand.versions import Phase, Version
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.findings import Findings
+from evenhand_analysis.measures import warm_key
 from evenhand_analysis.model import Report
 from evenhand_analysis.report import build_report
 from evenhand_analysis.summary import Summary
@@ -74,7 +76,7 @@ class Results:
         by: str | None = None,
     ) -> Report:
         metrics = version.metrics_of(phase)
-        summary, statuses = _add_up(published, _names(phase, by), [each.key for each in metrics.values()])
+        summary, statuses = _add_up(published, _names(phase, by), _keys(phase, metrics))
         statuses = [each and _as_configured(each, phase) for each in statuses]
         coverage = status.assess(statuses, read_missing(self._store).values(), phase, now_ms)
         return build_report(phase, metrics, summary, coverage, now_ms=now_ms, by=by, findings=findings)
@@ -86,6 +88,12 @@ def _as_configured(found: status.Status, phase: Phase) -> status.Status:
     if found.as_of_ms is None or not missed_ms:
         return found
     return found.model_copy(update={"as_of_ms": min(found.as_of_ms, *missed_ms)})
+
+
+def _keys(phase: Phase, metrics: dict[str, Metric]) -> list[str]:
+    experiment = phase.definition
+    guarded = (warm_key(metrics[name], experiment.warmup_ms) for name in experiment.guardrails)
+    return [*(each.key for each in metrics.values()), *guarded]
 
 
 def _names(phase: Phase, by: str | None) -> list[str]:

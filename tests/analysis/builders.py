@@ -4,13 +4,13 @@ import numpy as np
 
 from evenhand.config import Experiment, Metric
 from evenhand.versions import Phase
-from evenhand_analysis.arrays import ranges, run_lengths, run_starts
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.estimates import Pair, Sample
-from evenhand_analysis.heaviest import Heaviest, leading, observation_rows, total_rows
 from evenhand_analysis.histogram import BUCKETS, Histogram, QuantileSums, bucket_of, quantile_steps
 from evenhand_analysis.measures import unit_variables
 from evenhand_analysis.moments import Moments, sum_moments
+from evenhand_analysis.outliers import MomentsBySize, size_band, unit_band
+from evenhand_analysis.quantiles import NO_OBSERVATIONS
 from evenhand_analysis.report import build_report
 from evenhand_analysis.summary import ArmSummary, Population, Summary, Tally
 from evenhand_analysis.words import DAY_MS
@@ -40,30 +40,19 @@ def pair(control, treatment):
     return Pair(sample(control), sample(treatment))
 
 
-def heaviest_totals(y, d):
-    leaders = leading(np.abs(y), d)
-    rest = running_sums(np.delete(y, leaders), np.delete(d, leaders))[0]
-    return Heaviest(total_rows(y[leaders], d[leaders]), rest)
-
-
-def heaviest_observations(units, buckets, cap):
-    starts = run_starts(units)
-    lengths = run_lengths(starts, len(units))
-    weights = np.repeat(np.minimum(1.0, cap / lengths), lengths)
-    leaders = leading(lengths, lengths)
-    weights[ranges(starts[leaders], lengths[leaders])] = 0
-    rows = observation_rows(buckets, starts[leaders], lengths[leaders], cap)
-    return Heaviest(rows, np.bincount(buckets, weights, BUCKETS).astype(float))
-
-
 def measured(metric, *totals, earlier=None):
     """An arm with one metric, from each of its events' totals by unit."""
     totals = [np.asarray(each, float) for each in totals]
     zeros = np.zeros(len(totals[0]))
-    variables, capped = unit_variables(metric, totals, earlier or [zeros] * 2, zeros + bool(earlier) > 0)
+    variables = unit_variables(metric, totals, earlier or [zeros] * 2, zeros + bool(earlier) > 0)
+    bands, groups = np.unique(
+        unit_band(*variables.uncapped, counts=metric.kind != "sum"), return_inverse=True
+    )
+    order = np.argsort(groups, kind="stable")
+    sums = sum_moments(groups[order], len(bands), *variables.take(order))
     return ArmSummary(
-        moments={metric.key: Moments(sum_moments(zeros.astype(int), 1, variables, capped)[0])},
-        heaviest={metric.key: heaviest_totals(*variables[:2])},
+        moments={metric.key: Moments(sums.sum(0))},
+        moments_by_size={metric.key: MomentsBySize(bands.astype(float), sums)},
         events={
             e: Tally(np.count_nonzero(t), t.sum())
             for e, t in zip(metric.events, totals, strict=True)
@@ -77,13 +66,23 @@ def timed(units, values, metric=METRICS["latency_p95"]):
     buckets = bucket_of(np.asarray(values, float))
     order = np.argsort(units * BUCKETS + buckets)
     units, buckets = units[order], buckets[order]
-    steps = np.array([np.bincount(buckets, step, BUCKETS) for step in quantile_steps(units, metric.limit)])
+    steps, bands = quantile_steps(units, metric.limit), size_band(np.bincount(units), counts=True)[units]
+    by_band = {
+        str(band): QuantileSums.of(
+            np.array([np.bincount(buckets, each * (bands == band), BUCKETS) for each in steps])
+        )
+        for band in np.flatnonzero(np.bincount(bands))
+    }
     return ArmSummary(
-        quantiles={metric.key: QuantileSums.of(steps)},
-        heaviest={metric.key: heaviest_observations(units, buckets, metric.limit)},
+        quantiles={metric.key: by_band},
         latency=Histogram.of(np.bincount(buckets, minlength=BUCKETS)),
         events={"latency": Tally(len(units), float(np.sum(values)))},
     )
+
+
+def quantile_sums(summary, metric=METRICS["latency_p95"]):
+    """Of all bands together."""
+    return sum(summary.quantiles.get(metric.key, {}).values(), NO_OBSERVATIONS)
 
 
 def arm(units, *parts, exposures=None, mixed_units=0):

@@ -5,9 +5,10 @@ import pytest
 
 from evenhand.config import Metric
 from evenhand_analysis import health
-from evenhand_analysis.bots import without_dominant_totals
-from evenhand_analysis.guardrails import HALT_SCALE, Limit, mean_halt, relative_standing
+from evenhand_analysis.evidence import SCALE
+from evenhand_analysis.guardrails import Limit, relative_standing
 from evenhand_analysis.metric_results import primary_boundary
+from evenhand_analysis.samples import mean_pairs
 from evenhand_analysis.sequential import SRM_ALARM, mixture, srm_evidence
 from evenhand_analysis.sizing import Baseline, Design, size_for_effect
 from evenhand_analysis.summary import ArmSummary
@@ -15,7 +16,6 @@ from tests.analysis.builders import (
     METRICS,
     arm,
     at_most,
-    heaviest_totals,
     measured,
     phase_of,
     report_of,
@@ -99,7 +99,7 @@ def test_the_gate_stops_false_halts_on_a_rare_event(rng, show):
         def crosses(look, arms=arms):
             pair = pair_at(*arms, look)
             excess = pair.excess_harm(0, True)
-            return excess.z > mixture(excess.se, HALT_SCALE * pair.scale, limit.halt_alpha)
+            return excess.z > mixture(excess.se, SCALE * pair.scale, limit.halt_alpha)
 
         ungated.append(first(rough_z(*arms) < -3, crosses))
     show(f"0.2% event, 90/10: false halts {share(gated):.1%} gated, {share(ungated):.1%} ungated")
@@ -114,10 +114,10 @@ def test_the_gate_stops_false_halts_on_a_heavy_tail(rng, show):
         values = [rng.lognormal(0, 1.5, step * looks) for step in (900, 100)]
         arms = [running_sums(each, looks=looks) for each in values]
 
-        def halted(look, values=values, arms=arms):
+        def halted(look, values=values):
             so_far = [each[: len(each) // looks * (look + 1)] for each in values]
-            heaviest = (heaviest_totals(y, np.ones(len(y))) for y in so_far)
-            return mean_halt(without_dominant_totals(pair_at(*arms, look), *heaviest), limit)
+            summaries = {name: measured(METRICS["revenue"], y) for name, y in zip("ct", so_far, strict=True)}
+            return limit.exceeded(mean_pairs(summaries, METRICS["revenue"].key)["t"]).decisive
 
         halts.append(first(rough_z(*arms) < -2.3, halted))
     show(f"Lognormal 1.5, 90/10: false halts {share(halts):.1%}")

@@ -8,10 +8,18 @@ from scipy.stats import norm
 
 from evenhand_analysis import cuped
 from evenhand_analysis.estimates import Pair, diluted
-from evenhand_analysis.guardrails import Limit, quantile_halt
+from evenhand_analysis.guardrails import Limit
 from evenhand_analysis.quantiles import QuantilePair, QuantileSample
 from evenhand_analysis.sequential import Boundary
-from tests.analysis.builders import METRICS, at_most, pair, requests, sample, timed, within_error
+from tests.analysis.builders import (
+    at_most,
+    pair,
+    quantile_sums,
+    requests,
+    sample,
+    timed,
+    within_error,
+)
 
 pytestmark = [pytest.mark.calibrate, pytest.mark.timeout(900)]
 
@@ -65,14 +73,14 @@ def test_cuped_covers_the_truth_with_less_variance(rng, show, ratio, known):
     assert abs(actual - claimed) < 3 * 2 * claimed * math.sqrt((1 - claimed) / RUNS)
 
 
-def quantile_sums(units, values):
-    return timed(units, values).quantiles[METRICS["latency_p95"].key]
+def latency_sums(units, values):
+    return quantile_sums(timed(units, values))
 
 
 def test_quantile_intervals_respect_clustering(rng, show):
     clustered, independent = {0.95: [], 0.99: []}, {0.95: [], 0.99: []}
     for _ in range(RUNS):
-        arms = [quantile_sums(*requests(rng, 3000, slowdown)) for slowdown in (1, 1.05)]
+        arms = [latency_sums(*requests(rng, 3000, slowdown)) for slowdown in (1, 1.05)]
         for p in clustered:
             samples = [QuantileSample(sums, p) for sums in arms]
             effect = QuantilePair(*samples).relative
@@ -93,10 +101,10 @@ def test_quantile_intervals_respect_clustering(rng, show):
 
 
 def watched_quantiles(rng, slowdown, rounding=lambda values: values, looks=30):
-    totals = [quantile_sums(np.zeros(1, int), [40.0])] * 2
+    totals = [latency_sums(np.zeros(1, int), [40.0])] * 2
     for _ in range(looks):
         batches = (requests(rng, 200, each) for each in (1, slowdown))
-        totals = [sums + quantile_sums(u, rounding(v)) for sums, (u, v) in zip(totals, batches, strict=True)]
+        totals = [sums + latency_sums(u, rounding(v)) for sums, (u, v) in zip(totals, batches, strict=True)]
         yield totals
 
 
@@ -112,7 +120,7 @@ def test_watched_quantiles_rarely_differ_or_halt_by_chance(rng, show):
             wrong[p] += any(
                 abs(e.estimate - math.log(1.1)) > e.se * Boundary().multiplier(e.se) for e in effects
             )
-        halts += any(quantile_halt(each, limit) for each in pairs[0.95])
+        halts += any(limit.exceeded(each).decisive for each in pairs[0.95])
     show(
         f"Watched p95 and p99: wrong {wrong[0.95] / runs:.1%} and {wrong[0.99] / runs:.1%}; "
         f"halts at the margin {halts / runs:.1%}"
@@ -127,7 +135,7 @@ def test_coarse_timings_do_not_halt_by_chance(rng, show):
     runs, limit, tick = 300, Limit(0.1, higher_is_better=False), 40 * math.exp(1.645 * math.hypot(0.4, 0.35))
     halts = sum(
         any(
-            quantile_halt(QuantilePair(*(QuantileSample(sums, 0.95) for sums in totals)), limit)
+            limit.exceeded(QuantilePair(*(QuantileSample(sums, 0.95) for sums in totals))).decisive
             for totals in watched_quantiles(rng, 1, lambda values: tick * np.ceil(values / tick))
         )
         for _ in range(runs)

@@ -13,7 +13,16 @@ from evenhand_analysis import cuped
 from evenhand_analysis.estimates import Pair, diluted
 from evenhand_analysis.quantiles import QuantileSample
 from evenhand_analysis.sequential import Boundary, mixture, srm_evidence
-from tests.analysis.builders import METRICS, arm, binary, pair, report_of, requests, sample, timed
+from tests.analysis.builders import (
+    arm,
+    binary,
+    pair,
+    quantile_sums,
+    report_of,
+    requests,
+    sample,
+    timed,
+)
 
 
 def test_two_proportions_match_statsmodels():
@@ -89,7 +98,7 @@ def test_sample_ratio_evidence_is_a_likelihood_ratio():
 @pytest.mark.parametrize("p", [0.5, 0.95, 0.99])
 def test_a_quantile_is_within_two_percent_of_numpy(rng, p):
     units, values = requests(rng, 3000)
-    sums = timed(units, values).quantiles[METRICS["latency_p95"].key]
+    sums = quantile_sums(timed(units, values))
     assert QuantileSample(sums, p).value == approx(np.quantile(values, p), rel=0.02)
 
 

@@ -51,9 +51,10 @@ WIN, FLAT = arms(2000, 2400), arms(2000, 2010)
             "hold",
             "ana: bug",
         ),
-        (arms(2, 60, units=300), {"mde": 5}, 8, "ship", "better"),
-        (arms(1, 30, units=300), {"mde": 5}, 8, "keep_running", "Each arm needs"),
-        (arms(0, 400), {}, 8, "ship", "+0.02"),
+        (arms(8, 60, units=300), {"mde": 5}, 8, "ship", "better"),
+        (arms(4, 30, units=300), {"mde": 5}, 8, "keep_running", "Each arm needs"),
+        (arms(0, 400), {}, 8, "hold", "control has purchase events from 0 of 20,000 units"),
+        (arms(2, 60, units=300), {"mde": 5}, 8, "hold", "control has purchase events from 2 of 300 units"),
         (arms(2000, 2000, 2400), {"arms": ("a", "b", "c")}, 8, "ship", "c is better"),
         (WIN, {"guardrails": {"errors": 0.1}}, 8, "keep_running", "errors is not yet shown"),
         (WIN, {"guardrails": {"errors": {"margin": 0.1, "halt_only": True}}}, 8, "ship", "better"),
@@ -66,7 +67,9 @@ def test_the_verdict_follows_the_rules_and_says_why(data, experiment, days, deci
 
 
 def test_a_flat_result_has_its_four_parts():
-    flat = report_of(FLAT, phase_of(mde=0.05, max_duration="8d", hypothesis="Fresh items sell.")).verdict.flat
+    phase = phase_of(mde=0.05, max_duration="8d", hypothesis="Fresh items sell.")
+    halfway = update_findings(Findings(), report_of(arms(1000, 1005, units=10_000), phase, days=4))
+    flat = report_of(FLAT, phase, findings=halfway).verdict.flat
     assert "+0.5% (" in flat.estimate
     assert "9.77%" in flat.sensitivity
     assert flat.needed_units == approx(40_000 / 0.274, rel=0.01)

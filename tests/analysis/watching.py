@@ -8,8 +8,7 @@ import numpy as np
 
 from evenhand_analysis.comparisons import compare_means
 from evenhand_analysis.estimates import Pair, Sample
-from evenhand_analysis.guardrails import mean_halt
-from evenhand_analysis.moments import ONE, PRE_Y, SLOTS, Moments, Y
+from evenhand_analysis.moments import AFFECTED, ONE, PRE_Y, SLOTS, Moments, Y
 from tests.analysis.builders import METRICS, running_sums
 
 NEVER = np.inf
@@ -60,7 +59,12 @@ def first_decision(control, treatment, boundary, *, two_sided=True, theta=0.0):
 def first_halt(control, treatment, limit):
     z = rough_z(control, treatment, 1 + limit.tolerated_lift)
     harm = -z if limit.higher_is_better else z
-    return first(harm > 3, lambda look: mean_halt(pair_at(control, treatment, look), limit))
+    # While the gate is shut, the test is binomial and the z-score says little of it.
+    rare = np.minimum(control[:, AFFECTED], treatment[:, AFFECTED]) < 30
+    return first(
+        (harm > 3) | (rare & (harm > 1)),
+        lambda look: limit.exceeded(pair_at(control, treatment, look)).decisive,
+    )
 
 
 def share(looks, by=1e300):

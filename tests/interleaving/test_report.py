@@ -6,6 +6,7 @@ from evenhand_analysis import markdown, terminal
 from evenhand_analysis.findings import Findings, update_findings
 from evenhand_analysis.gauges import gauges
 from evenhand_analysis.interleaving import compare_rankers
+from evenhand_analysis.moments import WIDTH
 from evenhand_analysis.preference import Preference, sum_preferences
 from evenhand_analysis.summary import ArmSummary, Tally
 from tests.analysis.builders import arm, phase_of, report_of
@@ -17,8 +18,8 @@ def clicks(won, lost, tied=0):
 
 
 def report(rows, coins=(500, 500), experiment=None, **options):
-    sums = sum_preferences(np.zeros(len(rows), int), 1, rows, np.zeros_like(rows))[0]
-    sums[-2:] = coins
+    sums = sum_preferences(np.zeros(len(rows), int), 1, rows, np.zeros((len(rows), 6)))[0]
+    sums[WIDTH + 4 : WIDTH + 6] = coins
     phase = phase_of(kind="interleaving", primary="ctr", **experiment or {})
     arms = [arm(900, ArmSummary(events={"click": Tally(2000, 2000)})), arm(600, mixed_units=500)]
     return report_of(arms, phase, summary={"preference": Preference(sums)}, **options)

@@ -31,7 +31,9 @@ def lists():
 def verdicts(clicks):
     """Whether one look at the end finds a winner, and whether any of many does, without and with a plan."""
     rows = np.column_stack(clicks)
-    sums = sum_preferences(np.arange(len(rows)) * LOOKS // len(rows), LOOKS, rows, 0 * rows).cumsum(0)
+    sums = sum_preferences(
+        np.arange(len(rows)) * LOOKS // len(rows), LOOKS, rows, np.zeros((len(rows), 6))
+    ).cumsum(0)
     watched = [[judge_preference(Preference(s), "ab", mde)[0] for s in sums] for mde in (None, 0.15)]
     last = watched[0][-1]
     found = (any(each.outcome in ("better", "worse") for each in looks) for looks in watched)

@@ -7,10 +7,23 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
+from evenhand_analysis.estimates import NO_UNITS
 from evenhand_analysis.histogram import BUCKETS, bucket_of
-from evenhand_analysis.moments import Moments
+from evenhand_analysis.measures import observation_rate, warm_key
+from evenhand_analysis.outliers import size_band, unit_band
+from evenhand_analysis.quantiles import NO_OBSERVATIONS
 from evenhand_analysis.summary import NO_VALUE
-from evenhand_service.rollup import Rollup, attribution, enrolment, fold, history, members, rollup, units
+from evenhand_service.rollup import (
+    Rollup,
+    attribution,
+    enrolment,
+    fold,
+    history,
+    members,
+    rollup,
+    unit_ids,
+    units,
+)
 from tests.rollup import world
 from tests.support.oracle import Oracle
 
@@ -22,6 +35,7 @@ def small_sizes(monkeypatch):
         monkeypatch.setattr(module, "BLOCK_EVENTS", 24)
     for name, size in (("_SMALL_RUN", 4), ("_DISK_RUN", 32), ("_FINAL_RUN", 128)):
         monkeypatch.setattr(history, name, size)
+    monkeypatch.setattr(unit_ids, "_FILE_IDS", 8)
     monkeypatch.setattr(rollup, "_BREAKDOWN_REST", 0)
 
 
@@ -70,17 +84,49 @@ def test_the_rollup_equals_plain_sql_over_shuffled_repeated_late_and_rebatched_e
     versions = world.versions(world.TWISTS[seed // 3 % len(world.TWISTS)] if seed % 3 == 0 else None)
     published = run(tmp_path, rng, records, versions)
 
-    oracle, version = Oracle(records), versions[-1]
+    version = versions[-1]
+    oracle = Oracle(records, version.config.exclude_units)
     for phase in version.phases:
         summary = world.summary_of(published, version, phase)
-        metrics = version.metrics_of(phase).values()
+        named = version.metrics_of(phase)
+        metrics = (
+            [*named.values(), observation_rate(named["latency_p95"])]
+            if "latency_p95" in named
+            else named.values()
+        )
         assert (summary.events, summary.unmatched_events) == oracle.select(phase).traffic()
-        assert_population(summary.exposed, oracle, metrics)
+        assert {
+            kind: (n, summary.lacking_unassigned[kind]) for kind, n in summary.lacking.items()
+        } == oracle.lacking()
         if phase.definition.kind == "interleaving":
             assert_preference(summary.preference, oracle)
-        if phase.definition.trigger:
-            assert_population(summary.triggered, oracle.select(phase, triggered=True), metrics)
-        assert_breakdowns(summary.breakdowns, oracle, version.metrics_of(phase)["revenue"])
+        assert_early(summary.early, oracle.select(phase, "early"), metrics)
+        populations = [
+            "linked",
+            "exposed",
+            *(["untriggered", "triggered"] if phase.definition.trigger else []),
+        ]
+        for name in populations:
+            if name != "linked" and (warmup_ms := phase.definition.warmup_ms):
+                oracle.select(phase, name, after_ms=phase.started_ms + warmup_ms)
+                guarded = [named[each] for each in phase.definition.guardrails]
+                assert_metrics(getattr(summary, name), oracle, guarded, warmup_ms)
+            assert_population(getattr(summary, name), oracle.select(phase, name), metrics)
+        assert_breakdowns(summary.breakdowns, oracle, named["revenue"])
+
+
+def assert_early(population, oracle, metrics):
+    for name, counts in oracle.arms().items():
+        found = {kind: tally.count for kind, tally in population.arms[name].events.items()}
+        assert found == {kind: count for kind, (count, _) in counts["events"].items()}
+    plain = [metric for metric in metrics if not metric.window]
+    assert_metrics(population, oracle, [metric for metric in plain if metric.quantile])
+    for metric in (each for each in plain if not each.quantile):
+        rows = oracle.units(metric, world.NOW_MS)
+        for name, arm in population.arms.items():
+            y = np.array([row[2] for row in rows if row[0] == name])
+            products = arm.moments.get(metric.key, NO_UNITS).products
+            np.testing.assert_allclose(products[:2, 1], [y.sum(), y @ y], atol=1e-7, err_msg=metric.key)
 
 
 def assert_population(population, oracle, metrics):
@@ -95,6 +141,10 @@ def assert_population(population, oracle, metrics):
         }
         buckets = bucket_of(np.array([value for own, _, value in latencies if own == name]))
         assert arm.latency.dense().tolist() == np.bincount(buckets, minlength=BUCKETS).tolist()
+    assert_metrics(population, oracle, metrics)
+
+
+def assert_metrics(population, oracle, metrics, warmup_ms=0):
     for metric in metrics:
         quantile = metric.kind == "quantile"
         rows = (
@@ -104,24 +154,32 @@ def assert_population(population, oracle, metrics):
         )
         for name in population.arms:
             check = assert_quantiles if quantile else assert_moments
-            check(population.arms[name], metric, [row for row in rows if row[0] == name])
+            check(
+                population.arms[name],
+                metric,
+                warm_key(metric, warmup_ms),
+                [row for row in rows if row[0] == name],
+            )
 
 
-def assert_moments(arm, metric, rows):
-    variables = np.array([(1, *row[2:]) for row in rows], dtype=float).reshape(-1, 6)
-    if (moments := arm.moments.get(metric.key)) is None:
+def assert_moments(arm, metric, key, rows):
+    variables = np.array([(1, *row[2:7]) for row in rows], dtype=float).reshape(-1, 6)
+    if (moments := arm.moments.get(key)) is None:
         assert not rows
         return
     y, d = variables[:, 1], variables[:, 2]
     np.testing.assert_allclose(moments.products, variables.T @ variables, atol=1e-7, err_msg=metric.key)
     np.testing.assert_allclose(moments.cubes, [sum(y ** (3 - k) * d**k) for k in range(4)], atol=1e-6)
-    if heaviest := arm.heaviest.get(metric.key):
-        assert all(np.isclose(variables[:, 1:3], row[:2]).all(axis=1).any() for row in heaviest.rows)
-        whole = Moments(heaviest.rest + heaviest.rows[:, 2:].sum(axis=0))
-        np.testing.assert_allclose(whole.products[:3, :3], moments.products[:3, :3], atol=1e-7)
+    assert moments.affected_units == np.count_nonzero(abs(y) > 1e-9)
+    raw = np.array([(1, *row[7:]) for row in rows], dtype=float).reshape(-1, 3)
+    np.testing.assert_allclose(moments.uncapped().products[:3, :3], raw.T @ raw, atol=1e-3, err_msg=key)
+    by_size, bands = arm.moments_by_size[key], unit_band(raw[:, 1], raw[:, 2], counts=metric.kind != "sum")
+    assert Counter(np.repeat(by_size.bands, by_size.sums[:, 0].astype(int)).tolist()) == Counter(
+        bands.tolist()
+    )
 
 
-def assert_quantiles(arm, metric, rows):
+def assert_quantiles(arm, metric, key, rows):
     by_unit = defaultdict(list)
     for _, unit, value in rows:
         by_unit[unit].append(value)
@@ -130,9 +188,12 @@ def assert_quantiles(arm, metric, rows):
         weight = min(1, metric.limit / len(values))
         below = weight * np.cumsum(np.bincount(bucket_of(np.array(values)), minlength=BUCKETS))
         expected += [below, below**2, below * below[-1], below == below[-1]]
-    sums = arm.quantiles[metric.key]
+    sums = sum(arm.quantiles.get(key, {}).values(), NO_OBSERVATIONS)
     found = [each.dense().cumsum() for each in (sums.observations, sums.squares, sums.products, sums.maxima)]
     np.testing.assert_allclose(found, expected, atol=1e-7, err_msg=metric.key)
+    assert sums.uncapped().observations.total == pytest.approx(len(rows))
+    bands = Counter(size_band(np.array([len(values) for values in by_unit.values()]), counts=True).tolist())
+    assert {int(band): each.maxima.total for band, each in arm.quantiles.get(key, {}).items()} == bands
     assert sums.capped_units == sum(len(values) > metric.limit for values in by_unit.values())
 
 
@@ -141,6 +202,8 @@ def assert_preference(preference, oracle):
     assert preference.clicks == (control.sum(), treatment.sum())
     assert preference.preferring == ((control > treatment).sum(), (treatment > control).sum())
     assert preference.coins == (oracle.coins().get("z", 0), oracle.coins().get("a", 0))
+    short = oracle.short_lists()
+    assert (preference.empty_lists, preference.short_lists) == tuple(zip(short["z"], short["a"], strict=True))
     assert preference.moments.units == len(control)
     assert preference.moments.products[1, 1] == ((treatment - control) ** 2).sum()
 

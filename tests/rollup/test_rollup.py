@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from evenhand_analysis.numbering import Numbering
-from evenhand_analysis.summary import OTHER
+from evenhand_analysis.samples import samples_of
+from evenhand_analysis.summary import OTHER, ArmSummary
 from evenhand_service.rollup import Rollup, rollup
 from evenhand_service.rollup.history import History
 from evenhand_service.rollup.vocabulary import LISTED_TYPES, LISTED_VALUES
@@ -123,9 +124,9 @@ def test_an_enormous_value_neither_blurs_the_other_units_nor_leaves_a_trace_once
         *(event("purchase", 2, u, value=v) for u, v in people),
     )
     squares = sum(value**2 for _, value in people)
-    heaviest = run.arm().heaviest[run.key("revenue")]
-    assert heaviest.rows[:, 0].tolist() == [1e15]
-    assert heaviest.rest[6] == pytest.approx(squares)
+    samples = samples_of({"z": ArmSummary(), "a": run.arm()}, run.version.config.metrics["revenue"])
+    assert (samples.outlier_ids, samples.outliers("a")) == (["bot"], (0, 1))
+    assert samples.pairs["a"].treatment.products[1, 1] == pytest.approx(squares)
 
     run.send(event("purchase", 0, "bot", id="x", value=1.0))
     assert run.arm().moments[run.key("revenue")].products[1, 1] == pytest.approx(squares)

@@ -59,7 +59,9 @@ def versions(twist=None):
         "dimensions": ["country", "app"],
         "metrics": dict(METRICS),
         "layers": {
-            "one": {"experiments": {"plain": experiment(guardrails={"ctr": 0.1, "latency_p95": 0.1})}},
+            "one": {
+                "experiments": {"plain": experiment(guardrails={"ctr": 0.1, "latency_p95": 0.1}, warmup="3m")}
+            },
             "two": {"experiments": {"triggered": experiment(trigger="reranked")}},
             "merged": {"experiments": {"merge": MERGE | {"phase": 1}}},
             "devices": {"unit_type": "device", "experiments": {"by-device": experiment()}},
@@ -71,7 +73,9 @@ def versions(twist=None):
         history.append(applied(history[-1] if history else None, config, START_MS + minute * MINUTE_MS))
 
     apply(0)
-    config["layers"]["one"]["experiments"]["second"] = experiment(trigger="click")
+    config["layers"]["one"]["experiments"]["second"] = experiment(
+        trigger="click", warmup="2m", guardrails={"ctr": 0.1}
+    )
     config["layers"]["one"]["experiments"]["brief"] = experiment(metrics=["revenue"])
     apply(4)
     config["layers"]["one"]["experiments"]["plain"]["overrides"] = {"u1": "a"}
@@ -82,7 +86,10 @@ def versions(twist=None):
     apply(9)
     config["layers"]["two"]["experiments"]["triggered"]["phase"] = 2
     config["layers"]["merged"]["experiments"]["merge"]["phase"] = 2
+    config["exclude_units"] = ["u2", "u5"]
     apply(12)
+    config["exclude_units"] = ["u2"]
+    apply(13)
     history.append(
         edits.halt(history[-1], "second", author="test", reason="", now_ms=START_MS + 16 * MINUTE_MS)
     )
@@ -101,7 +108,7 @@ def records(rng: random.Random, count, units):
     for _ in range(count):
         unit_type = rng.choice(["user"] * 4 + ["device"])
         number, minute = int(rng.random() ** 2 * units), rng.randrange(-6, 24)
-        minute -= FORTNIGHT_MINUTES * (rng.random() < 0.05)
+        minute -= FORTNIGHT_MINUTES * (rng.random() < 0.05) + 60 * (rng.random() < 0.05)
         record = {
             "type": rng.choice(
                 ["exposure"] * 3 + ["click", "click", "latency", "latency", "purchase", "reranked"]
@@ -119,6 +126,7 @@ def records(rng: random.Random, count, units):
                 "arms": [f"merge:{1 + (minute > 10)}:{coin}"],
                 "request": f"r{request}",
                 "pairs": pairs,
+                "lengths": [None, None, [0, 4], [2, 3], [0, 0], [6, 1]][(number + 2 * request) % 6],
             }
             # Rivals for an id at one instant are told apart by their arm and dimensions, not their items.
             record["id"] = record["id"] and f"{request}{pairs}"
@@ -131,11 +139,22 @@ def records(rng: random.Random, count, units):
                 for phase in phases
                 if phase.unit_type == unit_type and phase.experiment != "merge" and rng.random() < 0.5
             ]
+            record["linked_arms"] = [
+                phase.label("zam"[(number + (rng.random() < 0.1)) % 3])
+                for phase in phases
+                if phase.unit_type != unit_type and phase.experiment != "merge" and rng.random() < 0.2
+            ]
             record["dimensions"] = [f"country={'DE' if minute % 2 else 'a=b'}", f"app={number % 2}"][
                 : minute % 3
             ]
         else:
             record["value"] = rng.choice([-7.3, 0.0, 0.1, 19.9, 41.7, 42.0, 7e5])
+            if not record["id"] and rng.random() < 0.3:
+                record["request"] = f"id{request}"
+        if record["type"] != "exposure" and not record["id"] and rng.random() < 0.5:
+            record["other_unit_types"] = [
+                rng.choice(["session", "device" if unit_type == "user" else "user"])
+            ]
         made.append(record)
     return made
 

@@ -10,6 +10,13 @@ create table events as
 select * exclude (arms) from records
 qualify id is null or 1 = row_number() over (partition by unit_type, unit, type, id order by time, value);
 
+create table linked as
+select * from (
+    select *, regexp_extract(label, '(.*):', 1) as phase, regexp_extract(label, '[^:]*$') as arm
+    from (select *, unnest(linked_arms) as label from records)
+)
+qualify id is null or 1 = row_number() over (partition by unit_type, unit, id, phase order by time, arm);
+
 create table exposures as
 select * from (
     select *, regexp_extract(label, '(.*):', 1) as phase, regexp_extract(label, '[^:]*$') as arm
@@ -20,45 +27,87 @@ qualify id is null or 1 = row_number() over (partition by unit_type, unit, id, p
 
 MEMBERS = """
 create or replace table shown as
-select * from exposures
-where phase = $key and time < $end and not list_contains($overridden::text[], unit);
+select * from {source}
+where phase = $key and time < $end and not list_contains($left_out::text[], unit);
 
 create or replace table members as
 select unit_type, unit, arm, dimensions, time as exposed_at, time as since,
        min(arm) over (partition by unit) <> max(arm) over (partition by unit) as mixed
-from shown qualify 1 = row_number() over (partition by unit order by time, arm)
+from shown qualify 1 = row_number() over (partition by unit order by time, arm);
+
+create or replace table timed as
+select events.* replace (case when
+    type <> 'exposure' and exposed_at - time between 1 and 3600000 and exists (
+        select 1 from shown where shown.unit = events.unit and events.request in (shown.id, shown.request)
+        and shown.time <= exposed_at + 3600000)
+    then exposed_at else time end as time)
+from events join members using (unit_type, unit)
 """
 
 TRIGGERED = """
 create or replace table members as
 select members.* exclude (since), min(time) as since
-from members join events using (unit_type, unit)
+from members join timed using (unit_type, unit)
 where type = $trigger and time >= exposed_at and time < $end group by all
+"""
+
+UNTRIGGERED = """
+delete from members where exists (
+    select 1 from timed
+    where timed.unit = members.unit and type = $trigger and time >= exposed_at and time < $end)
+"""
+
+LINKED = """
+create or replace table credited as
+select arm, unit, type, value, time, time - since as age from members join timed using (unit_type, unit)
+where type <> 'exposure' and time >= since and time < $end
+  and not coalesce(list_contains(other_unit_types, $unit_type), false);
+
+create or replace table earlier as select unit, type, value from timed where false;
+
+update members set mixed = false
+"""
+
+EARLY = """
+create or replace table credited as
+select arm, unit, type, value, time, 0 as age from members join timed using (unit_type, unit)
+where exposed_at - time between 1 and 3600000
 """
 
 CREDITED = """
 create or replace table credited as
-select members.arm, unit, type, value, time - since as age
+select members.arm, unit, type, value, time, time - since as age
 from members join (
-    select unit_type, unit, type, value, time from events where type <> 'exposure'
+    select unit_type, unit, type, value, time from timed where type <> 'exposure'
     union all by name select unit_type, unit, type, value, time from shown
 ) using (unit_type, unit)
 where time >= since and time < $end
 union all
-select arm, unit, 'exposure', 1, 0 from members
+select arm, unit, 'exposure', 1, since, 0 from members
 where not exists (select 1 from shown where shown.unit = members.unit and shown.time = members.since);
 
 create or replace table earlier as
-select unit, type, value from members join events using (unit_type, unit)
+select unit, type, value from members join timed using (unit_type, unit)
 where time >= exposed_at - 14 * 86400000::bigint and time < exposed_at - 60000
 """
+
+STEPS = {
+    "exposed": [CREDITED],
+    "triggered": [TRIGGERED, CREDITED],
+    "untriggered": [UNTRIGGERED, CREDITED],
+    "linked": [LINKED],
+    "early": [CREDITED, EARLY],
+}
 
 
 class Oracle:
     """`records` are dicts in the shape of the journal's, or an Arrow table of them."""
 
-    def __init__(self, records):
+    def __init__(self, records, excluded=()):
+        self.excluded = list(excluded)
         table = records if isinstance(records, pa.Table) else pa.Table.from_pylist(records, SCHEMA)
+        for column in (each for each in SCHEMA if each.name not in table.column_names):
+            table = table.append_column(column, pa.nulls(len(table), column.type))
         self.db = duckdb.connect()
         self.db.register("given", table)
         self.db.execute(
@@ -67,16 +116,22 @@ class Oracle:
         )
         self.db.execute(WINNERS)
 
-    def select(self, phase, triggered=False):
-        """Choose the phase that the other methods describe."""
+    def select(self, phase, population="exposed", after_ms=None):
+        """Choose what the other methods describe. Events before `after_ms` do not count."""
         self.phase, self.end = phase, phase.ended_ms or 2**62
         values = {
             "key": phase.key,
             "end": self.end,
-            "overridden": list(phase.overridden),
+            "left_out": [*self.excluded, *(() if population == "linked" else phase.overridden)],
+            "unit_type": phase.unit_type,
             "trigger": phase.definition.trigger,
         }
-        for statement in ";".join([MEMBERS, *[TRIGGERED] * triggered, CREDITED]).split(";"):
+        steps = [
+            MEMBERS.format(source="linked" if population == "linked" else "exposures"),
+            *STEPS[population],
+        ]
+        steps += [f"delete from credited where time < {after_ms}"] if after_ms else []
+        for statement in ";".join(steps).split(";"):
             self.db.execute(
                 statement, {name: value for name, value in values.items() if f"${name}" in statement}
             )
@@ -109,7 +164,7 @@ class Oracle:
         )
 
     def units(self, metric, now_ms):
-        """(arm, dimensions, Y, D, earlier Y, earlier D, has history) for each unit, caps applied."""
+        """(arm, dimensions, Y, D, earlier Y, earlier D, has history, uncapped Y, uncapped D) by unit."""
         window = metric.window
         inside = f"age >= {window.from_ms} and age < {window.to_ms}" if window else "true"
         amount = "value" if metric.kind == "sum" else "1"
@@ -122,15 +177,17 @@ class Oracle:
             "any": (f"least(a, 1, {cap})", "1"),
         }.get(metric.kind, (f"greatest(-{cap}, least(a, {cap}))", "1"))
 
+        raw = {"ratio": "a, b", "any": "least(a, 1), 1"}.get(metric.kind, "a, 1")
+
         def measured(source):
-            return f"""select unit, {y} as y, {d} as d, seen from (
+            return f"""select unit, {y} as y, {d} as d, seen, [{raw}]::double[] as raw from (
                 select unit, coalesce(sum({amount}) filter (type = $1), 0)::double as a,
                        count(*) filter (type = $2)::double as b, count(type) > 0 as seen
                 from members left join ({source}) using (unit) group by unit)"""
 
         return self.rows(
             f"""select arm, dimensions, now.y, now.d,
-                       past.y, past.d * {int(metric.kind == "ratio")}, past.seen
+                       past.y, past.d * {int(metric.kind == "ratio")}, past.seen, now.raw[1], now.raw[2]
                 from members join ({measured(f"select * from credited where {inside}")}) as now using (unit)
                 join ({measured("select * from earlier")}) as past using (unit)
                 where {self._closed(window, now_ms)}""",
@@ -155,6 +212,30 @@ class Oracle:
         """By arm, the requests in which it went first."""
         first = "select min(arm) as arm from shown group by unit, request having min(arm) = max(arm)"
         return dict(self.rows(f"select arm, count(*) from ({first}) group by arm"))
+
+    def short_lists(self):
+        """By arm, the pages for which its list was empty, and those for which it was short."""
+        control, treatment = (arm.name for arm in self.phase.definition.arms)
+        counts = {}
+        for own in (control, treatment):
+            counts[own] = self.rows(
+                """select count(*) filter (own = 0), count(*) filter (own = 0 or own < other) from (
+                       select lengths[if(arm = $1, 1, 2)] as own, lengths[if(arm = $1, 2, 1)] as other
+                       from shown)""",
+                own,
+            )[0]
+        return counts
+
+    def lacking(self):
+        """By type, the phase's events that lack its unit type, and those of units never assigned."""
+        rows = self.rows(
+            """select type, count(*), count(*) filter ((unit_type, unit) not in (
+                       select (unit_type, unit) from records where type = 'exposure' and time < $3))
+               from events where type <> 'exposure' and unit_type <> $1 and time >= $2 and time < $3
+                   and not coalesce(list_contains(other_unit_types, $1), false) group by type""",
+            *(self.phase.unit_type, self.phase.started_ms, self.end),
+        )
+        return {kind: (every, unassigned) for kind, every, unassigned in rows}
 
     def traffic(self):
         """Events in the phase's time, and those whose unit had no exposure record by its end."""

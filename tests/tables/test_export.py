@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evenhand_analysis.moments import sum_moments
+from evenhand_analysis.moments import OVER_CAP, sum_moments
 from evenhand_service.archive import parquet
 from evenhand_service.archive.compaction import compact
 from evenhand_service.archive.files import Archive, EventFile
@@ -74,7 +74,7 @@ def test_exports_equal_the_rollups_sums_in_every_phase_and_view(tmp_path, monkey
                 for label, metric in version.metrics_of(phase).items():
                     if metric.key in arm.moments:
                         assert sums_of(own, label) == pytest.approx(
-                            arm.moments[metric.key].sums[:-1], abs=1e-6
+                            arm.moments[metric.key].sums[: OVER_CAP.start], abs=1e-6
                         )
 
 
@@ -85,7 +85,7 @@ def sums_of(rows, name):
     variables = [[row.get(c, c == columns[1]) or 0 for row in closed] for c in columns]
     variables.append([row[columns[2]] is not None for row in closed])
     nobody = np.zeros(len(closed), int)
-    return sum_moments(nobody, 1, list(np.array(variables, float)), nobody > 0)[0, :-1]
+    return sum_moments(nobody, 1, list(np.array(variables, float)), nobody > 0)[0, : OVER_CAP.start]
 
 
 def test_a_compaction_during_a_scan_loses_nothing_and_a_gap_or_damage_is_told(tmp_path):

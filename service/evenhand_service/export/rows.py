@@ -87,7 +87,7 @@ def _metric(name: str, measure: Measure, view: View) -> dict[str, pa.Array]:
     now, earlier = (
         [view.total(total) for total in each] for each in (measure.totals, measure.earlier_totals)
     )
-    (y, d, earlier_y, earlier_d, _), _ = unit_variables(measure.metric, now, earlier, has_history)
+    y, d, earlier_y, earlier_d, _ = unit_variables(measure.metric, now, earlier, has_history).columns
     closed: Flags = np.ones(len(y), bool)
     if window := measure.metric.window:
         closed = view.scope.closed(view.members.since[view.rows], view.members.view[view.rows], window.to_ms)

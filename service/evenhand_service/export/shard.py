@@ -31,7 +31,7 @@ class Shard:
         self.vocabulary, self.units = _Unabridged(), Units()
         # As if each record had come in a batch of its own, so that an event's arrival is its row.
         rows: Any = np.arange(len(records))
-        encoded = encode(self._records, self.vocabulary, self.units, rows)
+        encoded = encode(self._records.drop_columns("linked_arms"), self.vocabulary, self.units, rows)
         self.events = without_repeats(encoded, self.vocabulary)
         self.layout = Layout(version, self.vocabulary, self.units)
 
@@ -45,8 +45,8 @@ class View:
     def __init__(self, shard: Shard, phase: Phase, triggered: bool, now_ms: int) -> None:
         layout = shard.layout
         self.cells = next(cells for cells in layout.phases if cells.phase.key == phase.key)
-        self._view, running = self.cells.view + triggered, phase.ended_ms is None
-        self._first_cell = (self.cells.triggered if triggered else self.cells.exposed).start
+        running = phase.ended_ms is None
+        self._own = self.cells.triggered if triggered else self.cells.exposed
         views = np.isin(
             np.arange(len(layout.end)), [self.cells.view, self.cells.view + bool(self.cells.triggered)]
         )
@@ -56,18 +56,18 @@ class View:
         self.credited = [
             (events, row[own], event[own])
             for events, row, event in self._attribution.credited()
-            for own in [self.members.view[row] == self._view]
+            for own in [np.isin(self.members.cell[row], self._own)]
         ]
         """Blocks of events, each with the member's row that it counts for."""
 
     @cached_property
     def rows(self) -> Ints:
         """Of the members in this view."""
-        return np.flatnonzero((self.members.view == self._view) & (self.members.since != NEVER))
+        return np.flatnonzero(np.isin(self.members.cell, self._own))
 
     def arms(self, rows: Ints) -> pa.Array:
         names = pa.array([arm.name for arm in self.cells.phase.definition.arms])
-        return names.take(self.members.cell[rows] - self._first_cell)
+        return names.take(self.members.cell[rows] - self._own.start)
 
     def total(self, total: Total) -> Floats:
         """For each of `rows`."""

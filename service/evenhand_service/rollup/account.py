@@ -41,15 +41,6 @@ class Account:
         start, end = self._keys.searchsorted([cell << _SLOT_BITS, cell + 1 << _SLOT_BITS]).tolist()
         return self._keys[start:end] & _SLOT_MASK, self._sums[start:end]
 
-    def read(self, cell: int, slots: Ints) -> Floats:
-        """The sums of these slots, which are in order and may be unused."""
-        used, sums = self.of_cell(cell)
-        found = np.zeros((len(slots), sums.shape[1]))
-        rows = used.searchsorted(slots)
-        hit = np.append(used, -1)[rows] == slots
-        found[hit] = sums[rows[hit]]
-        return found
-
     def eroded(self) -> bool:
         """Has so large an amount come and gone that what remains has lost its precision?
 

@@ -1,6 +1,6 @@
 """Which events count for which member."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -8,13 +8,14 @@ import numpy as np
 
 from evenhand_analysis.arrays import Flags, Floats, Ints
 from evenhand_analysis.histogram import bucket_of
+from evenhand_service.rollup import clocks
 from evenhand_service.rollup.events import EXPOSURE, Events
-from evenhand_service.rollup.layout import ANY_EARLIER, NEVER, OTHER_ARMS, Measure, Scope, Total
+from evenhand_service.rollup.layout import ANY_EARLIER, NEVER, OTHER_ARMS, Measure, Scope, Span, Total
 from evenhand_service.rollup.members import Members
 from evenhand_service.rollup.units import BLOCK_EVENTS
 
-EARLIER_FROM_MS = 14 * 86_400_000
-EARLIER_UNTIL_MS = 60_000
+HISTORY_MS = 14 * 86_400_000
+HISTORY_GAP_MS = 60_000
 """A unit's history is the two weeks before its first exposure, less a minute for clocks that disagree."""
 
 
@@ -26,21 +27,24 @@ class Attribution:
         self._events, self._members, self._scope, self._whole = events, members, scope, whole
         self.totals: dict[Total, Floats] = {}
         """Those that no event touches are absent."""
+        self.early: list[tuple[Ints, Ints]] = []
+        """Blocks of the row and the type of each early event."""
 
     def credited(self) -> Iterator[tuple[Events, Ints, Ints]]:
         """Blocks of (events, row, event): each event with each member that it counts for."""
-        if not len(self._members):
+        members, scope = self._members, self._scope
+        if not len(members):
             return
         for events in self._events.slices(4 * BLOCK_EVENTS):
             self._add_earlier(events)
-            others = self._members.pairs(events, np.flatnonzero(events.type != EXPOSURE))
+            others = members.pairs(events, np.flatnonzero(events.type != EXPOSURE))
             for row, event in chain([self._exposures(events)], others):
-                row, event = within(events, row, event, self._members, self._scope)
-                self._add(events, row, event, earlier=False)
+                row, event = _counted(events, row, event, members, scope)
+                self._add(events, row, event, "counted")
                 yield events, row, event
-        if self._whole and self._scope.layout.is_triggered.any():
+        if self._whole and scope.layout.is_triggered.any():
             events, row = self._before_triggers()
-            self._add(events, row, np.arange(len(row)), earlier=False)
+            self._add(events, row, np.arange(len(row)), "counted")
             yield events, row, np.arange(len(row))
 
     def _before_triggers(self) -> tuple[Events, Ints]:
@@ -55,7 +59,7 @@ class Attribution:
             event, _, key = self._scope.exposures(events)
             row = members.find(key + 1)
             sooner = (row >= 0) & self._scope.layout.is_triggered[members.view[row]]
-            sooner &= (events.time[event] <= members.since[row]) & (members.since[row] != NEVER)
+            sooner &= events.time[event] <= members.since[row]
             row, event = row[sooner], event[sooner]
             np.maximum.at(latest, row, events.time[event])
             last = events.time[event] == latest[row]
@@ -67,7 +71,7 @@ class Attribution:
         members, layout = self._members, self._scope.layout
         event, cell, key = self._scope.exposures(events)
         row = members.find(key)
-        if not (found := row >= 0).all():
+        if not (found := (row >= 0) & ~layout.is_linked[layout.view_of_cell[cell]]).all():
             row, event, cell = row[found], event[found], cell[found]
         astray = row[cell != members.cell[row]]
         if layout.is_triggered.any():
@@ -80,23 +84,24 @@ class Attribution:
     def _add_earlier(self, events: Events) -> None:
         """Before a first exposure, every request counts as an exposure, whichever phases it named."""
         members = self._members
-        until = members.exposed_at - EARLIER_UNTIL_MS
-        for row, event in members.pairs(events, np.flatnonzero(events.counts & (events.time < until.max()))):
-            time = events.time[event]
-            earlier = (time < until[row]) & (time >= members.exposed_at[row] - EARLIER_FROM_MS)
-            self._add(events, row[earlier], event[earlier], earlier=True)
+        chosen = np.flatnonzero(events.counts & (events.time < members.last_enrolment(events)))
+        for row, event in members.pairs(events, chosen):
+            lead_ms = members.exposed_at[row] - clocks.times(events, row, event, members)
+            past = (lead_ms > HISTORY_GAP_MS) & (lead_ms <= HISTORY_MS) & ~members.linked[row]
+            self._add(events, row[past], event[past], "history")
+            if len(early := np.flatnonzero(_is_early(lead_ms, row, members))):
+                self._add(events, row[early], event[early], "early")
+                self.early.append((row[early], events.type[event[early]]))
 
-    def _add(self, events: Events, row: Ints, event: Ints, *, earlier: bool) -> None:
+    def _add(self, events: Events, row: Ints, event: Ints, span: Span) -> None:
         if not len(row):
             return
         types = events.type[event]
         for total in self._scope.totals:
-            if total.earlier != earlier or total == OTHER_ARMS:
+            if total.span != span or total == OTHER_ARMS:
                 continue
             hit = slice(None) if total == ANY_EARLIER else np.flatnonzero(types == total.type)
-            rows, counted = row[hit], event[hit]
-            if total.window:
-                rows, counted = within(events, rows, counted, self._members, self._scope, total.window)
+            rows, counted = _in_total(events, row[hit], event[hit], self._members, total)
             self._accumulate(total, rows, events.value[counted] if total.of_values else None)
 
     def _accumulate(self, total: Total, rows: Ints, values: Floats | None) -> None:
@@ -105,36 +110,59 @@ class Attribution:
             self.totals[total] = self.totals[total] + added if total in self.totals else added
 
 
-def within(
-    events: Events,
-    row: Ints,
-    event: Ints,
-    members: Members,
-    scope: Scope,
-    window: tuple[int, int] | None = None,
-) -> tuple[Ints, Ints]:
-    """The pairs whose event lies from the member's start, inclusive, to its phase's end, in any window."""
-    time = events.time[event]
-    age = time - members.since[row]
-    counted = (age >= window[0]) & (age < window[1]) if window else age >= 0
+def _counted(events: Events, row: Ints, event: Ints, members: Members, scope: Scope) -> tuple[Ints, Ints]:
+    """The pairs whose event lies from the member's start, inclusive, to its phase's end."""
+    layout, time = scope.layout, clocks.times(events, row, event, members)
+    counted = time >= members.since[row]
     if not scope.live:
-        counted &= time < scope.layout.end[members.view[row]]
+        counted &= time < layout.end[members.view[row]]
+    if members.linked.any():
+        named = events.other_unit_types[event] & layout.unit_type_bit[members.view[row]] != 0
+        counted &= ~(members.linked[row] & named)
     return (row, event) if counted.all() else (row[counted], event[counted])
 
 
+def _is_early(lead_ms: Ints, row: Ints, members: Members) -> Flags:
+    early: Flags = clocks.is_early(lead_ms) & members.layout.is_exposed[members.view[row]]
+    return early
+
+
+def _in_total(events: Events, row: Ints, event: Ints, members: Members, total: Total) -> tuple[Ints, Ints]:
+    """The pairs whose event lies in the total's window, and after its warm-up."""
+    if not (total.window or total.warmup_ms):
+        return row, event
+    time, kept = clocks.times(events, row, event, members), np.ones(len(row), dtype=bool)
+    if total.window:
+        age = time - members.since[row]
+        kept &= (age >= total.window[0]) & (age < total.window[1])
+    if total.warmup_ms:
+        kept &= time >= members.layout.start[members.view[row]] + total.warmup_ms
+    return row[kept], event[kept]
+
+
 def observations(
-    events: Events, included: Flags, members: Members, scope: Scope, measure: Measure
-) -> Iterator[tuple[Ints, Ints]]:
-    """Blocks of (row, bucket) for a quantile metric, sorted, with all of a row's in one block."""
-    total = measure.totals[0]
-    chosen = np.flatnonzero((events.type == total.type) & included)
+    events: Events, included: Flags, members: Members, scope: Scope, measures: Sequence[Measure]
+) -> Iterator[tuple[Measure, Ints, Ints]]:
+    """Blocks of (measure, row, bucket) for quantile metrics of one event type.
+
+    Each block is sorted, and holds all of a row's.
+    """
+    chosen = np.flatnonzero((events.type == measures[0].totals[0].type) & included)
     buckets = np.zeros(len(events), dtype=np.int16)
     buckets[chosen] = bucket_of(events.value[chosen])
     chosen = chosen[np.argsort(events.unit[chosen] << 16 | buckets[chosen])]
-    for pair in members.pairs(events, chosen):
-        row, event = within(events, *pair, members, scope, total.window)
-        if total.window:
-            closed = scope.closed(members.since[row], members.view[row], total.window[1])
-            row, event = row[closed], event[closed]
-        if len(row):
-            yield row, buckets[event]
+    for rows, paired in members.pairs(events, chosen):
+        spans = {"counted": _counted(events, rows, paired, members, scope)}
+        if len(spans["counted"][0]) < len(rows):
+            early = _is_early(
+                members.exposed_at[rows] - clocks.times(events, rows, paired, members), rows, members
+            )
+            spans["early"] = rows[early], paired[early]
+        for measure in measures:
+            if (total := measure.totals[0]).span not in spans:
+                continue
+            row, event = _in_total(events, *spans[total.span], members, total)
+            if (kept := scope.measured(measure, members.since, members.view, row)) is not None:
+                row, event = row[kept], event[kept]
+            if len(row):
+                yield measure, row, buckets[event]

@@ -4,15 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenhand_analysis.arrays import Flags, Floats, Ints, run_lengths, run_starts
-from evenhand_service.rollup.events import CLICK, Events
+from evenhand_service.rollup.events import CLICK, SPREAD, Events
 from evenhand_service.rollup.layout import NEVER, Scope
 from evenhand_service.rollup.members import Members
 
-_SPREAD = 0x5851F42D4C957F2D
-
 
 def credit(events: Events, included: Flags, members: Members, scope: Scope) -> tuple[Floats, Floats]:
-    """Each member's credited clicks, and the requests in which each ranker went first: a column an arm.
+    """Each member's `clicks` and `pages`, as `sum_preferences` takes them.
 
     A click counts once for its request and item, even if its time is before the list's.
     """
@@ -23,6 +21,10 @@ def credit(events: Events, included: Flags, members: Members, scope: Scope) -> t
     event, view, row = event[merged], view[merged], members.find(key[merged])
     first = cell[merged] - layout.view_of_cell.searchsorted(view)
     coins = _count(row, events.request[event], first, len(members))
+    # For each page, the control's shortfall and then the treatment's.
+    shortfalls = events.shortfall[event, np.newaxis] >> 2 * (first[:, np.newaxis] ^ [0, 1]) & 3
+    flags = np.hstack([shortfalls == 2, shortfalls > 0])
+    pages = np.column_stack([coins, *(np.bincount(row, each, len(members)) for each in flags.T)])
 
     lengths, positions = events.items.locate(event)
     owner = np.repeat(np.arange(len(event)), lengths)
@@ -31,11 +33,11 @@ def credit(events: Events, included: Flags, members: Members, scope: Scope) -> t
     owner = owner[clicked]
     # Competitive pairs are listed in served order, so the coin's winner has the even places.
     side = (first[owner] + positions[clicked] - events.items.offsets[event[owner]]) % 2
-    return _count(row[owner], item[clicked], side, len(members)), coins
+    return _count(row[owner], item[clicked], side, len(members)), pages
 
 
 def _first_click(events: Events, included: Flags, items: Ints) -> Ints:
-    clicks = np.flatnonzero((events.type == CLICK) & included & (events.request != 0))
+    clicks = np.flatnonzero((events.type == CLICK) & included & (np.diff(events.items.offsets) > 0))
     clicked = _of_unit(events.items.items[events.items.offsets[clicks]], events.unit[clicks])
     order = np.lexsort((events.time[clicks], clicked))
     found = np.searchsorted(clicked[order], items)
@@ -44,7 +46,7 @@ def _first_click(events: Events, included: Flags, items: Ints) -> Ints:
 
 
 def _of_unit(hashes: Ints, units: Ints) -> Ints:
-    return hashes.astype(np.int64) + units * _SPREAD
+    return hashes.astype(np.int64) + units * SPREAD
 
 
 def _count(rows: Ints, things: Ints, sides: NDArray[np.integer], size: int) -> Floats:

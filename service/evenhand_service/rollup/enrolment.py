@@ -3,6 +3,7 @@
 import numpy as np
 
 from evenhand_analysis.arrays import Ints, run_lengths, run_starts
+from evenhand_service.rollup import clocks
 from evenhand_service.rollup.events import Events
 from evenhand_service.rollup.layout import NEVER, Layout, Scope
 from evenhand_service.rollup.members import Members
@@ -19,13 +20,17 @@ def enrol(events: Events, scope: Scope) -> Members:
     event, cell = _first_exposures(candidates, scope)
     values = [column[event] for column in dimension_values(candidates, layout)]
     members = Members(layout, candidates.unit[event], cell, candidates.time[event], values)
+    members = clocks.with_first_requests(events, members, scope)
     if not (doubled := layout.has_triggered[members.view]).any():
         return members
     members = members.take(np.repeat(np.arange(len(members)), 1 + doubled))
-    triggered = np.cumsum(1 + doubled)[doubled] - 1
-    members.cell[triggered] += layout.arm_count[layout.view_of_cell[members.cell[triggered]]]
-    members.since[triggered] = NEVER
-    np.minimum.at(members.since, *_triggers(events, members))
+    second = np.cumsum(1 + doubled)[doubled] - 1
+    arm_count = layout.arm_count[layout.view_of_cell[members.cell[second]]]
+    members.cell[second] += arm_count
+    fired = np.full(len(members), NEVER)
+    np.minimum.at(fired, *_triggers(events, members))
+    members.cell[second] += arm_count * (fired[second] == NEVER)
+    members.since[fired != NEVER] = fired[fired != NEVER]
     return members
 
 
@@ -43,10 +48,10 @@ def unsettled(batch: Events, members: Members, scope: Scope) -> Ints:
         sooner[tied] = np.any([a != b for a, b in zip(new, old, strict=True)], axis=0)
     if scope.layout.is_triggered.any():
         # An exposure at the instant of a trigger takes the place of the earlier one that led to it.
-        at_trigger = batch.time[event] == np.append(members.since, NEVER)[members.find(key + 1)]
+        at_trigger = batch.time[event] == np.append(members.triggered_at, NEVER)[members.find(key + 1)]
         sooner |= at_trigger & scope.layout.has_triggered[scope.layout.view_of_cell[cell]]
     row, time = _triggers(batch, members)
-    return np.concatenate([batch.unit[event[sooner]], members.unit[row[time < members.since[row]]]])
+    return np.concatenate([batch.unit[event[sooner]], members.unit[row[time < members.triggered_at[row]]]])
 
 
 def _first_exposures(events: Events, scope: Scope) -> tuple[Ints, Ints]:
@@ -75,7 +80,7 @@ def _triggers(events: Events, members: Members) -> tuple[Ints, Ints]:
     if layout.is_triggered.any():
         chosen = np.flatnonzero(np.isin(events.type, layout.trigger) & events.counts)
         for row, event in members.pairs(events, chosen):
-            view, time = members.view[row], events.time[event]
+            view, time = members.view[row], clocks.times(events, row, event, members)
             fired = events.type[event] == layout.trigger[view]
             fired &= (time >= members.exposed_at[row]) & (time < layout.end[view])
             rows.append(row[fired])

@@ -15,6 +15,8 @@ EXPOSURE, LATENCY, CLICK = 0, 1, 2
 
 UNIT_SHIFT = 32
 ID_MASK = (1 << UNIT_SHIFT) - 1
+SPREAD = 0x5851F42D4C957F2D
+"""Multiplies a small number before it is added to a hash, so that the sum is a hash of both."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,17 @@ class Events:
     """False for an exposure that repeats another's id, and is kept only for phases that the other lacks."""
     arrival: Ints
     """The number of the batch that brought it."""
+    other_unit_types: Ints
+    """The `unit_type_bits` of the other units that the event named."""
+    shortfall: Ints
+    """For an interleaved page, two bits for the ranker that went first and two for the other: 1 if its
+    list was the shorter, and 2 if it was empty."""
     request: Ints
-    """Its hash, for an interleaved list or a click on an item. Otherwise zero."""
+    """Its hash, or zero."""
     items: Lists
     """Hashes of (request, item): the one clicked, or the list's competitive pairs."""
     labels: Lists
-    """The arms that an exposure names."""
+    """The arms that an exposure names, and its linked arms."""
     dimensions: Lists
 
     def __len__(self) -> int:
@@ -128,5 +135,5 @@ class Events:
 
 _NONE, _ZERO = np.zeros(0, dtype=np.int64), np.zeros(1, dtype=np.int64)
 NO_EVENTS = Events.of_arrays(
-    [*[_NONE] * 4, np.zeros(0), np.zeros(0, bool), _NONE, _NONE, *[_ZERO, _NONE] * 3]
+    [*[_NONE] * 4, np.zeros(0), np.zeros(0, bool), *[_NONE] * 4, *[_ZERO, _NONE] * 3]
 )

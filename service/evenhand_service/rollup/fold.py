@@ -8,6 +8,7 @@ put back as the new history has it. Config changes and closing windows restate t
 import numpy as np
 
 from evenhand_analysis.arrays import Flags, Ints, run_starts
+from evenhand_service.rollup import clocks
 from evenhand_service.rollup.books import Books
 from evenhand_service.rollup.enrolment import enrol, unsettled
 from evenhand_service.rollup.events import EXPOSURE, Events
@@ -46,7 +47,13 @@ class Fold:
         restated[unseated] = restated[newly_assigned] = True
         for part in batch.slices(BLOCK_EVENTS):
             members, _ = self._roster.members(_distinct(part.unit[~restated[part.unit]]), self.scope)
-            restated[unsettled(part.where(~restated[part.unit]), members, self.scope)] = True
+            part = part.where(~restated[part.unit])
+            restated[unsettled(part, members, self.scope)] = True
+            restated[clocks.early_with_request(part, members)] = True
+            if (waiting := units["early_request"][part.unit]).any():
+                restated[members.unit[clocks.in_first_hour(part.where(waiting), members, self.scope)[0]]] = (
+                    True
+                )
         for part in batch.where(~restated[batch.unit]).slices(BLOCK_EVENTS):
             self._extend(part)
         units.record(batch)
@@ -67,6 +74,10 @@ class Fold:
         touched = units["waiting"].copy()
         touched |= units["latest"] >= min([NEVER, *layout.start[known:], *layout.end[ended.views]])
         touched[np.setxor1d(layout.overridden, old.layout.overridden) >> VIEW_BITS] = True
+        excluded = np.setxor1d(layout.excluded, old.layout.excluded)
+        touched[excluded] = True
+        self._restate(excluded, [old.layout.ended(~old.views)], [layout.ended(was_over)])
+        self._roster.define_totals(new)
         if ended.views.any():
             touched |= units["unsurveyed"]
             touched[self._closing(layout.running(NEVER), ended.views)] = True
@@ -90,7 +101,9 @@ class Fold:
             self._heavy_turn_ms = now_ms + heavy_events // _HEAVY_EVENTS_PER_MS
         for block in self._units.blocks(units):
             events = without_repeats(self._history.of_units(block), self.scope.layout.vocabulary)
-            members, _ = self._roster.members(block, self.scope)
+            members = clocks.with_first_requests(
+                events, self._roster.members(block, self.scope)[0], self.scope
+            )
             self.books.enter_surveyed(events, self._surveyed(events), members, self.scope, -1)
             self.books.enter_surveyed(events, np.ones(len(events), bool), members, self.scope, 1)
             self._mark_surveyed(block)
@@ -106,7 +119,7 @@ class Fold:
         unit = events.unit
         assigned_at = np.where(units["assigned"][unit], 0, NEVER)
         self.books.enter_traffic(events, units["unit_type"][unit], assigned_at, scope, 1)
-        observed = np.isin(events.type, [each.totals[0].type for each in scope.quantiles])
+        observed = np.isin(events.type, list(scope.quantiles))
         units["unsurveyed"][unit[observed | (events.request != 0) & scope.interleaves]] = True
 
     def _restate(self, units: Ints, out: list[Scope], back: list[Scope], batch: Events | None = None) -> None:
@@ -146,6 +159,8 @@ class Fold:
             self._roster.replace(units, members, totals)
             self._units["assigned"][units] = assigned_at != NEVER
             self._units["waiting"][units] = False
+            self._units["early_request"][units] = False
+            self._units["early_request"][clocks.early_with_request(events, members)] = True
             self._note_waiting(events, scope.layout)
             self._mark_surveyed(units)
             self._watch_windows(members.since, scope)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from evenhand_analysis.arrays import Ints, ranges, run_lengths, run_starts
+from evenhand_analysis.arrays import Flags, Ints, ranges, run_lengths, run_starts
 from evenhand_service.rollup.events import Events
 from evenhand_service.rollup.layout import NEVER, VIEW_BITS, Layout
 from evenhand_service.rollup.units import BLOCK_EVENTS, split
@@ -20,9 +20,11 @@ class Members:
     unit: Ints
     cell: Ints
     since: Ints
-    """When its events start to count: NEVER in a triggered view until the trigger fires."""
+    """When its events start to count: its first exposure, or in a triggered cell its first trigger."""
     values: list[Ints]
     """For each dimension, 1 + the code of its value at first exposure, or 0 for none."""
+    first_requests: Ints | None = None
+    """Hashes of `exposure_key` and request, by which `clocks` moves early events."""
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -38,12 +40,31 @@ class Members:
         return self.since[np.arange(len(self)) - self.layout.is_triggered[self.view]]
 
     @cached_property
-    def counted(self) -> Ints:
-        """The rows that count, with those of the same cell and dimension values together."""
+    def exposure_key(self) -> Ints:
+        """Its unit and the view that exposures name, which is the same for both rows of a triggered phase."""
+        key: Ints = self.unit << VIEW_BITS | self.view - self.layout.is_triggered[self.view]
+        return key
+
+    @cached_property
+    def triggered_at(self) -> Ints:
+        return np.where(self.layout.untriggered[self.cell], NEVER, self.since)
+
+    @cached_property
+    def linked(self) -> Flags:
+        return self.layout.is_linked[self.view]
+
+    def last_enrolment(self, events: Events) -> Ints:
+        """For each event, the latest first exposure among its unit's rows, or a later time."""
+        starts = run_starts(self.unit)
+        latest = np.maximum.reduceat(self.exposed_at, starts)
+        return latest.take(np.searchsorted(self.unit[starts], events.unit), mode="clip")
+
+    @cached_property
+    def grouped(self) -> Ints:
+        """All rows, with those of the same cell and dimension values together."""
         # On keys of 16 bits or fewer, numpy sorts by radix.
         keys = [key.astype(np.min_scalar_type(key.max(initial=0))) for key in (*self.values, self.cell)]
-        order = np.lexsort(keys)
-        return order[self.since[order] != NEVER] if self.layout.is_triggered.any() else order
+        return np.lexsort(keys)
 
     @cached_property
     def _keys(self) -> Ints:
@@ -56,7 +77,9 @@ class Members:
 
     def take(self, rows: Ints) -> "Members":
         values = [column[rows] for column in self.values]
-        return Members(self.layout, self.unit[rows], self.cell[rows], self.since[rows], values)
+        return Members(
+            self.layout, self.unit[rows], self.cell[rows], self.since[rows], values, self.first_requests
+        )
 
     def pairs(self, events: Events, chosen: Ints) -> Iterator[tuple[Ints, Ints]]:
         """Each row with each of its unit's chosen events, in blocks that never divide a row's."""

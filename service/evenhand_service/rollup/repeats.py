@@ -25,7 +25,9 @@ def without_repeats(events: Events, vocabulary: Vocabulary) -> Events:
     # An exact copy loses to its original.
     arrival = events.arrival[rivals]
     counts = events.counts.copy()
-    counts[rivals] = _firsts((arrival, tie_break, events.value[rivals], time), identity)
+    counts[rivals] = _firsts(
+        (arrival, events.request[rivals], tie_break, events.value[rivals], time), identity
+    )
 
     lengths, positions = events.labels.locate(rivals)
     owner, label = np.repeat(np.arange(len(rivals)), lengths), events.labels.items[positions]

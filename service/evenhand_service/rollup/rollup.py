@@ -16,6 +16,7 @@ from evenhand_service.rollup.fold import Fold
 from evenhand_service.rollup.history import History
 from evenhand_service.rollup.layout import Layout, PhaseCells
 from evenhand_service.rollup.summaries import Summaries
+from evenhand_service.rollup.unit_ids import UnitIds
 from evenhand_service.rollup.units import Units
 from evenhand_service.rollup.vocabulary import Vocabulary
 
@@ -32,7 +33,11 @@ class Rollup:
         shutil.rmtree(scratch_dir, ignore_errors=True)
         scratch_dir.mkdir(parents=True)
         self._directory = scratch_dir
-        self._vocabulary, self._units, self._history = Vocabulary(), Units(), History(scratch_dir)
+        self._vocabulary, self._units, self._history = (
+            Vocabulary(),
+            Units(UnitIds(scratch_dir)),
+            History(scratch_dir),
+        )
         self._version: Version | None = None
         self._layout: Layout | None = None
         self._fold: Fold | None = None
@@ -87,7 +92,9 @@ class Rollup:
         books.changed_views.clear()
 
         written = {}
-        phases = {cells.view: (cells, Summaries(books, layout, cells)) for cells in layout.phases}
+        phases = {
+            cells.view: (cells, Summaries(books, layout, cells, self._units)) for cells in layout.phases
+        }
         for cells, summaries in map(phases.__getitem__, _drain(unwritten.counts)):
             written[documents.counts_name(cells.phase)] = _dump(cells, summaries.counts())
         if unwritten.surveyed:
@@ -149,7 +156,7 @@ class _Unwritten:
 
 
 def _views(cells: PhaseCells) -> set[int]:
-    return {cells.view, cells.view + bool(cells.triggered)}
+    return set(cells.views)
 
 
 def _drain(views: set[int]) -> list[int]:

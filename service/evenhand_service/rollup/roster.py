@@ -25,9 +25,13 @@ class Roster:
         self._rows.define("since", np.int64)
         for dimension in self._dimensions:
             self._rows.define(dimension)
-        for total in scope.totals:
-            self._rows.define(total, np.float64 if total.of_values else np.uint8)
+        self.define_totals(scope)
         self._abandoned = 0
+
+    def define_totals(self, scope: Scope) -> None:
+        """A new phase can bring totals of its own, for its warm-up."""
+        for total in set(scope.totals).difference(self._rows):
+            self._rows.define(total, np.float64 if total.of_values else np.uint8)
 
     def members(self, units: Ints, scope: Scope) -> tuple[Members, Ints]:
         """The members among these sorted units, and where each is stored."""

@@ -1,126 +1,149 @@
 """A phase's `Summary`, read out of the books."""
 
 from collections import defaultdict
-from functools import reduce
-from operator import add
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from evenhand_analysis.arrays import Floats
-from evenhand_analysis.heaviest import Heaviest
 from evenhand_analysis.histogram import BUCKETS, Histogram, QuantileSums
 from evenhand_analysis.moments import WIDTH, Moments
+from evenhand_analysis.outliers import BANDS, MomentsBySize
 from evenhand_analysis.preference import Preference
 from evenhand_analysis.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population, Summary, Tally
 from evenhand_service.rollup.account import Account
-from evenhand_service.rollup.books import UNLISTED_TYPES, WHOLE_ARM, Books, dimension_slots, tier
-from evenhand_service.rollup.layout import Layout, PhaseCells
+from evenhand_service.rollup.books import UNLISTED_TYPES, WHOLE_ARM, Books, dimension_slots
+from evenhand_service.rollup.layout import Layout, PhaseCells, early_key
+from evenhand_service.rollup.units import Units
+
+_NAMING_FENCE = 8
+"""A partition cannot tell who is an outlier among all units. It names those that stand out among its own."""
 
 
 class Summaries:
     """The three parts of a summary, which add up to the whole and are published at their own pace."""
 
-    def __init__(self, books: Books, layout: Layout, cells: PhaseCells) -> None:
-        self._books, self._layout, self._cells = books, layout, cells
-        self._arms = [arm.name for arm in cells.phase.definition.arms]
-        kinds = {key: measure.metric.kind for key, measure in cells.measures.items()}
-        self._means = [key for key, kind in kinds.items() if kind != "quantile"]
-        self._quantiles = [key for key, kind in kinds.items() if kind == "quantile"]
+    def __init__(self, books: Books, layout: Layout, cells: PhaseCells, units: Units) -> None:
+        self._books, self._layout, self._cells, self._units = books, layout, cells, units
 
     def counts(self) -> Summary:
-        exposed, triggered = (
-            Population({arm: self._counts(cell) for arm, cell in zip(self._arms, cells, strict=False)})
-            for cells in (self._cells.exposed, self._cells.triggered)
-        )
+        summary = self._populations(self._counts)
+        self._name_outliers(summary.exposed, self._cells.exposed)
+        self._name_outliers(summary.triggered, self._cells.triggered)
         events, unmatched = _whole(self._books.traffic, self._cells.view).tolist()
-        return Summary(exposed, triggered, events=round(events), unmatched_events=round(unmatched))
+        lacking = self._by_type(self._books.lacking, self._cells.view)
+        return replace(
+            summary,
+            events=round(events),
+            unmatched_events=round(unmatched),
+            lacking={name: round(every) for name, (every, _) in lacking.items()},
+            lacking_unassigned={name: round(some) for name, (_, some) in lacking.items()},
+        )
 
     def surveyed(self) -> Summary:
-        exposed, triggered = (
-            Population({arm: self._quantile_sums(cell) for arm, cell in zip(self._arms, cells, strict=False)})
-            for cells in (self._cells.exposed, self._cells.triggered)
-        )
-        return Summary(
-            exposed, triggered, preference=Preference(_whole(self._books.preferences, self._cells.view))
-        )
+        preference = Preference(_whole(self._books.preferences, self._cells.view))
+        return replace(self._populations(self._quantile_sums), preference=preference)
 
     def breakdown(self, dimension: str) -> Summary:
         index, count = self._layout.dimensions.index(dimension), len(self._layout.dimensions)
         names = [NO_VALUE, *(pair.partition("=")[2] for pair in self._layout.vocabulary.values.names)]
         values: dict[str, dict[str, ArmSummary]] = defaultdict(dict)
-        for arm, cell in zip(self._arms, self._cells.triggered or self._cells.exposed, strict=True):
+        for arm, cell in self._arms(self._cells.triggered or self._cells.exposed).items():
             slots, units = self._books.units.of_cell(cell)
             own, codes = dimension_slots(slots, index, count)
-            moments = {
-                key: sum(
-                    (account.read(cell, slots[own]) for account in tiers.values()),
-                    np.zeros((len(own), WIDTH)),
-                )
-                for key in self._means
-                for tiers in [self._books.moments[key]]
-            }
-            for row, (code, unit_count) in enumerate(
-                zip(codes.tolist(), units[own, 0].tolist(), strict=True)
-            ):
-                if unit_count:
-                    sums = {key: Moments(rows[row]) for key, rows in moments.items()}
-                    summary, arms = ArmSummary(round(unit_count), moments=sums), values[names[code]]
+            moments = {}
+            for key in self._keys(quantiles=False):
+                banded, sums = self._books.moments[key].of_cell(cell)
+                moments[key] = np.zeros((len(slots), WIDTH))
+                np.add.at(moments[key], slots.searchsorted(banded // BANDS), sums)
+            for row, code in zip(own.tolist(), codes.tolist(), strict=True):
+                if unit_count := round(units[row, 0]):
+                    summary = ArmSummary(unit_count, moments={k: Moments(m[row]) for k, m in moments.items()})
+                    arms = values[names[code]]
                     arms[arm] = arms[arm] + summary if arm in arms else summary
         breakdown = Breakdown({value: Population(arms) for value, arms in values.items()})
         return Summary(breakdowns={dimension: breakdown})
 
-    def _counts(self, cell: int) -> ArmSummary:
-        books = self._books
-        units, mixed = _whole(books.units, cell).tolist()
-        if not units:
-            return ArmSummary()
-        tiers = {
-            key: {level: _whole(account, cell) for level, account in books.moments[key].items()}
-            for key in self._means
-        }
-        return ArmSummary(
-            units=round(units),
-            mixed_units=round(mixed),
-            events=self._tallies(cell),
-            latency=Histogram.of(_dense(books.latency, cell)[0]),
-            moments={key: Moments(reduce(add, own.values())) for key, own in tiers.items() if own},
-            heaviest={
-                key: self._heaviest(key, cell, own)
-                for key, own in tiers.items()
-                if own and key in self._cells.guarded
-            },
+    def _arms(self, cells: range) -> dict[str, int]:
+        return {arm.name: cell for arm, cell in zip(self._cells.phase.definition.arms, cells, strict=False)}
+
+    def _keys(self, *, quantiles: bool) -> list[str]:
+        measures = self._cells.measures.values()
+        return [each.key for each in measures if not each.early and bool(each.metric.quantile) == quantiles]
+
+    def _populations(self, read: Callable[[int, bool], ArmSummary]) -> Summary:
+        def population(cells: range, *, early: bool = False) -> Population:
+            arms = self._arms(cells).items()
+            return Population(
+                {
+                    arm: read(cell, early) if _whole(self._books.units, cell)[0] else ArmSummary()
+                    for arm, cell in arms
+                }
+            )
+
+        cells = self._cells
+        return Summary(
+            population(cells.exposed),
+            population(cells.triggered),
+            untriggered=population(cells.untriggered),
+            early=population(cells.exposed, early=True),
+            linked=population(cells.linked),
         )
 
-    def _tallies(self, cell: int) -> dict[str, Tally]:
-        types, sums = self._books.events.of_cell(cell)
+    def _counts(self, cell: int, early: bool) -> ArmSummary:
+        books, by_size = self._books, {}
+        for key in self._keys(quantiles=False):
+            if account := books.moments.get(early_key(key) if early else key):
+                slots, sums = account.of_cell(cell)
+                if len(used := np.flatnonzero((slots < BANDS) & (sums[:, 0] > 0))):
+                    by_size[key] = MomentsBySize(slots[used].astype(float), sums[used])
+        moments = {key: Moments(each.sums.sum(axis=0)) for key, each in by_size.items()}
+        if early:
+            counts = self._by_type(books.early_events, cell)
+            tallies = {name: Tally(round(count), 0.0) for name, (count,) in counts.items()}
+            return ArmSummary(events=self._keep_listed(tallies), moments=moments, moments_by_size=by_size)
+        units, mixed = _whole(books.units, cell).tolist()
         tallies = {
-            self._type_name(code): Tally(round(count), total)
-            for code, (count, total) in zip(types.tolist(), sums.tolist(), strict=True)
-            if count
+            name: Tally(round(n), total) for name, (n, total) in self._by_type(books.events, cell).items()
         }
+        buckets, counted = books.latency.of_cell(cell)
+        latency = Histogram.of(np.bincount(buckets, counted[:, 0], BUCKETS).astype(float))
+        return ArmSummary(round(units), round(mixed), self._keep_listed(tallies), latency, moments, by_size)
+
+    def _name_outliers(self, population: Population, cells: range) -> None:
+        for key in self._keys(quantiles=False):
+            parts = {
+                name: own for name, arm in population.arms.items() if (own := arm.moments_by_size.get(key))
+            }
+            if not (self._units.ids and any(own.bands.any() for own in parts.values())):
+                continue
+            bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=_NAMING_FENCE)
+            for name, own in parts.items() if bands else ():
+                for band, unit in self._books.examples[key].of(self._arms(cells)[name], bands):
+                    own.examples[self._units.ids[unit]] = band
+
+    def _by_type(self, account: Account, cell: int) -> dict[str, list[float]]:
+        types, sums = account.of_cell(cell)
+        rows = zip(types.tolist(), sums.tolist(), strict=True)
+        return {self._type_name(code): row for code, row in rows if row[0]}
+
+    def _keep_listed(self, tallies: dict[str, Tally]) -> dict[str, Tally]:
         if OTHER not in tallies:
             return tallies
         # A type that a metric reads never hides in OTHER. Its zero keeps it listed when partitions add up.
         return dict.fromkeys(self._layout.type_names.values(), Tally(0, 0.0)) | tallies
 
-    def _heaviest(self, key: str, cell: int, tiers: dict[int, Floats]) -> Heaviest:
-        leaders = self._books.most_y[key].of_cell(cell) | self._books.most_d[key].of_cell(cell)
-        rows = np.reshape(list(leaders.values()), (-1, 2 + WIDTH))
-        rest = dict(tiers)
-        for level, row in zip(tier(rows[:, 0]).tolist(), rows, strict=True):
-            rest[level] = rest[level] - row[2:]
-        return Heaviest(rows, sum((sums for sums in rest.values() if Moments(sums).units), np.zeros(WIDTH)))
-
-    def _quantile_sums(self, cell: int) -> ArmSummary:
+    def _quantile_sums(self, cell: int, early: bool) -> ArmSummary:
         summary = ArmSummary()
-        for key in self._quantiles:
-            steps = _dense(self._books.quantiles[key], cell)
-            summary.quantiles[key] = QuantileSums.of(steps)
-            if key in self._cells.guarded:
-                leaders = self._books.most_observations[key].of_cell(cell)
-                rows = np.reshape(list(leaders.values()), (-1, 2 + BUCKETS))
-                rest = steps[0] - rows[:, 2:].sum(axis=0)
-                summary.heaviest[key] = Heaviest(rows, np.where(rest > 1e-9 * steps[0], rest, 0.0))
+        for key in self._keys(quantiles=True):
+            slots, sums = self._books.quantiles[early_key(key) if early else key].of_cell(cell)
+            bands, buckets = np.divmod(slots, BUCKETS)
+            summary.quantiles[key] = {}
+            for band in np.unique(bands[sums[:, 3] > 0]).tolist():
+                steps = np.zeros((sums.shape[1], BUCKETS))
+                steps[:, buckets[bands == band]] = sums[bands == band].T
+                summary.quantiles[key][str(band)] = QuantileSums.of(steps)
         return summary
 
     def _type_name(self, code: int) -> str:
@@ -132,10 +155,3 @@ class Summaries:
 def _whole(account: Account, cell: int) -> Floats:
     slots, sums = account.of_cell(cell)
     return sums[0] if len(slots) and slots[0] == WHOLE_ARM else np.zeros(sums.shape[1])
-
-
-def _dense(account: Account, cell: int) -> Floats:
-    buckets, sums = account.of_cell(cell)
-    dense = np.zeros((sums.shape[1], BUCKETS))
-    dense[:, buckets] = sums.T
-    return dense

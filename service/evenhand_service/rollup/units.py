@@ -4,19 +4,22 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from evenhand_analysis.arrays import Ints, run_lengths, run_starts
 from evenhand_analysis.numbering import Numbering
 from evenhand_service.rollup.columns import Columns
 from evenhand_service.rollup.events import Events
+from evenhand_service.rollup.unit_ids import UnitIds
 
 BLOCK_EVENTS = 1 << 15
 """How many events are worked on at once: few enough that their arrays stay in the processor's cache."""
 
 
 class Units(Columns):
-    def __init__(self) -> None:
+    def __init__(self, ids: UnitIds | None = None) -> None:
         super().__init__()
+        self.ids = ids
         self._numbering = Numbering()
         self.define("unit_type")
         self.define("events")
@@ -28,9 +31,15 @@ class Units(Columns):
         # The last batch that its quantile sums include, and whether a later one has more for them.
         self.define("surveyed", np.uint32)
         self.define("unsurveyed", bool)
+        # Has it an event just before a first exposure that names a request?
+        self.define("early_request", bool)
 
-    def numbers(self, hashes: Ints, unit_types: Ints) -> Ints:
+    def numbers(self, hashes: Ints, unit_types: Ints, ids: pa.ChunkedArray) -> Ints:
         numbers = self._numbering.numbers(hashes)
+        if self.ids and len(new := np.flatnonzero(numbers >= self.size)):
+            rows = np.zeros(self._numbering.size - self.size, dtype=np.int64)
+            rows[numbers[new] - self.size] = new
+            self.ids.extend(ids.take(rows).to_numpy().tolist())
         self.extend(self._numbering.size - self.size)
         self.put("unit_type", numbers, unit_types)
         return numbers
@@ -47,7 +56,7 @@ class Units(Columns):
             yield units[part]
 
     def __getstate__(self) -> dict[str, object]:
-        return super().__getstate__() | {"_numbering": self._numbering}
+        return super().__getstate__() | {"_numbering": self._numbering, "ids": self.ids}
 
 
 def split(sizes: Ints, limit: int) -> Iterator[slice]:

@@ -13,6 +13,11 @@ LISTED_TYPES = 200
 LISTED_VALUES = 250
 
 
+def unit_type_bits(codes: Ints) -> Ints:
+    """For sets of unit types. Past 32 of them, some share a bit."""
+    return np.left_shift(1, codes.astype(np.int64) % 32)
+
+
 class Codes:
     def __init__(self, names: Sequence[str] = ()) -> None:
         self.names = list(names)
@@ -59,6 +64,9 @@ class Vocabulary:
 
     def unit_type_code(self, name: str) -> int:
         return self._unit_types.code_or_hash(name)
+
+    def linked_label_code(self, label: str) -> int:
+        return self.labels.code(f"linked {label}")
 
     def value_code(self, pair: str) -> int:
         if pair not in self.values:

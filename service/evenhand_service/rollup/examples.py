@@ -1,0 +1,37 @@
+"""A few units from each band of size, so that a report can name its outliers."""
+
+import numpy as np
+
+from evenhand_analysis.arrays import Ints, run_lengths, run_starts
+
+_PER_BAND = 5
+
+
+class Examples:
+    """One that leaves its band is not replaced until another enters, so a band may have fewer."""
+
+    def __init__(self) -> None:
+        self._rows = np.zeros((0, 3), dtype=np.int64)
+        """Cell, band and unit, sorted by the first two."""
+
+    def add(self, cells: Ints, bands: Ints, units: Ints) -> None:
+        if not len(large := np.flatnonzero(bands)):
+            return
+        rows = np.concatenate([self._rows, np.column_stack([cells[large], bands[large], units[large]])])
+        rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))]
+        starts = run_starts(rows[:, 0], rows[:, 1])
+        self._rows = rows[
+            np.arange(len(rows)) - np.repeat(starts, run_lengths(starts, len(rows))) < _PER_BAND
+        ]
+
+    def remove(self, cells: Ints, bands: Ints, units: Ints) -> None:
+        if len(large := np.flatnonzero(bands)):
+            leaving = cells[large].astype(np.int64) << 32 | units[large]
+            self._rows = self._rows[~np.isin(self._rows[:, 0] << 32 | self._rows[:, 2], leaving)]
+
+    def of(self, cell: int, bands: list[int]) -> list[list[int]]:
+        """Each one's band and unit."""
+        found: list[list[int]] = self._rows[
+            (self._rows[:, 0] == cell) & np.isin(self._rows[:, 1], bands), 1:
+        ].tolist()
+        return found

@@ -1,0 +1,1 @@
+from tests.analysis.conftest import rng, show  # noqa: F401
