@@ -22,9 +22,10 @@ def recommend(client: evenhand.Client, user: str, country: str, taste: str) -> l
     params = client.assign(user, attributes={"country": country})
     personal = params["model"] == "personal"
     ranked = sorted(FILMS, key=lambda film: personal and film[1] != taste)
-    client.track("latency", user, value=CHANCE.lognormvariate(3, 0.3))  # in ms; time your real model here
+    latency_ms = CHANCE.lognormvariate(3, 0.3)  # time your real model here
+    client.track("latency", user, value=latency_ms, request=params.id)
     if CHANCE.random() < 0.02:  # as if the model had failed
-        client.track("error", user)
+        client.track("error", user, request=params.id)
     return ranked[: params["slate_size"]]
 
 

@@ -20,3 +20,5 @@ class Coverage:
     """Assignments that were answered while the journal could take no more."""
     dropped_events: int = 0
     """Events that callers say they lost before any server had acknowledged them."""
+    set_aside: int = 0
+    """Messages that were not records, or lay in the wrong partition. They may be events or only copies."""

@@ -113,6 +113,15 @@ def dropped_events(coverage: Coverage, counted: int) -> Check:
     return _missing("Dropped events", coverage.dropped_events, counted, detail, advice)
 
 
+def set_aside(coverage: Coverage, counted: int) -> Check:
+    detail = f"{words.count(coverage.set_aside, 'message')} in the log could not be counted."
+    advice = (
+        "They are in the archive's set-aside folder. Check that only Evenhand writes to the topic, and "
+        "that any copy of it keeps each message's partition, then raise `phase`."
+    )
+    return _missing("Messages set aside", coverage.set_aside, counted, detail, advice)
+
+
 def _missing(title: str, missing: int, counted: int, detail: str, advice: str) -> Check:
     status: Status = "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
     return check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})

@@ -61,6 +61,7 @@ def build_report(
         "lost_events": health.lost_events(coverage, counted),
         "unlogged_exposures": health.unlogged_exposures(coverage, counted),
         "dropped_events": health.dropped_events(coverage, counted),
+        "set_aside": health.set_aside(coverage, counted),
         **data,
     }
     halts = _halts(results) if not incomplete or health.fit_to_halt(coverage, counted) else []

@@ -11,7 +11,7 @@ from typing import Any
 
 from loadtest.bench import wrk
 from loadtest.bench.rig import Bench, Row, WrongAnswer, arms_of, request_for, ten_layers
-from tests.support.children import children
+from tests.support.children import children, consumer_suspended
 from tests.support.waiting import eventually
 
 REQUESTS = 5_000
@@ -58,12 +58,11 @@ def _cost_us(bench: Bench, load: wrk.Load) -> float:
         config["layers"]["search"] = {"experiments": {"merged": merged}}
     with bench.evenhand() as server:
         server.apply(json.dumps(config))
-        (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
-        consumer.suspend()
-        before_s = sum(worker.cpu_times()[:2])
-        run = wrk.run(server.url, load, bench.seconds)
-        cpu_s = sum(worker.cpu_times()[:2]) - before_s
-        consumer.resume()
+        (worker,) = children(server, "worker")
+        with consumer_suspended(server):
+            before_s = sum(worker.cpu_times()[:2])
+            run = wrk.run(server.url, load, bench.seconds)
+            cpu_s = sum(worker.cpu_times()[:2]) - before_s
         # The load goes round its pages many times, and each must count once.
         try:
             if merging and run.requests > REQUESTS + load.connections:

@@ -9,7 +9,7 @@ from statistics import median
 from loadtest.bench import wrk
 from loadtest.bench.rig import LAYERS, UNITS, Bench, Row, request_for, ten_layers
 from loadtest.bench.throughput import assign_load
-from tests.support.children import children
+from tests.support.children import consumer_suspended
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -27,8 +27,8 @@ def measure(bench: Bench) -> Iterator[Row]:
                     began = time.monotonic()
                     server.apply(json.dumps(large))
                     applies_s.append(time.monotonic() - began)
-                children(server, "consumer")[0].suspend()
-                found.append(wrk.run(server.url, load, bench.seconds).rate)
+                with consumer_suspended(server):
+                    found.append(wrk.run(server.url, load, bench.seconds).rate)
     ratio, apply_s = median(rates[True]) / median(rates[False]), median(applies_s)
     result = f"{median(rates[True]):,.0f} requests/s ({ratio:.2f}× ten of ten)"
     yield Row("Ten layers asked for, of 50 with 1,000 experiments", result, "0.9× ten of ten", ratio >= 0.9)

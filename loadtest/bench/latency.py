@@ -11,7 +11,7 @@ from loadtest.bench import paced
 from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, ten_layers
 from loadtest.bench.throughput import assign_load
 from loadtest.bench.wrk import Load
-from tests.support.children import children
+from tests.support.children import consumer_suspended
 from tests.support.evenhand import Server
 
 RATE = 5_000
@@ -22,8 +22,8 @@ def measure(bench: Bench) -> Iterator[Row]:
     with bench.evenhand() as server:
         paced.delays_ms(server.url, load, RATE, 1)
         yield from _rows(bench, server, load, "the whole service")
-        children(server, "consumer")[0].suspend()
-        yield from _rows(bench, server, load, "one worker")
+        with consumer_suspended(server):
+            yield from _rows(bench, server, load, "one worker")
 
 
 def _rows(bench: Bench, server: Server, load: Load, who: str) -> Iterator[Row]:

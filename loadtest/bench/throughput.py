@@ -7,6 +7,7 @@ afterwards, until the results are complete, is added to the round.
 
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -23,7 +24,7 @@ from loadtest.bench.rig import (
     on_core,
     request_for,
 )
-from tests.support.children import children
+from tests.support.children import children, consumer_suspended
 from tests.support.process import Process, free_port, listens
 from tests.support.waiting import eventually
 
@@ -122,12 +123,10 @@ def embedded_round(
             server.client.post("/v1/assign/batch", content=body).raise_for_status()
         before = journalled(server)
         (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
-        if not whole:
-            consumer.suspend()
-        run = wrk.run(server.url, load, bench.seconds)
-        busy_s = sum(consumer.cpu_times()[:2])
-        worker_mb = _peak_mb(worker.pid)
-        consumer.resume()
+        with nullcontext() if whole else consumer_suspended(server):
+            run = wrk.run(server.url, load, bench.seconds)
+            busy_s = sum(consumer.cpu_times()[:2])
+            worker_mb = _peak_mb(worker.pid)
 
         # wrk hangs up on the requests in flight, which may be journalled though it never saw their replies.
         written = journalled(server)

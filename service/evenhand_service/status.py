@@ -30,6 +30,7 @@ class Status(BaseModel, frozen=True):
     gaps: tuple[Missing, ...] = ()
     """Ranges of the log that neither the archive nor Kafka holds."""
     set_aside: int = 0
+    set_aside_ms: int = 0
 
 
 def statuses(store: Store, partitions: int) -> list[Status | None]:
@@ -68,6 +69,9 @@ def assess(
         lost_events=total("lost"),
         unlogged_exposures=total("unlogged"),
         dropped_events=total("dropped"),
+        set_aside=sum(
+            each.set_aside for each in present if phase is None or each.set_aside_ms >= phase.started_ms
+        ),
     )
 
 

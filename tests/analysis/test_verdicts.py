@@ -93,6 +93,7 @@ def test_more_arms_widen_the_primary_interval():
         (arms(2000, 2400, mixed_units=1), {}, "mixed_units", "warn", "ship"),
         (WIN, {"coverage": {"lost_events": 500}}, "lost_events", "fail", "hold"),
         (WIN, {"coverage": {"lost_events": 1}}, "lost_events", "warn", "ship"),
+        (WIN, {"coverage": {"set_aside": 500}}, "set_aside", "fail", "hold"),
         (WIN, {"coverage": {"unlogged_exposures": 500}}, "unlogged_exposures", "fail", "hold"),
         (WIN, {"summary": {"events": 100, "unmatched_events": 60}}, "unmatched_events", "warn", "ship"),
         (WIN, {"phase": phase_of(metrics=["errors"])}, "silent_metrics", "warn", "ship"),

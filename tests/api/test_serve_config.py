@@ -65,3 +65,16 @@ def test_with_only_the_archive_left_the_file_is_merged_with_the_restored_history
         assert model(server) == "new"
         shown = server.admin.get("/v1/config").json()
         assert (shown["version"], shown["dimensions"]) == (3, ["country"])
+
+
+def test_an_unchanged_file_undoes_no_later_apply_after_the_store_is_lost(tmp_path):
+    (path := tmp_path / "experiments.yaml").write_text(CONFIG.replace("0.2", "0"))
+    with Server(tmp_path / "data", config=path) as server:
+        server.apply(
+            path.read_text().replace("model: old", "model: later").replace("traffic", "phase: 2, traffic")
+        )
+        server.stop()
+    for file in (tmp_path / "data").glob("store.sqlite*"):
+        file.unlink()
+    with Server(tmp_path / "data", config=path) as server:
+        assert model(server) == "later"

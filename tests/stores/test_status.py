@@ -38,7 +38,7 @@ def test_a_wrong_redis_password_is_named_in_the_status_and_the_log_but_never_sho
 
 def test_lag_loss_and_missing_partitions_are_put_in_words():
     consumers = {"as_of_ms": 1000, "partitions": 12, "missing_partitions": [], "lag_events": 1200}
-    consumers |= {"lost_events": 3, "unlogged_exposures": 4}
+    consumers |= {"lost_events": 3, "unlogged_exposures": 4, "dropped_events": 5}
     node = {"mode": "cluster", "workers": [], "journal_backlog_bytes": 2500, "journal_quota_bytes": 10**9}
 
     def shown(**changes):
@@ -50,6 +50,7 @@ def test_lag_loss_and_missing_partitions_are_put_in_words():
         "Consumers": "1,200 events behind, complete as of 2.5 s ago",
         "Lost": "3 events",
         "Unlogged": "4 exposures",
+        "Dropped": "5 events, by callers",
     }
     assert "not yet caught up" in shown(as_of_ms=None)["Consumers"]
     assert "2 of 12 partitions" in shown(as_of_ms=None, missing_partitions=[0, 7])["Consumers"]

@@ -1,6 +1,6 @@
 """The processes that `evenhand serve` supervises."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -13,3 +13,16 @@ def children(server, role):
             if role in child.cmdline():
                 found.append(child)
     return found
+
+
+@contextmanager
+def consumer_suspended(server):
+    """The supervisor is suspended too, or it would replace the consumer as frozen."""
+    both = [psutil.Process(server.pid), *children(server, "consumer")]
+    for process in both:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in reversed(both):
+            process.resume()

@@ -18,6 +18,7 @@ _COUNTERS = {
     "interleaved_pages": (cells.PAGES, "Interleave requests answered, merged or not."),
     "events_accepted": (cells.EVENTS_ACCEPTED, "Events acknowledged."),
     "events_refused": (cells.EVENTS_REFUSED, "Events answered with 503 because the journal was full."),
+    "events_dropped": (cells.EVENTS_DROPPED, "Events that callers say they lost."),
     "exposures_unlogged": (cells.EXPOSURES_UNLOGGED, "Exposures served while the journal was full."),
     "records_journalled": (cells.RECORDS_JOURNALLED, "Records written to the journal."),
     "records_shipped": (cells.RECORDS_SHIPPED, "Records acknowledged by Kafka."),

@@ -47,6 +47,7 @@ class Interleaved(BaseModel):
 
 class Accepted(BaseModel):
     accepted: int
+    received_at: int | None = Field(None, description="The server's clock, if the batch has clock_offset.")
 
 
 class Probe(BaseModel):

@@ -32,6 +32,8 @@ class Cursor(BaseModel, frozen=True):
     latest_ms: int = 0
     """The latest time of any record so far."""
     set_aside: int = 0
+    set_aside_ms: int = 0
+    """When a message was last set aside."""
     opened_ms: int = 0
     """When the file's first record was read."""
 

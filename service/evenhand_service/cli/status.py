@@ -42,3 +42,4 @@ def describe(found: Mapping[str, Any], *, now_ms: float) -> Iterator[tuple[str, 
         yield "Consumers", f"{lag}, complete as of {max(0, now_ms - consumers['as_of_ms']) / 1000:,.1f} s ago"
     yield "Lost", f"{consumers['lost_events']:,} events"
     yield "Unlogged", f"{consumers['unlogged_exposures']:,} exposures"
+    yield "Dropped", f"{consumers['dropped_events']:,} events, by callers"

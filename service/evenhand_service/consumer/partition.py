@@ -84,7 +84,7 @@ class Partition:
                 )
             draft.set_aside += set_aside
             draft.size_bytes += sum(map(len, set_aside)) + 64 * len(set_aside)
-            self.note(set_aside=self.cursor.set_aside + len(set_aside))
+            self.note(set_aside=self.cursor.set_aside + len(set_aside), set_aside_ms=now_ms())
         if table.num_rows:
             draft.tables.append(table)
             draft.size_bytes += table.nbytes
@@ -165,6 +165,7 @@ class Partition:
             lag=self.lag or 0,
             gaps=tuple(self.gaps),
             set_aside=self.cursor.set_aside,
+            set_aside_ms=self.cursor.set_aside_ms,
         )
 
     def _fold(self, table: pa.Table) -> None:

@@ -104,7 +104,9 @@ class ConfigKeeper:
                 current, loaded, self.history, author=path.name, now_ms=now_ms(), may_be_copy=False
             ).version
 
-        if self.refresh() is None or self._store.note(*_APPLIED_FILE) not in unchanged:
+        # Format 1 kept it in the store, where a corrupt file would take it along.
+        last = self._mirror.applied_file() or self._store.note(*_APPLIED_FILE)
+        if self.refresh() is None or last not in unchanged:
             with with_lines(text):
                 self.commit(edit)
         elif (now := self.current) and now.file and config_of(now.file, now) != loaded.config:
@@ -113,7 +115,7 @@ class ConfigKeeper:
                 "To go back to this one, run `evenhand config apply`.",
                 path,
             )
-        self._store.put_note(*_APPLIED_FILE, digest)
+        self._mirror.write_applied_file(digest)
         return self.current
 
     def recover(self, history: Iterable[Version]) -> None:

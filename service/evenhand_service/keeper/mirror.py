@@ -44,5 +44,15 @@ class Mirror:
         except (FileNotFoundError, ValueError):
             return None
 
+    def applied_file(self) -> bytes | None:
+        """The digest of the config file that this node last started with."""
+        try:
+            return (self._directory / "applied-file").read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write_applied_file(self, digest: bytes) -> None:
+        write_atomically(self._directory / "applied-file", digest)
+
     def write_partitions(self, count: int) -> None:
         write_atomically(self._directory / "partitions", b"%d" % count)
