@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from evenhand_service import status
 from evenhand_service.archive.files import Archive
 from evenhand_service.clock import now_ms
+from evenhand_service.status import assess
 from tests.pipeline.broker import Topic
 from tests.pipeline.traffic import PARTITIONS, Site, numbers_in
 from tests.support.evenhand import Consumer, Server
@@ -55,7 +55,7 @@ def test_replays_strangers_and_added_partitions_change_no_count(site, topic):
         site.ship(range(1000, 1500))
         site.expect(1500)
         assert [each.set_aside for each in site.statuses()] == [0, len(originals[0]) + 3, 0, 0]
-        assert status.assess(site.statuses(), [], None, now_ms()).set_aside == len(originals[0]) + 3
+        assert assess(site.statuses(), [], None, now_ms()).set_aside == len(originals[0]) + 3
         assert topic.committed() == 0
         assert consumer.stop() == 0
         assert site.archived() == list(range(1500))

@@ -25,3 +25,27 @@ def test_a_format_1_store_archive_and_journal_open_whole(tmp_path):
         ]
         served = [(each["layers"]["ranking"]["arm"], each["layers"]["ranking"]["reason"]) for each in answers]
         assert served == [("treatment", "assigned"), (None, "halted"), ("control", "assigned")]
+
+
+def test_a_format_2_store_archive_journal_and_ledger_open_whole(tmp_path):
+    """Units 0 to 19 are archived and 10 to 29 journalled. One experiment was shipped, and u3 is excluded."""
+    shutil.copytree(Path(__file__).parent / "stored" / "format-2", tmp_path / "data")
+
+    def results(experiment):
+        return server.admin.get(f"/v1/experiments/{experiment}/results").json()
+
+    def counts():
+        arms = results("kept")["arms"]
+        purchases = {name: arm["events"].get("purchase", {}).get("sum") for name, arm in arms.items()}
+        return {name: (arm["units"], arm["exposures"], purchases[name]) for name, arm in arms.items()}
+
+    with Server(tmp_path / "data") as server:
+        eventually(lambda: counts() == {"control": (19, 26, 65.0), "treatment": (11, 14, 35.0)})
+        eventually(lambda: results("merged")["interleaving"]["empty_lists"] == {"a": 0, "b": 19})
+        assert results("kept")["health"]["dropped_events"]["observed"] == {"events": 7}
+        config = server.admin.get("/v1/config").json()
+        assert (config["exclude_units"], config["layers"]["ranking"]["defaults"]) == (
+            ["u3"],
+            {"model": "new"},
+        )
+        assert config["layers"]["layout"]["experiments"]["kept"]["warmup"] == "5m"

@@ -87,8 +87,8 @@ def test_a_guardrail_that_was_not_shown_within_its_margin_is_not_said_to_hold(rn
 
 
 def test_an_effect_on_the_untriggered_gives_the_lift_over_all_units():
-    comparison = compared(trap("untriggered_users_only_click_less").last_report())
-    assert (comparison.lift, comparison.overall) == (approx(-0.09, abs=0.03), None)
+    comparison = compared(trap("untriggered_users_only_click_less", 100_000).last_report())
+    assert (comparison.lift, comparison.overall) == (approx(-0.09, abs=0.02), None)
 
 
 def test_every_ratio_shows_its_two_sides_per_unit():
