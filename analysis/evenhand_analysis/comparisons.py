@@ -10,13 +10,12 @@ from evenhand_analysis.evidence import above_zero
 from evenhand_analysis.histogram import OVERFLOW, upper_bound
 from evenhand_analysis.model import Comparison, Cuped, Figures, FixedHorizon, Interval, Outcome, Overall, Tail
 from evenhand_analysis.quantiles import MIN_UNITS_ABOVE, QuantilePair
-from evenhand_analysis.sequential import ALPHA, BALANCE_ALPHA, DEFAULT_SCALE, Boundary, critical_z
+from evenhand_analysis.sequential import ALPHA, BALANCE_ALPHA, DEFAULT_SCALE, UNEVEN_Z, Boundary, critical_z
 from evenhand_analysis.student import critical_t, p_value
 
 _Z = critical_z(ALPHA)
 _USELESS_LOG_SE = 0.5
 """Past the gate, a wider log ratio means that an arm is indistinguishable from zero."""
-_UNEVEN_HISTORY_Z = critical_z(0.01)
 
 
 class Compared(NamedTuple):
@@ -63,7 +62,7 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history
     removed = Cuped(variance_removed=1 - (after.se / before.se) ** 2, unadjusted=Figures(**figures))
     narrower = _figures(adjusted[0], relative and after, boundary, pair.freedom) | {"cuped": removed}
     gap = cuped.imbalance(before, after)
-    if not (gate_open and gap.se and gap.z > _UNEVEN_HISTORY_Z):
+    if not (gate_open and gap.se and gap.z > UNEVEN_Z):
         return judged(narrower, relative and after, reason)
     differs = above_zero(gap, boundary.scale, BALANCE_ALPHA).decisive
     reason = reason or "The arms' history differs, so CUPED is not used."

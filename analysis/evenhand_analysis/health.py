@@ -7,7 +7,7 @@ from evenhand_analysis import words
 from evenhand_analysis.coverage import Coverage
 from evenhand_analysis.estimates import MIN_UNITS
 from evenhand_analysis.model import Check, MetricResult, Status
-from evenhand_analysis.sequential import SRM_ALARM, mixture, srm_evidence
+from evenhand_analysis.sequential import SRM_ALARM, UNEVEN_Z, mixture, srm_evidence
 from evenhand_analysis.summary import OTHER, ArmSummary, Summary
 
 MAX_AGE_MS = 30_000
@@ -133,15 +133,24 @@ def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, floa
     alarm = srm_evidence(list(units.values()), list(shares.values())) >= SRM_ALARM
     seen = " / ".join(f"{n:,}" for n in units.values())
     due = " / ".join(f"{n:.2g}" if n < 1 else f"{n:,.0f}" for n in expected.values())
-    return check(
+    control, *treatments = arms
+    delays = [name for name in treatments if _ratio_is_suspect(units, shares, control, name)]
+    found = check(
         title,
-        "fail" if alarm else "pass" if any(units.values()) else "pending",
+        "fail" if alarm else "pass" if any(units.values()) and not delays else "pending",
         f"{seen} units; expected {due}.",
         "One arm is losing or gaining units. Look for a crash, timeout, redirect or filter that comes "
         "before the event is logged in one arm only. Fix it, then raise `phase`.",
         units,
         expected,
     )
+    return found.model_copy(update={"delays": delays})
+
+
+def _ratio_is_suspect(units: dict[str, int], shares: dict[str, float], control: str, arm: str) -> bool:
+    """A mismatch can bias a metric into significance well before the sequential test is sure of it."""
+    total, share = units[control] + units[arm], shares[arm] / (shares[control] + shares[arm] or 1)
+    return abs(units[arm] - share * total) - 0.5 > UNEVEN_Z * math.sqrt(total * share * (1 - share))
 
 
 def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSummary]) -> Check:

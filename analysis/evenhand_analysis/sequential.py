@@ -33,6 +33,10 @@ def critical_z(alpha: float) -> float:
     return normal_quantile(1 - alpha / 2)
 
 
+UNEVEN_Z = critical_z(0.01)
+"""Arms that are further apart than this, where they should agree, may not be alike."""
+
+
 def _squared_ratio(effect: float, se: float) -> float:
     return min(max(effect / se, 1e-9), 1e9) ** 2
 

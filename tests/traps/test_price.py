@@ -47,7 +47,7 @@ def busy(rng, lift):
 def ships_unchecked(site, look):
     """By the intervals alone, with CUPED whatever the history looks like."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(comparisons, "_UNEVEN_HISTORY_Z", math.inf)
+        patch.setattr(comparisons, "UNEVEN_Z", math.inf)
         metrics = site.report(*look).metrics
     latency = metrics["latency_p95"].comparisons["treatment"].lift_interval
     return metrics["ctr"].comparisons["treatment"].outcome == "better" and latency and latency[1] < 0.1
