@@ -4,17 +4,18 @@ All use the test in `evidence`. A decisive difference fails the check. A suspect
 that flatters an arm, leaves the check pending and delays that arm's ship until more data settles it.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from evenhand.config import Experiment, Metric
 from evenhand_analysis import health, words
-from evenhand_analysis.estimates import MIN_UNITS
-from evenhand_analysis.evidence import Evidence, beyond, too_many
+from evenhand_analysis.estimates import MIN_UNITS, Effect, Pair
+from evenhand_analysis.evidence import SCALE, above_zero, beyond, too_many
 from evenhand_analysis.measures import observation_rate
-from evenhand_analysis.model import Check, Status
-from evenhand_analysis.moments import D, Y
+from evenhand_analysis.model import Check, MetricResult, Status
+from evenhand_analysis.moments import ONE, PRE_Y, D, Y
 from evenhand_analysis.samples import AnyPair, Arms, Samples, mean_pairs, samples_of
 from evenhand_analysis.sequential import BALANCE_ALPHA
 from evenhand_analysis.summary import Summary
@@ -46,9 +47,10 @@ class Balance:
 
     def silent_arms(self) -> Check:
         """An arm that logs nothing makes the best of results, whichever way the metric is better."""
-        control, gaps = next(iter(self.exposed)), []
-        for metric in (each for each in self.metrics.values() if not each.quantile):
-            for arm, pair in mean_pairs(self.exposed, metric.key).items():
+        control, gaps, warnings = next(iter(self.exposed)), [], []
+        for name, metric in self.metrics.items():
+            only_halts = name != self.experiment.primary and self.experiment.guardrails[name].halt_only
+            for arm, pair in () if metric.quantile else mean_pairs(self.exposed, metric.key).items():
                 pair, up = pair.per_unit(Y), metric.higher_is_better
                 quiet, other = (pair.control, pair.treatment) if up else (pair.treatment, pair.control)
                 own, others = (each.moments.affected_units for each in (quiet, other))
@@ -61,19 +63,34 @@ class Balance:
                         f"{names[0]} has {metric.events[0]} events from {own:,} of {quiet.units:,} units, "
                         f"and {names[1]} from {others:,} of {other.units:,}."
                     )
-                    gaps.append(_Gap(arm, detail, found.decisive, found.suspect))
+                    if not only_halts:
+                        gaps.append(_Gap(arm, detail, found.decisive, found.suspect))
+                    elif found.decisive:
+                        warnings.append(detail)
         advice = f"Check that every arm's code sends the event, with the unit that was assigned. {_PHASE}"
-        return _check("Events in every arm", gaps, advice)
+        return _check("Events in every arm", gaps, advice, warnings)
 
     def observations(self) -> Check | None:
         """Requests that time out often log no latency, which hides the very tail that a quantile watches."""
-        gaps, quantiles = [], list(self._per_request_quantiles())
+        gaps, per_request = [], list(self._per_request_quantiles())
+        quantiles = [
+            each
+            for each in self.metrics.values()
+            if each.quantile and (each in per_request or not each.higher_is_better)
+        ]
         for metric in quantiles:
             p = metric.quantile or 0
             for arm, pair in mean_pairs(self.exposed, observation_rate(metric).key).items():
                 control, treatment = pair.control.value, pair.treatment.value
-                if abs(treatment - control) > control * min(p, 1 - p) / 10:
-                    found = beyond(pair, 1, self._alpha, above=treatment > control)
+                more, factor = treatment > control, 1.0
+                if control > 1.05 and pair.treatment.has_value:
+                    # Some come from requests outside this phase, and need not grow with its exposures.
+                    exposures = pair.per_unit(D)
+                    factor = (max if more else min)(1.0, exposures.control.value / exposures.treatment.value)
+                if abs(treatment - control) > control * min(p, 1 - p) / 10 and (
+                    metric in per_request or not more
+                ):
+                    found = beyond(pair, factor, self._alpha, above=more)
                     detail = f"{metric.events[0]} events per exposure: {self._values(arm, pair)}."
                     gaps.append(_Gap(arm, detail, found.decisive, found.suspect))
         advice = (
@@ -98,28 +115,70 @@ class Balance:
                 warnings.append(detail)
         return _check("Early events", gaps, advice, warnings)
 
-    def unit_type(self, linked: Arms, summary: Summary, unit_type: str) -> Check:
+    def unit_type(self, linked: Arms, summary: Summary, unit_type: str, primary: MetricResult) -> Check:
         """`linked` holds the other units of the arms' requests, with their events that lack `unit_type`."""
         gaps, warnings = list(self._uncounted(linked, linked, f"that name no {unit_type}")), []
+        units = sum(arm.units for arm in self.exposed.values())
+        traced = 2 * sum(arm.units for arm in linked.values()) >= units
         counted = sum(t.count for a in self.exposed.values() for e, t in a.events.items() if e != "exposure")
         for event in self._events():
             # The phase may have a small share of the traffic, and these counts are of all of it.
-            named = summary.events * _count(self.exposed, event) / max(counted, 1)
-            lacking, unassigned = (
-                each.get(event, 0) for each in (summary.lacking, summary.lacking_unassigned)
-            )
-            if unassigned > max(MIN_UNITS, MAX_UNCOUNTED_SHARE * (named + unassigned)):
-                detail = (
-                    f"{unassigned:,} {event} events name no {unit_type}, and no unit that was ever assigned."
-                )
+            named = max(summary.events * _count(self.exposed, event) / max(counted, 1), 1)
+            lacking = summary.lacking.get(event, 0)
+            # Units that have their own assigns, and are never named beside this type, are another audience.
+            untraced = lacking if summary.shared_events else summary.lacking_unassigned.get(event, 0)
+            detail = f"{lacking:,} {event} events name no {unit_type}."
+            if lacking > max(MIN_UNITS, MAX_UNCOUNTED_SHARE * (named + lacking)):
+                warnings.append(detail)
+            if traced or untraced <= MIN_UNCOUNTED_GAP * named:
+                continue
+            detail = f"{untraced:,} {event} events name no {unit_type}, and no assign links them to an arm."
+            if event in self.metrics[self.experiment.primary].events:
+                gaps += self._worst_case(untraced / named, primary, f"{detail} They could undo the win.")
+            elif untraced > max(MIN_UNITS, MAX_UNCOUNTED_SHARE * (named + untraced)):
                 gaps.append(_Gap("", detail, decisive=True, flatters=False))
-            elif lacking > max(MIN_UNITS, MAX_UNCOUNTED_SHARE * (named + lacking)):
-                warnings.append(f"{lacking:,} {event} events name no {unit_type}.")
         advice = (
             f"They count for no arm. Send the {unit_type} in every event's `units`, and name all of a "
             "request's units when you assign, so that the arms can be compared on those that lack it."
         )
         return _check("Events without the unit type", gaps, advice, warnings)
+
+    def _worst_case(self, share: float, primary: MetricResult, detail: str) -> Iterator[_Gap]:
+        """A win must survive all of these uncounted events belonging to the arm where they would undo it."""
+        control, units = next(iter(primary.units)), sum(primary.units.values())
+        for arm, found in primary.comparisons.items():
+            if found.outcome == "better" and found.lift is not None and found.lift_interval:
+                bias = share * units / primary.units[control if primary.better == "higher" else arm]
+                if min(map(abs, found.lift_interval)) < bias:
+                    yield _Gap(arm, detail, decisive=abs(found.lift) < bias, flatters=True)
+
+    def history(self, results: dict[str, MetricResult], *, treated: bool) -> Check:
+        """Besides CUPED's own test, this finds outcomes on a clock so slow that all pass for history."""
+        gaps, warnings = [], []
+        for name, result in results.items():
+            differs = any(each.history_differs for each in result.comparisons.values())
+            if name in self.metrics and not (differs or treated or self.metrics[name].quantile):
+                pairs = mean_pairs(self.exposed, self.metrics[name].key).values()
+                differs = any(self._earlier_totals_differ(pair) for pair in pairs)
+            if differs and name in self.metrics:
+                gaps.append(_Gap("", f"It differs by arm for {name}.", decisive=True, flatters=False))
+            elif differs:
+                warnings.append(f"It differs by arm for {name}.")
+        advice = (
+            "CUPED is not used for it. Either outcomes are stamped before their exposures, or the arms were "
+            f"treated differently before the phase. Check the senders' clocks, or send `sent_at`. {_PHASE}"
+        )
+        return _check("History", gaps, advice, warnings)
+
+    def _earlier_totals_differ(self, pair: Pair) -> bool:
+        pooled, arms = pair.pooled, (pair.control, pair.treatment)
+        total, squares = pooled.products[ONE, PRE_Y], pooled.products[PRE_Y, PRE_Y]
+        # The gate, by the effective number of units with such history: 25 expected in each arm.
+        if squares <= 0 or total**2 / squares * min(arm.units for arm in arms) < 25 * pooled.units:
+            return False
+        variance = max(pooled.covariance[PRE_Y, PRE_Y], 0) * sum(1 / arm.units for arm in arms)
+        gap = Effect(abs(pair.treatment.means[PRE_Y] - pair.control.means[PRE_Y]), math.sqrt(variance))
+        return above_zero(gap, SCALE * math.sqrt(squares / pooled.units), self._alpha).decisive
 
     def untriggered(self, untriggered: Arms) -> Check:
         """Analysing only the triggered units assumes that the others are untouched."""
@@ -140,18 +199,23 @@ class Balance:
         )
         return _check("Untriggered units", gaps, advice)
 
-    def outliers(self, samples: dict[str, Samples], ids: Iterable[str]) -> Check:
+    def outliers(
+        self, samples: dict[str, Samples], ids: Iterable[str], results: dict[str, MetricResult]
+    ) -> Check:
         """They are set aside by a rule blind to arms. An arm that has far more than its share makes them."""
         control, gaps, counts = next(iter(self.exposed)), [], dict[str, int]()
         for name, each in samples.items():
-            for arm, pair in each.with_outliers.items():
+            for arm in each.with_outliers:
                 in_control, own = each.outliers(arm)
                 counts[name] = counts.get(name, in_control) + own
-                if name in self.metrics and (found := uneven_outliers(each, arm, pair, self._alpha)).suspect:
+                if name in self.metrics and (found := each.uneven_outliers(arm, self._alpha)).suspect:
                     detail = (
                         f"Of the outliers in {name}, {own:,} are in {arm} and {in_control:,} in {control}."
                     )
                     gaps.append(_Gap(arm, detail, found.decisive, flatters=True))
+        if failure := health.withheld(results, "outliers"):
+            gaps.append(_Gap("", failure, decisive=True, flatters=False))
+        counts = {name: count for name, count in counts.items() if count}
         named = [repr(words.one_line(unit)) for unit in list(dict.fromkeys(ids))[:5]]
         listed = [f"{words.count(count, 'unit')} in {name}" for name, count in counts.items()]
         among = f", among them {words.listed(named)}" if named else ""
@@ -220,12 +284,6 @@ class Balance:
     def _values(self, arm: str, pair: AnyPair) -> str:
         treatment, control = (words.number(each.value) for each in (pair.treatment, pair.control))
         return f"{treatment} in {arm} against {control} in {next(iter(self.exposed))}"
-
-
-def uneven_outliers(samples: Samples, arm: str, whole: AnyPair, alpha: float) -> Evidence:
-    in_control, own = samples.outliers(arm)
-    share = whole.treatment.units / max(whole.treatment.units + whole.control.units, 1)
-    return too_many(own, in_control, share, alpha) | too_many(in_control, own, 1 - share, alpha)
 
 
 def _count(arms: Arms, event: str) -> int:

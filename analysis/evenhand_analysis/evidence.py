@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from evenhand_analysis.estimates import Effect, Pair
 from evenhand_analysis.quantiles import QuantilePair
 from evenhand_analysis.sequential import dirichlet_evidence, mixture, normal_quantile
+from evenhand_analysis.student import p_value
 
 SCALE = 0.25
 """The relative difference that the mixture is tuned to."""
 SUSPECT_Z = normal_quantile(0.99)
+_SMALL_SAMPLE = 3
 _BINOMIAL_PRIOR = 2
 """Weak, since a rare event shows only large differences."""
 _BINOMIAL_SHARE = 0.25
@@ -46,6 +48,24 @@ def beyond(pair: Pair | QuantilePair, factor: float, alpha: float, *, above: boo
         return above_zero(excess, SCALE * pair.scale, alpha)
     affected = _of_affected_units(pair, factor, alpha, above)
     return affected | _of_skewed_residuals(pair, alpha) if factor == 1 else affected
+
+
+def beyond_in_small_sample(
+    pair: Pair | QuantilePair, factor: float, alpha: float, *, above: bool
+) -> Evidence:
+    """For a few units of like size, which need Student's t distribution and not the gate."""
+    control, treatment = pair.control, pair.treatment
+    units = min(control.units, treatment.units)
+    if units < _SMALL_SAMPLE or factor <= 0 or not (control.has_value and treatment.has_value):
+        return Evidence()
+    if isinstance(pair, Pair):
+        excess, scale = pair.excess_harm(factor - 1 if above else 1 - factor, not above), pair.scale
+    else:
+        excess, scale = pair.excess_share(factor, above=above), 1.0
+    if excess.estimate <= 0 or not excess.se:
+        return Evidence()
+    z = -normal_quantile(p_value(excess.z, units - 1) / 2)
+    return above_zero(Effect(excess.estimate, excess.estimate / max(z, 1e-9)), SCALE * scale, alpha)
 
 
 def above_zero(effect: Effect, scale: float, alpha: float) -> Evidence:

@@ -49,7 +49,7 @@ def flat_result(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int, 
 def _variance_floor(
     phase: Phase, now: Figures, arm: str, elapsed_ms: int, points: list[Point]
 ) -> float | None:
-    """The share of today's variance that time will not remove. None without an earlier look to tell by.
+    """The share of today's variance that time will not remove. None without a day of looks to tell by.
 
     The variance is fitted as a + b/t. While new units keep coming, a is zero. In a fixed cohort it is
     the variance between units, which their return visits do not average out.
@@ -60,7 +60,7 @@ def _variance_floor(
         if 0.1 <= (share := (1000 * point.time.timestamp() - phase.started_ms) / max(elapsed_ms, 1)) <= 0.75
         and (variance := _variance(point.primary[arm], phase))
     ]
-    if not (looks and (latest := _variance(now, phase))):
+    if not (elapsed_ms >= words.DAY_MS and looks and (latest := _variance(now, phase))):
         return None
     share, earlier = min(looks, key=lambda look: abs(look[0] - 0.4))
     return min(max(1 - (earlier / latest - 1) / (1 / share - 1), 0.0), 1.0)

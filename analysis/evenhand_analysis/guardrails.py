@@ -61,8 +61,8 @@ class SecondReading(NamedTuple):
     pair: AnyPair
     how: str
     may_halt: bool
-    test: Callable[[float], Evidence] | None = None
-    """Given α, the evidence that an estimate beyond the margin is not chance, in place of the usual test."""
+    test: Callable[[float, float], Evidence] | None = None
+    """Given the tolerated ratio and α, the evidence of harm, in place of the usual test."""
 
 
 def relative_standing(relative: Effect, limit: Limit) -> Standing:
@@ -108,7 +108,9 @@ def judge(pair: AnyPair, relative: Effect | None, limit: Limit, how: str = "") -
     if evidence.suspect:
         return GuardrailResult(status="pending", reason=f"possibly beyond {margin}")
     if not (pair.control.has_value and pair.treatment.has_value):
-        return GuardrailResult(status="watching", reason="not judged, since an arm has no events for it")
+        # A team may not send a quantile's events at all. A mean's units or exposures are only yet to come.
+        status: Literal["pending", "watching"] = "pending" if isinstance(pair, Pair) else "watching"
+        return GuardrailResult(status=status, reason="not judged, since an arm has no data for it")
     return GuardrailResult(status="watching", reason=f"not clearly beyond {margin}")
 
 
@@ -119,7 +121,11 @@ def judge_again(reading: SecondReading, limit: Limit) -> GuardrailResult | None:
     excess = treatment - control - limit.tolerated_lift * abs(control)
     if not (excess < 0 if limit.higher_is_better else excess > 0):
         return None
-    evidence = reading.test(limit.halt_alpha) if reading.test else limit.exceeded(reading.pair)
+    evidence = (
+        reading.test(1 + limit.tolerated_lift, limit.halt_alpha)
+        if reading.test
+        else limit.exceeded(reading.pair)
+    )
     margin = f"its margin of {words.percent(limit.margin)} {reading.how}"
     if evidence.decisive and reading.may_halt:
         return _halt(reading.pair, evidence, limit, margin)

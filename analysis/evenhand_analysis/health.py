@@ -198,7 +198,7 @@ def capped_units(results: dict[str, MetricResult]) -> Check:
         if many
         else "Look for bots, or for one id that many users share."
     )
-    failure = _withheld(results, "cap")
+    failure = withheld(results, "cap")
     return check(
         "Capped units",
         "fail" if failure else "warn" if capped else "pass",
@@ -210,7 +210,7 @@ def capped_units(results: dict[str, MetricResult]) -> Check:
 
 
 def denominator(results: dict[str, MetricResult]) -> Check:
-    failure = _withheld(results, "denominator")
+    failure = withheld(results, "denominator")
     return check(
         "Denominator",
         "fail" if failure else "pass",
@@ -220,24 +220,7 @@ def denominator(results: dict[str, MetricResult]) -> Check:
     )
 
 
-def history(results: dict[str, MetricResult]) -> Check:
-    differing = {
-        name: result.role
-        for name, result in results.items()
-        if any(each.history_differs for each in result.comparisons.values())
-    }
-    return check(
-        "History",
-        "fail" if set(differing.values()) - {"exploratory"} else "warn" if differing else "pass",
-        f"It differs by arm for {words.listed(differing)}, so CUPED is not used."
-        if differing
-        else "The arms agree.",
-        "Either outcomes are stamped before their exposures, or the arms were treated differently before "
-        "the phase. Give an exposure the time at which it was served. Fix it, then raise `phase`.",
-    )
-
-
-def _withheld(results: dict[str, MetricResult], cause: str) -> str:
+def withheld(results: dict[str, MetricResult], cause: str) -> str:
     return " ".join(
         f"{name} in {arm} is at {comparison.summary}, but {found.reason}."
         for name, result in results.items()

@@ -7,7 +7,6 @@ from functools import partial
 
 from evenhand.config import Experiment, Metric
 from evenhand_analysis import guardrails, sensitivity
-from evenhand_analysis.balance import uneven_outliers
 from evenhand_analysis.comparisons import Compared, compare_means, compare_quantiles, with_overall
 from evenhand_analysis.estimates import Effect, Pair
 from evenhand_analysis.guardrails import Limit, SecondReading
@@ -37,6 +36,8 @@ class Populations:
     triggered: Arms | None = None
     """Where the phase has a trigger that can be trusted."""
     early: Arms = field(default_factory=dict)
+    warming_up: bool = False
+    """Whether the data ends within the phase's warm-up."""
 
 
 def primary_boundary(mde: float | None, treatments: int) -> Boundary:
@@ -68,7 +69,11 @@ def metric_result(asked: Question, units: Populations) -> tuple[MetricResult, Sa
         comparisons = _diluted(
             comparisons, samples, mean_pairs(units.exposed, metric.key), arms, units.exposed
         )
-    if limit:
+    if limit and units.warming_up:
+        waiting = GuardrailResult(status="pending", reason="not judged until the warm-up is over")
+        update = {"guardrail": waiting} | ({"reason": None} if guards else {})
+        comparisons = {arm: each.model_copy(update=update) for arm, each in comparisons.items()}
+    elif limit:
         relatives = {arm: each.relative for arm, each in compared.items()}
         judged = _guardrail(asked, limit, units, (samples, relatives) if guards else None)
         comparisons = {
@@ -136,6 +141,7 @@ def _with_second_readings(asked: Question, compared: Compared, samples: Samples,
         sensitivity.by_denominator(comparison, numerator, sides[1], metric) if numerator else None,
         sensitivity.by_cap(comparison, pair, uncapped, metric, asked.boundary) if uncapped else None,
         sensitivity.by_history(compared, metric),
+        sensitivity.by_outliers(comparison, samples, arm, metric) if samples.with_outliers else None,
     ]
     withheld = max(filter(None, doubts), key=lambda doubt: doubt.decisive, default=None)
     return comparison.model_copy(update={"withheld": withheld})
@@ -194,8 +200,8 @@ def _guardrail(
 def _second_readings(metric: Metric, samples: Samples, arm: str) -> Iterator[SecondReading]:
     whole, uncapped = samples.with_outliers.get(arm), samples.uncapped.get(arm)
     if whole:
-        uneven = partial(uneven_outliers, samples, arm, whole)
-        yield SecondReading(whole, "with its outliers", may_halt=True, test=uneven)
+        test = partial(samples.beyond_with_outliers, arm, above=not metric.higher_is_better)
+        yield SecondReading(whole, "with its outliers", may_halt=True, test=test)
     if uncapped:
         yield SecondReading(uncapped, "without its cap", may_halt=False)
     if metric.ratio and isinstance(pair := uncapped or samples.pairs[arm], Pair):

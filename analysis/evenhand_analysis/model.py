@@ -79,7 +79,7 @@ class Change(Part):
 class Withheld(Part):
     """Why a significant result decides nothing. If it is `decisive`, more data will not help."""
 
-    cause: Literal["denominator", "cap", "history"]
+    cause: Literal["denominator", "cap", "history", "outliers"]
     reason: str
     decisive: bool
 

@@ -106,6 +106,15 @@ class QuantilePair:
         )
         return low > factor * control_high if above else high < factor * control_low
 
+    def excess_share(self, factor: float, *, above: bool) -> Effect:
+        """The treatment's share beyond `factor` times the control's quantile, less the control's own."""
+        shift = math.log(factor, GROWTH)
+        bucket = self.control.bucket + (math.ceil(shift) if above else math.floor(shift))
+        control = self.control.share_above(self.control.bucket)
+        treatment = self.treatment.share_above(min(max(bucket, UNDERFLOW), OVERFLOW))
+        gap = treatment.estimate - control.estimate
+        return Effect(gap if above else -gap, math.hypot(control.se, treatment.se))
+
     def shares_above(self, bucket: int) -> tuple[float, float, Effect]:
         """Each arm's share of observations above a bucket, and the difference."""
         c, t = self.control.share_above(bucket), self.treatment.share_above(bucket)

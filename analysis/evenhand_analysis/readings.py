@@ -45,6 +45,7 @@ def read_ab(
     alarms: dict[str, Check],
     *,
     complete: bool,
+    elapsed_ms: int,
     shares: dict[str, float] | None = None,
 ) -> Reading:
     experiment = phase.definition
@@ -62,7 +63,9 @@ def read_ab(
     if triggered and balanced:
         seen["untriggered"] = balance.untriggered(arms_of(phase, summary.untriggered))
     untouched = "untriggered" not in seen or seen["untriggered"].status != "fail"
-    units = Populations(exposed, triggered if balanced and untouched else None, early)
+    units = Populations(
+        exposed, triggered if balanced and untouched else None, early, elapsed_ms < experiment.warmup_ms
+    )
     results, samples, outlier_ids = {}, {}, []
     for name, metric in metrics.items():
         asked = question(name, metric, experiment, cuped=not history_is_treated(phase))
@@ -74,9 +77,11 @@ def read_ab(
         "silent_arms": balance.silent_arms(),
         "observations": balance.observations(),
         "early_events": balance.early_events(early),
-        "unit_type": balance.unit_type(arms_of(phase, summary.linked), summary, phase.unit_type),
-        "outliers": balance.outliers(samples, outlier_ids),
-        "history": health.history(results),
+        "unit_type": balance.unit_type(
+            arms_of(phase, summary.linked), summary, phase.unit_type, results[experiment.primary]
+        ),
+        "outliers": balance.outliers(samples, outlier_ids, results),
+        "history": balance.history(results, treated=history_is_treated(phase)),
         "denominator": health.denominator(results) if metrics[experiment.primary].ratio else None,
     }
     checks = _if_whole(seen | {name: check for name, check in alike.items() if check}, complete) | alarms

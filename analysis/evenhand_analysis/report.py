@@ -44,6 +44,10 @@ def build_report(
     if data["lag"].status != "fail" and _rests_on_surveys(phase, metrics):
         data["lag"] = health.survey_lag(coverage, phase.started_ms, phase.ended_ms) or data["lag"]
     incomplete = [check for check in data.values() if check.status == "fail"]
+    as_of_ms, quantiles_ms = coverage.as_of_ms, coverage.quantiles_as_of_ms
+    elapsed_ms = max(
+        0, min(as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms) - phase.started_ms
+    )
     if phase.definition.interleaves:
         if by:
             raise LookupError(
@@ -54,7 +58,15 @@ def build_report(
         )
         reading = read_interleaving(phase, summary, findings.alarms, complete=not incomplete)
     else:
-        reading = read_ab(phase, metrics, summary, findings.alarms, complete=not incomplete, shares=shares)
+        reading = read_ab(
+            phase,
+            metrics,
+            summary,
+            findings.alarms,
+            complete=not incomplete,
+            elapsed_ms=elapsed_ms,
+            shares=shares,
+        )
     experiment, results = phase.definition, reading.results
     checks = reading.checks | {
         "unmatched_events": health.unmatched_events(summary),
@@ -65,10 +77,6 @@ def build_report(
         **data,
     }
     halts = _halts(results) if not incomplete or health.fit_to_halt(coverage, counted) else []
-    as_of_ms, quantiles_ms = coverage.as_of_ms, coverage.quantiles_as_of_ms
-    elapsed_ms = max(
-        0, min(as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms) - phase.started_ms
-    )
     verdict = decide(
         phase, results, checks, halts, incomplete=incomplete, elapsed_ms=elapsed_ms, points=findings.points
     )

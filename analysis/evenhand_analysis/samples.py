@@ -1,6 +1,6 @@
 """A metric's sample in each arm of a population, with its outliers set aside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
@@ -9,7 +9,7 @@ import numpy as np
 
 from evenhand.config import Metric
 from evenhand_analysis.estimates import NO_UNITS, Pair, Sample
-from evenhand_analysis.histogram import QuantileSums
+from evenhand_analysis.evidence import Evidence, beyond, beyond_in_small_sample, too_many
 from evenhand_analysis.moments import Moments
 from evenhand_analysis.outliers import BANDS, MomentsBySize, outlying
 from evenhand_analysis.quantiles import NO_OBSERVATIONS, QuantilePair, QuantileSample
@@ -28,9 +28,10 @@ class Samples:
     capped_units: int
     """Outliers included."""
     with_outliers: Mapping[str, AnyPair] = field(default_factory=dict)
-    """Empty if there are no outliers."""
+    """All units, and for a mean with no cap. Empty if there are no outliers."""
     uncapped: Mapping[str, AnyPair] = field(default_factory=dict)
     """Empty if no unit is over the cap."""
+    outliers_alone: Mapping[str, AnyPair] = field(default_factory=dict)
     outlier_ids: list[str] = field(default_factory=list)
     """Some of them, the largest first."""
 
@@ -39,6 +40,18 @@ class Samples:
         kept = self.pairs[arm]
         whole = self.with_outliers.get(arm, kept)
         return whole.control.units - kept.control.units, whole.treatment.units - kept.treatment.units
+
+    def uneven_outliers(self, arm: str, alpha: float) -> Evidence:
+        """That this arm or the control has more than its share of them."""
+        (in_control, own), whole = self.outliers(arm), self.with_outliers[arm]
+        share = whole.treatment.units / max(whole.treatment.units + whole.control.units, 1)
+        return too_many(own, in_control, share, alpha) | too_many(in_control, own, 1 - share, alpha)
+
+    def beyond_with_outliers(self, arm: str, factor: float, alpha: float, *, above: bool) -> Evidence:
+        """As `beyond`, for all units. Outliers may be the best customers, and an arm may treat them badly."""
+        whole, alone = self.with_outliers[arm], self.outliers_alone.get(arm)
+        found = beyond(whole, factor, alpha, above=above) | self.uneven_outliers(arm, alpha)
+        return found | beyond_in_small_sample(alone, factor, alpha, above=above) if alone else found
 
 
 def samples_of(arms: Arms, metric: Metric, key: str | None = None) -> Samples:
@@ -55,17 +68,20 @@ def mean_pairs(arms: Arms, key: str) -> dict[str, Pair]:
 def _mean_samples(arms: Arms, key: str) -> Samples:
     pooled, whole = _pooled(arms, key), _without(arms, key, [])
     bands, capped = pooled.outlying_bands(), sum(each.capped_units for each in whole.values())
-    uncapped = {}
-    if capped:
-        kept = _without(arms, key, bands + pooled.outlying_bands(uncapped=True))
-        if any(each.capped_units for each in kept.values()):
-            uncapped = _pairs({name: each.uncapped() for name, each in kept.items()})
+    # A cap can hide an outlier, which would then swamp the metric without its cap.
+    all_bands = bands + pooled.outlying_bands(uncapped=True) if capped else bands
+
+    def uncapped(moments: dict[str, Moments]) -> dict[str, Pair]:
+        return _pairs({name: each.uncapped() for name, each in moments.items()})
+
+    kept, others = _without(arms, key, all_bands), sorted(set(pooled.bands.tolist()) - set(all_bands))
     named = sorted((-band, unit) for unit, band in pooled.examples.items() if band in bands)
     return Samples(
         _pairs(_without(arms, key, bands)),
         capped,
-        _pairs(whole) if bands else {},
-        uncapped,
+        uncapped(whole) if all_bands else {},
+        uncapped(kept) if any(each.capped_units for each in kept.values()) else {},
+        uncapped(_without(arms, key, others)) if all_bands else {},
         [unit for _, unit in named],
     )
 
@@ -100,11 +116,10 @@ def _quantile_samples(arms: Arms, key: str, p: float) -> Samples:
         found = bands[outlying(bands, units, np.array(squares))] if bands.any() else bands[:0]
         return int(found.min(initial=BANDS))
 
-    def below(
-        band: int, change: Callable[[QuantileSums], QuantileSums] = lambda same: same
-    ) -> dict[str, QuantilePair]:
+    def pairs(bands: range, *, uncapped: bool = False) -> dict[str, QuantilePair]:
         kept = {
-            name: [change(sums) for at, sums in own.items() if int(at) < band] for name, own in by_arm.items()
+            name: [sums.uncapped() if uncapped else sums for band, sums in own.items() if int(band) in bands]
+            for name, own in by_arm.items()
         }
         (_, control), *treatments = (
             (name, QuantileSample(sum(own, NO_OBSERVATIONS), p)) for name, own in kept.items()
@@ -116,6 +131,7 @@ def _quantile_samples(arms: Arms, key: str, p: float) -> Samples:
     if capped:
         limit = min(first, lowest_outlying([sums.uncapped().squares.total for _, sums in rows]))
         if any(sums.capped_units for band, sums in rows if band < limit):
-            uncapped = below(limit, QuantileSums.uncapped)
-    with_outliers = below(BANDS) if (bands >= first).any() else {}
-    return Samples(below(first), capped, with_outliers, uncapped)
+            uncapped = pairs(range(limit), uncapped=True)
+    if first == BANDS:
+        return Samples(pairs(range(BANDS)), capped, uncapped=uncapped)
+    return Samples(pairs(range(first)), capped, pairs(range(BANDS)), uncapped, pairs(range(first, BANDS)))

@@ -1,13 +1,14 @@
-"""Sensitivity analysis: a result must not rest on the metric's cap, its denominator or the units' history."""
+"""Sensitivity analysis: a result must not rest on a cap, a denominator, history or leaving out outliers."""
 
 import math
 
 from evenhand.config import Metric
+from evenhand_analysis import words
 from evenhand_analysis.comparisons import Compared
 from evenhand_analysis.estimates import Effect, Pair
 from evenhand_analysis.evidence import SUSPECT_Z, Evidence, beyond
 from evenhand_analysis.model import Comparison, Withheld
-from evenhand_analysis.samples import AnyPair
+from evenhand_analysis.samples import AnyPair, Samples
 from evenhand_analysis.sequential import BALANCE_ALPHA, Boundary
 
 
@@ -73,3 +74,20 @@ def by_history(compared: Compared, metric: Metric) -> Withheld | None:
         return None
     reason = "the arms differed in the same way before their first exposures"
     return Withheld(cause="history", reason=reason, decisive=compared.comparison.history_differs)
+
+
+def by_outliers(comparison: Comparison, samples: Samples, arm: str, metric: Metric) -> Withheld | None:
+    """Setting outliers aside must not hide an opposite effect on them that outweighs the rest."""
+    whole, up = samples.with_outliers[arm], moved_up(comparison, metric)
+    differences = [whole.treatment.value - whole.control.value]
+    kept, alone = samples.pairs[arm], samples.outliers_alone[arm]
+    if isinstance(kept, Pair) and isinstance(alone, Pair) and alone.control.units and alone.treatment.units:
+        # As if each arm had its share of them: their number is far noisier than their values.
+        differences.append(sum(each.pooled.denominator * each.absolute.estimate for each in (kept, alone)))
+    if all((difference > 0) == up for difference in differences):
+        return None
+    if not (evidence := samples.beyond_with_outliers(arm, 1, BALANCE_ALPHA, above=not up)).suspect:
+        return None
+    treatment, control = (words.number(each.value) for each in (whole.treatment, whole.control))
+    reason = f"its outliers point the other way. With them it is {treatment} against {control} in the control"
+    return Withheld(cause="outliers", reason=reason, decisive=evidence.decisive)

@@ -120,6 +120,8 @@ class Summary:
     """By type, all events during the phase that lack its unit type, once for each unit that they name."""
     lacking_unassigned: dict[str, int] = field(default_factory=dict)
     """Those among `lacking` whose unit has never been assigned or exposed to anything."""
+    shared_events: int = 0
+    """Events during the phase that name its unit type beside another, once for each other unit."""
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
@@ -134,4 +136,5 @@ class Summary:
             self.linked + other.linked,
             add_by_key(self.lacking, other.lacking),
             add_by_key(self.lacking_unassigned, other.lacking_unassigned),
+            self.shared_events + other.shared_events,
         )

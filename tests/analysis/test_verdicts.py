@@ -25,6 +25,7 @@ def population(*summaries):
 
 
 WIN, FLAT = arms(2000, 2400), arms(2000, 2010)
+NO_ERRORS = [each + measured(METRICS["errors"], np.zeros(20_000)) for each in WIN]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,8 @@ WIN, FLAT = arms(2000, 2400), arms(2000, 2010)
         (arms(2, 60, units=300), {"mde": 5}, 8, "hold", "control has purchase events from 2 of 300 units"),
         (arms(2000, 2000, 2400), {"arms": ("a", "b", "c")}, 8, "ship", "c is better"),
         (WIN, {"guardrails": {"errors": 0.1}}, 8, "keep_running", "errors is not yet shown"),
-        (WIN, {"guardrails": {"errors": {"margin": 0.1, "halt_only": True}}}, 8, "ship", "better"),
+        (NO_ERRORS, {"guardrails": {"errors": {"margin": 0.1, "halt_only": True}}}, 8, "ship", "better"),
+        (WIN, {"guardrails": {"errors": {"margin": 0.1, "halt_only": True}}}, 8, "keep_running", "no data"),
     ],
 )
 def test_the_verdict_follows_the_rules_and_says_why(data, experiment, days, decision, words):

@@ -98,6 +98,7 @@ def test_the_rollup_equals_plain_sql_over_shuffled_repeated_late_and_rebatched_e
         assert {
             kind: (n, summary.lacking_unassigned[kind]) for kind, n in summary.lacking.items()
         } == oracle.lacking()
+        assert summary.shared_events == oracle.shared_events()
         if phase.definition.kind == "interleaving":
             assert_preference(summary.preference, oracle)
         assert_early(summary.early, oracle.select(phase, "early"), metrics)

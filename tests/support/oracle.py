@@ -237,6 +237,13 @@ class Oracle:
         )
         return {kind: (every, unassigned) for kind, every, unassigned in rows}
 
+    def shared_events(self):
+        return self.rows(
+            """select count(*) from events where type <> 'exposure' and unit_type <> $1
+               and time >= $2 and time < $3 and list_contains(other_unit_types, $1)""",
+            *(self.phase.unit_type, self.phase.started_ms, self.end),
+        )[0][0]
+
     def traffic(self):
         """Events in the phase's time, and those whose unit had no exposure record by its end."""
         return self.rows(

@@ -98,15 +98,20 @@ def control_logs_no_clicks(site, s):
 
 
 @family(unit_type="device")
-def clicks_name_only_the_user(site, s):
+def clicks_name_only_the_user(site, s, *, linked=True, usual=0.3):
     site.expose(requests := site.visits())
-    site.log("exposure", requests, unit_type="user", linked_arms=site.arms(requests))
+    site.log("exposure", requests, unit_type="user", **{"linked_arms": site.arms(requests)} if linked else {})
     site.time(requests)
     clicks = site.clicked(requests)
-    lacking = site.chance(clicks, site.by_arm(clicks, 0.3 + 0.1 * s, 0.3))
+    lacking = site.chance(clicks, site.by_arm(clicks, usual + 0.1 * s, usual))
     site.log("click", clicks[lacking], 3000, "user")
     for own, other in (("user", "device"), ("device", "user")):
         site.log("click", clicks[~lacking], 3000, own, other_unit_types=[[other]] * (~lacking).sum())
+
+
+@family(unit_type="device")
+def no_assign_names_both_units(site, s):
+    clicks_name_only_the_user(site, s, linked=False, usual=site.rng.choice([0, 0.3]))
 
 
 @family
@@ -247,6 +252,23 @@ def control_reads_more_flags(site, s):
     site.expose(requests[~site.treated[requests.user] & site.chance(requests, s)], delay_ms=1)
 
 
+@family
+def errors_are_stamped_hours_early(site, s):
+    requests = site.serve(site.visits(returns=0), 0.2)
+    failed = requests[site.chance(requests, site.by_arm(requests, 0.02, 0.02 + 0.2 * s))]
+    site.log("error", failed, -7_200_000)
+
+
+@family(
+    experiment={"guardrails": {"ttfb_p95": 0.1}},
+    config={"metrics": {"ttfb_p95": {"quantile": 0.95, "of": "ttfb", "better": "lower"}}},
+)
+def a_sampled_timing_loses_its_timeouts(site, s):
+    requests = site.serve(site.visits(), 0.15)
+    sampled = requests[site.chance(requests, site.by_arm(requests, 0.4, 0.4 - 0.08 * s))]
+    site.log("ttfb", sampled, 20, value=site.rng.lognormal(3, 0.3, len(sampled)))
+
+
 # Pitfalls from the literature on experiments.
 
 
@@ -349,6 +371,24 @@ def error_storms(site, s):
     site.fail(site.serve(site.visits(), 0.15), 0.01, 0.01)
     stuck = _bots(site, round(0.005 * s * site.treated.sum()) + 20, 300, arm=1)
     site.log("error", stuck[stuck.time > START_MS + site.arrival[stuck.user] * DAY_MS])
+
+
+@family(experiment={"primary": "revenue"})
+def the_best_customers_spend_less(site, s):
+    """They are so far above the others that they are outliers."""
+    first = site.serve(site.visits())[: site.users]
+    best = site.chance(first, 0.01)
+    usual = np.where(best, 2000 * site.by_arm(first, 1, 1 - 0.45 * s), 10 * site.by_arm(first, 1, 1.2))
+    buys = best | site.chance(first, 0.2)
+    site.log("purchase", first[buys], 60_000, value=(usual * site.rng.lognormal(0, 0.2, site.users))[buys])
+
+
+@family
+def the_heaviest_users_wait_longer(site, s):
+    site.serve(site.visits(), 0.15)
+    heavy = _bots(site, site.users // 150, 400)
+    site.expose(heavy)
+    site.time(heavy, 1 + 2 * s)
 
 
 @family(experiment={"trigger": "reranked"})

@@ -37,8 +37,11 @@ def compared(report, metric="ctr"):
         ("control_logs_no_clicks", "silent_arms", "control has click events from 0 of"),
         ("clicks_name_only_the_user", "unit_type", "click events that name no device"),
         ("slow_clocks_hide_clicks", "early_events", "before a first exposure"),
-        ("exposures_are_stamped_late", "history", "CUPED is not used"),
-        ("carry_over", "history", "CUPED is not used"),
+        ("exposures_are_stamped_late", "history", "differs by arm for ctr"),
+        ("carry_over", "history", "differs by arm for ctr"),
+        ("errors_are_stamped_hours_early", "history", "differs by arm for errors"),
+        ("no_assign_names_both_units", "unit_type", "could undo the win"),
+        ("the_best_customers_spend_less", "outliers", "its outliers point the other way"),
         ("client_drops_events", "dropped_events", "Callers dropped"),
         ("one_ranker_returns_nothing", "list_lengths", "0 from control (0 empty)"),
     ],
@@ -60,6 +63,7 @@ def test_the_failing_check_names_the_cause(name, check, words):
         ("slow_clock_hides_latency", (1, 1), "latency_p95"),
         ("shared_ids_hide_errors", (1, 1), "errors"),
         ("error_storms", (1, 1), "errors"),
+        ("the_heaviest_users_wait_longer", (1, 1), "latency_p95"),
         ("harm_is_diluted", (1, 1), "latency_p95"),
     ],
 )
@@ -159,6 +163,38 @@ def test_a_warmup_leaves_a_cold_cache_out_of_the_guardrails_only(rng, warmup, ha
     assert bool(report.halts) == halts
     assert sum(each.events["latency"].count for each in report.arms.values()) == len(cold) + len(warm)
     assert (compared(report, "latency_p95").lift < 0.05) != halts
+
+
+def test_nothing_ships_until_the_warmup_is_over(rng):
+    guardrails = {"errors": {"margin": 0.5, "halt_only": True}}
+    site = Site(rng, 20_000, experiment={"warmup": "15d", "guardrails": guardrails})
+    site.serve(site.visits(), 0.15)
+    verdict = site.last_report().verdict
+    assert (verdict.decision, "until the warm-up is over" in verdict.reason) == ("keep_running", True)
+
+
+def test_an_arm_that_removes_every_error_ships_with_a_warning(rng):
+    site = Site(rng, 20_000)
+    site.fail(site.serve(site.visits(), 0.15), 0.005, 0)
+    report = site.last_report()
+    assert (report.verdict.decision, report.health["silent_arms"].status) == ("ship", "warn")
+
+
+def test_latencies_from_another_surface_do_not_hold_an_arm_that_brings_more_requests(rng):
+    site = Site(rng, 20_000)
+    requests = site.serve(site.visits(), 0.15)
+    site.serve(requests[site.treated[requests.user] & site.chance(requests, 0.13)], 0.15)
+    site.time(requests[: site.users], delay_ms=5000)
+    assert site.last_report().verdict.decision == "ship"
+
+
+def test_logged_out_visitors_do_not_hold_an_experiment_whose_assigns_name_both_units(rng):
+    site = Site(rng, 20_000)
+    requests = site.serve(site.visits(), 0.15)
+    site.log("exposure", requests, unit_type="device", linked_arms=site.arms(requests))
+    site.ids = pa.array([f"visitor{number}" for number in range(site.users)])
+    site.log("click", requests[site.chance(requests, 0.05)], unit_type="device")
+    assert site.last_report().verdict.decision == "ship"
 
 
 @pytest.mark.parametrize("cohort", [False, True])

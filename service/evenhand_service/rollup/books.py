@@ -65,6 +65,8 @@ class Books:
         self.latency = Account(1)
         self.traffic = Account(2)
         """By view rather than cell: all events in the phase's time, and the unmatched ones."""
+        self.shared = Account(2)
+        """The same, for other units' records of events that name the view's unit type too."""
         self.lacking = Account(2)
         """The same, by type, for events that lack the view's unit type."""
         self.moments: dict[str, Account] = defaultdict(partial(Account, WIDTH))
@@ -123,7 +125,9 @@ class Books:
             views = np.flatnonzero(scope.views & layout.is_exposed & (layout.unit_type == unit_type))
             enter(self.traffic, views, 0, others & (unit_types == unit_type))
             if (foreign := others & (unit_types != unit_type)).any():
-                foreign &= events.other_unit_types & layout.unit_type_bit[views[0]] == 0
+                shared = events.other_unit_types & layout.unit_type_bit[views[0]] != 0
+                enter(self.shared, views, 0, foreign & shared)
+                foreign &= ~shared
                 types = _listed(events.type, layout)
                 for code in np.unique(types[foreign]).tolist():
                     enter(self.lacking, views, code, foreign & (types == code))

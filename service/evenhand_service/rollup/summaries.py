@@ -37,6 +37,7 @@ class Summaries:
             summary,
             events=round(events),
             unmatched_events=round(unmatched),
+            shared_events=round(_whole(self._books.shared, self._cells.view)[0]),
             lacking={name: round(every) for name, (every, _) in lacking.items()},
             lacking_unassigned={name: round(some) for name, (_, some) in lacking.items()},
         )
