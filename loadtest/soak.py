@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from evenhand_service.clock import now_ms
+from evenhand_service.runtime.clock import now_ms
 from loadtest.bench.rig import API_KEY, EXPERIMENTS, arms_of, is_whole, tally, ten_layers
 from tests.support.children import children
 from tests.support.evenhand import Server

@@ -3,6 +3,7 @@
 import os
 import secrets
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -42,3 +43,19 @@ def namespace():
 def cluster(redis_server, kafka_server, namespace):
     """The settings that join a fresh namespace on the shared servers."""
     return {"redis": redis_server.url, "kafka": kafka_server.bootstrap, "namespace": namespace}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(20270102)
+
+
+@pytest.fixture
+def show(capsys):
+    """Prints a measured figure, whether or not output is captured."""
+
+    def show(line):
+        with capsys.disabled():
+            print(f"\n{line}", end=" ")
+
+    return show

@@ -1,28 +1,11 @@
-"""Which of two interleaved rankers users prefer: one sample's ratio, with the unit as the observation."""
-
-import math
-from collections.abc import Sequence
+"""Analysing an interleaving whose clicks you have credited yourself."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evenhand_analysis import health, words
-from evenhand_analysis.comparisons import one_look
-from evenhand_analysis.estimates import MIN_UNITS, Effect, Sample
-from evenhand_analysis.evidence import SCALE, Evidence, above_zero
-from evenhand_analysis.model import Check, Comparison, InterleavingResult, MetricResult, Outcome
-from evenhand_analysis.moments import D
-from evenhand_analysis.preference import Preference, sum_preferences
-from evenhand_analysis.sequential import ALPHA, BALANCE_ALPHA, SRM_ALARM, Boundary, srm_evidence
-from evenhand_analysis.summary import ArmSummary
-
-PREFERENCE = "preference"
-"""The name of an interleaving's one metric."""
-EVERYONE = "interleaved"
-"""The name of its one group of units."""
-MAX_SHORT_GAP = 0.01
-"""As a share of the pages."""
-NOT_LIFT = "Preference is not lift: confirm a winner by an A/B test before you ship it."
+from evenhand_analysis.aggregates.preference import Preference, sum_preferences
+from evenhand_analysis.report.model import InterleavingResult
+from evenhand_analysis.report.preference import judge_preference
 
 
 def compare_rankers(
@@ -43,116 +26,3 @@ def compare_rankers(
         raise ValueError(f"mde must lie between 0 and 1, such as 0.04 for 52% against 48%. Got {mde}.")
     sums = sum_preferences(np.zeros(len(clicks), np.int64), 1, clicks, np.zeros((len(clicks), 6)))
     return judge_preference(Preference(sums[0]), ("control", "treatment"), mde)[0]
-
-
-def judge_preference(
-    preference: Preference, arms: Sequence[str], mde: float | None
-) -> tuple[InterleavingResult, MetricResult]:
-    """The result, and the same as a report's primary metric, whose values are shares of credited clicks."""
-    boundary, sample = Boundary(ALPHA, mde), Sample(preference.moments)
-    comparison, (control, treatment) = _compare(sample, boundary), arms
-    lost, won = preference.preferring
-    tied = sample.units - won - lost
-    result = InterleavingResult(
-        preference=comparison.difference,
-        se=comparison.se,
-        interval=comparison.difference_interval,
-        outcome=comparison.outcome,
-        clicks=dict(zip(arms, preference.clicks, strict=True)),
-        won=won,
-        lost=lost,
-        tied=tied,
-        went_first=dict(zip(arms, preference.coins, strict=True)),
-        empty_lists=dict(zip(arms, preference.empty_lists, strict=True)),
-        short_lists=dict(zip(arms, preference.short_lists, strict=True)),
-        summary=f"Of {words.count(sample.units, 'unit')} with credit, {treatment} won {won:,}, "
-        f"lost {lost:,} and tied {tied:,}.",
-    )
-    shares = {control: (1 - sample.value) / 2, treatment: (1 + sample.value) / 2}
-    metric = MetricResult(
-        role="primary",
-        better="higher",
-        method=f"{treatment}'s share of credited clicks less {control}'s, with a {boundary.description}",
-        alpha=boundary.alpha,
-        values={arm: share if sample.has_value else None for arm, share in shares.items()},
-        units=dict.fromkeys(arms, sample.units),
-        capped_units=preference.moments.capped_units,
-        comparisons={treatment: comparison},
-    )
-    return result, metric
-
-
-def _compare(sample: Sample, boundary: Boundary) -> Comparison:
-    if not sample.has_value:
-        return Comparison(outcome="no_estimate", summary="no estimate", reason="No click has been credited.")
-    se = math.sqrt(sample.variance)
-    if not se or sample.units < sample.units_needed:
-        # A unit's lead is at most its clicks, which bounds the variance with no appeal to normality. So a
-        # bot, or users who all agree, widen the interval and do not block the verdict.
-        se = max(se, math.sqrt(sample.products[D, D]) / sample.denominator)
-    effect = Effect(sample.value, se)
-    low, high = (min(max(end, -1.0), 1.0) for end in effect.interval(boundary.multiplier(se)))
-    early = sample.units < MIN_UNITS
-    outcome: Outcome = "too_early" if early else "better" if low > 0 else "worse" if high < 0 else "unclear"
-    return Comparison(
-        difference=effect.estimate,
-        se=se,
-        difference_interval=(low, high),
-        fixed_horizon=one_look(effect),
-        outcome=outcome,
-        summary=words.with_interval(effect.estimate, (low, high)),
-        reason=f"It takes {MIN_UNITS} units with a credited click to judge this." if early else None,
-        progress=boundary.progress(se),
-        detectable_lift=min(boundary.detectable(se), 1.0),
-    )
-
-
-def coin_balance(result: InterleavingResult) -> Check:
-    tosses = result.went_first
-    requests = sum(tosses.values())
-    alarm = srm_evidence(list(tosses.values()), [0.5, 0.5]) >= SRM_ALARM
-    return health.check(
-        "Coin",
-        "fail" if alarm else "pass" if requests else "pending",
-        f"{' / '.join(f'{count:,}' for count in tosses.values())} requests went first; expected half each.",
-        "Going first wins clicks by position alone. Check that the caller logs every page, with the arm "
-        "that the coin chose. Fix it, then raise `phase`.",
-        tosses,
-        dict.fromkeys(tosses, requests / 2),
-    )
-
-
-def list_lengths(result: InterleavingResult, preference: Preference, pages: int) -> Check:
-    """Where one list runs out nothing is credited, so a ranker pays nothing for giving up."""
-    (control, fewer), (treatment, more) = result.short_lists.items()
-    found = Evidence()
-    if pages and abs(more - fewer) > MAX_SHORT_GAP * pages:
-        # The sum of the units' differences over the root of their squares needs no gate.
-        gap = Effect(abs(more - fewer) / pages, math.sqrt(preference.short_squares) / pages)
-        found = above_zero(gap, SCALE, BALANCE_ALPHA)
-    counts = [
-        f"{result.short_lists[arm]:,} from {arm} ({result.empty_lists[arm]:,} empty)"
-        for arm in (control, treatment)
-    ]
-    check = health.check(
-        "List lengths",
-        "fail" if found.decisive else "pending" if found.suspect or not pages else "pass",
-        f"Short lists in {words.count(pages, 'page')}: {words.listed(counts)}.",
-        "The other ranker fills the page, so the preference overrates the one that runs out. Fill its list "
-        "as you would if it served alone, then raise `phase`.",
-        result.short_lists,
-    )
-    return check.model_copy(update={"delays": [treatment] if found.suspect and more > fewer else []})
-
-
-def credited_clicks(result: InterleavingResult, everyone: ArmSummary) -> Check:
-    credited = sum(result.clicks.values())
-    sent = tally.count if (tally := everyone.events.get("click")) else 0
-    return health.check(
-        "Credited clicks",
-        "pass" if credited else "warn" if everyone.units >= MIN_UNITS else "pending",
-        f"{credited:,} credited, and {words.count(sent, 'click')} sent in all.",
-        "A click needs the `request` and `item` that its list had. If it has them, the rankers agree on "
-        "all that is clicked.",
-        {"credited": credited, "clicks": sent},
-    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, compress, filterfalse
 from typing import Generic, TypeVar
 
-from evenhand.hashing import BUCKETS, bucket
+from evenhand.bucketing import BUCKETS, bucket
 
 Item = TypeVar("Item", bound=Hashable)
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from mmh3 import mmh3_x64_128_digest
 
-from evenhand import records
-from evenhand.engine import Reason, Snapshot
+from evenhand.assign.engine import Reason, Snapshot
+from evenhand.errors import ErrorDetail, InvalidMessage
+from evenhand.formatting import show
 from evenhand.interleaving import Page, coin, length, merge
-from evenhand.messages import Event, fitting_a_record
-from evenhand.page_requests import InterleaveRequest, Item
-from evenhand.parsing import Fault, InvalidMessage, Objection
-from evenhand.problems import show
-from evenhand.versions import Phase
+from evenhand.protocol import records
+from evenhand.protocol.interleave_request import InterleaveRequest, Item
+from evenhand.protocol.messages import Event, fitting_a_record
+from evenhand.protocol.parsing import InvalidField
+from evenhand.versions.model import Phase
 
 
 @dataclass(slots=True)
@@ -45,9 +46,9 @@ def serve_page(snapshot: Snapshot, request: InterleaveRequest, now_ms: int) -> S
     pairs: list[Any] = page.pairs
     try:
         pairs = fitting_a_record([*map(str, pairs)] if pairs and type(pairs[0]) is int else pairs)
-    except Objection as objection:
+    except InvalidField as invalid:
         raise InvalidMessage(
-            [Fault.at(["k"], f"is too high: a page's credited items {objection}", k)]
+            [ErrorDetail.at(["k"], f"is too high: a page's credited items {invalid}", k)]
         ) from None
     exposure: Event = {
         "type": records.EXPOSURE,
@@ -72,12 +73,12 @@ def _arms(snapshot: Snapshot, request: InterleaveRequest) -> tuple[str, ...]:
     known = snapshot.version.interleavings
     if (arms := known.get(name)) is None:
         phrase = f"must be an experiment with `kind: interleaving`: the config has {show(list(known))}"
-        raise InvalidMessage([Fault.at(["experiment"], phrase, name, config_may_lag=True)])
+        raise InvalidMessage([ErrorDetail.at(["experiment"], phrase, name, config_may_lag=True)])
     if arms[0] not in rankings or arms[1] not in rankings:
         phrase = (
             f"must have the keys {show(arms)}, with [] for a ranker that did not run, not {show([*rankings])}"
         )
-        raise InvalidMessage([Fault.at(["rankings"], phrase, config_may_lag=True)])
+        raise InvalidMessage([ErrorDetail.at(["rankings"], phrase, config_may_lag=True)])
     return arms
 
 

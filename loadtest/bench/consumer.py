@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from evenhand_service.clock import now_ms
+from evenhand_service.runtime.clock import now_ms
 from loadtest.bench.rig import (
     UNITS,
     Bench,

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 
-from evenhand_service.clock import now_ms
+from evenhand_service.runtime.clock import now_ms
 from loadtest.bench.rig import UNITS, Bench, Row, five_metrics, is_whole, request_for
 from tests.support.waiting import eventually
 

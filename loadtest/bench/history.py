@@ -16,12 +16,12 @@ from statistics import quantiles
 import numpy as np
 import pyarrow as pa
 
-from evenhand.records import unit_hash
-from evenhand_service.archive import parquet
-from evenhand_service.archive.files import Archive, EventFile
-from evenhand_service.archive.schema import SCHEMA
-from evenhand_service.clock import now_ms
-from evenhand_service.settings import Settings
+from evenhand.protocol.records import unit_hash
+from evenhand_service.pipeline.archive import parquet
+from evenhand_service.pipeline.archive.files import Archive, EventFile
+from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.runtime.settings import Settings
 from loadtest.bench import freshness
 from loadtest.bench.rig import (
     EXPERIMENTS,

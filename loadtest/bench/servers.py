@@ -10,9 +10,9 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from evenhand_service.settings import Settings
+from evenhand_service.runtime.settings import Settings
 from loadtest.bench.rig import API_KEY, Bench, on_core
-from tests.pipeline.broker import Topic
+from tests.service.pipeline.broker import Topic
 from tests.support.evenhand import Server
 from tests.support.kafka import KafkaCluster
 from tests.support.redis import RedisServer

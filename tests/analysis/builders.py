@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from evenhand.config import Experiment, Metric
-from evenhand.versions import Phase
-from evenhand_analysis.coverage import Coverage
-from evenhand_analysis.estimates import Pair, Sample
-from evenhand_analysis.histogram import BUCKETS, Histogram, QuantileSums, bucket_of, quantile_steps
-from evenhand_analysis.measures import unit_variables
-from evenhand_analysis.moments import Moments, sum_moments
-from evenhand_analysis.outliers import MomentsBySize, size_band, unit_band
-from evenhand_analysis.quantiles import NO_OBSERVATIONS
-from evenhand_analysis.report import build_report
-from evenhand_analysis.summary import ArmSummary, Population, Summary, Tally
-from evenhand_analysis.words import DAY_MS
+from evenhand.config.metrics import Metric
+from evenhand.config.model import Experiment
+from evenhand.versions.model import Phase
+from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums, bucket_of, quantile_steps
+from evenhand_analysis.aggregates.moments import Moments, sum_moments
+from evenhand_analysis.aggregates.outliers import MomentsBySize, size_band, unit_band
+from evenhand_analysis.aggregates.summary import ArmSummary, Population, Summary, Tally
+from evenhand_analysis.aggregates.unit_variables import unit_variables
+from evenhand_analysis.formatting import DAY_MS
+from evenhand_analysis.report.build import build_report
+from evenhand_analysis.stats.estimates import Pair, Sample
+from evenhand_analysis.stats.quantiles import NO_OBSERVATIONS
 
 START_MS = 1_800_000_000_000
 METRICS = {
@@ -111,7 +112,7 @@ def report_of(arms, phase=None, *, days=8, coverage=None, summary=None, metrics=
         phase,
         {name: (METRICS | (metrics or {}))[name] for name in chosen},
         Summary(Population(dict(zip(names, arms, strict=False))), **summary or {}),
-        Coverage(**{"as_of_ms": now_ms} | (coverage or {})),
+        Completeness(**{"as_of_ms": now_ms} | (coverage or {})),
         now_ms=now_ms,
         **options,
     )

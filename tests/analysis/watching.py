@@ -6,9 +6,9 @@ is large enough for some boundary to be in reach.
 
 import numpy as np
 
-from evenhand_analysis.comparisons import compare_means
-from evenhand_analysis.estimates import Pair, Sample
-from evenhand_analysis.moments import AFFECTED, ONE, PRE_Y, SLOTS, Moments, Y
+from evenhand_analysis.aggregates.moments import AFFECTED, ONE, PRE_Y, SLOTS, Moments, Y
+from evenhand_analysis.report.comparisons import compare_means
+from evenhand_analysis.stats.estimates import Pair, Sample
 from tests.analysis.builders import METRICS, running_sums
 
 NEVER = np.inf

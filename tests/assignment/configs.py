@@ -1,8 +1,8 @@
 """Short ways to write configs and to see who gets what."""
 
-from evenhand import edits
-from evenhand.config import Config
-from evenhand.engine import Snapshot
+from evenhand.assign.engine import Snapshot
+from evenhand.config.model import Config
+from evenhand.versions import edits
 
 UNITS = [f"u{number}" for number in range(2000)]
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenhand import edits, hashing
-from evenhand.engine import Snapshot
-from evenhand.loading import load_config
+from evenhand import bucketing
+from evenhand.assign.engine import Snapshot
+from evenhand.config.loading import load_config
+from evenhand.versions import edits
 from tests.assignment import reference
 from tests.assignment.configs import apply, decide, decisions, experiment, one_layer
 
@@ -30,13 +31,13 @@ def test_hashes_match_the_frozen_vectors_with_the_top_bit_set_or_not():
     assert {case["murmur3"] >> 31 for case in VECTORS["hashes"]} == {0, 1}
     for case in VECTORS["hashes"]:
         data = case["text"].encode()
-        assert hashing.murmur(data) == reference.murmur3(data) == case["murmur3"]
-        assert hashing.bucket(case["text"]) == case["bucket"]
+        assert bucketing.murmur(data) == reference.murmur3(data) == case["murmur3"]
+        assert bucketing.bucket(case["text"]) == case["bucket"]
 
 
 @given(st.text())
 def test_any_text_has_the_bucket_that_the_reference_gives(text):
-    assert hashing.bucket(text) == reference.bucket(text)
+    assert bucketing.bucket(text) == reference.bucket(text)
 
 
 def test_arms_match_the_frozen_vectors_on_both_sides_of_each_boundary():
@@ -95,7 +96,7 @@ def test_the_holdout_is_independent_of_a_layer_with_its_name():
 
 
 def test_every_share_of_four_decimals_is_that_many_buckets():
-    assert [hashing.bucket_count(count / 10_000) for count in range(10_001)] == list(range(10_001))
+    assert [bucketing.bucket_count(count / 10_000) for count in range(10_001)] == list(range(10_001))
 
 
 def test_a_lone_surrogate_is_never_hashed():

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
-from evenhand_service.archive.files import Archive, chain
-from evenhand_service.journal import frames
+from evenhand_service.pipeline.archive.files import Archive, chain
+from evenhand_service.pipeline.journal import frames
 from tests.chaos import edits
 from tests.chaos.fleet import PARTITIONS, PATIENCE_S, SESSION_S, patiently
 from tests.chaos.levers import down, end_child, frozen, linger, on_kafka, rejoin, unwritable
@@ -21,19 +21,19 @@ from tests.support.waiting import eventually
 REPLAYED_RECORDS = 20_000
 
 
-class Fault(NamedTuple):
+class ErrorDetail(NamedTuple):
     inject: Callable
     targets: tuple[str, ...]
     weight: int
     """How often it is drawn, once every fault has had a turn."""
 
 
-FAULTS: dict[str, Fault] = {}
+FAULTS: dict[str, ErrorDetail] = {}
 
 
 def fault(*targets, weight=1):
     def register(inject):
-        FAULTS[inject.__name__] = Fault(inject, targets, weight)
+        FAULTS[inject.__name__] = ErrorDetail(inject, targets, weight)
         return inject
 
     return register

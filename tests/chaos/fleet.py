@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from evenhand.versions import Version
-from evenhand_service.clock import now_ms
-from evenhand_service.settings import Settings
+from evenhand.versions.model import Version
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.runtime.settings import Settings
 from tests.support.evenhand import Consumer, Server
 from tests.support.waiting import eventually
 

@@ -1,6 +1,6 @@
 """The faults that do lose data. Each loss must be reported, to the event, and spoil nothing else."""
 
-from evenhand_service.archive.files import Archive
+from evenhand_service.pipeline.archive.files import Archive
 from loadtest.bench.rig import Row
 from tests.chaos.audit import audit
 from tests.chaos.fleet import PARTITIONS, Fleet, patiently

@@ -4,7 +4,7 @@ import asyncio
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from tests.pipeline import broker
+from tests.service.pipeline import broker
 
 
 class Topic(broker.Topic):

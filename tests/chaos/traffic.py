@@ -10,8 +10,8 @@ from http.client import HTTPConnection, HTTPException
 import orjson
 import pyarrow as pa
 
-from evenhand_service.archive.schema import SCHEMA
-from evenhand_service.clock import now_ms
+from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.runtime.clock import now_ms
 
 CLIENTS = 6
 UNITS = 100_000

@@ -7,8 +7,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from evenhand_service.runtime.settings import Settings, variable
 from evenhand_service.serving.worker import UVICORN_OPTIONS
-from evenhand_service.settings import Settings, variable
 from tests.deployment.compose import SECRETS, compose_config, instructions, services
 from tests.deployment.monitoring import read_yaml
 from tests.support.programs import ROOT

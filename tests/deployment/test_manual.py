@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evenhand_analysis.gauges import HELP
+from evenhand_analysis.render.prometheus import HELP
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,12 +11,12 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from evenhand_service.kafka.topic import describe_durability
-from evenhand_service.settings import Settings
-from tests.api import harness
+from evenhand_service.pipeline.kafka.topic import describe_durability
+from evenhand_service.runtime.settings import Settings
 from tests.deployment.compose import SECRETS, LocalCompose
 from tests.deployment.monitoring import PROMETHEUS, alerts, panel_queries, read_yaml
-from tests.pipeline.broker import Topic
+from tests.service.api import harness
+from tests.service.pipeline.broker import Topic
 from tests.support.programs import program
 from tests.support.waiting import eventually
 

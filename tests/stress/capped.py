@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from evenhand_service.clock import now_ms
+from evenhand_service.runtime.clock import now_ms
 from loadtest.bench.rig import is_whole
-from tests.api.harness import CONFIG, KEY
+from tests.service.api.harness import CONFIG, KEY
 from tests.support.children import children
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from evenhand_service.api.requests import MAX_ARRIVING_BYTES, MAX_BODY_BYTES
-from tests.api.harness import CONFIG, problem, raw_request, read_reply
-from tests.assignment.test_loading import bomb
+from evenhand_service.api.dependencies import MAX_ARRIVING_BYTES, MAX_BODY_BYTES
+from tests.assignment.config.test_loading import bomb
+from tests.service.api.harness import CONFIG, problem, raw_request, read_reply
 from tests.stress.capped import MIB, capped_server, send
 from tests.support.waiting import eventually
 

@@ -6,8 +6,8 @@ import secrets
 
 import pytest
 
-from evenhand_analysis.summary import OTHER
-from evenhand_service.rollup.vocabulary import LISTED_TYPES, LISTED_VALUES
+from evenhand_analysis.aggregates.summary import OTHER
+from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES, LISTED_VALUES
 from tests.stress.capped import MIB, capped_server, results, send, settle
 from tests.support.waiting import eventually
 

@@ -11,17 +11,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenhand import edits
-from evenhand.engine import Snapshot
-from evenhand.loading import decode, load_config
-from evenhand.problems import ConfigError
-from evenhand.versions import Version
+from evenhand.assign.engine import Snapshot
+from evenhand.config.loading import decode, load_config
+from evenhand.errors import InvalidConfig
+from evenhand.versions import edits
+from evenhand.versions.model import Version
 from evenhand_service.api.connection import Connection
-from evenhand_service.journal import frames
-from evenhand_service.journal.paths import segment_path
-from evenhand_service.journal.reader import SourceReader
-from tests.api.harness import raw_request, running_worker
-from tests.api.test_lane import chunked
+from evenhand_service.pipeline.journal import frames
+from evenhand_service.pipeline.journal.paths import segment_path
+from evenhand_service.pipeline.journal.reader import SourceReader
+from tests.service.api.harness import raw_request, running_worker
+from tests.service.api.test_fast_path import chunked
 
 THOROUGH = settings(max_examples=3 * settings().max_examples)
 
@@ -88,8 +88,8 @@ SYNTAX = [
 def test_a_spoiled_config_is_refused_in_printable_words_or_can_be_stored_and_served(data):
     try:
         version = edits.apply(APPLIED, load_config(decode(data)), author="test", now_ms=2)
-    except ConfigError as error:
-        assert error.problems and all(str(each).isprintable() for each in error.problems)
+    except InvalidConfig as error:
+        assert error.details and all(str(each).isprintable() for each in error.details)
     else:
         stored = Version.model_validate_json(version.model_dump_json())
         assert stored.config == version.config

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.harness import KEY, scrape
+from tests.service.api.harness import KEY, scrape
 from tests.stress.capped import capped_server
 from tests.support.evenhand import ADMIN_TOKEN
 

@@ -4,7 +4,7 @@ from contextlib import closing, contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from evenhand_service.dashboard.passes import sign_in_link
+from evenhand_service.dashboard.session_tokens import sign_in_link
 
 # Chromium otherwise calls its maker's servers as it starts.
 _QUIET = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from evenhand_service.settings import variable
+from evenhand_service.runtime.settings import variable
 from tests.support.process import Process, free_port
 
 EVENHAND = Path(sys.executable).with_name("evenhand")

@@ -3,7 +3,7 @@
 import duckdb
 import pyarrow as pa
 
-from evenhand_service.archive.schema import SCHEMA
+from evenhand_service.pipeline.archive.schema import SCHEMA
 
 WINNERS = """
 create table events as

@@ -2,7 +2,7 @@
 
 import random
 
-from evenhand_service.clock import now_ms
+from evenhand_service.runtime.clock import now_ms
 from tests.chaos import lossless
 from tests.chaos.audit import counts_of, misses
 from tests.chaos.fleet import Fleet

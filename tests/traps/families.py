@@ -7,10 +7,10 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from evenhand.engine import Snapshot
-from evenhand_analysis.words import DAY_MS
-from evenhand_service.api import hot
-from evenhand_service.archive.schema import SCHEMA
+from evenhand.assign.engine import Snapshot
+from evenhand_analysis.formatting import DAY_MS
+from evenhand_service.api import handlers
+from evenhand_service.pipeline.archive.schema import SCHEMA
 from tests.traps.site import DAYS, GUARDRAILS, START_MS, Requests
 
 FAMILIES = {}
@@ -221,7 +221,7 @@ def backdated_assigns(site, s):
     records = []
     for start in range(0, count, 5000):
         batch = assigns[start : start + 5000]
-        answer = hot.assign_batch(snapshot, orjson.dumps({"requests": batch}), START_MS)
+        answer = handlers.assign_batch(snapshot, orjson.dumps({"requests": batch}), START_MS)
         records += [orjson.loads(b"{" + body) for body in answer.bodies]
         for assign in batch:
             event = {"unit_type": "user", "unit": assign["unit"], "time": assign["time"] + 1000}

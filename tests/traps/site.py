@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenhand_analysis.coverage import Coverage
-from evenhand_analysis.findings import Findings, update_findings
-from evenhand_analysis.report import build_report
-from evenhand_analysis.words import DAY_MS
-from evenhand_service import documents
-from evenhand_service.archive.schema import SCHEMA
-from evenhand_service.rollup import Rollup
-from tests.rollup.world import START_MS, applied
+from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_analysis.formatting import DAY_MS
+from evenhand_analysis.report.build import build_report
+from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
+from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.pipeline.rollup import Rollup
+from evenhand_service.state import summary_documents
+from tests.service.pipeline.rollup.world import START_MS, applied
 
 DAYS = 14
 ARMS = ("control", "treatment")
@@ -149,26 +149,26 @@ class Site:
             for now_ms in (START_MS + round(day * DAY_MS) for day in days):
                 new = (pc.field("arrival") > read_ms) & (pc.field("arrival") <= now_ms)
                 rollup.fold(records.filter(new).drop_columns("arrival"))
-                rollup.survey(read_ms := now_ms)
+                rollup.refresh(read_ms := now_ms)
                 published = rollup.documents(whole=True)
-                names = documents.counts_name(phase), documents.quantiles_name(phase)
-                counts, quantiles = (documents.load(published[name], ()) for name in names)
+                names = summary_documents.counts_name(phase), summary_documents.quantiles_name(phase)
+                counts, quantiles = (summary_documents.load(published[name], ()) for name in names)
                 yield version, counts + quantiles, now_ms
 
-    def report(self, version, summary, now_ms, findings=None):
-        phase, coverage = version.phase("trap"), Coverage(**{"as_of_ms": now_ms} | self.coverage)
+    def report(self, version, summary, now_ms, monitor_state=None):
+        phase, coverage = version.phase("trap"), Completeness(**{"as_of_ms": now_ms} | self.coverage)
         return build_report(
-            phase, version.metrics_of(phase), summary, coverage, now_ms=now_ms, findings=findings
+            phase, version.metrics_of(phase), summary, coverage, now_ms=now_ms, monitor_state=monitor_state
         )
 
     def reports(self, days=(1, 3, 5, *range(7, DAYS + 1))):
         """Until a guardrail halts the phase."""
-        findings = Findings()
+        monitor_state = MonitorState()
         for look in self.summaries(days):
-            yield (report := self.report(*look, findings))
+            yield (report := self.report(*look, monitor_state))
             if report.halts:
                 return
-            findings = update_findings(findings, report)
+            monitor_state = update_monitor_state(monitor_state, report)
 
     def ships(self):
         return any(report.verdict.decision == "ship" for report in self.reports())

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from evenhand.errors import InvalidInput
 from evenhand_service.offline.compare import compare_scores
 from evenhand_service.offline.ope import evaluate_policies
-from evenhand_service.tables import TableError
 from evenhand_service.tables.analyze import analyze
-from tests.offline.given import table
+from tests.service.offline.given import table
 
 
 def greedy_log(rng, folder, fixed, harmless=False):
@@ -102,7 +102,7 @@ def repeated_units(rng, folder, fixed):
     weights = Counter(rows["arm"].tolist())
     try:
         report = analyze(pa.table(rows), arm="arm", control="old", metrics=["y"], weights=weights)
-    except TableError as error:
+    except InvalidInput as error:
         assert 'Give --unit "post"' in str(error)
         return False
     return report.verdict.decision == "ship"

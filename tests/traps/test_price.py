@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from evenhand_analysis import comparisons
+from evenhand_analysis.report import comparisons
 from tests.traps.site import DAYS, GUARDRAILS, Site
 
 MDE = 0.05

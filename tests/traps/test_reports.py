@@ -6,13 +6,13 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from evenhand.engine import Snapshot
-from evenhand_analysis import terminal
-from evenhand_analysis.guardrails import Limit
-from evenhand_analysis.student import critical_t, p_value
+from evenhand.assign.engine import Snapshot
+from evenhand_analysis.render import terminal
+from evenhand_analysis.report.guardrails import Limit
+from evenhand_analysis.stats.student_t import critical_t, p_value
 from evenhand_service.tables.analyze import analyze
 from tests.analysis.builders import pair
-from tests.rollup.world import applied
+from tests.service.pipeline.rollup.world import applied
 from tests.traps.families import FAMILIES
 from tests.traps.site import START_MS, Requests, Site
 

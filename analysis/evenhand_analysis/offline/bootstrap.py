@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenhand_analysis.arrays import Ints
+from evenhand_analysis.aggregates.arrays import Ints
 
 DRAWS = 4000
 _BLOCK = 256

@@ -1,7 +1,7 @@
 """Estimates and intervals as the offline reports word them."""
 
-from evenhand_analysis.model import Interval
-from evenhand_analysis.words import number
+from evenhand_analysis.formatting import number
+from evenhand_analysis.report.model import Interval
 
 
 def signed(value: float) -> str:

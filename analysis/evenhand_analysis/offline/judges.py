@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evenhand_analysis import words
-from evenhand_analysis.arrays import Flags, Floats, Ints
+from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.model import Agreement, JudgeResult
 from evenhand_analysis.offline.paired import EmptyScores, Judging, Pairs, empty_scores, signs, tally
 
@@ -102,7 +102,7 @@ def _agreement(differences: Floats, inputs: Ints, results: dict[str, JudgeResult
     chance = float((overall * (overall - 1)).sum() / (total * (total - 1)))
     alpha = (share - chance) / (1 - chance) if chance < 1 else None
     summary = f"Two judges agree on win, loss or tie {share:.0%} of the time"
-    summary += f", over {words.count(len(votes), 'input')}."
+    summary += f", over {formatting.count(len(votes), 'input')}."
     if alpha is not None:
         weak = ", which is weak: the result may depend on who judges" if alpha < _WEAK_ALPHA else ""
         summary += f" Krippendorff's alpha is {alpha:.2f}{weak}."

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from evenhand_analysis.model import Check, Interval, Part
+from evenhand_analysis.report.model import Check, Interval, Part
 
 Estimator = Literal["ips", "clipped", "snips", "dr"]
 PairedOutcome = Literal["better", "worse", "unclear"]

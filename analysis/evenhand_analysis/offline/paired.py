@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from evenhand_analysis.arrays import Floats, Ints
-from evenhand_analysis.estimates import Effect
+from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_analysis.offline.bootstrap import resampled_totals
 from evenhand_analysis.offline.model import Agreement, PairedFigures, PairedOutcome
 from evenhand_analysis.offline.policy_sums import Spread
 from evenhand_analysis.offline.sign_flips import sign_flip_test, sign_test
-from evenhand_analysis.sequential import ALPHA, POWER, critical_z, normal_quantile
+from evenhand_analysis.stats.estimates import Effect
+from evenhand_analysis.stats.sequential import ALPHA, POWER, critical_z, normal_quantile
 
 TIE = 1e-9
 MIN_NON_TIES = 20

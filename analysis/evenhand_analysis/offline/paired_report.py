@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from evenhand_analysis import words
+from evenhand_analysis import formatting
 from evenhand_analysis.offline.bootstrap import DRAWS
 from evenhand_analysis.offline.intervals import bounds, change, signed
 from evenhand_analysis.offline.model import Firing, Null, PairedFigures, PairedReport, PairedResult
 from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs
-from evenhand_analysis.sequential import ALPHA, POWER
+from evenhand_analysis.stats.sequential import ALPHA, POWER
 
 Progress = Callable[[float], None]
 """Hears the share of the work that is done."""
@@ -49,7 +49,9 @@ def paired_report(
         method.append(f"They are not corrected for looking at {len(results)} metrics.")
     summary = _verdict(better, worse, len(results))
     if withheld := [name for name, result in results.items() if result.withheld]:
-        summary += f" The verdict on {words.listed(withheld)} is withheld, as empty scores could overturn it."
+        summary += (
+            f" The verdict on {formatting.listed(withheld)} is withheld, as empty scores could overturn it."
+        )
     return PairedReport(
         summary=summary,
         outcome="mixed" if better and worse else "better" if better else "worse" if worse else "unclear",
@@ -66,17 +68,19 @@ def _verdict(better: Sequence[str], worse: Sequence[str], metrics: int) -> str:
     if not better and not worse:
         return "This does not show an improvement. Nor does it show that nothing got worse."
     found = [
-        f"{way} on {words.listed(names)}" for way, names in (("better", better), ("worse", worse)) if names
+        f"{way} on {formatting.listed(names)}"
+        for way, names in (("better", better), ("worse", worse))
+        if names
     ]
     rest = metrics - len(better) - len(worse)
-    unclear = f" No difference is shown on {words.count(rest, 'other metric')}." if rest else ""
+    unclear = f" No difference is shown on {formatting.count(rest, 'other metric')}." if rest else ""
     return f"The treatment is {', and '.join(found)}.{unclear}"
 
 
 def _estimate(figures: PairedFigures) -> str:
-    pairs = words.count(figures.pairs, "pair")
+    pairs = formatting.count(figures.pairs, "pair")
     if figures.units < figures.pairs:
-        pairs += f" from {words.count(figures.units, 'unit')}"
+        pairs += f" from {formatting.count(figures.units, 'unit')}"
     if figures.interval:
         estimate = f"The difference is {change(figures.difference, figures.interval)} over {pairs}."
         if figures.p_value >= ALPHA and not figures.interval[0] <= 0 <= figures.interval[1]:
@@ -137,11 +141,11 @@ def _remarks(figures: PairedFigures, min_effect: float | None, judged: bool) -> 
     if figures.pairing_gain is not None:
         yield (
             f"Unpaired, the interval would be {bounds(figures.unpaired_interval)}: "
-            f"pairing is worth {words.number(round(figures.pairing_gain, 2))} times the sample."
+            f"pairing is worth {formatting.number(round(figures.pairing_gain, 2))} times the sample."
         )
     control, treatment = figures.dropped["control"], figures.dropped["treatment"]
     if control or treatment:
-        dropped = words.count(control, "judgement" if judged else "input")
+        dropped = formatting.count(control, "judgement" if judged else "input")
         remark = f"Dropped for want of a score: {dropped} in the control and {treatment:,} in the treatment."
         if judged:
             remark += " The rest are weighted so that each judge keeps its share."
@@ -163,7 +167,7 @@ def _firing(figures: PairedFigures) -> Firing:
         **figures.model_dump(
             include={"control", "treatment", "difference", "interval", "p_value", "sign_p_value"}
         ),
-        summary=f"The control fired on {words.percent(figures.control)} of inputs and the treatment on "
-        f"{words.percent(figures.treatment)}, a difference of {evidence}. {finding} "
+        summary=f"The control fired on {formatting.percent(figures.control)} of inputs and the treatment on "
+        f"{formatting.percent(figures.treatment)}, a difference of {evidence}. {finding} "
         "Even equal rates do not make it safe to keep only the inputs where both fired.",
     )

@@ -9,9 +9,9 @@ the truth were at the bound. The worst case is taken: that the gap lies in the r
 import math
 from dataclasses import dataclass
 
-from evenhand_analysis.estimates import Effect
-from evenhand_analysis.model import Interval
-from evenhand_analysis.sequential import ALPHA, critical_z
+from evenhand_analysis.report.model import Interval
+from evenhand_analysis.stats.estimates import Effect
+from evenhand_analysis.stats.sequential import ALPHA, critical_z
 
 _NEGLIGIBLE = 0.1
 """The influence, in standard errors, that the normal approximation bears: one event among a hundred."""

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from evenhand_analysis import words
-from evenhand_analysis.estimates import MIN_UNITS, Effect
-from evenhand_analysis.model import Check, Interval
+from evenhand_analysis import formatting
 from evenhand_analysis.offline.intervals import change, level
 from evenhand_analysis.offline.model import Estimator, PolicyEstimate, PolicyReport, PolicyResult
 from evenhand_analysis.offline.policy_intervals import Influence, score_interval
@@ -21,6 +19,8 @@ from evenhand_analysis.offline.policy_sums import (
     Spread,
     slot,
 )
+from evenhand_analysis.report.model import Check, Interval
+from evenhand_analysis.stats.estimates import MIN_UNITS, Effect
 
 MIN_ESS = 500
 ESTIMATORS: dict[Estimator, str] = {
@@ -153,7 +153,7 @@ def _allowing_for_bias(clipped: PolicyEstimate, ips: PolicyEstimate) -> PolicyEs
 
 
 def _doubt(failed: Sequence[Check]) -> str:
-    titles = words.listed(check.title for check in failed)
+    titles = formatting.listed(check.title for check in failed)
     return f"Do not act on this estimate. It is unreliable, because it fails the check of {titles}."
 
 
@@ -174,9 +174,9 @@ def _ess_check(ess: float, rows: int, largest: float, clipped_share: float) -> C
     return Check(
         title="effective sample",
         status="pass" if enough else "fail",
-        detail=f"The effective sample is {int(ess + 1e-6):,} of {words.count(rows, 'row')}, "
-        f"and {MIN_ESS} are needed. The largest weight is {words.number(largest)}, "
-        f"and {words.percent(clipped_share)} of rows are clipped.",
+        detail=f"The effective sample is {int(ess + 1e-6):,} of {formatting.count(rows, 'row')}, "
+        f"and {MIN_ESS} are needed. The largest weight is {formatting.number(largest)}, "
+        f"and {formatting.percent(clipped_share)} of rows are clipped.",
         advice=None if enough else "Log more, explore more, or evaluate a policy nearer to the logging one.",
         observed={"ess": ess},
         expected={"ess": MIN_ESS},
@@ -212,7 +212,7 @@ def _unlogged_check(probability: float) -> Check:
     return Check(
         title="unlogged actions",
         status="pass" if rare else "warn",
-        detail=f"The policy puts {words.percent(round(probability, 6))} of its probability on actions that "
+        detail=f"The policy puts {formatting.percent(round(probability, 6))} of its probability on actions that "
         "were never logged in their context.",
         advice=None if rare else "That is harmless only if the logging policy could have chosen them.",
         observed={"probability": probability},

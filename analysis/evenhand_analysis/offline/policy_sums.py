@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenhand_analysis.arrays import Floats, Ints
-from evenhand_analysis.estimates import ROUNDING, Effect
+from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_analysis.offline.totals import Totals
+from evenhand_analysis.stats.estimates import ROUNDING, Effect
 
 DEFAULT_CLIP = 10.0
 ROWS, REWARD = range(2)

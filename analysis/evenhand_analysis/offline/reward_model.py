@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenhand_analysis.arrays import Flags, Floats, Ints
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.totals import Totals
 
 FOLDS = 5
@@ -39,12 +39,12 @@ class RewardTally:
 
     def fit(self, context_of: Ints) -> RewardModel:
         """`context_of` has an entry for every cell, logged or not."""
-        tallies = np.zeros((len(context_of), FOLDS, 3))
-        tallies.reshape(-1, 3)[: len(self._totals.table)] = self._totals.table
-        everything = tallies.sum(axis=1)
+        counters = np.zeros((len(context_of), FOLDS, 3))
+        counters.reshape(-1, 3)[: len(self._totals.table)] = self._totals.table
+        everything = counters.sum(axis=1)
         cells, contexts = [], []
         for fold in range(FOLDS):
-            rows, rewards, squares = (everything - tallies[:, fold]).T
+            rows, rewards, squares = (everything - counters[:, fold]).T
             count = max(rows.sum(), 1)
             mean = rewards.sum() / count
             noise = max(squares.sum() / count - mean**2, 0)

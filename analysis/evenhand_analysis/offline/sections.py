@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from evenhand_analysis import words
-from evenhand_analysis.model import Check
+from evenhand_analysis import formatting
 from evenhand_analysis.offline.intervals import change, level
 from evenhand_analysis.offline.model import (
     PairedReport,
@@ -13,6 +12,7 @@ from evenhand_analysis.offline.model import (
     ScoreReport,
 )
 from evenhand_analysis.offline.policy_report import ESTIMATORS
+from evenhand_analysis.report.model import Check
 
 OfflineReport = PolicyReport | ScoreReport | PairedReport
 
@@ -52,7 +52,7 @@ def _policy(result: PolicyResult, report: PolicyReport) -> Section:
             [name, level(each.value, each.interval), change(each.difference, each.difference_interval)]
         )
     return Section(
-        f"{result.policy} ({words.count(report.rows, 'row')}, {words.count(report.units, 'unit')})",
+        f"{result.policy} ({formatting.count(report.rows, 'row')}, {formatting.count(report.units, 'unit')})",
         "reliable" if result.reliable else "unreliable",
         result.summary,
         checks=list(result.checks.values()),
@@ -68,13 +68,13 @@ def _scores(report: ScoreReport, per_topic: bool) -> Section:
             table.append([topic, *(f"{scores[metric]:.4f}" for metric in report.scores)])
     else:
         table = [["Metric", "Mean"], *([metric, f"{value:.4f}"] for metric, value in report.scores.items())]
-    return Section(f"{report.run} ({words.count(len(report.per_topic), 'topic')})", tables=[table])
+    return Section(f"{report.run} ({formatting.count(len(report.per_topic), 'topic')})", tables=[table])
 
 
 def _metric(name: str, result: PairedResult) -> Section:
     arms = [["Arm", "Mean", "Dropped"]]
     for arm, mean in (("control", result.control), ("treatment", result.treatment)):
-        arms.append([arm, words.number(mean), f"{result.dropped[arm]:,}"])
+        arms.append([arm, formatting.number(mean), f"{result.dropped[arm]:,}"])
     tables, remarks = [arms], result.remarks
     if agreement := result.agreement:
         judges = [

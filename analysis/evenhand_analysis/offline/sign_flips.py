@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from evenhand_analysis.arrays import Floats
+from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.offline.bootstrap import DRAWS
 
 _ENUMERATED = 19

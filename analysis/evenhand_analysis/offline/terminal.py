@@ -1,8 +1,8 @@
 """An offline report as text for a terminal."""
 
-from evenhand_analysis.canvas import BOLD, DIM, STYLES, Canvas
+from evenhand_analysis.formatting import aligned, one_line
 from evenhand_analysis.offline.sections import OfflineReport, Section, sections_of
-from evenhand_analysis.words import aligned, one_line
+from evenhand_analysis.render.canvas import BOLD, DIM, STYLES, Canvas
 
 
 def render(report: OfflineReport, width: int = 80, colour: bool = False, per_topic: bool = False) -> str:

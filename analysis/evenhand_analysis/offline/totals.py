@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.aggregates.arrays import Floats, Ints
 
 
 class Totals:

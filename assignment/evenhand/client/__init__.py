@@ -5,9 +5,9 @@ and then decides from the polled snapshot or asks the server. All I/O is on back
 that the network does, a slow name look-up included, can hold a caller past its deadline.
 """
 
-from evenhand.client.answers import Assignment
+from evenhand.client.assignment import Assignment
 from evenhand.client.clients import AsyncClient, Client
 from evenhand.client.core import Stats
-from evenhand.parsing import InvalidMessage
+from evenhand.errors import InvalidMessage
 
 __all__ = ["Assignment", "AsyncClient", "Client", "InvalidMessage", "Stats"]

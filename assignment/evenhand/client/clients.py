@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from evenhand.client import wire
-from evenhand.client.answers import Assignment, Interleaved
+from evenhand.client import encoding
+from evenhand.client.assignment import Assignment, Interleaved
 from evenhand.client.core import Core, Id, Question
-from evenhand.client.lifetime import EXIT_TIMEOUT_S
+from evenhand.client.process_state import EXIT_TIMEOUT_S
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Client(Core):
         expose: bool = True,
     ) -> Assignment:
         """The parameters to serve a unit. Its exposure is queued, unless they are only the defaults."""
-        return self._wait(self._assign(wire.request(unit, units, attributes, id), layers, expose))
+        return self._wait(self._assign(encoding.request(unit, units, attributes, id), layers, expose))
 
     def interleave(
         self,
@@ -42,7 +42,9 @@ class Client(Core):
         expose: bool = True,
     ) -> Interleaved:
         """A page merged from each arm's ranking. If Evenhand cannot decide, it is from the first alone."""
-        message = wire.about(unit, units, attributes) | wire.page(experiment, request, rankings, k, offset)
+        message = encoding.about(unit, units, attributes) | encoding.page(
+            experiment, request, rankings, k, offset
+        )
         return self._wait(self._interleave(message, expose))
 
     def wait_until_ready(self, timeout_s: float = 5.0) -> bool:
@@ -51,7 +53,7 @@ class Client(Core):
 
     def flush(self, timeout_s: float = EXIT_TIMEOUT_S) -> bool:
         """Whether the server answered in time for all events so far. Those that are left stay queued."""
-        return self._threads().outbox.flush(timeout_s)
+        return self._threads().event_queue.flush(timeout_s)
 
     def close(self, timeout_s: float = EXIT_TIMEOUT_S) -> None:
         """Flush, and stop. It happens by itself at exit."""
@@ -87,7 +89,7 @@ class AsyncClient(Core):
         id: Id | None = None,
         expose: bool = True,
     ) -> Assignment:
-        return await self._wait(self._assign(wire.request(unit, units, attributes, id), layers, expose))
+        return await self._wait(self._assign(encoding.request(unit, units, attributes, id), layers, expose))
 
     async def interleave(
         self,
@@ -102,14 +104,16 @@ class AsyncClient(Core):
         attributes: Mapping[str, Any] | None = None,
         expose: bool = True,
     ) -> Interleaved:
-        message = wire.about(unit, units, attributes) | wire.page(experiment, request, rankings, k, offset)
+        message = encoding.about(unit, units, attributes) | encoding.page(
+            experiment, request, rankings, k, offset
+        )
         return await self._wait(self._interleave(message, expose))
 
     async def wait_until_ready(self, timeout_s: float = 5.0) -> bool:
         return await asyncio.to_thread(self._wait_until_ready, timeout_s)
 
     async def flush(self, timeout_s: float = EXIT_TIMEOUT_S) -> bool:
-        return await asyncio.to_thread(self._threads().outbox.flush, timeout_s)
+        return await asyncio.to_thread(self._threads().event_queue.flush, timeout_s)
 
     async def close(self, timeout_s: float = EXIT_TIMEOUT_S) -> None:
         await asyncio.to_thread(self._close, timeout_s)

@@ -11,16 +11,14 @@ from typing import Any, Generic, TypeVar
 
 import orjson
 
-from evenhand.client import clock, wire
-from evenhand.client.answers import Assignment, Interleaved, LayerAssignment
-from evenhand.client.http import Endpoint, Failure, Reply
-from evenhand.client.lifetime import EXIT_TIMEOUT_S, OPEN
-from evenhand.client.threads import Options, Threads
-from evenhand.engine import UnknownLayer
-from evenhand.messages import EVENT, Arrival, AssignRequest
-from evenhand.page_requests import INTERLEAVE_REQUEST, InterleaveRequest
+from evenhand.client import clock_offset, encoding
+from evenhand.client.assignment import Assignment, Interleaved, LayerAssignment
+from evenhand.client.http import Endpoint, Reply
+from evenhand.client.process_state import EXIT_TIMEOUT_S, OPEN, Options, Threads
+from evenhand.errors import InvalidMessage, NotFound, Unavailable
 from evenhand.pages import serve_page, unmerged
-from evenhand.parsing import InvalidMessage
+from evenhand.protocol.interleave_request import INTERLEAVE_REQUEST, InterleaveRequest
+from evenhand.protocol.messages import EVENT, Arrival, AssignRequest
 
 T = TypeVar("T")
 Id = str | int
@@ -46,15 +44,15 @@ class Stats:
 class Question(Generic[T]):
     """A request on its way to the server. It logs nothing there, so it can be abandoned."""
 
-    future: Future[Reply | Failure]
+    future: Future[Reply | Unavailable]
     read: Callable[[Any], T]
     fall_back: Callable[[object], T]
 
-    def settle(self, outcome: Reply | Failure | None) -> T:
+    def settle(self, outcome: Reply | Unavailable | None) -> T:
         """None means that the deadline came first."""
         if outcome is None:
             return self.fall_back("no answer came within deadline_s")
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Unavailable):
             return self.fall_back(outcome)
         if outcome.status != 200:
             return self.fall_back(outcome.refusal())
@@ -107,37 +105,37 @@ class Core:
         propensity: float | None = None,
     ) -> None:
         """Queue an event, without waiting. An invalid one counts as dropped, and raises `InvalidMessage`."""
-        outbox, now_ms = self._threads().outbox, clock.now_ms()
-        event = wire.about(unit, units, None)
+        event_queue, now_ms = self._threads().event_queue, clock_offset.now_ms()
+        event = encoding.about(unit, units, None)
         event["type"] = type
-        event["id"] = outbox.new_id() if id is None else id
+        event["id"] = event_queue.new_id() if id is None else id
         event["time"] = now_ms if time is None else time
         optional = (("value", value), ("request", request), ("item", item), ("propensity", propensity))
         for field, given in optional:
             if given is not None:
                 event[field] = given
         try:
-            body = wire.encode(event)
-            EVENT.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
+            body = encoding.encode(event)
+            EVENT.parse(body, Arrival(now_ms, encoding.ANY_CONFIG))
         except InvalidMessage as invalid:
-            outbox.drop(invalid)
+            event_queue.drop(invalid)
             raise
-        outbox.offer(wire.compact(body))
+        event_queue.offer(encoding.compact(body))
 
     def expose(self, answer: Assignment | Interleaved) -> None:
         """Log an answer that was asked for with `expose=False`, as of when it was decided. It counts once."""
         if answer.exposure is not None:
-            self._threads().outbox.offer(answer.exposure)
+            self._threads().event_queue.offer(answer.exposure)
 
     @property
     def stats(self) -> Stats:
         threads = self._threads()
-        outbox, poller = threads.outbox, threads.poller
+        event_queue, poller = threads.event_queue, threads.poller
         snapshot, confirmed_at = (poller.snapshot, poller.confirmed_at) if poller else (None, None)
         return Stats(
-            queued=len(outbox),
-            sent=outbox.sent,
-            dropped=outbox.dropped.count,
+            queued=len(event_queue),
+            sent=event_queue.sent,
+            dropped=event_queue.dropped.count,
             fallbacks=threads.fallbacks.count,
             config_version=snapshot.version.version if snapshot else None,
             config_age_s=None if confirmed_at is None else monotonic() - confirmed_at,
@@ -147,9 +145,9 @@ class Core:
         self, request: AssignRequest, layers: Sequence[str] | None, expose: bool
     ) -> Assignment | Question[Assignment]:
         if layers is not None:
-            layers = wire.layer_names(layers)
+            layers = encoding.layer_names(layers)
         threads = self._threads()
-        id = request.get("id") or threads.outbox.new_id()
+        id = request.get("id") or threads.event_queue.new_id()
         if threads.poller is None:
             return self._ask_to_assign(threads, request, id, layers, expose)
         if (snapshot := threads.poller.snapshot) is None or self._closed:
@@ -157,7 +155,7 @@ class Core:
         attributes, version = request.get("attributes", {}), snapshot.version
         try:
             decisions = snapshot.decide(request["units"], attributes, layers)
-        except UnknownLayer as error:
+        except NotFound as error:
             return self._only_defaults(id, error)
         logged = {}
         for name in version.config.dimensions:
@@ -168,9 +166,9 @@ class Core:
             params |= decision.params
             if decision.label:
                 labels.append(decision.label)
-        exposure = wire.exposure(request, id, logged, labels)
+        exposure = encoding.exposure(request, id, logged, labels)
         if expose:
-            threads.outbox.offer(exposure)
+            threads.event_queue.offer(exposure)
         return Assignment(params, decisions, version.version, exposure, None, id)
 
     def _ask_to_assign(
@@ -184,7 +182,7 @@ class Core:
                 if each.reason == "assigned"
             ]
             # Only the server knows which attributes are dimensions.
-            exposure = wire.exposure(request, id, request.get("attributes", {}), labels)
+            exposure = encoding.exposure(request, id, request.get("attributes", {}), labels)
             params = {name: value for each in answers.values() for name, value in each.params.items()}
             assignment = Assignment(
                 self._defaults | params, answers, reply["config_version"], exposure, id=id
@@ -194,7 +192,7 @@ class Core:
             return assignment
 
         body = {**request, "expose": False} | ({} if layers is None else {"layers": layers})
-        future = threads.couriers.post("/v1/assign", wire.encode(body))
+        future = threads.request_pool.post("/v1/assign", encoding.encode(body))
         return Question(future, read, partial(self._only_defaults, id))
 
     def _only_defaults(self, id: str, why: object) -> Assignment:
@@ -202,14 +200,14 @@ class Core:
         return Assignment(self._defaults, {}, fallback=str(why), id=id)
 
     def _interleave(self, message: dict[str, Any], expose: bool) -> Interleaved | Question[Interleaved]:
-        body, now_ms = wire.encode(message | {"expose": False}), clock.now_ms()
-        request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, wire.ANY_CONFIG))
+        body, now_ms = encoding.encode(message | {"expose": False}), clock_offset.now_ms()
+        request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, encoding.ANY_CONFIG))
         threads = self._threads()
 
         def show(items: list[Any], arms: list[str | None], reason: str, event: Any) -> Interleaved:
             # On this process's clock, as the page's clicks will be.
-            exposure = wire.compact(wire.encode(event | {"time": now_ms})) if event else None
-            page = Interleaved(wire.as_given(items, message["rankings"], request), arms, reason, exposure)
+            exposure = encoding.compact(encoding.encode(event | {"time": now_ms})) if event else None
+            page = Interleaved(encoding.as_given(items, message["rankings"], request), arms, reason, exposure)
             if expose:
                 self.expose(page)
             return page
@@ -220,11 +218,11 @@ class Core:
 
         def fall_back(why: object) -> Interleaved:
             threads.fallbacks.add(why)
-            items = wire.as_given(_first_ranking(request), message["rankings"], request)
+            items = encoding.as_given(_first_ranking(request), message["rankings"], request)
             return Interleaved(items, [None] * len(items), None, fallback=str(why))
 
         if threads.poller is None:
-            return Question(threads.couriers.post("/v1/interleave", body), read, fall_back)
+            return Question(threads.request_pool.post("/v1/interleave", body), read, fall_back)
         if (snapshot := threads.poller.snapshot) is None or self._closed:
             return fall_back(_NO_CONFIG)
         try:

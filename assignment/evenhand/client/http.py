@@ -9,14 +9,11 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from evenhand.problems import show
+from evenhand.errors import Unavailable
+from evenhand.formatting import show
 
 PATIENCE_S = 5.0
 """For each step of a request. Past a caller's deadline it goes on, so that the connection is kept."""
-
-
-class Failure(Exception):
-    """No usable answer came. The text says why, and holds no secret."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +22,11 @@ class Reply:
     body: bytes
     etag: str | None
 
-    def refusal(self) -> Failure:
+    def refusal(self) -> Unavailable:
         with suppress(ValueError, LookupError, TypeError):
             detail = orjson.loads(self.body)["detail"]
-            return Failure(f"the server answered {self.status}: {detail!r:.500}")
-        return Failure(f"the server answered {self.status}")
+            return Unavailable(f"the server answered {self.status}: {detail!r:.500}")
+        return Unavailable(f"the server answered {self.status}")
 
 
 class Endpoint:
@@ -65,7 +62,7 @@ class Connection:
     def request(
         self, method: str, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
     ) -> Reply:
-        """Raises `Failure`. A request may be sent twice, so it must be safe to repeat."""
+        """Raises `Unavailable`. A request may be sent twice, so it must be safe to repeat."""
         endpoint, reused = self._endpoint, self._http.sock is not None
         try:
             self._http.request(method, endpoint.prefix + path, body, {**endpoint.headers, **(headers or {})})
@@ -76,7 +73,7 @@ class Connection:
             # Only using an idle connection shows that the server has closed it.
             if reused and not isinstance(error, TimeoutError):
                 return self.request(method, path, body, headers)
-            raise Failure(f"{endpoint.host}:{endpoint.port} gave no answer: {error!r:.200}") from None
+            raise Unavailable(f"{endpoint.host}:{endpoint.port} gave no answer: {error!r:.200}") from None
 
     def close(self) -> None:
         self._http.close()

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from evenhand_service.api.problems import HttpProblem
-from evenhand_service.settings import Settings, variable
+from evenhand_service.api.errors import HttpProblem
+from evenhand_service.runtime.settings import Settings, variable
 
 Headers = Mapping[bytes, bytes]
 """By lower-case name."""

@@ -13,7 +13,7 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from evenhand_service.api.problems import MEDIA_TYPE, HttpProblem
+from evenhand_service.api.errors import MEDIA_TYPE, HttpProblem
 
 MAX_HEAD_BYTES = 64 * 1024
 

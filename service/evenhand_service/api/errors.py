@@ -1,25 +1,72 @@
 """The problem that each kind of exception stands for."""
 
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from evenhand.edits import UnknownExperiment
-from evenhand.parsing import InvalidMessage, faults_of
-from evenhand.problems import ConfigError, UnsafeEdit, show
-from evenhand_service.api.problems import MEDIA_TYPE, RETRY_SOON, FieldError, HttpProblem
-from evenhand_service.formats import NewerFormat
-from evenhand_service.keeper import UnknownVersion, VersionConflict
-from evenhand_service.stores import StoreUnavailable
+from evenhand.errors import InvalidConfig, InvalidMessage, NotFound, UnsafeEdit, VersionConflict
+from evenhand.formatting import show
+from evenhand.protocol.parsing import details_of
+from evenhand_service.runtime.format_versions import NewerFormat
+from evenhand_service.state.stores import StoreUnavailable
+
+MEDIA_TYPE = "application/problem+json"
+RETRY_SOON = {"retry-after": "1"}
+
+
+class FieldError(BaseModel):
+    field: str
+    detail: str
+    index: int | None = Field(None, description="The position in the batch.")
+    line: int | None = Field(None, description="The line of the config.")
+    value: str | None = Field(None, description="What was sent, as JSON, cut short if long.")
+
+
+class ProblemDetails(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str = Field(description="A stable name for this kind of problem.")
+    detail: str
+    errors: list[FieldError] | None = None
+
+
+class HttpProblem(Exception):
+    """A refusal that the caller can act on."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        detail: str,
+        *,
+        errors: Sequence[FieldError] = (),
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.headers = dict(headers or {})
+        self.details = ProblemDetails(
+            title=HTTPStatus(status).phrase,
+            status=status,
+            code=code,
+            detail=detail,
+            errors=list(errors) or None,
+        )
+        self.body = self.details.model_dump_json(exclude_none=True).encode()
+
 
 EXPECTED = (
     HttpProblem,
     InvalidMessage,
     RequestValidationError,
-    ConfigError,
-    UnknownExperiment,
-    UnknownVersion,
+    InvalidConfig,
+    NotFound,
     VersionConflict,
     StoreUnavailable,
     NewerFormat,
@@ -44,16 +91,16 @@ def problem_of(request: Request, error: Exception) -> HttpProblem:
         case HttpProblem():
             return error
         case RequestValidationError():
-            return _invalid(InvalidMessage(faults_of(error.errors())))
+            return _invalid(InvalidMessage(details_of(error.errors())))
         case InvalidMessage():
             return _invalid(error)
-        case ConfigError():
+        case InvalidConfig():
             status, code = (409, "unsafe_edit") if isinstance(error, UnsafeEdit) else (422, "invalid_config")
             errors = [
-                FieldError(field=each.field, line=each.line, detail=each.message) for each in error.problems
+                FieldError(field=each.field, line=each.line, detail=each.message) for each in error.details
             ]
             return HttpProblem(status, code, str(error), errors=errors)
-        case UnknownExperiment() | UnknownVersion():
+        case NotFound():
             return HttpProblem(404, "not_found", str(error))
         case VersionConflict():
             return HttpProblem(412 if "if-match" in request.headers else 409, "version_conflict", str(error))
@@ -73,5 +120,8 @@ def problem_of(request: Request, error: Exception) -> HttpProblem:
 
 
 def _invalid(error: InvalidMessage) -> HttpProblem:
-    errors = [FieldError.model_validate(fault, from_attributes=True) for fault in error.faults]
+    errors = [
+        FieldError(field=each.field, detail=each.message, index=each.index, value=each.value)
+        for each in error.details
+    ]
     return HttpProblem(422, "invalid_request", str(error), errors=errors)

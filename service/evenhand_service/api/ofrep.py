@@ -10,14 +10,15 @@ import orjson
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from evenhand.config import DEFAULT_UNIT_TYPE
-from evenhand.engine import Decision, Snapshot
-from evenhand.fields import MAX_NAME_LENGTH, is_name
-from evenhand.messages import MAX_UNIT_TYPES, AssignRequest, Identifier, Units, identifier
-from evenhand.parsing import Fault, InvalidMessage, Objection, Parser
-from evenhand.problems import show, suggest
-from evenhand_service.api import tallies
-from evenhand_service.api.hot import Answer, HotRoute, expose
+from evenhand.assign.engine import Decision, Snapshot
+from evenhand.config.fields import MAX_NAME_LENGTH, is_name
+from evenhand.config.model import DEFAULT_UNIT_TYPE
+from evenhand.errors import ErrorDetail, InvalidMessage
+from evenhand.formatting import show, suggest
+from evenhand.protocol.messages import MAX_UNIT_TYPES, AssignRequest, Identifier, Units, identifier
+from evenhand.protocol.parsing import InvalidField, Parser
+from evenhand_service.api import counters
+from evenhand_service.api.handlers import Answer, FastRoute, expose
 
 BULK_PATH = "/ofrep/v1/evaluate/flags"
 _PREFIX = f"{BULK_PATH}/".encode()
@@ -55,7 +56,7 @@ EVALUATION_REQUEST = Parser(TypeAdapter(EvaluationRequest))
 _SHARED_REQUEST = Parser(TypeAdapter(_SharedRequest))
 
 
-class Refusal(Exception):
+class OfrepError(Exception):
     """An error in the protocol's own terms, which providers turn into the caller's default."""
 
     def __init__(self, code: str, details: str, status: int = 400) -> None:
@@ -75,7 +76,7 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     flags = _flags(snapshot)
     if key not in flags:
         details = f"{show(key)} is not a parameter of any layer. {suggest(key, flags)}"
-        raise Refusal("FLAG_NOT_FOUND", details, 404)
+        raise OfrepError("FLAG_NOT_FOUND", details, 404)
     request, flag = _request(snapshot, body), flags[key]
     decisions = snapshot.decide(request["units"], request["attributes"], (flag.layer,))
     answer = Answer(orjson.dumps(_evaluation(key, flag, decisions[0])), 1, [], [])
@@ -91,12 +92,14 @@ def evaluate_all(snapshot: Snapshot, body: bytes) -> bytes:
     return orjson.dumps({"flags": flags, "metadata": {"config_version": snapshot.version.version}})
 
 
-def route_for(key: str) -> HotRoute:
+def route_for(key: str) -> FastRoute:
     handle = partial(evaluate, key)
-    return HotRoute("ofrep", BULK_PATH, "", handle, EVALUATION_REQUEST, Evaluation, 200, tallies.ASSIGNMENTS)
+    return FastRoute(
+        "ofrep", BULK_PATH, "", handle, EVALUATION_REQUEST, Evaluation, 200, counters.ASSIGNMENTS
+    )
 
 
-def plain_route(target: bytes) -> HotRoute | None:
+def plain_route(target: bytes) -> FastRoute | None:
     """For the lane, which leaves a target that needs decoding to the app."""
     key = target.removeprefix(_PREFIX)
     if key == target or not key.isascii() or any(mark in key for mark in b"%?#"):
@@ -109,16 +112,20 @@ def _request(snapshot: Snapshot, body: bytes) -> AssignRequest:
     try:
         context: Any = _SHARED_REQUEST.parse(body).get("context") or {}
     except InvalidMessage as invalid:
-        fault = invalid.faults[0]
-        raise Refusal("PARSE_ERROR" if fault.field == "body" else "INVALID_CONTEXT", fault.detail) from None
+        fault = invalid.details[0]
+        raise OfrepError(
+            "PARSE_ERROR" if fault.field == "body" else "INVALID_CONTEXT", fault.message
+        ) from None
     units = _units(snapshot, context["units"]) if type(context.get("units")) is dict else {}
     if (key := context.pop("targetingKey", None)) not in (None, ""):
         user = _identifier("targetingKey", key)
         if units.setdefault(DEFAULT_UNIT_TYPE, user) != user:
             details = f"context.targetingKey must equal units.{DEFAULT_UNIT_TYPE} when both are sent."
-            raise Refusal("INVALID_CONTEXT", details)
+            raise OfrepError("INVALID_CONTEXT", details)
     if not units:
-        raise Refusal("TARGETING_KEY_MISSING", "context.targetingKey is required: set it to the user's id.")
+        raise OfrepError(
+            "TARGETING_KEY_MISSING", "context.targetingKey is required: set it to the user's id."
+        )
     request: AssignRequest = {"units": units}
     if _could_identify(context.get("exposureId")):
         request["id"] = _identifier("exposureId", context.pop("exposureId"))
@@ -134,7 +141,7 @@ def _units(snapshot: Snapshot, sent: dict[str, Any]) -> dict[str, str]:
             if _could_identify(unit):
                 units[name] = _identifier(f"units.{name}", unit)
         elif len(units) < MAX_UNIT_TYPES and len(name) <= MAX_NAME_LENGTH and is_name(name):
-            with suppress(Objection):
+            with suppress(InvalidField):
                 units[name] = identifier(unit)
     return units
 
@@ -146,8 +153,10 @@ def _could_identify(value: object) -> bool:
 def _identifier(field: str, value: object) -> str:
     try:
         return identifier(value)
-    except Objection as objection:
-        raise Refusal("INVALID_CONTEXT", Fault.at(["context", field], str(objection), value).detail) from None
+    except InvalidField as invalid:
+        raise OfrepError(
+            "INVALID_CONTEXT", ErrorDetail.at(["context", field], str(invalid), value).message
+        ) from None
 
 
 def _is_attribute(value: object) -> bool:

@@ -14,8 +14,8 @@ from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter
 
-from evenhand.schema import allow_applied_state
-from evenhand_service.api.problems import MEDIA_TYPE, ProblemDetails
+from evenhand.config.json_schema import allow_applied_state
+from evenhand_service.api.errors import MEDIA_TYPE, ProblemDetails
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from evenhand.versions import Version
-from evenhand_analysis.coverage import Coverage
-from evenhand_analysis.gauges import Gauge
-from evenhand_service.api import tallies as cells
+from evenhand.versions.model import Version
+from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_analysis.render.prometheus import Gauge
+from evenhand_service.api import counters as cells
+from evenhand_service.api.counters import Counters
 from evenhand_service.api.schemas import WorkerStatus
-from evenhand_service.api.tallies import Tallies
 
 _COUNTERS = {
     "assignments": (cells.ASSIGNMENTS, "Assign requests answered, counting each in a batch."),
@@ -25,19 +25,19 @@ _COUNTERS = {
 }
 
 
-def node_metrics(tallies: Tallies, journal_quota_bytes: int) -> Iterator[Metric]:
-    yield from _requests(tallies)
+def node_metrics(counters: Counters, journal_quota_bytes: int) -> Iterator[Metric]:
+    yield from _requests(counters)
     for name, (cell, description) in _COUNTERS.items():
-        yield CounterMetricFamily(f"evenhand_{name}", description, tallies.total(cell))
+        yield CounterMetricFamily(f"evenhand_{name}", description, counters.total(cell))
     restarts = CounterMetricFamily("evenhand_process_restarts", "Processes that died.", labels=["role"])
-    restarts.add_metric(["worker"], tallies.total(cells.WORKER_RESTARTS))
-    restarts.add_metric(["consumer"], tallies.total(cells.CONSUMER_RESTARTS))
+    restarts.add_metric(["worker"], counters.total(cells.WORKER_RESTARTS))
+    restarts.add_metric(["consumer"], counters.total(cells.CONSUMER_RESTARTS))
     yield restarts
-    yield from _workers(tallies)
+    yield from _workers(counters)
     yield GaugeMetricFamily("evenhand_journal_quota_bytes", "The journal's quota.", journal_quota_bytes)
 
 
-def consumer_metrics(coverage: Coverage) -> Iterator[Metric]:
+def consumer_metrics(coverage: Completeness) -> Iterator[Metric]:
     yield GaugeMetricFamily("evenhand_consumer_lag_events", "Events on their way.", coverage.lag_events)
     yield GaugeMetricFamily("evenhand_lost_events", "Events that can never be counted.", coverage.lost_events)
     missing = len(coverage.missing_partitions)
@@ -75,7 +75,7 @@ def result_metrics(gauges: Iterable[Gauge]) -> Iterable[Metric]:
     return families.values()
 
 
-def _requests(tallies: Tallies) -> Iterator[Metric]:
+def _requests(counters: Counters) -> Iterator[Metric]:
     requests = CounterMetricFamily("evenhand_http_requests", "Requests answered.", labels=["route", "status"])
     durations = HistogramMetricFamily(
         "evenhand_http_request_duration_seconds", "Time from a request to its reply.", labels=["route"]
@@ -83,14 +83,14 @@ def _requests(tallies: Tallies) -> Iterator[Metric]:
     bounds = [*map(str, cells.BOUNDS_S), "+Inf"]
     for route, block in cells.BLOCKS.items():
         for hundreds in range(2, 6):
-            requests.add_metric([route, f"{hundreds}xx"], tallies.total(block + hundreds))
-        counts = accumulate(tallies.total(block + cells.FIRST_BUCKET + n) for n in range(len(bounds)))
+            requests.add_metric([route, f"{hundreds}xx"], counters.total(block + hundreds))
+        counts = accumulate(counters.total(block + cells.FIRST_BUCKET + n) for n in range(len(bounds)))
         buckets = list(zip(bounds, counts, strict=True))
-        durations.add_metric([route], buckets, tallies.total(block + cells.SECONDS))
+        durations.add_metric([route], buckets, counters.total(block + cells.SECONDS))
     yield from (requests, durations)
 
 
-def _workers(tallies: Tallies) -> Iterator[Metric]:
+def _workers(counters: Counters) -> Iterator[Metric]:
     version, age, backlog = (
         GaugeMetricFamily(f"evenhand_{name}", description, labels=["worker"])
         for name, description in (
@@ -99,15 +99,15 @@ def _workers(tallies: Tallies) -> Iterator[Metric]:
             ("journal_backlog_bytes", "What the whole node's journal holds, as this worker measured it."),
         )
     )
-    for status in worker_statuses(tallies):
+    for status in worker_statuses(counters):
         labels = [str(status.worker)]
         version.add_metric(labels, status.config_version)
         age.add_metric(labels, status.config_age_s)
-        backlog.add_metric(labels, tallies.rows[status.worker][cells.JOURNAL_BACKLOG_BYTES])
+        backlog.add_metric(labels, counters.rows[status.worker][cells.JOURNAL_BACKLOG_BYTES])
     yield from (version, age, backlog)
 
 
-def worker_statuses(tallies: Tallies) -> list[WorkerStatus]:
+def worker_statuses(counters: Counters) -> list[WorkerStatus]:
     """Of those that have started. The age is worked out here, so that a frozen worker's goes on rising."""
     return [
         WorkerStatus(
@@ -115,6 +115,6 @@ def worker_statuses(tallies: Tallies) -> list[WorkerStatus]:
             config_version=int(row[cells.CONFIG_VERSION]),
             config_age_s=max(0.0, time.time() - row[cells.CONFIG_CONFIRMED_AT_S]),
         )
-        for worker, row in enumerate(tallies.rows)
+        for worker, row in enumerate(counters.rows)
         if row[cells.CONFIG_CONFIRMED_AT_S]
     ]

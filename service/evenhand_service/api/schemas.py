@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue, StrictInt
 
-from evenhand.engine import Reason
-from evenhand.fields import Model
-from evenhand.versions import Action, Version
-from evenhand_analysis.coverage import Coverage
+from evenhand.assign.engine import Reason
+from evenhand.config.fields import Model
+from evenhand.versions.model import Action, Version
+from evenhand_analysis.aggregates.completeness import Completeness
 
 MAX_REASON = 1_000
 
@@ -66,7 +66,7 @@ class NodeStatus(BaseModel):
     journal_backlog_bytes: int
     journal_quota_bytes: int
     store_error: str | None = None
-    consumers: Coverage | None = Field(None, description="Null while the store cannot be reached.")
+    consumers: Completeness | None = Field(None, description="Null while the store cannot be reached.")
 
 
 class HaltRequest(Model):

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.output import Html, Json, UserError
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.output import Html, Json
 from evenhand_service.cli.results import Markdown, print_report
 
 
@@ -81,7 +82,7 @@ def _numbers_by_name(option: str, texts: list[str] | None, example: str) -> dict
             name, number = text.rsplit("=", 1)
             found[name] = float(number)
         except ValueError:
-            raise UserError(
+            raise InvalidInput(
                 f"{option} is {text[:60]!r}. Give a name and a number, as in {example}."
             ) from None
     return found

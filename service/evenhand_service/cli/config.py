@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from evenhand_analysis.words import instant
-from evenhand_service.cli.admin import Admin, Author, DataDir, Refused, Url
-from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
-from evenhand_service.cli.planning import print_plan, print_standing, print_warnings
+from evenhand.errors import InvalidInput
+from evenhand_analysis.formatting import instant
+from evenhand_service.cli.admin_client import Admin, Author, DataDir, ServerRefused, Url
+from evenhand_service.cli.output import Json, print_json, print_table, say
+from evenhand_service.cli.plan_output import print_plan, print_standing, print_warnings
 
 app = typer.Typer(help="Check, preview, apply and roll back configs.", no_args_is_help=True)
 
@@ -26,17 +27,17 @@ def validate(
     _: Annotated[str, typer.Option("--url", metavar="URL", help="Unused. `plan` asks a server.")] = "",
 ) -> None:
     """Check a config by itself. Needs no server."""
-    from evenhand import edits
-    from evenhand.loading import decode, load_config, with_lines
-    from evenhand.plan import plan
-    from evenhand.problems import ConfigError
+    from evenhand.config.loading import decode, load_config, with_lines
+    from evenhand.errors import InvalidConfig
+    from evenhand.versions import edits
+    from evenhand.versions.plan import plan
 
     try:
         text = decode(_read(file))
         with with_lines(text):
             version = edits.apply(None, load_config(text), author="", now_ms=0)
-    except ConfigError as error:
-        errors = [{"field": each.field, "line": each.line, "detail": each.message} for each in error.problems]
+    except InvalidConfig as error:
+        errors = [{"field": each.field, "line": each.line, "detail": each.message} for each in error.details]
         raise _refusal(file, "is not valid", errors, as_json) from None
     layers, warnings = version.config.layers, plan(None, version).warnings
     counts = {"layers": len(layers), "experiments": sum(len(layer.experiments) for layer in layers.values())}
@@ -75,12 +76,12 @@ def apply(
 ) -> None:
     """Apply what a config changes from the last one applied. Changes made outside the file stand."""
     if first and if_version:
-        raise UserError("--first and --if-version contradict each other. Give one of them.")
+        raise InvalidInput("--first and --if-version contradict each other. Give one of them.")
     with _reporting(file, "was refused, and nothing changed", as_json):
         admin, headers = Admin(url, data_dir, author), _YAML | _if_match(0 if first else if_version)
         try:
             done = admin.call("PUT", "/v1/config", content=_read(file), headers=headers)
-        except Refused as refused:
+        except ServerRefused as refused:
             if not (first and refused.problem["code"] == "version_conflict"):
                 raise
             version = admin.call("GET", "/v1/config")["version"]
@@ -130,7 +131,7 @@ def rollback(
 
 def _read(file: Path) -> bytes:
     """One byte past the limit is enough to be refused for it."""
-    from evenhand.document import MAX_CONFIG_BYTES
+    from evenhand.config.yaml_reader import MAX_CONFIG_BYTES
 
     with file.open("rb") as stream:
         return stream.read(MAX_CONFIG_BYTES + 1)
@@ -148,7 +149,7 @@ def _time(time_ms: int) -> str:
 def _reporting(file: Path, outcome: str, as_json: bool) -> Iterator[None]:
     try:
         yield
-    except Refused as refused:
+    except ServerRefused as refused:
         if errors := refused.problem.get("errors"):
             raise _refusal(file, outcome, errors, as_json) from None
         raise

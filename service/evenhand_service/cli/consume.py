@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.output import UserError
+from evenhand.errors import InvalidInput
 
 
 def consume(
@@ -29,14 +29,14 @@ def consume(
 
     Each option is also an EVENHAND_* variable.
     """
-    from evenhand_service.consumer import process
-    from evenhand_service.settings import Settings
+    from evenhand_service.pipeline.consumer import process
+    from evenhand_service.runtime.settings import Settings
 
     settings = Settings.load(
         redis=redis, kafka=kafka, namespace=namespace, data_dir=data_dir, archive=archive
     )
     if not settings.cluster:
-        raise UserError(
+        raise InvalidInput(
             "consume needs --redis and --kafka. In embedded mode, `evenhand serve` runs the consumer."
         )
     process.run(settings)

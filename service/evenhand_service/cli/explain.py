@@ -6,8 +6,9 @@ from typing import Annotated
 import orjson
 import typer
 
-from evenhand_service.cli.admin import Admin, DataDir, Url
-from evenhand_service.cli.output import Json, UserError, print_json, say
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.admin_client import Admin, DataDir, Url
+from evenhand_service.cli.output import Json, print_json, say
 
 _PAIR = "NAME=VALUE"
 
@@ -54,7 +55,7 @@ def explain(
 def _pair(option: str, text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
-        raise UserError(f"{option}: {text!r} is not a pair. Write {_PAIR}.")
+        raise InvalidInput(f"{option}: {text!r} is not a pair. Write {_PAIR}.")
     return name, value
 
 
@@ -65,4 +66,6 @@ def _attribute(text: str) -> tuple[str, object]:
     try:
         return name[:-1], orjson.loads(value)
     except orjson.JSONDecodeError:
-        raise UserError(f"--attribute: {value!r} is not JSON. For text, write {name[:-1]}={value}.") from None
+        raise InvalidInput(
+            f"--attribute: {value!r} is not JSON. For text, write {name[:-1]}={value}."
+        ) from None

@@ -7,8 +7,18 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.archive import WAIT_S, Kafka, Location, Namespace, Redis, ServerDir, Wait, scanning
-from evenhand_service.cli.output import UserError, say
+from evenhand.errors import InvalidInput, NotFound
+from evenhand_service.cli.archive_options import (
+    WAIT_S,
+    Kafka,
+    Location,
+    Namespace,
+    Redis,
+    ServerDir,
+    Wait,
+    scanning,
+)
+from evenhand_service.cli.output import say
 
 _SUFFIXES = (".parquet", ".csv", ".csv.gz")
 
@@ -44,30 +54,32 @@ def export(
     kafka: Kafka = None,
 ) -> None:
     """Write deduplicated events from the archive, or a row for each unit."""
-    from evenhand_analysis.words import count
-    from evenhand_service.clock import now_ms
-    from evenhand_service.export.exporting import Request, tables
-    from evenhand_service.export.writing import write_file, write_standard_output
-    from evenhand_service.results import find_phase
+    from evenhand_analysis.formatting import count
+    from evenhand_service.history.export import Request, tables
+    from evenhand_service.history.export_files import write_file, write_standard_output
+    from evenhand_service.results.reports import find_phase
+    from evenhand_service.runtime.clock import now_ms
 
     if units and ope:
-        raise UserError("--units and --ope cannot go together. Give one.")
+        raise InvalidInput("--units and --ope cannot go together. Give one.")
     if experiment is None and (units or triggered or phase is not None):
-        raise UserError("--units, --triggered and --phase need an experiment: evenhand export NAME --units.")
+        raise InvalidInput(
+            "--units, --triggered and --phase need an experiment: evenhand export NAME --units."
+        )
     if out and not out.name.lower().endswith(_SUFFIXES):
-        raise UserError(f"--out is {out}. Give a name that ends in {', '.join(_SUFFIXES)}.")
+        raise InvalidInput(f"--out is {out}. Give a name that ends in {', '.join(_SUFFIXES)}.")
     if out and not out.parent.is_dir():
-        raise UserError(f"--out is {out}, but there is no directory {out.parent}.")
+        raise InvalidInput(f"--out is {out}, but there is no directory {out.parent}.")
     since_ms = 0 if since is None else _time_ms(since, now_ms())
     with scanning(
         wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
     ) as scan:
         try:
             found = None if experiment is None else find_phase(scan.version, experiment, phase)
-        except LookupError as error:
-            raise UserError(str(error)) from None
+        except NotFound as error:
+            raise InvalidInput(str(error)) from None
         if found and triggered and not found.definition.trigger:
-            raise UserError(f"{experiment} has no trigger. Leave out --triggered.")
+            raise InvalidInput(f"{experiment} has no trigger. Leave out --triggered.")
         asked = Request(
             "units" if units else "choices" if ope else "events",
             found,
@@ -87,14 +99,14 @@ def export(
 
 
 def _time_ms(text: str, now_ms: int) -> int:
-    from evenhand.fields import duration_ms
+    from evenhand.config.fields import duration_ms
 
     with suppress(ValueError):
         return now_ms - duration_ms(text)
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
-        raise UserError(
+        raise InvalidInput(
             f"--since is {text[:60]!r}. Give a span such as 7d, a date or a time, as in 2027-01-02T10:00:00Z."
         ) from None
     return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.admin import Admin, Author, DataDir, Url, experiment_path
+from evenhand_service.cli.admin_client import Admin, Author, DataDir, Url, experiment_path
 from evenhand_service.cli.output import Json, print_json, say
 
 

@@ -7,19 +7,20 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.output import UserError, print_json, say
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.output import print_json, say
 
 SCHEMA_FILE = "evenhand.schema.json"
 
 
 def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("experiments.yaml")) -> None:
     """Write a commented starter config, and its schema for editors. Never overwrites."""
-    from evenhand.schema import config_schema
+    from evenhand.config.json_schema import config_schema
 
     starter = Path(__file__).with_name("starter.yaml").read_text(encoding="utf-8")
     file.parent.mkdir(parents=True, exist_ok=True)
     if not _create(file, f"# yaml-language-server: $schema={SCHEMA_FILE}\n{starter}"):
-        raise UserError(f"{file} already exists, and was left as it is. Name another: evenhand init FILE")
+        raise InvalidInput(f"{file} already exists, and was left as it is. Name another: evenhand init FILE")
     beside = file.with_name(SCHEMA_FILE)
     also = f" and {beside}" if _create(beside, json.dumps(config_schema(), indent=2) + "\n") else ""
     say(f"Wrote {file}{also}. Next:\n")
@@ -30,7 +31,7 @@ def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path
 
 def schema() -> None:
     """Print the config's JSON Schema, for editors."""
-    from evenhand.schema import config_schema
+    from evenhand.config.json_schema import config_schema
 
     print_json(config_schema())
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand.problems import ConfigError
+from evenhand.errors import InvalidInput
 from evenhand_service.cli import config, offline
 from evenhand_service.cli.analyze import analyze
 from evenhand_service.cli.consume import consume
@@ -17,14 +17,13 @@ from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.init import init, schema
 from evenhand_service.cli.ope import ope
-from evenhand_service.cli.output import UserError, say
+from evenhand_service.cli.output import say
 from evenhand_service.cli.results import results
 from evenhand_service.cli.serve import serve
 from evenhand_service.cli.ship import ship
 from evenhand_service.cli.size import size
 from evenhand_service.cli.status import status
-from evenhand_service.formats import NewerFormat
-from evenhand_service.tables import TableError
+from evenhand_service.runtime.format_versions import NewerFormat
 
 # Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
 app = typer.Typer(
@@ -80,9 +79,7 @@ def main() -> None:
 
 def _message(error: Exception) -> str | None:
     """None for an error that is a bug, and so deserves its traceback."""
-    from evenhand_service.settings import SettingsError
-
-    if isinstance(error, UserError | ConfigError | SettingsError | NewerFormat | TableError):
+    if isinstance(error, InvalidInput | NewerFormat):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evenhand_service.cli.output import Html, Json, UserError, print_json, say, screen, write_html
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.output import Html, Json, print_json, say, screen, write_html
 from evenhand_service.cli.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -96,7 +97,9 @@ def compare(
         shared: dict[str, Any] = {"min_effect": min_effect, "mechanism": mechanism, "seed": seed}
         if qrels is None:
             if metrics or relevance_level != 1 or skip_missing:
-                raise UserError("--metric, --relevance-level and --skip-missing are for runs: give --qrels.")
+                raise InvalidInput(
+                    "--metric, --relevance-level and --skip-missing are for runs: give --qrels."
+                )
             report = compare_scores(
                 files,
                 control or (),
@@ -113,7 +116,9 @@ def compare(
         elif len(files) != 2 or any(
             (control, treatment, unit, dimension, judge, input_id, pre_treatment, fired)
         ):
-            raise UserError("With --qrels, give the control's run and the treatment's, and name no columns.")
+            raise InvalidInput(
+                "With --qrels, give the control's run and the treatment's, and name no columns."
+            )
         else:
             report = compare_runs(
                 qrels,
@@ -134,7 +139,7 @@ def print_offline(
     from evenhand_analysis.offline.terminal import render
 
     if html:
-        from evenhand_service.dashboard.estimates import offline_page
+        from evenhand_service.dashboard.offline_page import offline_page
 
         write_html(html, "offline", **offline_page(report))
     if as_json:
@@ -148,6 +153,6 @@ def _conditions(texts: list[str]) -> dict[str, str]:
     for text in texts:
         name, equals, value = text.partition("=")
         if not equals or name in conditions:
-            raise UserError(f"--pre-treatment is {text[:60]!r}. Give COL=VALUE, once for a column.")
+            raise InvalidInput(f"--pre-treatment is {text[:60]!r}. Give COL=VALUE, once for a column.")
         conditions[name] = value
     return conditions

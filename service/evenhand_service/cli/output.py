@@ -10,17 +10,13 @@ from typing import Annotated
 
 import typer
 
-from evenhand.problems import printable
-from evenhand_analysis.words import aligned
+from evenhand.formatting import printable
+from evenhand_analysis.formatting import aligned
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write the report as one self-contained page.")
 ]
-
-
-class UserError(Exception):
-    """Something that the user can put right. It is printed without a traceback, and the exit status is 1."""
 
 
 def say(text: str = "", *, err: bool = False) -> None:

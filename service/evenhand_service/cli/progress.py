@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from evenhand.problems import printable
+from evenhand.formatting import printable
 from evenhand_service.cli.output import say
 
 _LOG_EVERY_S = 10

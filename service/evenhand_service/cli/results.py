@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenhand_service.cli.admin import Admin, DataDir, Url, experiment_path
-from evenhand_service.cli.output import Html, Json, UserError, print_json, screen, write_html
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.admin_client import Admin, DataDir, Url, experiment_path
+from evenhand_service.cli.output import Html, Json, print_json, screen, write_html
 
 if TYPE_CHECKING:
-    from evenhand_analysis.model import Report
+    from evenhand_analysis.report.model import Report
 
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 
@@ -27,14 +28,14 @@ def results(
     """Show an experiment's verdict, health and metrics."""
     from pydantic import ValidationError
 
-    from evenhand_analysis.model import Report
+    from evenhand_analysis.report.model import Report
 
     asked = {name: value for name, value in (("phase", phase), ("by", by)) if value is not None}
     answer = Admin(url, data_dir).call("GET", experiment_path(experiment, "results"), params=asked)
     try:
         report = Report.model_validate(answer)
     except ValidationError:
-        raise UserError(
+        raise InvalidInput(
             "The server's report has another shape. Use the server's version of Evenhand."
         ) from None
     print_report(report, as_json, markdown, html)
@@ -43,11 +44,11 @@ def results(
 def print_report(
     report: "Report", as_json: bool = False, markdown: bool = False, html: Path | None = None
 ) -> None:
-    from evenhand_analysis.markdown import render as render_markdown
-    from evenhand_analysis.terminal import render
+    from evenhand_analysis.render.markdown import render as render_markdown
+    from evenhand_analysis.render.terminal import render
 
     if as_json and markdown:
-        raise UserError("--json and --markdown cannot go together. Give one.")
+        raise InvalidInput("--json and --markdown cannot go together. Give one.")
     if html:
         write_html(html, "report", report=report)
     if as_json:

@@ -33,8 +33,8 @@ def serve(
 
     Each option is also a variable, such as EVENHAND_DATA_DIR.
     """
+    from evenhand_service.runtime.settings import Settings
     from evenhand_service.serving import node
-    from evenhand_service.settings import Settings
 
     node.serve(
         Settings.load(

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from evenhand_service.cli.admin import Admin, Author, DataDir, Url, experiment_path
+from evenhand_service.cli.admin_client import Admin, Author, DataDir, Url, experiment_path
 from evenhand_service.cli.output import Json, print_json, say
-from evenhand_service.cli.planning import print_plan
+from evenhand_service.cli.plan_output import print_plan
 
 
 def ship(

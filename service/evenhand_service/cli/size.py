@@ -5,13 +5,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenhand_service.cli.archive import WAIT_S, Kafka, Location, Namespace, Redis, ServerDir, Wait, scanning
-from evenhand_service.cli.output import Json, UserError, print_json, print_table, say
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.archive_options import (
+    WAIT_S,
+    Kafka,
+    Location,
+    Namespace,
+    Redis,
+    ServerDir,
+    Wait,
+    scanning,
+)
+from evenhand_service.cli.output import Json, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from evenhand_analysis.forecast import Horizon
-    from evenhand_analysis.sizing import Baseline, Size
-    from evenhand_service.export.scanning import Scan
+    from evenhand_analysis.sizing.duration import Horizon
+    from evenhand_analysis.sizing.sample_size import Baseline, Size
+    from evenhand_service.history.scan import Scan
 
 _SMALL, _LARGE = 1e-9, 1e15
 
@@ -53,8 +63,9 @@ def size(
     kafka: Kafka = None,
 ) -> None:
     """Size an experiment before launch."""
-    from evenhand_analysis.forecast import forecast
-    from evenhand_analysis.sizing import MAX_MDE, CannotSize, Design, size_for_effect, size_for_units
+    from evenhand.errors import InvalidInput
+    from evenhand_analysis.sizing.duration import forecast
+    from evenhand_analysis.sizing.sample_size import MAX_MDE, Design, size_for_effect, size_for_units
 
     guardrails = {}
     for index, text in enumerate(guardrail or (), 1):
@@ -78,11 +89,13 @@ def size(
     elif units is not None and mde is None:
         size_for = partial(size_for_units, units=int(_within("--units", units, 1, _LARGE)), design=design)
     else:
-        raise UserError("Give either --mde, to find the units, or --units, to find the effect.")
+        raise InvalidInput("Give either --mde, to find the units, or --units, to find the effect.")
     try:
         if baseline is not None and from_metric is None:
             if traffic != 1:
-                raise UserError("--traffic goes with --from-metric. With --baseline, give --units-per-day.")
+                raise InvalidInput(
+                    "--traffic goes with --from-metric. With --baseline, give --units-per-day."
+                )
             control = (
                 _baseline("--", baseline, sd) if denominator is None else _ratio(baseline, sd, denominator)
             )
@@ -97,28 +110,28 @@ def size(
             if not as_json:
                 say(result.basis)
         else:
-            raise UserError(
+            raise InvalidInput(
                 "Give either --baseline, or --from-metric without --sd, --denominator and --units-per-day."
             )
-    except CannotSize as error:
-        raise UserError(str(error)) from None
+    except InvalidInput as error:
+        raise InvalidInput(str(error)) from None
 
 
 def _horizons(scan: "Scan", name: str, unit_type: str) -> list["Horizon"]:
-    from evenhand.problems import show, suggest
-    from evenhand_analysis.sizing import CannotSize
-    from evenhand_service.export.horizons import horizons
+    from evenhand.errors import InvalidInput
+    from evenhand.formatting import show, suggest
+    from evenhand_service.history.sizing import horizons
 
     if name not in (metrics := scan.version.config.metrics):
-        raise UserError(f"The applied config has no metric {show(name)}. {suggest(name, metrics)}")
+        raise InvalidInput(f"The applied config has no metric {show(name)}. {suggest(name, metrics)}")
     try:
         return horizons(scan, metrics[name], unit_type)
-    except CannotSize as error:
-        raise UserError(f"{name} cannot be sized from the archive. {error}") from None
+    except InvalidInput as error:
+        raise InvalidInput(f"{name} cannot be sized from the archive. {error}") from None
 
 
 def print_size(result: "Size", as_json: bool) -> None:
-    from evenhand_analysis.words import percent
+    from evenhand_analysis.formatting import percent
 
     if as_json:
         print_json(result.model_dump())
@@ -140,7 +153,7 @@ def print_size(result: "Size", as_json: bool) -> None:
 
 def _within(option: str, value: float, low: float, high: float) -> float:
     if not low <= value <= high:
-        raise UserError(f"{option} is {value}. Give a number from {low:g} to {high:g}.")
+        raise InvalidInput(f"{option} is {value}. Give a number from {low:g} to {high:g}.")
     return value
 
 
@@ -150,27 +163,27 @@ def _numbers(option: str, text: str, counts: range, example: str) -> list[float]
             return numbers
     except ValueError:
         pass
-    raise UserError(f"{option} is {text[:60]!r}. Give numbers between commas, as in {example}.")
+    raise InvalidInput(f"{option} is {text[:60]!r}. Give numbers between commas, as in {example}.")
 
 
 def _baseline(prefix: str, value: float, sd: float | None = None) -> "Baseline":
-    from evenhand_analysis.sizing import Baseline
+    from evenhand_analysis.sizing.sample_size import Baseline
 
     _within(f"{prefix}baseline", value, _SMALL, _LARGE)
     if sd is not None:
         return Baseline(value, _within(f"{prefix}sd", sd, _SMALL, _LARGE) ** 2)
     if value >= 1:
-        raise UserError(
+        raise InvalidInput(
             f"{prefix}baseline is {value:g}, but a proportion is below 1. A mean needs {prefix}sd."
         )
     return Baseline(value)
 
 
 def _ratio(value: float, sd: float | None, denominator: str) -> "Baseline":
-    from evenhand_analysis.sizing import Baseline
+    from evenhand_analysis.sizing.sample_size import Baseline
 
     if sd is None:
-        raise UserError("--denominator needs --sd, the standard deviation of a unit's numerator.")
+        raise InvalidInput("--denominator needs --sd, the standard deviation of a unit's numerator.")
     mean, spread, correlation = _numbers("--denominator", denominator, range(3, 4), "20,25,0.6")
     return Baseline.of_ratio(
         _within("--baseline", value, _SMALL, _LARGE),

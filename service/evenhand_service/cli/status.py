@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from evenhand_service.cli.admin import Admin, DataDir, Url
+from evenhand_service.cli.admin_client import Admin, DataDir, Url
 from evenhand_service.cli.output import Json, print_json, say
 
 

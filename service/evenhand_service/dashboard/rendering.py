@@ -9,9 +9,10 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from evenhand.problems import percent
-from evenhand_analysis import phrases, words
-from evenhand_service.dashboard import figures
+from evenhand.formatting import percent
+from evenhand_analysis import formatting
+from evenhand_analysis.render import labels
+from evenhand_service.dashboard import chart_data
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader(__package__),
@@ -22,9 +23,9 @@ _ENVIRONMENT = Environment(
     auto_reload=False,
 )
 _ENVIRONMENT.globals |= {
-    "phrases": phrases,
-    "words": words,
-    "figures": figures,
+    "labels": labels,
+    "formatting": formatting,
+    "chart_data": chart_data,
     "release": version("evenhand"),
 }
 _ENVIRONMENT.filters |= {

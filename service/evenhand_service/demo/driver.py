@@ -10,10 +10,10 @@ import httpx
 import orjson
 from rich.progress import Progress
 
-from evenhand_analysis.model import Report
-from evenhand_analysis.words import instant
-from evenhand_service.clock import now_ms
+from evenhand_analysis.formatting import instant
+from evenhand_analysis.report.model import Report
 from evenhand_service.demo.simulation import TRUTH, Visits, two_periods
+from evenhand_service.runtime.clock import now_ms
 
 _BATCH = 2_000
 _PATIENCE_S = 120

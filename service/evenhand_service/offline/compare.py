@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from evenhand.problems import show
-from evenhand_analysis.arrays import Flags, Floats, Ints
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.judges import pool_judges
 from evenhand_analysis.offline.model import PairedReport, ScoreReport
 from evenhand_analysis.offline.paired import TIE, Pairs
 from evenhand_analysis.offline.paired_report import paired_report
 from evenhand_service.offline import LARGEST, Progress, silent, trec
 from evenhand_service.offline.sheet import Sheet
-from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files
 from evenhand_service.tables.source import folded
 
@@ -83,9 +83,9 @@ def compare_scores(
     score_columns = [column for pair in scores.values() for column in pair]
     numbers = [*score_columns, *(fired or ())]
     if judge and not input_id:
-        raise TableError("--judge needs --input, the column that tells which rows judge the same input.")
+        raise InvalidInput("--judge needs --input, the column that tells which rows judge the same input.")
     if outcomes := [name for name in selection if folded(name) in map(folded, numbers)]:
-        raise TableError(
+        raise InvalidInput(
             f"{outcomes[0]} is an outcome of an arm, and selecting on it biases the comparison."
             " Select on a column that was fixed before either arm ran."
         )
@@ -125,7 +125,9 @@ class _Inputs:
             sheet.reject(~np.isin(sheet.numbers[name], (0, 1)), name, "Give 1 or 0, or TRUE or FALSE.")
         if not self.input_id:
             if dimension and fired:
-                raise TableError("Firing rates with --dimension need --input, so that an input counts once.")
+                raise InvalidInput(
+                    "Firing rates with --dimension need --input, so that an input counts once."
+                )
             return
         repeats = sheet.repeats([name for name in (self.input_id, self.judge, dimension) if name])
         advice = "An earlier row scores it too. Remove one, or tell them apart by --judge or --dimension."
@@ -159,12 +161,12 @@ class _Inputs:
 
 def _dimensions(sheet: Sheet, dimension: str | None, kept: Flags) -> dict[str, Flags]:
     if not kept.any():
-        raise TableError("No row meets every --pre-treatment condition. Give fewer.")
+        raise InvalidInput("No row meets every --pre-treatment condition. Give fewer.")
     if not dimension:
         return {"": kept}
     codes, names = sheet.codes(dimension), sheet.names(dimension)
     if len(names) > MAX_METRICS:
-        raise TableError(
+        raise InvalidInput(
             f"{dimension} has {len(names):,} values, and --dimension takes {MAX_METRICS} at most."
         )
     return {names[code]: kept & (codes == code) for code in np.unique(codes[kept])}
@@ -173,12 +175,12 @@ def _dimensions(sheet: Sheet, dimension: str | None, kept: Flags) -> dict[str, F
 def _score_columns(controls: Sequence[str], treatments: Sequence[str]) -> dict[str, tuple[str, str]]:
     """Each pair of columns under the words that they share: old_fluency and new_fluency are `fluency`."""
     if not controls or len(controls) != len(treatments):
-        raise TableError("Give a --control column and a --treatment column for each dimension.")
+        raise InvalidInput("Give a --control column and a --treatment column for each dimension.")
     pairs = list(zip(controls, treatments, strict=True))
     names = []
     for control, treatment in pairs:
         if folded(control) == folded(treatment):
-            raise TableError(f"--control and --treatment are both {show(control)}. Give two columns.")
+            raise InvalidInput(f"--control and --treatment are both {show(control)}. Give two columns.")
         ours, theirs = (re.split(r"[\s_.-]+", column) for column in (control, treatment))
         names.append("_".join(word for word in ours if word in theirs))
     if len(pairs) == 1:
@@ -190,14 +192,14 @@ def _score_columns(controls: Sequence[str], treatments: Sequence[str]) -> dict[s
 
 def _check(min_effect: float | None, seed: int) -> None:
     if min_effect is not None and not TIE <= min_effect <= LARGEST:
-        raise TableError(f"--min-effect is {min_effect}. Give a gain from {TIE:g} to {LARGEST:g}.")
+        raise InvalidInput(f"--min-effect is {min_effect}. Give a gain from {TIE:g} to {LARGEST:g}.")
     if seed < 0:
-        raise TableError(f"--seed is {seed}. Give 0 or more.")
+        raise InvalidInput(f"--seed is {seed}. Give 0 or more.")
 
 
 def _require_a_pair(name: str, pairs: Pairs) -> None:
     if np.isnan(pairs.control + pairs.treatment).all():
-        raise TableError(f"No input has a score in both arms for {name}, so nothing can be paired.")
+        raise InvalidInput(f"No input has a score in both arms for {name}, so nothing can be paired.")
 
 
 def _report(

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from evenhand_analysis.arrays import Floats, Ints
-from evenhand_analysis.numbering import Numbering
+from evenhand.errors import InvalidInput
+from evenhand_analysis.aggregates.arrays import Floats, Ints
+from evenhand_analysis.aggregates.numbering import Numbering
 from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
 from evenhand_analysis.offline.totals import Totals
 from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import Log, Policy
-from evenhand_service.tables import TableError
 from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch
 
@@ -43,7 +43,7 @@ class CrossFit:
         for policy, probabilities in zip(self._spread, facts[:, 2:].T, strict=True):
             logged = np.bincount(self._model.context_of, probabilities)
             if logged.max() > _ROUNDED_TOTAL:
-                raise TableError(
+                raise InvalidInput(
                     f"{policy.name} adds up to {logged.max():.3g} over the actions of one context, and may"
                     " add up to 1 at most. Check it, and name any slot or position with --context."
                 )
@@ -79,7 +79,7 @@ class CrossFit:
             self._facts.add(cells, ())
             self._facts.table[cells, 0] = contexts
         if self._cells.size > MAX_CELLS:
-            raise TableError(
+            raise InvalidInput(
                 f"The log has over {MAX_CELLS:,} pairs of context and action. Give coarser --context columns."
             )
         facts = self._facts.table

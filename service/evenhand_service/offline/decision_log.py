@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from evenhand_analysis.arrays import Floats, Ints
+from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_service.offline import LARGEST, Progress
 from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch, Table

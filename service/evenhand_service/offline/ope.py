@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from evenhand_analysis.numbering import Numbering
+from evenhand.errors import InvalidInput
+from evenhand_analysis.aggregates.numbering import Numbering
 from evenhand_analysis.offline.model import PolicyReport
 from evenhand_analysis.offline.policy_report import policy_report
 from evenhand_analysis.offline.policy_sums import DEFAULT_CLIP, Reduction, Rows
@@ -10,7 +11,6 @@ from evenhand_analysis.offline.reward_model import FOLDS
 from evenhand_service.offline import LARGEST, Progress, silent
 from evenhand_service.offline.cross_fit import CrossFit
 from evenhand_service.offline.decision_log import Log, Policy
-from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files, Table
 
 
@@ -39,21 +39,21 @@ def evaluate_policies(
     `context` columns, which reads the log twice.
     """
     if not 0 < clip <= LARGEST:
-        raise TableError(f"--clip is {clip}. Give a weight above 0 and at most {LARGEST:g}.")
+        raise InvalidInput(f"--clip is {clip}. Give a weight above 0 and at most {LARGEST:g}.")
     if not action and (target_actions or context):
-        raise TableError("--target-action and --context need --action, the column of logged actions.")
+        raise InvalidInput("--target-action and --context need --action, the column of logged actions.")
     policies = _policies(targets, target_actions, uniform)
     table = Table(files, expected=[reward, propensity])
     if not (action or uniform or q_targets) and _owns_default_model(table, targets):
         q_targets = ["q_target"]
     predictions = [q_logged or "q_logged", *q_targets] if q_logged or q_targets else []
     if predictions and len(q_targets) != len(policies):
-        raise TableError(
+        raise InvalidInput(
             f"--q-target is given for {len(q_targets)} of {len(policies)} policies. Give one for each:"
             " first those of --target, then of --target-action, then of --uniform."
         )
     if predictions and context:
-        raise TableError("--context is for fitting a reward model. Leave out either it or --q-target.")
+        raise InvalidInput("--context is for fitting a reward model. Leave out either it or --q-target.")
     unit = unit or ("unit" if table.has("unit") else None)
     log = Log(table, reward, propensity, policies, unit, predictions, action, context)
     return _evaluate(log, clip, progress)
@@ -63,10 +63,10 @@ def _policies(targets: Sequence[str], target_actions: Sequence[str], uniform: in
     policies = [*map(Policy, targets), *(Policy(name, chooses=True) for name in target_actions)]
     if uniform is not None:
         if not 1 <= uniform <= LARGEST:
-            raise TableError(f"--uniform is {uniform}. Give the number of actions.")
+            raise InvalidInput(f"--uniform is {uniform}. Give the number of actions.")
         policies.append(Policy("uniform", probability=1 / uniform))
     if len({policy.name for policy in policies}) < len(policies):
-        raise TableError("A target policy is named twice. Give each once.")
+        raise InvalidInput("A target policy is named twice. Give each once.")
     return policies or [Policy("target_propensity")]
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import ir_measures
 
-from evenhand.problems import show
-from evenhand_analysis import words
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis import formatting
 from evenhand_analysis.offline.model import ScoreReport
 from evenhand_service.offline import Progress, silent, trec
-from evenhand_service.tables import TableError
 
 DEFAULT_METRICS = ("ndcg@10", "precision@10", "recall@100", "mrr")
 _FAMILIES = {"ndcg": "nDCG", "precision": "P", "p": "P", "recall": "R", "r": "R"}
@@ -34,7 +34,7 @@ class Scorer:
         self, qrels: trec.File, metrics: Sequence[str], relevance_level: int, progress: Progress
     ) -> None:
         if not 1 <= relevance_level <= trec.MAX_GRADE:
-            raise TableError(f"--relevance-level is {relevance_level}. Give 1 to {trec.MAX_GRADE}.")
+            raise InvalidInput(f"--relevance-level is {relevance_level}. Give 1 to {trec.MAX_GRADE}.")
         self._metrics = {name: _metric(name, relevance_level) for name in metrics}
         self._qrels, self._progress = qrels, progress
         # A negative grade scores as 0 does, and the C code misbehaves on a topic that has only those.
@@ -50,7 +50,7 @@ class Scorer:
         ranked = trec.read(run, trec.RUN, self._progress)
         missing = [topic for topic in self.topics if topic not in ranked]
         if len(missing) == len(self.topics):
-            raise TableError(
+            raise InvalidInput(
                 f"{run} and {self._qrels} share no topic: one has {show(min(ranked))}, and the other"
                 f" {show(self.topics[0])}. Give the judgements that were made for this run's topics."
             )
@@ -102,7 +102,7 @@ def _metric(name: str, relevance_level: int) -> _Metric:
     match = re.fullmatch(r"([a-z]+)(?:@([1-9][0-9]{0,6}))?", name.lower())
     family = _FAMILIES.get(match[1]) if match else None
     if not match or not family or (family in ("P", "R") and not match[2]):
-        raise TableError(
+        raise InvalidInput(
             f"--metric is {show(name)}. Give precision@K, recall@K, or ndcg, mrr or map with or without @K."
         )
     measure = getattr(ir_measures, family)
@@ -114,4 +114,4 @@ def _metric(name: str, relevance_level: int) -> _Metric:
 
 def _some(topics: Sequence[str]) -> str:
     more = [f"{len(topics) - _TOPICS_NAMED:,} more"] if topics[_TOPICS_NAMED:] else []
-    return words.listed([*topics[:_TOPICS_NAMED], *more])
+    return formatting.listed([*topics[:_TOPICS_NAMED], *more])

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenhand.problems import show
-from evenhand_analysis.arrays import Flags, Ints, run_starts
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
 from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import within_limit
-from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Files, Table
 
 _TOO_FEW_TO_TELL = 5
@@ -78,5 +78,5 @@ class Sheet:
         names = [name.casefold() for name in self.names(column)]
         if value.casefold() not in names:
             seen = ", ".join(map(show, self.names(column)[:10]))
-            raise TableError(f"No row has {show(value)} as its {column}. Some of its values: {seen}.")
+            raise InvalidInput(f"No row has {show(value)} as its {column}. Some of its values: {seen}.")
         return np.array([name == value.casefold() for name in names])[self.codes(column)]

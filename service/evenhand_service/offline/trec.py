@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from evenhand.problems import show
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
 from evenhand_service.offline import Progress
-from evenhand_service.tables import TableError
 from evenhand_service.tables.reader import Table, expand
 
 File = str | os.PathLike[str]
@@ -62,16 +62,16 @@ def read(file: File, kind: Kind, progress: Progress) -> ByTopic:
             for topic, document, value, where in entries:
                 documents = found.setdefault(topic, {})
                 if not kind.accepts(value):
-                    raise TableError(f"{place(where)}: the {kind.columns[0]} is {value:g}. {kind.rule}")
+                    raise InvalidInput(f"{place(where)}: the {kind.columns[0]} is {value:g}. {kind.rule}")
                 if document in documents:
-                    raise TableError(
+                    raise InvalidInput(
                         f"{place(where)}: topic {show(topic)} has {show(document)} twice. Keep one."
                     )
                 documents[document] = value
                 if not (count := count + 1) % 50_000:
                     progress(f"Reading {path.name}: {count:,} lines", None)
     if not found:
-        raise TableError(f"{file} has no lines of the form `{kind.line}`.")
+        raise InvalidInput(f"{file} has no lines of the form `{kind.line}`.")
     return found
 
 
@@ -95,15 +95,15 @@ def _lines(path: Path) -> Generator[tuple[int, list[str]], None, None]:
         with opener(path, "rt", encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if "\0" in line:
-                    raise TableError(f"{path}, line {number}: this is not text. Save the file as UTF-8.")
+                    raise InvalidInput(f"{path}, line {number}: this is not text. Save the file as UTF-8.")
                 if (fields := line.split()) and not fields[0].startswith("#"):
                     yield number, fields
     except UnicodeDecodeError:
-        raise TableError(
+        raise InvalidInput(
             f"{path} is not UTF-8. Save it so, or end its name in .gz if it is gzipped."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise TableError(f"{path} cannot be read: {error}.") from None
+        raise InvalidInput(f"{path} cannot be read: {error}.") from None
 
 
 def _trec(path: Path, kind: Kind) -> tuple[Iterator[_Entry], _Place]:
@@ -117,11 +117,13 @@ def _trec(path: Path, kind: Kind) -> tuple[Iterator[_Entry], _Place]:
                     if _is_trec(fields, RUN if kind is QRELS else QRELS)
                     else "A table with a header needs a name ending in .csv, .tsv, .jsonl or .parquet."
                 )
-                raise TableError(f"{place(number)}: {show(' '.join(fields))} is not `{kind.line}`. {advice}")
+                raise InvalidInput(
+                    f"{place(number)}: {show(' '.join(fields))} is not `{kind.line}`. {advice}"
+                )
             try:
                 value = float(text := fields[kind.value_field])
             except ValueError:
-                raise TableError(
+                raise InvalidInput(
                     f"{place(number)}: the {kind.columns[0]} is {show(text)}. {kind.rule}"
                 ) from None
             yield fields[0], fields[2], value, number

@@ -9,18 +9,18 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evenhand_service.api import ofrep, openapi
+from evenhand_service.api.counters import Counters
 from evenhand_service.api.errors import answer_errors
-from evenhand_service.api.hot import HOT_ROUTES
-from evenhand_service.api.lane import shared_state
+from evenhand_service.api.fast_path import shared_state
+from evenhand_service.api.handlers import FAST_ROUTES
 from evenhand_service.api.routes import callers, config, launches, openfeature, operators, results
-from evenhand_service.api.runtime import Runtime
-from evenhand_service.api.tallies import Tallies
+from evenhand_service.api.worker_state import WorkerState
 from evenhand_service.dashboard.routes import add_dashboard
 
-_ROUTE_NAMES = {route.path: route.name for route in HOT_ROUTES}
+_ROUTE_NAMES = {route.path: route.name for route in FAST_ROUTES}
 
 
-def create_app(runtime: Runtime) -> FastAPI:
+def create_app(runtime: WorkerState) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
         async with runtime.running():
@@ -43,16 +43,16 @@ def create_app(runtime: Runtime) -> FastAPI:
     add_dashboard(app)
     answer_errors(app)
     openapi.document(app, callers.BODIES | openfeature.BODIES | config.BODIES | launches.BODIES)
-    app.add_middleware(_Counting, tallies=runtime.tallies)
+    app.add_middleware(_Counting, counters=runtime.counters)
     return app
 
 
 class _Counting:
     """Counts each request just before its reply goes out, so that a scrape that follows will hold it."""
 
-    def __init__(self, app: ASGIApp, tallies: Tallies) -> None:
+    def __init__(self, app: ASGIApp, counters: Counters) -> None:
         self._app = app
-        self._tallies = tallies
+        self._counters = counters
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -62,11 +62,11 @@ class _Counting:
 
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._tallies.observe(route, message["status"], monotonic() - began)
+                self._counters.observe(route, message["status"], monotonic() - began)
             await send(message)
 
         try:
             return await self._app(scope, receive, count_and_send)
         except Exception:
-            self._tallies.observe(route, 500, monotonic() - began)
+            self._counters.observe(route, 500, monotonic() - began)
             raise

@@ -14,14 +14,15 @@ from pathlib import Path
 
 import psutil
 
-from evenhand_service import logs
-from evenhand_service.api import tallies
+from evenhand.errors import InvalidInput
+from evenhand_service.api import counters
 from evenhand_service.api.access import is_loopback
-from evenhand_service.dashboard.passes import fresh_link
+from evenhand_service.dashboard.session_tokens import fresh_link
+from evenhand_service.runtime import logs
+from evenhand_service.runtime.settings import Settings, variable
 from evenhand_service.serving.startup import prepare_embedded
 from evenhand_service.serving.supervisor import CHECK_S, Child, stop
-from evenhand_service.settings import Settings, SettingsError, variable
-from evenhand_service.stores import StoreUnavailable, open_store
+from evenhand_service.state.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _EXIT_S = 3.0
 
 
 def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int:
-    """Serve until SIGTERM or SIGINT, and return which came. Raises `SettingsError` if it cannot start."""
+    """Serve until SIGTERM or SIGINT, and return which came. Raises `InvalidInput` if it cannot start."""
     _require_secrets(settings)
     with ExitStack() as stack:
         lock = stack.enter_context(_lock(settings.data_dir))
@@ -43,8 +44,8 @@ def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int
             with closing(open_store(settings)) as store, suppress(StoreUnavailable):
                 store.check()
             prepare_embedded(settings)
-        shared = stack.enter_context(tallies.allocate(settings.data_dir, settings.workers))
-        consumer = stack.enter_context(tallies.allocate(settings.data_dir, 1))
+        shared = stack.enter_context(counters.allocate(settings.data_dir, settings.workers))
+        consumer = stack.enter_context(counters.allocate(settings.data_dir, 1))
         return _supervise(settings, lock, listener, shared.fileno(), consumer.fileno(), started)
 
 
@@ -52,39 +53,39 @@ def _supervise(
     settings: Settings,
     lock: int,
     listener: socket.socket,
-    tallies_fd: int,
+    counters_fd: int,
     consumer_fd: int,
     started: Callable[[], None],
 ) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda caught, _: signals.append(caught))
-    rows = tallies.Tallies(tallies_fd).rows
+    rows = counters.Counters(counters_fd).rows
 
     def worker_died(number: int, code: int) -> None:
         # A worker sets its gauges as it starts. One that fails before that would fail for ever.
-        if code > 0 and not rows[number][tallies.CONFIG_CONFIRMED_AT_S]:
-            raise SettingsError("A worker could not start. The log above says why.")
-        rows[number][tallies.WORKER_RESTARTS] += 1
+        if code > 0 and not rows[number][counters.CONFIG_CONFIRMED_AT_S]:
+            raise InvalidInput("A worker could not start. The log above says why.")
+        rows[number][counters.WORKER_RESTARTS] += 1
 
     def heartbeats(number: int, _pid: int) -> float:
-        return rows[number][tallies.HEARTBEATS]
+        return rows[number][counters.HEARTBEATS]
 
     def consumer_died(_: int) -> None:
-        rows[0][tallies.CONSUMER_RESTARTS] += 1
+        rows[0][counters.CONSUMER_RESTARTS] += 1
 
-    consumer_row = tallies.Tallies(consumer_fd).own
+    consumer_row = counters.Counters(consumer_fd).own
 
     def consumer_activity(pid: int) -> object:
         # One long call in a rebuild can keep the interpreter from the thread that beats, but it uses CPU.
         with suppress(psutil.Error):
-            return consumer_row[tallies.HEARTBEATS], psutil.Process(pid).cpu_times()[:2]
+            return consumer_row[counters.HEARTBEATS], psutil.Process(pid).cpu_times()[:2]
         return None
 
     # numpy would start a pool of threads in every child, at a cost in memory and start-up time.
     environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
     # Children inherit the lock, so the directory is free only when the last of them has gone.
-    shared = (listener.fileno(), tallies_fd)
+    shared = (listener.fileno(), counters_fd)
     workers = [
         Child(
             ("worker", n, *shared),
@@ -112,7 +113,7 @@ def _supervise(
         started()
         while not signals:
             # The consumer waits for a worker to be up, so that on few cores it does not delay serving.
-            serving = any(row[tallies.CONFIG_CONFIRMED_AT_S] for row in rows)
+            serving = any(row[counters.CONFIG_CONFIRMED_AT_S] for row in rows)
             for child in (*workers, *consumers) if serving else workers:
                 child.keep_alive()
             time.sleep(CHECK_S)
@@ -138,7 +139,7 @@ def _invitation(settings: Settings, url: str) -> str:
 def _require_secrets(settings: Settings) -> None:
     missing = [variable(name) for name in ("api_key", "admin_token") if not getattr(settings, name)]
     if missing and not is_loopback(settings.host):
-        raise SettingsError(
+        raise InvalidInput(
             f"Other machines can reach host {settings.host!r}, so it needs {' and '.join(missing)}. "
             "Use long random secrets, or serve on 127.0.0.1."
         )
@@ -150,7 +151,7 @@ def _lock(data_dir: Path) -> Iterator[int]:
         data_dir.mkdir(parents=True, exist_ok=True)
         file = (data_dir / "serve.lock").open("a")
     except OSError as error:
-        raise SettingsError(
+        raise InvalidInput(
             f"Cannot use the data directory {str(data_dir)!r}: {error.strerror}. Choose another --data-dir."
         ) from None
     with file:
@@ -162,7 +163,7 @@ def _lock(data_dir: Path) -> Iterator[int]:
                 break
             except BlockingIOError:
                 if time.monotonic() > deadline:
-                    raise SettingsError(
+                    raise InvalidInput(
                         f"The data directory {str(data_dir)!r} is in use by another server. "
                         "Stop that one, or choose another --data-dir."
                     ) from None
@@ -177,6 +178,6 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise SettingsError(
+        raise InvalidInput(
             f"Cannot listen on {host!r}, port {port}: {reason}. Choose another --host or --port."
         ) from None

@@ -4,64 +4,64 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
-from evenhand.applying import standing_changes
-from evenhand.problems import ConfigError
-from evenhand_service.api.live import NO_CONFIG
-from evenhand_service.keeper import ConfigKeeper
-from evenhand_service.settings import Settings, SettingsError
-from evenhand_service.stores import StoreUnavailable, open_store
+from evenhand.errors import InvalidConfig, InvalidInput
+from evenhand.versions.apply_file import standing_changes
+from evenhand_service.api.current_snapshot import NO_CONFIG
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
 
 
 def prepare_embedded(settings: Settings) -> None:
     with closing(open_store(settings)) as store:
-        keeper = ConfigKeeper(settings, store)
+        config_sync = ConfigSync(settings, store)
         try:
-            keeper.refresh()
+            config_sync.refresh()
         except StoreUnavailable as error:
-            raise SettingsError(f"Cannot open the store in {str(settings.data_dir)!r}. {error}") from None
+            raise InvalidInput(f"Cannot open the store in {str(settings.data_dir)!r}. {error}") from None
         if settings.config is not None:
-            if keeper.current is None:
-                _recover_from_archive(settings, keeper)
-            _apply(settings.config, keeper)
-        if keeper.current is None:
+            if config_sync.current is None:
+                _recover_from_archive(settings, config_sync)
+            _apply(settings.config, config_sync)
+        if config_sync.current is None:
             log.warning(NO_CONFIG)
 
 
-def _recover_from_archive(settings: Settings, keeper: ConfigKeeper) -> None:
+def _recover_from_archive(settings: Settings, config_sync: ConfigSync) -> None:
     """Before the file is applied, which would otherwise serve without the changes made outside it."""
     if "://" not in settings.archive_location and not Path(settings.archive_location).exists():
         return
     # Imported late, so that an ordinary start keeps Arrow out of the supervisor's memory.
-    from evenhand_service.archive.files import Archive
+    from evenhand_service.pipeline.archive.files import Archive
 
     try:
         archive = Archive(settings)
         if latest := archive.latest_version():
             log.warning("Restoring the config from the archive, at version %d", latest.version)
-            keeper.recover(archive.history())
+            config_sync.recover(archive.history())
     except (OSError, ValueError) as error:
         log.warning("Cannot read the config history in the archive: %s", error)
 
 
-def _apply(path: Path, keeper: ConfigKeeper) -> None:
+def _apply(path: Path, config_sync: ConfigSync) -> None:
     """Only a server with no config to fall back on fails to start."""
     try:
-        version = keeper.apply_file_if_changed(path)
+        version = config_sync.apply_file_if_changed(path)
     except OSError as error:
         problem = f"Cannot read the config {str(path)!r}: {error.strerror}."
-    except ConfigError as error:
+    except InvalidConfig as error:
         problem = f"The config {str(path)!r} was not applied:\n{error}"
     else:
         for sentence in standing_changes(version) if version else ():
             log.warning("A change made outside the config file stands: %s", sentence)
         return
-    if keeper.current is None:
-        raise SettingsError(problem)
+    if config_sync.current is None:
+        raise InvalidInput(problem)
     log.error(
         "Serving the last config, version %d, and NOT the file. %s\n"
         "Fix the file, then restart or run `evenhand config apply`.",
-        keeper.current.version,
+        config_sync.current.version,
         problem,
     )

@@ -8,12 +8,12 @@ from typing import Any
 
 import uvicorn
 
-from evenhand_service import tuning
-from evenhand_service.api.lane import Lane
-from evenhand_service.api.runtime import Runtime
-from evenhand_service.api.tallies import Tallies
+from evenhand_service.api.counters import Counters
+from evenhand_service.api.fast_path import FastPath
+from evenhand_service.api.worker_state import WorkerState
+from evenhand_service.runtime import allocator
+from evenhand_service.runtime.settings import Settings
 from evenhand_service.serving.app import create_app
-from evenhand_service.settings import Settings
 
 UVICORN_OPTIONS: dict[str, Any] = {
     "loop": "uvloop",
@@ -29,14 +29,14 @@ UVICORN_OPTIONS: dict[str, Any] = {
 }
 
 
-def run(settings: Settings, number: int, listener_fd: int, tallies_fd: int) -> None:
-    app = create_app(Runtime(settings, Tallies(tallies_fd, number)))
+def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> None:
+    app = create_app(WorkerState(settings, Counters(counters_fd, number)))
     drain_s = math.ceil(settings.drain_s / 2)
-    config = uvicorn.Config(app, http=Lane, timeout_graceful_shutdown=drain_s, **UVICORN_OPTIONS)
+    config = uvicorn.Config(app, http=FastPath, timeout_graceful_shutdown=drain_s, **UVICORN_OPTIONS)
     # A full collection would otherwise walk every imported module, while requests wait.
     gc.freeze()
     gc.set_threshold(50_000)
     # A thread that compiles a config or builds a report holds up the event loop this long at a time.
     sys.setswitchinterval(0.0002)
-    tuning.keep_freed_memory(16 << 20)
+    allocator.keep_freed_memory(16 << 20)
     uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from evenhand.messages import MAX_VALUE
-from evenhand.problems import show, suggest
-from evenhand_analysis import words
-from evenhand_analysis.model import Report
-from evenhand_analysis.moments import ONE, D
-from evenhand_analysis.sizing import MAX_MDE
-from evenhand_analysis.tabular import Quotient, Sums, TableQuestion, Units, table_report
-from evenhand_service.tables import TableError
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show, suggest
+from evenhand.protocol.messages import MAX_VALUE
+from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.moments import ONE, D
+from evenhand_analysis.report.from_table import Quotient, Sums, TableQuestion, Units, table_report
+from evenhand_analysis.report.model import Report
+from evenhand_analysis.sizing.sample_size import MAX_MDE
 from evenhand_service.tables.clusters import ClusterSearch
 from evenhand_service.tables.reader import Batch, Data, Table
 from evenhand_service.tables.source import folded
@@ -34,7 +34,7 @@ def analyze(
     by: str | None = None,
     hypothesis: str = "",
 ) -> Report:
-    """Compare each arm with the control. Raises `TableError`, a `ValueError`, for what it cannot use.
+    """Compare each arm with the control. Raises `InvalidInput`, a `ValueError`, for what it cannot use.
 
     Args:
         data: A file, a glob or a list of them; or an Arrow table or a data frame.
@@ -57,7 +57,7 @@ def analyze(
     names = list(dict.fromkeys([*([metrics] if isinstance(metrics, str) else metrics), *guardrails]))
     _check(names, weights or {}, mde, lower_is_better, guardrails)
     if unit and independent_rows:
-        raise TableError("--unit and --independent-rows contradict each other. Give one.")
+        raise InvalidInput("--unit and --independent-rows contradict each other. Give one.")
     texts, labels = [unit] if unit else [], [arm, by] if by else [arm]
     spelled = [*names, covariate or arm]
     table = Table(data, [*texts, *labels, *spelled, *(part for name in spelled for part in name.split("/"))])
@@ -67,7 +67,7 @@ def analyze(
     )
     summed, earlier = _columns(sums.metrics.values()), _columns(filter(None, [sums.covariate]))
     if both := {*map(folded, summed)} & {*map(folded, earlier)}:
-        raise TableError(f"{both.pop()} is in a metric. A covariate must be from before the experiment.")
+        raise InvalidInput(f"{both.pop()} is in a metric. A covariate must be from before the experiment.")
 
     numbers = [name for name in (*summed, *earlier) if name != ROWS]
     optional = {*earlier, by or ""} - {arm, unit, *summed}
@@ -119,18 +119,18 @@ def _check(
     guardrails: Mapping[str, float],
 ) -> None:
     if not names:
-        raise TableError("Give a metric: a column, or NUM/DEN.")
+        raise InvalidInput("Give a metric: a column, or NUM/DEN.")
     if mde is not None and not 1e-6 <= mde <= MAX_MDE:
-        raise TableError(f"The mde is {mde}. Give a relative effect above zero, such as 0.05 for 5%.")
+        raise InvalidInput(f"The mde is {mde}. Give a relative effect above zero, such as 0.05 for 5%.")
     for name, weight in weights.items():
         if not 1e-6 <= weight <= 1e9:
-            raise TableError(f"The weight of {show(name)} is {weight}. Give a number above zero.")
+            raise InvalidInput(f"The weight of {show(name)} is {weight}. Give a number above zero.")
     for name in lower_is_better:
         if name not in names:
-            raise TableError(f"{show(name)} is not among the metrics. {suggest(name, names)}")
+            raise InvalidInput(f"{show(name)} is not among the metrics. {suggest(name, names)}")
     for name, lift in guardrails.items():
         if not (-1 < lift <= MAX_MDE and lift) or (lift < 0 and name in lower_is_better):
-            raise TableError(
+            raise InvalidInput(
                 f"The guardrail {name} tolerates {lift}. Where lower is better give a rise, such as 0.1; "
                 "where higher is better give a fall, such as -0.02."
             )
@@ -174,26 +174,28 @@ def _weights(
     spellings: dict[str, str] = {}
     for name in arms:
         if (other := spellings.setdefault(name.strip().casefold(), name)) != name:
-            raise TableError(f"{column} holds both {show(other)} and {show(name)}. Spell each arm one way.")
+            raise InvalidInput(f"{column} holds both {show(other)} and {show(name)}. Spell each arm one way.")
 
     def held(name: object) -> str:
         if (found := spellings.get(str(name).strip().casefold())) is None:
-            raise TableError(f"No row has {show(name)} for {column}. {suggest(str(name), sorted(arms))}")
+            raise InvalidInput(f"No row has {show(name)} for {column}. {suggest(str(name), sorted(arms))}")
         return found
 
     ordered = list(dict.fromkeys([held(control), *sorted(arms)]))
     if len(arms) < 2:
-        raise TableError(f"Every row has {show(arms[0])} for {column}. A comparison needs another arm.")
+        raise InvalidInput(f"Every row has {show(arms[0])} for {column}. A comparison needs another arm.")
     weights = {held(name): weight for name, weight in given.items()} if given else dict.fromkeys(arms, 1.0)
     if missing := [show(name) for name in ordered if name not in weights]:
-        raise TableError(f"There is no weight for {words.listed(missing)}. Give one for every arm, or none.")
+        raise InvalidInput(
+            f"There is no weight for {formatting.listed(missing)}. Give one for every arm, or none."
+        )
     return {name: weights[name] for name in ordered}
 
 
 def _population(sums: Sums, unit: str | None) -> str:
     units = sum(cell.units for cell in sums.cells.values())
     if unit is None:
-        return f"Each of {words.count(units, 'row')} is taken for a separate unit."
+        return f"Each of {formatting.count(units, 'row')} is taken for a separate unit."
     text = f"The rows of each {unit} are one unit, and there are {units:,}."
     for name, metric in sums.metrics.items():
         rows = sum(cell.moments[name].products[ONE, D] for cell in sums.cells.values())

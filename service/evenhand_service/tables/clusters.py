@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from evenhand.config import MAX_ARMS
-from evenhand.problems import show
-from evenhand_analysis import words
-from evenhand_analysis.arrays import Ints
-from evenhand_service.tables import TableError
+from evenhand.config.model import MAX_ARMS
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch, Table
 from evenhand_service.tables.source import as_numpy
@@ -74,8 +74,8 @@ class ClusterSearch:
         coarsest = max(repeats[name].rows_per_value for name in found)
         unit = next(name for name in found if repeats[name].rows_per_value > 0.9 * coarsest)
         others = [show(name) for name in found if name != unit][:5]
-        also = f" The same holds for {words.listed(others)}." if others else ""
-        raise TableError(
+        also = f" The same holds for {formatting.listed(others)}." if others else ""
+        raise InvalidInput(
             f"Rows that share a value of {show(unit)} keep to one arm, so it looks like the unit that was"
             f" randomised, with about {repeats[unit].rows_per_value:,.1f} rows each.{also} Taking rows as"
             f" independent would make the intervals too narrow. Give --unit {show(unit)}, or"

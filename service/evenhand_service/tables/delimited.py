@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from evenhand_service.tables import TableError
+from evenhand.errors import InvalidInput
 from evenhand_service.tables.source import BATCH_ROWS, Cells, folded, without_empty
 
 _DELIMITERS = ",;\t|"
@@ -44,9 +44,9 @@ class Delimited:
             lines = stream.read(_HEAD_BYTES).splitlines(keepends=True)
         header = _find_header([line.decode("utf-8-sig", "replace") for line in lines[:1000]], expected)
         if header is None:
-            raise TableError(f"{path} is empty. It needs a header and a row.")
+            raise InvalidInput(f"{path} is empty. It needs a header and a row.")
         if not _named(header.names, expected) and {"\0", "\ufffd"} & set("".join(header.names)):
-            raise TableError(f"{path} {_NOT_UTF8}, or give a file that ends in .parquet or .gz.")
+            raise InvalidInput(f"{path} {_NOT_UTF8}, or give a file that ends in .parquet or .gz.")
         self.names, self._delimiter, self._header_lines = header
         self._header_bytes = sum(map(len, lines[: header.last_line]))
         self._has_rows = len(lines) > header.last_line
@@ -132,7 +132,7 @@ class Delimited:
                         yield _Row(line, cells)
                     line = self._header_lines + reader.line_num + 1
             except csv.Error:
-                raise TableError(
+                raise InvalidInput(
                     f"{self.path}, line {line}: a quoted cell does not close where it should."
                     ' Close it, and write a quote inside a cell as "".'
                 ) from None
@@ -140,14 +140,14 @@ class Delimited:
     def _checked_rows(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[list[bytes]]:
         for line, cells in self._rows(strict=True):
             if len(cells) != len(self.names):
-                raise TableError(
+                raise InvalidInput(
                     f"{self.path}, line {line}: the header has {len(self.names)} cells and this row has"
                     f" {len(cells)}. Mend or remove it, and quote any cell that holds {self._delimiter!r}."
                 )
             try:
                 wanted = [cells[i].encode() for i in positions]
             except UnicodeEncodeError:
-                raise TableError(f"{self.path}, line {line}: this {_NOT_UTF8}.") from None
+                raise InvalidInput(f"{self.path}, line {line}: this {_NOT_UTF8}.") from None
             yield wanted + [cells[i].encode(errors="surrogateescape") for i in unchecked]
 
 

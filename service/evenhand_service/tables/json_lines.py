@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from evenhand_service.tables import TableError
+from evenhand.errors import InvalidInput
 from evenhand_service.tables.source import Cells
 
 _BATCH_ROWS = 20_000
@@ -42,12 +42,12 @@ class JsonLines:
                 try:
                     row = orjson.loads(line)
                 except orjson.JSONDecodeError as error:
-                    raise TableError(
+                    raise InvalidInput(
                         f"{self.path}, line {number}: this is not JSON in UTF-8 ({error.msg})."
                         " Give one whole object a line."
                     ) from None
                 if not isinstance(row, dict):
-                    raise TableError(f"{self.path}, line {number}: give one JSON object a line.")
+                    raise InvalidInput(f"{self.path}, line {number}: give one JSON object a line.")
                 yield number, row
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenhand_analysis.arrays import Floats
-from evenhand_service.tables import TableError
+from evenhand.errors import InvalidInput
+from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_service.tables.source import as_numpy
 
 Describe = Callable[[int], str]
@@ -34,14 +34,14 @@ class Numbers:
             cells = cells.cast(pa.int8()) if is_flag else self._parse_text(cells.cast(pa.string()), describe)
         values: Floats = as_numpy(cells).astype(np.float64, copy=False)
         if pa.types.is_floating(cells.type) and np.isinf(values).any():
-            raise TableError(f"{describe(int(np.isinf(values).argmax()))}. Give a finite number.")
+            raise InvalidInput(f"{describe(int(np.isinf(values).argmax()))}. Give a finite number.")
         return values
 
     def finish(self) -> None:
         """Refuses a file whose every marked number could be read in two ways."""
         for mark, (describe, row) in self._first_use.items():
             if not self._proven:
-                raise TableError(
+                raise InvalidInput(
                     f"{describe(row)}, and nothing in the file shows whether {mark!r} marks decimals or"
                     " thousands. Save it comma-separated, with decimal points and no thousands separator."
                 )
@@ -56,7 +56,7 @@ class Numbers:
             text = pc.if_else(pc.equal(text, word), digit, text)
         text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
-            raise TableError(f"{describe(row)}, which is not a number. {_PLAIN}")
+            raise InvalidInput(f"{describe(row)}, which is not a number. {_PLAIN}")
         for mark in ".,":
             self._note(mark, text, describe)
         return pc.replace_substring(text, ",", ".").cast(pa.float64())
@@ -70,7 +70,7 @@ class Numbers:
         self._first_use.setdefault(mark, (describe, pc.indices_nonzero(marked)[0].as_py()))
         if len(self._first_use) > 1:
             one, other = (describe(row) for describe, row in self._first_use.values())
-            raise TableError(f"{other}, but {one}. Use one decimal mark and no thousands separator.")
+            raise InvalidInput(f"{other}, but {one}. Use one decimal mark and no thousands separator.")
         self._proven = (mark == "." and self._point_is_decimal) or bool(
             pc.match_substring_regex(text.filter(marked), _COULD_BE_THOUSANDS).false_count
         )

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from evenhand.problems import show
-from evenhand_analysis.arrays import Floats
-from evenhand_service.tables import TableError
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_service.tables.delimited import Delimited
 from evenhand_service.tables.frames import Frame, InMemory
 from evenhand_service.tables.json_lines import JsonLines
@@ -46,7 +46,7 @@ class Batch:
         """Raises for the first row where `bad` holds, if any: "a.csv, line 12: COLUMN is VALUE. ADVICE"."""
         if (mask := np.asarray(bad)).any():
             cells = pa.array((self.labels | self.texts | self.numbers)[column])
-            raise TableError(f"{_describe(self.place, column, cells, int(mask.argmax()))}. {advice}")
+            raise InvalidInput(f"{_describe(self.place, column, cells, int(mask.argmax()))}. {advice}")
 
 
 class Table:
@@ -101,7 +101,7 @@ class Table:
                         yield _checked(cells, parser, asked, unchecked, may_be_empty)
                 parser.finish()
         if not rows:
-            raise TableError(f"{self._sources[0].path} has a header but no rows.")
+            raise InvalidInput(f"{self._sources[0].path} has a header but no rows.")
 
 
 def expand(files: Files) -> list[Path]:
@@ -111,20 +111,20 @@ def expand(files: Files) -> list[Path]:
         name = os.fspath(given)
         names = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
         if not names:
-            raise TableError(f"{name}: no such file.")
+            raise InvalidInput(f"{name}: no such file.")
         for path in map(Path, names):
             if not path.is_file():
-                raise TableError(f"{path} is a directory or a pipe. Give files, or a glob such as '*.csv'.")
+                raise InvalidInput(f"{path} is a directory or a pipe. Give files, or a glob such as '*.csv'.")
             found.setdefault(path.resolve(), path)
     if not found:
-        raise TableError("No file was given.")
+        raise InvalidInput("No file was given.")
     return list(found.values())
 
 
 def _open(path: Path, expected: Sequence[str]) -> Source:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xls", ".ods"):
-        raise TableError(f"{path} is a workbook. Save the sheet as CSV in UTF-8.")
+        raise InvalidInput(f"{path} is a workbook. Save the sheet as CSV in UTF-8.")
     with _reading(path):
         if suffix in (".parquet", ".pq"):
             return Parquet(path)
@@ -136,7 +136,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
-        raise TableError(f"{path} cannot be read: {str(error)[:200]}") from None
+        raise InvalidInput(f"{path} cannot be read: {str(error)[:200]}") from None
 
 
 def _checked(
@@ -164,7 +164,7 @@ def _checked(
                 batch.labels[name] = pa.DictionaryArray.from_arrays(encoded.indices, names, safe=False)
             empty = as_numpy(batch.labels[name].is_null().cast(pa.uint8()))
         if name not in may_be_empty and empty.any():
-            raise TableError(f"{describe(int(empty.argmax()))}. Fill it in, or remove the row.")
+            raise InvalidInput(f"{describe(int(empty.argmax()))}. Fill it in, or remove the row.")
     return batch
 
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from evenhand.problems import show
-from evenhand_service.tables import TableError
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
 
 BATCH_ROWS = 1 << 16
 _NAMES_SHOWN = 30
@@ -52,11 +52,11 @@ def matches(source: Source, name: str) -> list[int]:
 def position(source: Source, name: str) -> int:
     found = matches(source, name)
     if len(found) > 1:
-        raise TableError(f"{source.path} has {len(found)} columns named {show(name)}. Rename all but one.")
+        raise InvalidInput(f"{source.path} has {len(found)} columns named {show(name)}. Rename all but one.")
     if not found:
         names = [held.strip() for held in source.names if held.strip()]
         listed = ", ".join(map(show, names[:_NAMES_SHOWN])) + (", ..." if names[_NAMES_SHOWN:] else "")
-        raise TableError(f"{source.path} has no column {show(name)}. Its header names {listed or 'none'}.")
+        raise InvalidInput(f"{source.path} has no column {show(name)}. Its header names {listed or 'none'}.")
     return found[0]
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenhand.config import MAX_ARMS
-from evenhand.problems import show
-from evenhand_analysis.arrays import Ints
-from evenhand_analysis.summary import NO_VALUE
-from evenhand_analysis.tabular import Units
-from evenhand_service.tables import TableError
+from evenhand.config.model import MAX_ARMS
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis.aggregates.arrays import Ints
+from evenhand_analysis.aggregates.summary import NO_VALUE
+from evenhand_analysis.report.from_table import Units
 from evenhand_service.tables.reader import Batch
 from evenhand_service.tables.source import as_numpy
 
@@ -104,7 +104,7 @@ def _constant(part: pa.RecordBatch, index: int, name: str) -> np.ndarray:
     """Adding it up would bring in the number of rows, which the treatment may have changed."""
     low, high = part[f"{index}_min"], part[f"{index}_max"]
     if (row := pc.index(pc.equal(low, high), False).as_py()) >= 0:
-        raise TableError(
+        raise InvalidInput(
             f"The unit {show(part['unit'][row].as_py())} has both {low[row]} and {high[row]} for {name}. "
             "A covariate is from before the experiment, so give one value for all of a unit's rows."
         )

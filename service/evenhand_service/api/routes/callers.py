@@ -7,27 +7,27 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 
-from evenhand.engine import Snapshot
-from evenhand.parsing import InvalidMessage
-from evenhand.published import for_callers
-from evenhand.versions import Version
-from evenhand_service.api.hot import HOT_ROUTES, HotRoute
+from evenhand.assign.engine import Snapshot
+from evenhand.errors import InvalidMessage
+from evenhand.versions.model import Version
+from evenhand.versions.public_snapshot import for_callers
+from evenhand_service.api.dependencies import CALLER, Service, read_body, runtime_of
+from evenhand_service.api.handlers import FAST_ROUTES, FastRoute
 from evenhand_service.api.openapi import RequestBody
-from evenhand_service.api.requests import CALLER, Service, read_body, runtime_of
-from evenhand_service.api.runtime import Runtime
-from evenhand_service.clock import now_ms
+from evenhand_service.api.worker_state import WorkerState
+from evenhand_service.runtime.clock import now_ms
 
 router = APIRouter(tags=["Assignment and events"], dependencies=[CALLER])
-BODIES = {route.name: RequestBody(route.request.adapter) for route in HOT_ROUTES}
+BODIES = {route.name: RequestBody(route.request.adapter) for route in FAST_ROUTES}
 
 
-async def answer_with(route: HotRoute, runtime: Runtime, body: bytes) -> Response:
+async def answer_with(route: FastRoute, runtime: WorkerState, body: bytes) -> Response:
     arrival_ms = now_ms()
     try:
         answer = route.handle(runtime.live.require(), body, arrival_ms)
     except InvalidMessage as invalid:
         # Another worker may have served a phase that this one has yet to hear of.
-        if not any(fault.config_may_lag for fault in invalid.faults):
+        if not any(fault.config_may_lag for fault in invalid.details):
             raise
         await runtime.live.catch_up()
         answer = route.handle(runtime.live.require(), body, arrival_ms)
@@ -37,14 +37,14 @@ async def answer_with(route: HotRoute, runtime: Runtime, body: bytes) -> Respons
     return Response(answer.reply, route.status, media_type="application/json")
 
 
-def _endpoint(route: HotRoute) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(route: FastRoute) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         return await answer_with(route, await runtime_of(request), await read_body(request))
 
     return endpoint
 
 
-for _route in HOT_ROUTES:
+for _route in FAST_ROUTES:
     router.add_api_route(
         _route.path,
         _endpoint(_route),

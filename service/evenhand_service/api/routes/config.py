@@ -10,24 +10,25 @@ from fastapi import APIRouter, Depends, Header, Path, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
-from evenhand import edits, explanation
-from evenhand.applying import Applied, apply_file
-from evenhand.config import Config
-from evenhand.engine import Snapshot
-from evenhand.loading import ConfigFile, decode, load_file, with_lines
-from evenhand.messages import ASSIGN_REQUEST, Arrival
-from evenhand.parsing import Parser
-from evenhand.plan import Plan, plan
-from evenhand.problems import show
-from evenhand.versions import Version
-from evenhand_service.api.live import NO_CONFIG
+from evenhand.assign import explanation
+from evenhand.assign.engine import Snapshot
+from evenhand.config.loading import ConfigFile, decode, load_file, with_lines
+from evenhand.config.model import Config
+from evenhand.formatting import show
+from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
+from evenhand.protocol.parsing import Parser
+from evenhand.versions import edits
+from evenhand.versions.apply_file import Applied, apply_file
+from evenhand.versions.model import Version
+from evenhand.versions.plan import Plan, plan
+from evenhand_service.api.current_snapshot import NO_CONFIG
+from evenhand_service.api.dependencies import ADMIN, Body, Service
+from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.openapi import RequestBody
-from evenhand_service.api.problems import HttpProblem
-from evenhand_service.api.requests import ADMIN, Body, Service
 from evenhand_service.api.schemas import Committed, HaltRequest, History, Revision, RollbackRequest
-from evenhand_service.clock import now_ms
-from evenhand_service.power import power_warnings
-from evenhand_service.stores import StoreUnavailable
+from evenhand_service.results.power_warnings import power_warnings
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.stores import StoreUnavailable
 
 router = APIRouter(tags=["Config"], dependencies=[ADMIN])
 
@@ -71,7 +72,9 @@ class Editor:
         return "".join(filter(str.isprintable, unquote(self.evenhand_author))).strip() or "admin"
 
     def apply(self, current: Version | None, file: ConfigFile) -> Applied:
-        return apply_file(current, file, self.runtime.keeper.history, author=self.author, now_ms=now_ms())
+        return apply_file(
+            current, file, self.runtime.config_sync.history, author=self.author, now_ms=now_ms()
+        )
 
     def commit(self, edit: Callable[[Version | None], Version]) -> Committed:
         changed = False
@@ -82,7 +85,7 @@ class Editor:
             changed = proposed is not current
             return proposed
 
-        version = self.runtime.keeper.commit(attempt, expected=self._expected())
+        version = self.runtime.config_sync.commit(attempt, expected=self._expected())
         self.runtime.live.compile()
         wanted = {entry.name for entry in version.config.entries() if entry.definition.status == "running"}
         halted = [name for name, phase in version.latest_phases.items() if name in wanted and phase.halt]
@@ -133,7 +136,7 @@ def plan_config(runtime: Service, editor: Editing, body: Body) -> Plan:
     """What applying this config would do. Nothing changes."""
     text = decode(body)
     file = load_file(text)
-    current = runtime.keeper.refresh()
+    current = runtime.config_sync.refresh()
     with with_lines(text):
         applied = editor.apply(current, file)
     planned = plan(current, applied.version)
@@ -141,7 +144,7 @@ def plan_config(runtime: Service, editor: Editing, body: Body) -> Plan:
     planned.standing.extend(applied.standing)
     if current:
         planned.warnings.extend(
-            power_warnings(current, applied.version, runtime.results, runtime.keeper.version, now_ms())
+            power_warnings(current, applied.version, runtime.results, runtime.config_sync.version, now_ms())
         )
     return planned
 
@@ -149,19 +152,19 @@ def plan_config(runtime: Service, editor: Editing, body: Body) -> Plan:
 @router.get("/v1/config/history")
 def list_versions(runtime: Service, _: Newest) -> History:
     """Every apply, halt and rollback."""
-    return History(versions=[Revision.of(version) for version in runtime.keeper.history()])
+    return History(versions=[Revision.of(version) for version in runtime.config_sync.history()])
 
 
 @router.get("/v1/config/history/{version}", responses=_SHOWN)
 def get_version(runtime: Service, _: Newest, version: Annotated[int, Path(ge=1)]) -> Response:
     """The config as it was."""
-    return _shown(runtime.keeper.version(version))
+    return _shown(runtime.config_sync.version(version))
 
 
 @router.post("/v1/config/rollback")
 def roll_back(editor: Editing, _: Newest, body: Body) -> Committed:
     """Restore an earlier config as a new version. Phases that have ended stay ended."""
-    earlier = editor.runtime.keeper.version(_ROLLBACK.parse(body).version)
+    earlier = editor.runtime.config_sync.version(_ROLLBACK.parse(body).version)
     return editor.commit(
         lambda current: edits.rollback(
             current or edits.NOTHING, earlier, author=editor.author, now_ms=now_ms()

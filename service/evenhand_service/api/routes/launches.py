@@ -3,16 +3,16 @@
 from fastapi import APIRouter
 from pydantic import TypeAdapter
 
-from evenhand import edits, launches
-from evenhand.fields import Model, Name
-from evenhand.parsing import Parser
-from evenhand.plan import Plan
-from evenhand.versions import Version
+from evenhand.config.fields import Model, Name
+from evenhand.protocol.parsing import Parser
+from evenhand.versions import edits, ramp_and_ship
+from evenhand.versions.model import Version
+from evenhand.versions.plan import Plan
+from evenhand_service.api.dependencies import ADMIN, Body, Service
 from evenhand_service.api.openapi import RequestBody
-from evenhand_service.api.requests import ADMIN, Body, Service
 from evenhand_service.api.routes.config import Editing, Newest
 from evenhand_service.api.schemas import Committed
-from evenhand_service.clock import now_ms
+from evenhand_service.runtime.clock import now_ms
 
 router = APIRouter(tags=["Config"], dependencies=[ADMIN])
 
@@ -30,7 +30,7 @@ def ship(editor: Editing, name: str, body: Body) -> Committed:
     """Make an arm's params its layer's defaults, and stop the experiment."""
     arm = _SHIP.parse(body).arm
     return editor.commit(
-        lambda now: launches.ship(now or edits.NOTHING, name, arm, author=editor.author, now_ms=now_ms())
+        lambda now: ramp_and_ship.ship(now or edits.NOTHING, name, arm, author=editor.author, now_ms=now_ms())
     )
 
 
@@ -41,7 +41,7 @@ def plan_ship(runtime: Service, snapshot: Newest, name: str, body: Body) -> Plan
 
 
 def plan_shipping(runtime: Service, version: Version, name: str, arm: str) -> Plan:
-    planned = launches.plan_shipping(version, name, arm)
+    planned = ramp_and_ship.plan_shipping(version, name, arm)
     report = runtime.results.report(version, name, now_ms=now_ms())
     if arm in (report.control, report.verdict.arm):
         return planned

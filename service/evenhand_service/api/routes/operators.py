@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 
+from evenhand_service.api.dependencies import ADMIN, Service, headers_of
 from evenhand_service.api.prometheus import (
     consumer_metrics,
     halt_times,
@@ -18,13 +19,12 @@ from evenhand_service.api.prometheus import (
     topic_weaknesses,
     worker_statuses,
 )
-from evenhand_service.api.requests import ADMIN, Service, headers_of
-from evenhand_service.api.runtime import Runtime
 from evenhand_service.api.schemas import NodeStatus, Probe
-from evenhand_service.clock import now_ms
-from evenhand_service.kafka.durability import WEAKNESSES
-from evenhand_service.overview import result_gauges
-from evenhand_service.stores import StoreUnavailable
+from evenhand_service.api.worker_state import WorkerState
+from evenhand_service.pipeline.kafka.durability import WEAKNESSES
+from evenhand_service.results.overview import result_gauges
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.stores import StoreUnavailable
 
 router = APIRouter(tags=["Operations"])
 
@@ -55,7 +55,7 @@ def get_status(runtime: Service) -> NodeStatus:
     """This node's config and backlog, and how far the consumers have got."""
     status = NodeStatus(
         mode="cluster" if runtime.settings.cluster else "embedded",
-        workers=worker_statuses(runtime.tallies),
+        workers=worker_statuses(runtime.counters),
         journal_backlog_bytes=runtime.journal.backlog_bytes,
         journal_quota_bytes=runtime.settings.journal_quota_bytes,
     )
@@ -68,12 +68,12 @@ def get_status(runtime: Service) -> NodeStatus:
 
 @dataclass
 class _Collector:
-    runtime: Runtime
+    runtime: WorkerState
     with_results: bool
 
     def collect(self) -> Iterator[Metric]:
         runtime = self.runtime
-        yield from node_metrics(runtime.tallies, runtime.settings.journal_quota_bytes)
+        yield from node_metrics(runtime.counters, runtime.settings.journal_quota_bytes)
         snapshot = runtime.live.snapshot if self.with_results else None
         if snapshot:
             yield halt_times(snapshot.version)

@@ -5,13 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from evenhand_analysis.model import Report
-from evenhand_service import overview
-from evenhand_service.api.problems import HttpProblem
-from evenhand_service.api.requests import ADMIN, Service
+from evenhand.errors import NotFound
+from evenhand_analysis.report.model import Report
+from evenhand_service.api.dependencies import ADMIN, Service
+from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.routes.config import Newest
-from evenhand_service.clock import now_ms
-from evenhand_service.overview import list_experiments
+from evenhand_service.results import overview
+from evenhand_service.results.overview import list_experiments
+from evenhand_service.runtime.clock import now_ms
 
 router = APIRouter(tags=["Results"], dependencies=[ADMIN])
 
@@ -39,6 +40,6 @@ def get_results(
     try:
         return runtime.results.report(snapshot.version, name, phase=phase, by=by, now_ms=now_ms())
     except (KeyError, IndexError):
-        raise  # These kinds of LookupError are bugs.
-    except LookupError as error:
+        raise  # These kinds of NotFound are bugs.
+    except NotFound as error:
         raise HttpProblem(404, "not_found", str(error)) from None

@@ -8,21 +8,21 @@ from urllib.parse import quote
 from fastapi import Depends, Path, Response
 from fastapi.responses import RedirectResponse
 
-from evenhand import edits, launches
-from evenhand.allocation import size
-from evenhand.hashing import BUCKETS
-from evenhand.plan import Plan
-from evenhand.problems import ConfigError, Problem, show
-from evenhand.versions import Version
-from evenhand_service.api.requests import Service
+from evenhand.bucketing import BUCKETS
+from evenhand.errors import ErrorDetail, InvalidConfig, VersionConflict
+from evenhand.formatting import show
+from evenhand.versions import edits, ramp_and_ship
+from evenhand.versions.allocation import size
+from evenhand.versions.model import Version
+from evenhand.versions.plan import Plan
+from evenhand.versions.plan_rows import phase_row
+from evenhand_service.api.dependencies import Service
 from evenhand_service.api.routes.config import Editor, Newest
 from evenhand_service.api.routes.launches import plan_shipping
 from evenhand_service.api.schemas import MAX_REASON
-from evenhand_service.clock import now_ms
-from evenhand_service.dashboard.differences import differences
-from evenhand_service.dashboard.routes.frame import WRITES, Form, guarded_router, page
-from evenhand_service.keeper import VersionConflict
-from evenhand_service.plan_rows import phase_row
+from evenhand_service.dashboard.config_diff import differences
+from evenhand_service.dashboard.routes.common import WRITES, Form, guarded_router, page
+from evenhand_service.runtime.clock import now_ms
 
 router = guarded_router()
 
@@ -43,10 +43,10 @@ class _Action:
         planned, changed, problems = None, [], []
         try:
             proposed = self.edit(current, "", "")
-            planned = self.planner(current) if self.planner else launches.plan_edit(current, proposed)
+            planned = self.planner(current) if self.planner else ramp_and_ship.plan_edit(current, proposed)
             changed = list(differences(current.config, proposed.config))
-        except ConfigError as error:
-            problems = error.problems
+        except InvalidConfig as error:
+            problems = error.details
         return page(
             self.template,
             409 if stale else 200,
@@ -80,7 +80,7 @@ def _launch(
         return _Action(
             verb,
             {"phase": phase, "arm": arm},
-            lambda now, author, _: launches.ship(now, name, arm, author=author, now_ms=now_ms()),
+            lambda now, author, _: ramp_and_ship.ship(now, name, arm, author=author, now_ms=now_ms()),
             lambda now: plan_shipping(runtime, now, name, arm),
         )
     allocation = version.allocations.get(phase.layer or "")
@@ -89,7 +89,7 @@ def _launch(
     return _Action(
         verb,
         {"phase": phase, "traffic": traffic, "most": most},
-        lambda now, author, _: launches.ramp(now, name, _share(traffic), author=author, now_ms=now_ms()),
+        lambda now, author, _: ramp_and_ship.ramp(now, name, _share(traffic), author=author, now_ms=now_ms()),
     )
 
 
@@ -99,11 +99,13 @@ def _share(percentage: str) -> float:
             return round(number / 100, 12)
     except ValueError:
         pass
-    raise ConfigError([Problem((), f"{show(percentage)} is not a percentage. Give a number from 0 to 100.")])
+    raise InvalidConfig(
+        [ErrorDetail((), f"{show(percentage)} is not a percentage. Give a number from 0 to 100.")]
+    )
 
 
 def _rollback(runtime: Service, _: Newest, number: Annotated[int, Path(ge=1)]) -> _Action:
-    earlier = runtime.keeper.version(number)
+    earlier = runtime.config_sync.version(number)
     return _Action(
         "rollback",
         {"earlier": earlier},
@@ -118,7 +120,7 @@ def _confirm(runtime: Service, action: _Action, form: dict[str, str]) -> Respons
     try:
         done = editor.commit(lambda now: action.edit(now or edits.NOTHING, editor.author, reason))
     except VersionConflict:
-        return action.show(runtime.keeper.current or edits.NOTHING, form, stale=True)
+        return action.show(runtime.config_sync.current or edits.NOTHING, form, stale=True)
     return RedirectResponse(f"/history/{done.version}", 303)
 
 

@@ -6,20 +6,20 @@ from typing import Annotated
 import orjson
 from fastapi import Path, Query, Request, Response
 
-from evenhand.config import DEFAULT_UNIT_TYPE, Config
-from evenhand.explanation import explain
-from evenhand.messages import ASSIGN_REQUEST, Arrival
-from evenhand.parsing import InvalidMessage
-from evenhand_analysis import health
-from evenhand_service.api.requests import Service
+from evenhand.assign.explanation import explain
+from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
+from evenhand.errors import InvalidMessage
+from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
+from evenhand_analysis.report import health_checks
+from evenhand_service.api.dependencies import Service
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
 from evenhand_service.api.routes.results import get_results
 from evenhand_service.api.schemas import Revision
-from evenhand_service.clock import now_ms
-from evenhand_service.dashboard.differences import differences
-from evenhand_service.dashboard.routes.frame import guarded_router, page
-from evenhand_service.overview import list_experiments
+from evenhand_service.dashboard.config_diff import differences
+from evenhand_service.dashboard.routes.common import guarded_router, page
+from evenhand_service.results.overview import list_experiments
+from evenhand_service.runtime.clock import now_ms
 
 router = guarded_router()
 
@@ -36,14 +36,14 @@ def overview(runtime: Service, snapshot: Newest) -> Response:
         by_layer[listing.layer].append(listing)
     node, now = get_status(runtime), now_ms()
     read = node.consumers
-    checks = (health.partitions(read), health.lag(read, 0, now, None)) if read else ()
+    checks = (health_checks.partitions(read), health_checks.lag(read, 0, now, None)) if read else ()
     return page(
         "overview",
         version=version,
         listings=listings,
         by_layer=by_layer,
         node=node,
-        troubles=[check for check in checks if check.status == "fail"],
+        failed_checks=[check for check in checks if check.status == "fail"],
         now_ms=now,
     )
 
@@ -71,14 +71,14 @@ def history(
     current = snapshot.version.version
     newest = current if before is None else min(before - 1, current)
     numbers = range(newest, 0, -1)[:_VERSIONS_A_PAGE]
-    revisions = [Revision.of(runtime.keeper.version(number)) for number in numbers]
+    revisions = [Revision.of(runtime.config_sync.version(number)) for number in numbers]
     return page("history", revisions=revisions, current=current)
 
 
 @router.get("/history/{number}")
 def version(runtime: Service, snapshot: Newest, number: Annotated[int, Path(ge=1)]) -> Response:
-    shown = runtime.keeper.version(number)
-    before = runtime.keeper.version(number - 1).config if number > 1 else Config()
+    shown = runtime.config_sync.version(number)
+    before = runtime.config_sync.version(number - 1).config if number > 1 else Config()
     changed = list(differences(before, shown.config))
     return page("version", version=shown, differences=changed, current=snapshot.version.version)
 
@@ -97,7 +97,7 @@ def look_up(request: Request, snapshot: Newest, attributes: str = "") -> Respons
         except (orjson.JSONDecodeError, orjson.JSONEncodeError):
             error = 'The attributes are not JSON. Write them as in {"country": "DE", "premium": true}.'
         except InvalidMessage as invalid:
-            error = " ".join(fault.detail for fault in invalid.faults)
+            error = " ".join(fault.message for fault in invalid.details)
     targeted = sorted({name for entry in config.entries() for name in entry.definition.targeting})
     return page(
         "units",

@@ -6,9 +6,15 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import BaseModel
 
-from evenhand_service.api.requests import ADMIN, Service
-from evenhand_service.dashboard.passes import LIFE_S
-from evenhand_service.dashboard.routes.frame import Form, PageRoute, cookie_name, passes_of, signed_out
+from evenhand_service.api.dependencies import ADMIN, Service
+from evenhand_service.dashboard.routes.common import (
+    Form,
+    PageRoute,
+    cookie_name,
+    session_tokens_of,
+    signed_out,
+)
+from evenhand_service.dashboard.session_tokens import LIFE_S
 
 router = APIRouter(route_class=PageRoute)
 codes = APIRouter(tags=["Operations"], dependencies=[ADMIN])
@@ -21,12 +27,12 @@ class SignInCode(BaseModel):
 @codes.post("/v1/sign-in-code")
 async def issue_code(runtime: Service) -> SignInCode:
     """For ten minutes, `/#code=CODE` signs a browser in to the dashboard."""
-    return SignInCode(code=passes_of(runtime).issue("code", time.time()))
+    return SignInCode(code=session_tokens_of(runtime).issue("code", time.time()))
 
 
 @router.post("/sign-in")
 async def sign_in(request: Request, runtime: Service, form: Form) -> Response:
-    passes = passes_of(runtime)
+    passes = session_tokens_of(runtime)
     if not passes.admits(form.get("secret", "").strip(), time.time()):
         raise signed_out()
     session = passes.issue("session", time.time())

@@ -3,11 +3,12 @@
 from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from evenhand.problems import show
-from evenhand_analysis.sizing import Baseline, CannotSize, Design, Size, size_for_effect
-from evenhand_service.dashboard import charts
-from evenhand_service.dashboard.charts import Mark, Plot, Series
-from evenhand_service.dashboard.routes.frame import guarded_router, page
+from evenhand.errors import InvalidInput
+from evenhand.formatting import show
+from evenhand_analysis.sizing.sample_size import Baseline, Design, Size, size_for_effect
+from evenhand_service.dashboard import chart_geometry
+from evenhand_service.dashboard.chart_geometry import Mark, Plot, Series
+from evenhand_service.dashboard.routes.common import guarded_router, page
 
 router = guarded_router()
 
@@ -37,7 +38,7 @@ class SizeForm(BaseModel):
 
     def size(self, effect: float) -> Size:
         if self.sd is None and self.baseline >= 1:
-            raise CannotSize("A proportion is below 1. For a mean, give its standard deviation.")
+            raise InvalidInput("A proportion is below 1. For a mean, give its standard deviation.")
         design = Design(
             weights=(1,) * self.arms,
             trigger_rate=self.triggered / 100,
@@ -61,7 +62,7 @@ def calculator(request: Request) -> Response:
             f"{fields[str(each['loc'][0])].title} is {show(each['input'] or '')}. {each['msg']}."
             for each in invalid.errors()
         ]
-    except CannotSize as error:
+    except InvalidInput as error:
         errors = [str(error)]
     return page(
         "size", 422 if errors else 200, fields=fields, typed=typed, size=size, plot=plot, errors=errors
@@ -73,7 +74,7 @@ def _plot(form: SizeForm, asked: Size) -> Plot:
     for step in range(_POINTS + 1):
         try:
             sizes.append(form.size(asked.mde * 2 ** (2 * step / _POINTS - 1)))
-        except CannotSize:  # A proportion cannot rise beyond 1.
+        except InvalidInput:  # A proportion cannot rise beyond 1.
             break
     series = [
         Series("Sequential", 1, [(each.mde, each.sequential_total) for each in sizes]),
@@ -82,8 +83,10 @@ def _plot(form: SizeForm, asked: Size) -> Plot:
     return Plot(
         "Units needed, by effect",
         "In all arms together. Halving the effect takes about four times the units.",
-        charts.logarithmic(sizes[0].mde, sizes[-1].mde, charts.share_label),
-        charts.linear((units for each in series for _, units in each.line), charts.count_label, least=1),
+        chart_geometry.logarithmic(sizes[0].mde, sizes[-1].mde, chart_geometry.share_label),
+        chart_geometry.linear(
+            (units for each in series for _, units in each.line), chart_geometry.count_label, least=1
+        ),
         series,
-        [Mark(asked.mde, charts.share_label(asked.mde))],
+        [Mark(asked.mde, chart_geometry.share_label(asked.mde))],
     )

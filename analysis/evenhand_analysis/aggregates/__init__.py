@@ -1,0 +1,1 @@
+"""Sufficient statistics: sums over units that add across partitions."""

@@ -1,0 +1,117 @@
+"""Log-scale histograms with buckets 2% wide, and the per-unit sums that a quantile's interval needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Floats, Ints, run_lengths, run_starts
+
+GROWTH = 1.02
+_LOWEST = math.ceil(math.log(0.01, GROWTH)) - 1
+_HIGHEST = math.ceil(math.log(600_000, GROWTH)) + 1
+BUCKETS = _HIGHEST - _LOWEST + 1
+UNDERFLOW, OVERFLOW = 0, BUCKETS - 1
+
+
+def bucket_of(values: Floats) -> Ints:
+    """Each value's bucket, from UNDERFLOW (below 0.01) to OVERFLOW (above ten minutes, in milliseconds)."""
+    exponents = np.ceil(np.log(np.maximum(values, 1e-9)) / math.log(GROWTH))
+    return np.clip(exponents, _LOWEST, _HIGHEST).astype(np.int64) - _LOWEST
+
+
+def upper_bound(bucket: int) -> float:
+    return math.inf if bucket == OVERFLOW else float(GROWTH ** (bucket + _LOWEST))
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The stretch of buckets in use: `counts[i]` belongs to bucket `first + i`."""
+
+    first: int
+    counts: Floats
+
+    @classmethod
+    def of(cls, dense: Floats) -> Self:
+        used = np.flatnonzero(dense)
+        if not len(used):
+            return cls(0, np.zeros(0))
+        return cls(int(used[0]), dense[used[0] : used[-1] + 1].astype(float))
+
+    @property
+    def total(self) -> float:
+        return float(self.counts.sum())
+
+    def dense(self) -> Floats:
+        counts = np.zeros(BUCKETS)
+        counts[self.first : self.first + len(self.counts)] = self.counts
+        return counts
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        if not (len(self.counts) and len(other.counts)):
+            return self if len(self.counts) else other
+        return Histogram.of(self.dense() + other.dense())
+
+
+EMPTY = Histogram(0, np.zeros(0))
+QUANTILE_STEPS = 6
+
+
+@dataclass(frozen=True)
+class QuantileSums:
+    """With N a unit's observations and S those in or below a bucket, each histogram's running total is:"""
+
+    observations: Histogram
+    """ΣS. A unit with more than the metric's cap is scaled down to weigh as the cap, here and below."""
+    squares: Histogram
+    """ΣS². Its grand total is ΣN²."""
+    products: Histogram
+    """ΣSN."""
+    maxima: Histogram
+    """The units with no observation above the bucket."""
+    over_cap: Histogram
+    """What the cap took from ΣS."""
+    capped_units: int
+
+    @classmethod
+    def of(cls, steps: Floats) -> Self:
+        """From `quantile_steps` summed by bucket."""
+        observations, squares, products, maxima, over_cap = (Histogram.of(row) for row in steps[:5])
+        return cls(observations, squares, products, maxima, over_cap, round(float(steps[5].sum())))
+
+    def uncapped(self) -> "QuantileSums":
+        """As with no cap, for units of about one size: the sums of squares are only scaled up."""
+        scale = 1 + self.over_cap.total / self.observations.total if self.capped_units else 1
+        squares, products = (
+            Histogram(each.first, scale**2 * each.counts) for each in (self.squares, self.products)
+        )
+        return QuantileSums(self.observations + self.over_cap, squares, products, self.maxima, EMPTY, 0)
+
+    def __add__(self, other: "QuantileSums") -> "QuantileSums":
+        return QuantileSums(
+            self.observations + other.observations,
+            self.squares + other.squares,
+            self.products + other.products,
+            self.maxima + other.maxima,
+            self.over_cap + other.over_cap,
+            self.capped_units + other.capped_units,
+        )
+
+
+def quantile_steps(units: Ints, cap: float) -> Floats:
+    """What each observation adds to its bucket: a row for each field of `QuantileSums`.
+
+    A unit's observations must lie together, sorted by bucket.
+    """
+    starts = run_starts(units)
+    lengths = run_lengths(starts, len(units))
+    total = np.repeat(lengths, lengths)
+    rank = np.arange(1, len(units) + 1) - np.repeat(starts, lengths)
+    weight = np.minimum(1.0, cap / total)
+    last = rank == total
+    # A unit's k-th observation raises its S² by k² − (k − 1)² and its SN by N.
+    squared = weight**2
+    return np.stack(
+        [weight, (2 * rank - 1) * squared, total * squared, last, 1 - weight, last & (total > cap)]
+    )

@@ -1,0 +1,94 @@
+"""Outliers: units so far above the rest that they would swamp a metric, such as bots and shared ids.
+
+Sums are kept by band of unit size, so that any number of outliers can be set aside. The rule reads the
+arms' sums added together, and so cannot favour an arm.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
+from evenhand_analysis.aggregates.moments import AFFECTED, CAPPED_SLOTS, ONE, OVER_CAP, SLOTS, WIDTH, D, Y
+
+_BAND_BITS = 6
+BANDS = 1 << 2 * _BAND_BITS
+"""A band's number holds the band of Y and the band of D."""
+_EDGE = 1 - math.pi * 1e-8
+"""Moves the bands' edges off round numbers, where rounding error could put a sum on either side."""
+MIN_FENCE, MAX_FENCE = 16, 100
+MIN_SHARE = 0.1
+"""Outliers that hold less than this share of the sum of squares do no harm, and stay in."""
+
+
+def size_band(sizes: Floats | Ints, *, counts: bool) -> Ints:
+    """Each band is four times as wide as the last. The first holds counts below 16, or sums near zero."""
+    first = 16.0 if counts else 4.0**-10
+    exponents = np.frexp(np.maximum(np.abs(sizes) * (1 / first / _EDGE), 0.5))[1]
+    bands: Ints = np.minimum(exponents + 1 >> 1, (1 << _BAND_BITS) - 1)
+    return bands
+
+
+def unit_band(y: Floats, d: Floats, *, counts: bool) -> Ints:
+    if counts and max(y.max(initial=0), d.max(initial=0)) < 16:
+        return np.zeros(len(y), dtype=np.int32)
+    return size_band(y, counts=counts) << _BAND_BITS | size_band(d, counts=True)
+
+
+def outlying(bands: Ints, units: Floats, squares: Floats, fence: float | None = None) -> Flags:
+    """Which rows hold outliers. A row has some units of one band, and the sum of their squared sizes.
+
+    The smaller half of the units are never outliers. Each further band joins them unless its root mean
+    square is over `fence` times theirs, and the first that is begins the outliers. By default the fence
+    grows with the number of units, as their natural maximum does.
+    """
+    count, total = np.bincount(bands, units), np.bincount(bands, squares)
+    below = np.cumsum(count) - count
+    for band in np.flatnonzero((count > 0.5) & (below > 0.5) & (2 * below >= count.sum())).tolist():
+        rest = float(total[:band].sum())
+        limit = fence or min(max(math.sqrt(below[band]) / 3, MIN_FENCE), MAX_FENCE)
+        if total[band] / count[band] > limit**2 * rest / below[band]:
+            matters = fence or total[band:].sum() > MIN_SHARE * total.sum()
+            return bands >= (band if matters else len(count))
+    return np.zeros(len(bands), dtype=bool)
+
+
+@dataclass(frozen=True)
+class MomentsBySize:
+    """An arm's `Moments.sums` for one metric, split by band. A band may have several rows."""
+
+    bands: Floats = field(default_factory=lambda: np.zeros(0))
+    sums: Floats = field(default_factory=lambda: np.zeros((0, WIDTH)))
+    examples: dict[str, int] = field(default_factory=dict)
+    """The ids of a few of the largest units, each with its band."""
+
+    def __post_init__(self) -> None:
+        # An array with no rows loses its width in JSON.
+        object.__setattr__(self, "sums", self.sums.reshape(-1, WIDTH))
+
+    def __add__(self, other: "MomentsBySize") -> "MomentsBySize":
+        return MomentsBySize(
+            np.concatenate([self.bands, other.bands]),
+            np.concatenate([self.sums, other.sums]),
+            self.examples | other.examples,
+        )
+
+    def outlying_bands(self, *, uncapped: bool = False, fence: float | None = None) -> list[int]:
+        """Of outliers by either Y or D. Call it on the sum of all arms."""
+        bands = self.bands.astype(np.int64)
+        if not bands.any():
+            return []
+        sums = self.sums.copy()
+        if uncapped:
+            sums[:, CAPPED_SLOTS] += sums[:, OVER_CAP]
+        by_y, by_d = np.divmod(bands, 1 << _BAND_BITS)
+        found = outlying(by_y, sums[:, AFFECTED], sums[:, SLOTS[Y, Y]], fence)
+        # A denominator may be zero for most units, as clicks are. Those that have one count at least 1.
+        found |= outlying(by_d, np.minimum(sums[:, 0], sums[:, SLOTS[ONE, D]]), sums[:, SLOTS[D, D]], fence)
+        return sorted(set(bands[found].tolist()))
+
+    def without(self, bands: list[int]) -> Floats:
+        """Added up afresh: taking a huge unit from the total would leave only rounding error."""
+        kept: Floats = self.sums[~np.isin(self.bands, bands)].sum(axis=0)
+        return kept

@@ -1,0 +1,156 @@
+"""A report as text for a terminal. Colour only repeats what the words say."""
+
+from collections.abc import Iterable
+
+from evenhand_analysis import formatting
+from evenhand_analysis.render import labels
+from evenhand_analysis.render.canvas import BOLD, DIM, STYLES, Canvas
+from evenhand_analysis.report.model import Comparison, MetricResult, Report
+
+_REACHES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
+_NAME, _VALUE, _SUMMARY, _OUTCOME = 13, 9, 26, 9
+_RECENT = 6
+
+
+class _Axis:
+    """Lifts from −reach to +reach, the same for every bar."""
+
+    def __init__(self, results: Iterable[MetricResult], width: int) -> None:
+        # The metric that decides sets the scale. Whatever lies beyond it ends in an arrow.
+        comparisons = [each for result in results for each in result.comparisons.values()]
+        widest = max((abs(end) for each in comparisons for end in each.lift_interval or ()), default=1)
+        self._reach = next((reach for reach in _REACHES if reach >= widest), _REACHES[-1])
+        self._half = (width - 1) // 2
+        self.width = 2 * self._half + 1
+
+    @property
+    def scale(self) -> str:
+        return f"{-self._reach:+.0%}".ljust(self._half) + "0" + f"{self._reach:+.0%}".rjust(self._half)
+
+    def _column(self, lift: float) -> int:
+        # Only zero itself lands on the zero line, so a bar touches it only if its interval does.
+        steps = min(self._half, max(1, round(abs(lift) / self._reach * self._half))) if lift else 0
+        return self._half + (steps if lift > 0 else -steps)
+
+    def bar(self, comparison: Comparison, margin: float | None) -> str:
+        cells = [" "] * self.width
+        cells[self._half] = "│"
+        if comparison.lift is not None and comparison.lift_interval:
+            low, high = comparison.lift_interval
+            for column in range(self._column(low), self._column(high) + 1):
+                cells[column] = "┼" if column == self._half else "─"
+            if margin and abs(margin) <= self._reach:
+                cells[self._column(margin)] = "¦"
+            cells[0] = "<" if low < -self._reach else cells[0]
+            cells[-1] = ">" if high > self._reach else cells[-1]
+            if abs(comparison.lift) <= self._reach:
+                cells[self._column(comparison.lift)] = "●"
+        return "".join(cells)
+
+
+def render(report: Report, width: int = 80, colour: bool = False) -> str:
+    canvas = Canvas(width, colour)
+    canvas.prose(f"{report.experiment} ({labels.subtitle(report)})", 0, "", BOLD)
+    canvas.prose(report.description, 0, "", DIM)
+    canvas.lines.append("")
+    decision = labels.decision(report)
+    canvas.prose(
+        report.verdict.reason, len(decision) + 2, decision, BOLD, STYLES.get(report.verdict.decision)
+    )
+    for label, text in labels.flat_parts(report):
+        canvas.prose(text, 16, f"  {label}", DIM)
+    _health(canvas, report)
+    _table(canvas, labels.arm_table(report))
+    if merged := report.interleaving:
+        _table(canvas, labels.ranker_table(merged))
+        canvas.prose(merged.summary)
+        report = _with_preference_as_lift(report)
+
+    bar_width = canvas.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
+    axis = _Axis([report.metrics[report.primary]], bar_width)
+    for title, results in labels.by_role(report):
+        canvas.heading(title, axis.scale)
+        for name, result in results.items():
+            _metric(canvas, axis, f"{name} ({result.better} is better)", result)
+    if breakdown := report.breakdown:
+        primaries = {value: each.metrics.get(report.primary) for value, each in breakdown.segments.items()}
+        axis = _Axis(filter(None, primaries.values()), bar_width)
+        canvas.heading(formatting.one_line(f"{report.primary} by {breakdown.dimension}"), axis.scale)
+        canvas.prose(breakdown.note, 2, "", DIM)
+        for value, shown in primaries.items():
+            if shown:
+                _metric(
+                    canvas, axis, f"{value} ({formatting.count(sum(shown.units.values()), 'unit')})", shown
+                )
+    if history := labels.history(report):
+        canvas.heading("Timeline (UTC)")
+        for entry in history[-_RECENT:]:
+            canvas.prose(entry)
+    canvas.lines.append("")
+    legend = "● preference, ─ its interval." if merged else "● lift, ─ its interval, ¦ a guardrail's margin."
+    canvas.prose(" ".join([legend, *labels.footnotes(report)]), 0, "", DIM)
+    return "\n".join(line.rstrip() for line in canvas.lines)
+
+
+def _health(canvas: Canvas, report: Report) -> None:
+    canvas.heading("Health")
+    shown = {
+        n: c
+        for n, c in report.health.items()
+        if n in ("srm", "coin") or c.status in ("warn", "fail") or c.delays
+    }
+    for check in shown.values():
+        text = f"{check.title}: {check.detail} {check.advice or ''}"
+        canvas.prose(text, 11, f"  {check.status}", STYLES.get(check.status))
+    for status in ("pending", "pass"):
+        if titles := [
+            c.title for name, c in report.health.items() if c.status == status and name not in shown
+        ]:
+            canvas.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", STYLES.get(status))
+
+
+def _with_preference_as_lift(report: Report) -> Report:
+    """For drawing only: bars show lifts, and a preference is a share too."""
+    result = report.metrics[report.primary]
+    drawn = {
+        arm: each.model_copy(update={"lift": each.difference, "lift_interval": each.difference_interval})
+        for arm, each in result.comparisons.items()
+    }
+    metrics = {report.primary: result.model_copy(update={"comparisons": drawn})}
+    return report.model_copy(update={"metrics": metrics})
+
+
+def _table(canvas: Canvas, rows: list[list[str]]) -> None:
+    table = [[formatting.one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for index, (name, *cells) in enumerate(table):
+        figures = "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True))
+        if index:
+            canvas.lines.append(f"  {name.ljust(widths[0])}{figures}")
+        else:
+            canvas.heading(f"{name.ljust(widths[0] + 2)}{figures}")
+
+
+def _metric(canvas: Canvas, axis: _Axis, title: str, result: MetricResult) -> None:
+    canvas.prose(title)
+    for arm, value in result.values.items():
+        name = f"    {formatting.one_line(arm)}"
+        if len(name) > _NAME:
+            canvas.lines.append(name)
+            name = ""
+        row = f"{name:<{_NAME}}{formatting.number(value):>{_VALUE}}"
+        if not (comparison := result.comparisons.get(arm)):
+            canvas.lines.append(row)
+            continue
+        style = STYLES.get(comparison.outcome)
+        row = f"{row}  {comparison.summary} ".ljust(_NAME + _VALUE + _SUMMARY + 2)
+        outcome = labels.outcome(comparison)
+        gap = " " * (canvas.width - axis.width - len(row) - len(outcome))
+        bar = axis.bar(comparison, result.tolerated_lift) if comparison.lift_interval else ""
+        # A long summary pushes the bar to a line of its own, where it still lines up with the axis.
+        gap = gap or "\n" + " " * (canvas.width - axis.width)
+        canvas.lines.append(
+            row + canvas.paint(outcome, style) + (gap + canvas.paint(bar, style) if bar else "")
+        )
+        for remark in labels.remarks(result, comparison):
+            canvas.prose(remark, 6, "", DIM)

@@ -1,0 +1,259 @@
+"""Checks on whether the data can be believed, each with what was seen, what was expected and what to do."""
+
+import math
+
+from evenhand.config.metrics import Metric
+from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_analysis.aggregates.summary import OTHER, ArmSummary, Summary
+from evenhand_analysis.report.model import Check, MetricResult, Status
+from evenhand_analysis.stats.estimates import MIN_UNITS
+from evenhand_analysis.stats.sequential import SRM_ALARM, UNEVEN_Z, mixture, srm_evidence
+
+MAX_AGE_MS = 30_000
+MAX_LAG_SHARE = 0.1
+MAX_MIXED_SHARE = 0.01
+MAX_MISSING_SHARE = 0.001
+MAX_UNMATCHED_SHARE = 0.1
+_TRIGGER_ALPHA, _TRIGGER_SCALE = 0.001, 0.05
+
+
+def check(
+    title: str,
+    status: Status,
+    detail: str,
+    advice: str,
+    observed: dict[str, float] | dict[str, int] | None = None,
+    expected: dict[str, float] | None = None,
+) -> Check:
+    return Check(
+        title=title,
+        status=status,
+        detail=detail,
+        advice=advice if status in ("warn", "fail") else None,
+        observed=dict(observed or {}),
+        expected=expected or {},
+    )
+
+
+def completeness_checks(
+    coverage: Completeness, counted: int, now_ms: int, ended_ms: int | None
+) -> dict[str, Check]:
+    """The checks without which there is no verdict."""
+    return {"partitions": partitions(coverage), "lag": lag(coverage, counted, now_ms, ended_ms)}
+
+
+def fit_to_halt(coverage: Completeness, counted: int) -> bool:
+    """Age is no bar: harm that was clear a minute ago is clear now, and overload is when a halt is needed."""
+    return not coverage.missing_partitions and coverage.lag_events <= MAX_LAG_SHARE * counted
+
+
+def partitions(coverage: Completeness) -> Check:
+    present = coverage.partitions - len(coverage.missing_partitions)
+    return check(
+        "Partitions",
+        "fail" if coverage.missing_partitions else "pass",
+        f"{present} of {coverage.partitions} partitions have reported.",
+        "A consumer is down, rebuilding or taking up a new config. See `evenhand status`.",
+        {"partitions": present},
+        {"partitions": coverage.partitions},
+    )
+
+
+def lag(coverage: Completeness, counted: int, now_ms: int, ended_ms: int | None) -> Check:
+    """Lag is uneven across nodes, so clicks may be in while their exposures are not, or the reverse."""
+    advice = "Check that consumers keep up and that every node reaches Kafka. See `evenhand status`."
+    if coverage.as_of_ms is None:
+        return check("Lag", "fail", "The events have not yet been read to their end.", advice)
+    age_ms = max(0, now_ms - coverage.as_of_ms)
+    settled = ended_ms is not None and coverage.as_of_ms > ended_ms + MAX_AGE_MS
+    behind = age_ms > MAX_AGE_MS or coverage.lag_events > MAX_LAG_SHARE * counted > 0
+    return check(
+        "Lag",
+        "pass" if not behind else "warn" if settled else "fail",
+        f"The data is {formatting.span(age_ms)} old, with {formatting.count(coverage.lag_events, 'event')} on the way.",
+        advice,
+        {"age_s": age_ms / 1000, "events": coverage.lag_events},
+        {"age_s": MAX_AGE_MS / 1000, "events": MAX_LAG_SHARE * counted},
+    )
+
+
+def refresh_lag(coverage: Completeness, started_ms: int, ended_ms: int | None) -> Check | None:
+    """Quantiles and interleaving always trail the counts. A failure, if they miss too much of the phase."""
+    if coverage.as_of_ms is None or coverage.quantiles_as_of_ms is None:
+        return None
+    until_ms = min(coverage.as_of_ms, ended_ms or coverage.as_of_ms)
+    older_ms = until_ms - coverage.quantiles_as_of_ms
+    allowed_ms = max(MAX_AGE_MS, MAX_LAG_SHARE * (until_ms - started_ms))
+    if older_ms <= allowed_ms:
+        return None
+    return check(
+        "Lag",
+        "fail",
+        f"Quantile metrics and interleaving are {formatting.span(older_ms)} behind the counts.",
+        "The consumers are overloaded. Add one, or wait. See `evenhand status`.",
+        {"age_s": older_ms / 1000},
+        {"age_s": allowed_ms / 1000},
+    )
+
+
+def lost_events(coverage: Completeness, counted: int) -> Check:
+    detail = f"{formatting.count(coverage.lost_events, 'acknowledged event')} can never be counted."
+    advice = "They expired or were damaged. Check Kafka's retention, then raise `phase`."
+    return _missing("Lost events", coverage.lost_events, counted, detail, advice)
+
+
+def unlogged_exposures(coverage: Completeness, counted: int) -> Check:
+    detail = f"{formatting.count(coverage.unlogged_exposures, 'assignment')} went unlogged."
+    advice = "A journal was full. Check its quota and disk, and that it can drain, then raise `phase`."
+    return _missing("Unlogged exposures", coverage.unlogged_exposures, counted, detail, advice)
+
+
+def dropped_events(coverage: Completeness, counted: int) -> Check:
+    detail = f"Callers dropped {formatting.count(coverage.dropped_events, 'event')} before delivering them."
+    advice = "Their logs say why, such as a full queue or a refused event. Fix that, then raise `phase`."
+    return _missing("Dropped events", coverage.dropped_events, counted, detail, advice)
+
+
+def set_aside(coverage: Completeness, counted: int) -> Check:
+    detail = f"{formatting.count(coverage.set_aside, 'message')} in the log could not be counted."
+    advice = (
+        "They are in the archive's set-aside folder. Check that only Evenhand writes to the topic, and "
+        "that any copy of it keeps each message's partition, then raise `phase`."
+    )
+    return _missing("Messages set aside", coverage.set_aside, counted, detail, advice)
+
+
+def _missing(title: str, missing: int, counted: int, detail: str, advice: str) -> Check:
+    status: Status = "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
+    return check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})
+
+
+def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, float]) -> Check:
+    units = {name: arm.units for name, arm in arms.items()}
+    expected = {name: share * sum(units.values()) for name, share in shares.items()}
+    alarm = srm_evidence(list(units.values()), list(shares.values())) >= SRM_ALARM
+    seen = " / ".join(f"{n:,}" for n in units.values())
+    due = " / ".join(f"{n:.2g}" if n < 1 else f"{n:,.0f}" for n in expected.values())
+    control, *treatments = arms
+    delays = [name for name in treatments if _ratio_is_suspect(units, shares, control, name)]
+    found = check(
+        title,
+        "fail" if alarm else "pass" if any(units.values()) and not delays else "pending",
+        f"{seen} units; expected {due}.",
+        "One arm is losing or gaining units. Look for a crash, timeout, redirect or filter that comes "
+        "before the event is logged in one arm only. Fix it, then raise `phase`.",
+        units,
+        expected,
+    )
+    return found.model_copy(update={"delays": delays})
+
+
+def _ratio_is_suspect(units: dict[str, int], shares: dict[str, float], control: str, arm: str) -> bool:
+    """A mismatch can bias a metric into significance well before the sequential test is sure of it."""
+    total, share = units[control] + units[arm], shares[arm] / (shares[control] + shares[arm] or 1)
+    return abs(units[arm] - share * total) - 0.5 > UNEVEN_Z * math.sqrt(total * share * (1 - share))
+
+
+def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSummary]) -> Check:
+    rates = {name: triggered[name].units / arm.units for name, arm in exposed.items() if arm.units}
+    control, *treatments = exposed
+    pooled = sum(arm.units for arm in triggered.values()) / max(1, sum(arm.units for arm in exposed.values()))
+    status: Status = "pending"
+    # The same gate as for a metric: 25 triggers expected in each arm.
+    if len(rates) == len(exposed) and pooled * min(arm.units for arm in exposed.values()) >= 25:
+        status = "pass"
+        for name in treatments if pooled < 1 else ():
+            se = math.sqrt((1 - pooled) / pooled * (1 / exposed[control].units + 1 / exposed[name].units))
+            gap = abs(rates[name] - rates[control]) / pooled
+            if gap > se * mixture(se, _TRIGGER_SCALE, _TRIGGER_ALPHA / len(treatments)):
+                status = "fail"
+    return check(
+        "Trigger balance",
+        status,
+        f"{' / '.join(map(formatting.percent, rates.values())) or '0%'} triggered; the arms should agree.",
+        "Log the trigger in the same way in every arm, before they behave differently, then raise `phase`.",
+        rates,
+        dict.fromkeys(rates, pooled),
+    )
+
+
+def mixed_units(arms: dict[str, ArmSummary]) -> Check:
+    mixed, units = sum(arm.mixed_units for arm in arms.values()), sum(arm.units for arm in arms.values())
+    return check(
+        "Units in several arms",
+        "pass" if not mixed else "fail" if mixed > MAX_MIXED_SHARE * units else "warn",
+        f"{mixed:,} of {formatting.count(units, 'unit')}; up to {formatting.percent(MAX_MIXED_SHARE)} is tolerated.",
+        "They count in their first arm. Check that exposure events carry the arm that was served, "
+        "and that no cache shares answers between units.",
+        {"units": mixed, "share": mixed / max(units, 1)},
+        {"units": 0},
+    )
+
+
+def capped_units(results: dict[str, MetricResult]) -> Check:
+    capped = {name: result.capped_units for name, result in results.items() if result.capped_units}
+    detail = [f"{formatting.count(units, 'unit')} in {name}" for name, units in capped.items()]
+    many = any(units > MAX_MIXED_SHARE * sum(results[name].units.values()) for name, units in capped.items())
+    remedy = (
+        "So many change what the metric means: unless you chose that, raise its `cap`."
+        if many
+        else "Look for bots, or for one id that many users share."
+    )
+    failure = withheld(results, "cap")
+    return check(
+        "Capped units",
+        "fail" if failure else "warn" if capped else "pass",
+        f"{formatting.listed(detail)}. {failure}".strip() if capped else "None.",
+        f"Each weighs only as much as the cap. {remedy}",
+        capped,
+        dict.fromkeys(capped, 0),
+    )
+
+
+def denominator(results: dict[str, MetricResult]) -> Check:
+    failure = withheld(results, "denominator")
+    return check(
+        "Denominator",
+        "fail" if failure else "pass",
+        failure or "No result rests on a ratio's denominator.",
+        "If users do more or less in one arm, judge it by a per-unit metric. If one arm only logs more "
+        "exposures, give each request's exposures one id (`exposureId` in OpenFeature), then raise `phase`.",
+    )
+
+
+def withheld(results: dict[str, MetricResult], cause: str) -> str:
+    return " ".join(
+        f"{name} in {arm} is at {comparison.summary}, but {found.reason}."
+        for name, result in results.items()
+        for arm, comparison in result.comparisons.items()
+        if (found := comparison.withheld) and found.cause == cause and found.decisive
+    )
+
+
+def silent_metrics(metrics: dict[str, Metric], arms: dict[str, ArmSummary]) -> Check:
+    seen = {event for arm in arms.values() for event, tally in arm.events.items() if tally.count}
+    # An event type may hide among those that the summary had no room to list.
+    unseen = {name: set(metric.events) - seen for name, metric in metrics.items() if OTHER not in seen}
+    silent = [f"{name} ({formatting.listed(sorted(events))})" for name, events in unseen.items() if events]
+    enough = sum(arm.units for arm in arms.values()) >= MIN_UNITS
+    return check(
+        "Metrics with no events",
+        "pass" if not silent else "warn" if enough else "pending",
+        f"No events for {formatting.listed(silent)}." if silent else "None.",
+        "Check the event type's spelling, and that events carry the unit that was assigned.",
+        {"metrics": len(silent)},
+        {"metrics": 0},
+    )
+
+
+def unmatched_events(summary: Summary) -> Check:
+    share = summary.unmatched_events / max(summary.events, 1)
+    return check(
+        "Unmatched events",
+        "warn" if share > MAX_UNMATCHED_SHARE else "pass" if summary.events else "pending",
+        f"{summary.unmatched_events:,} of {formatting.count(summary.events, 'event')} are from unassigned units.",
+        "They count for no arm. Check that assignments and events use the same id and unit type.",
+        {"events": summary.unmatched_events, "share": share},
+        {"events": 0},
+    )

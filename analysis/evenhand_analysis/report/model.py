@@ -1,0 +1,298 @@
+"""The report's shape. Every judgement and sentence is in it, so that all renderings agree."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Interval = tuple[float, float]
+Status = Literal["pass", "warn", "fail", "pending"]
+Decision = Literal["ship", "hold", "keep_running", "inconclusive"]
+Outcome = Literal["better", "worse", "unclear", "too_early", "no_estimate"]
+Role = Literal["primary", "guardrail", "exploratory"]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class FixedHorizon(Part):
+    """A test of the difference that is valid for one look, planned in advance."""
+
+    z: float
+    p_value: float
+    interval: Interval
+
+
+class Figures(Part):
+    """Treatment against control. `lift_interval` and `difference_interval` are safe to look at any time."""
+
+    difference: float | None = None
+    se: float | None = None
+    difference_interval: Interval | None = None
+    lift: float | None = None
+    lift_interval: Interval | None = None
+    fixed_horizon: FixedHorizon | None = None
+
+
+class Cuped(Part):
+    variance_removed: float
+    unadjusted: Figures
+
+
+class Overall(Part):
+    """A triggered effect, diluted to all exposed units."""
+
+    difference: float
+    se: float
+    difference_interval: Interval
+    lift: float | None
+    lift_interval: Interval | None
+
+
+class Tail(Part):
+    """The shares of observations above a threshold, where a quantile cannot tell the story."""
+
+    threshold: float
+    control: float
+    treatment: float
+    fixed_horizon: FixedHorizon | None
+
+
+class GuardrailResult(Part):
+    """`watching` is a halt-only guardrail with no sign of harm; `halt` is clear harm beyond the margin."""
+
+    status: Literal["pass", "pending", "watching", "fail", "halt"]
+    reason: str
+    statistics: dict[str, float] = {}
+
+
+class Change(Part):
+    """A lift that is shown beside a metric's own."""
+
+    name: str
+    lift: float | None
+    lift_interval: Interval | None
+    summary: str
+
+
+class Withheld(Part):
+    """Why a significant result decides nothing. If it is `decisive`, more data will not help."""
+
+    cause: Literal["denominator", "cap", "history", "outliers"]
+    reason: str
+    decisive: bool
+
+
+class Comparison(Figures):
+    outcome: Outcome
+    summary: str
+    """The estimate and its interval, in words."""
+    reason: str | None = None
+    """Why a statistic is null, or why the outcome is `too_early`."""
+    progress: float | None = None
+    """Precision as a share of what the plan needs; 1 completes it."""
+    detectable_lift: float | None = None
+    """The smallest effect that this much data finds with 80% power."""
+    cuped: Cuped | None = None
+    history_differs: bool = False
+    """Whether the arms' history clearly differs, so that CUPED is not used."""
+    numerator: Change | None = None
+    denominator: Change | None = None
+    """What each side of a ratio did per unit."""
+    uncapped: Change | None = None
+    """Where a unit is over the cap: the lift with no cap."""
+    withheld: Withheld | None = None
+    overall: Overall | None = None
+    tail: Tail | None = None
+    timeouts: Tail | None = None
+    guardrail: GuardrailResult | None = None
+
+
+class MetricResult(Part):
+    role: Role
+    better: Literal["higher", "lower"]
+    method: str
+    alpha: float
+    margin: float | None = None
+    tolerated_lift: float | None = None
+    """The margin with its sign: where a guardrail's line stands on an axis of lifts."""
+    values: dict[str, float | None]
+    units: dict[str, int]
+    capped_units: int
+    comparisons: dict[str, Comparison]
+
+
+class InterleavingResult(Part):
+    """Which of two rankers' items the same users clicked more."""
+
+    preference: float | None
+    """The treatment's credited clicks less the control's, as a share of both: from −1 to 1."""
+    se: float | None
+    interval: Interval | None
+    """Safe to look at any time."""
+    outcome: Outcome
+    """The treatment's."""
+    clicks: dict[str, int]
+    """Credited to each ranker."""
+    won: int
+    lost: int
+    tied: int
+    """Of the units with a credited click: those with more for the treatment, with fewer, and with as many."""
+    went_first: dict[str, int]
+    """The coin's balance, in requests."""
+    empty_lists: dict[str, int] = {}
+    short_lists: dict[str, int] = {}
+    """The pages for which each ranker gave nothing; and fewer items than the other, or nothing."""
+    summary: str
+
+
+class EventTotal(Part):
+    count: int
+    sum: float
+
+
+class Latency(Part):
+    count: int
+    p50: float | None
+    p95: float | None
+    p99: float | None
+    buckets: list[tuple[float, int]]
+    """Each used bucket's upper bound and count."""
+    overflow: int
+    """Observations above the last bucket, at ten minutes."""
+    reason: str | None = None
+
+
+class ArmResult(Part):
+    share: float
+    units: int
+    triggered_units: int | None = None
+    exposures: int
+    events: dict[str, EventTotal]
+    latency: Latency
+
+
+class Check(Part):
+    title: str
+    status: Status
+    detail: str
+    advice: str | None = None
+    observed: dict[str, float] = {}
+    expected: dict[str, float] = {}
+    delays: list[str] = []
+    """The arms that cannot ship until more data shows whether a difference is chance."""
+
+
+class Flat(Part):
+    """What a result without a winner does and does not show."""
+
+    arm: str
+    estimate: str
+    sensitivity: str
+    needed: str
+    hypothesis: str
+    target_lift: float | None = None
+    needed_units: int | None = None
+    needed_days: float | None = None
+
+
+class Verdict(Part):
+    decision: Decision
+    reason: str
+    arm: str | None = None
+    """The arm to ship."""
+    flat: Flat | None = None
+
+
+class Harm(Part):
+    """A guardrail's evidence for a halt."""
+
+    metric: str
+    arm: str
+    reason: str
+    statistics: dict[str, float]
+
+
+class Segment(Part):
+    units: dict[str, int]
+    metrics: dict[str, MetricResult]
+
+
+class BreakdownResult(Part):
+    dimension: str
+    note: str
+    segments: dict[str, Segment]
+
+
+class Point(Part):
+    time: datetime
+    units: dict[str, int]
+    exposures: dict[str, int]
+    primary: dict[str, Figures]
+
+
+class VerdictChange(Part):
+    """A change of verdict, with the primary metric and the guardrails as they then stood."""
+
+    time: datetime
+    decision: Decision
+    reason: str
+    units: dict[str, int]
+    comparisons: dict[str, dict[str, Comparison]]
+
+
+class ConfigChange(Part):
+    time: datetime
+    version: int
+    author: str
+    summary: str
+
+
+class Timeline(Part):
+    points: list[Point]
+    decisions: list[VerdictChange]
+    changes: list[ConfigChange]
+
+
+class Halted(Part):
+    author: str
+    reason: str
+    evidence: object = None
+
+
+class Report(Part):
+    source: Literal["service", "table"] = "service"
+    """A table has no times, layer or phase: the fields for those hold nothing of use."""
+    experiment: str
+    phase: int
+    layer: str | None
+    """None for the holdout."""
+    unit_type: str
+    status: Literal["running", "stopped", "halted"]
+    description: str
+    hypothesis: str
+    started: datetime | None
+    ended: datetime | None
+    as_of: datetime | None
+    quantiles_as_of: datetime | None
+    complete: bool
+    """Whether the data is whole and fresh. Without that there is no verdict and no halt."""
+    freshness: str
+    control: str
+    primary: str
+    population: str
+    """Which units the metrics describe."""
+    verdict: Verdict
+    health: dict[str, Check]
+    arms: dict[str, ArmResult]
+    metrics: dict[str, MetricResult]
+    interleaving: InterleavingResult | None = None
+    """Where it is set, `arms` has one entry for all units, and the one metric is the preference."""
+    halts: list[Harm]
+    """The guardrails that show clear harm now."""
+    halt: Halted | None
+    """What ended the phase, if it was halted."""
+    breakdown: BreakdownResult | None
+    timeline: Timeline
+    notes: list[str]

@@ -1,0 +1,80 @@
+"""What is remembered of a phase between looks: alarms, changes of verdict, and a thinned timeline."""
+
+from pydantic import Field, field_validator
+
+from evenhand_analysis import formatting
+from evenhand_analysis.report.model import Check, Figures, Part, Point, Report, VerdictChange
+
+FORMAT = 1
+LATCHED = ("srm", "triggered_srm", "trigger_balance", "coin")
+"""Sequential tests: one alarm stands, even if later data dilutes its evidence."""
+MAX_POINTS = 120
+MAX_DECISIONS = 20
+
+
+class MonitorState(Part):
+    format: int = FORMAT
+    alarms: dict[str, Check] = Field(default_factory=dict)
+    decisions: list[VerdictChange] = Field(default_factory=list)
+    points: list[Point] = Field(default_factory=list)
+    spacing_s: int = 1
+
+    @field_validator("format")
+    @classmethod
+    def _is_readable(cls, number: int) -> int:
+        if number > FORMAT:
+            raise ValueError(
+                f"findings are stored in format {number}, newer than {FORMAT}. Upgrade Evenhand."
+            )
+        return number
+
+
+def update_monitor_state(monitor_state: MonitorState, report: Report) -> MonitorState:
+    """Take in a look. The result equals `findings` if there is nothing new to store."""
+    if not report.complete or not (time := report.as_of):
+        return monitor_state
+    alarms = {
+        name: check.model_copy(update={"detail": f"{check.detail} Found at {formatting.clock(time)}."})
+        for name, check in report.health.items()
+        if name in LATCHED and check.status == "fail"
+    }
+    units = {name: arm.units for name, arm in report.arms.items()}
+
+    decisions = monitor_state.decisions
+    if not decisions or decisions[-1].decision != report.verdict.decision:
+        judged = {
+            name: each.comparisons for name, each in report.metrics.items() if each.role != "exploratory"
+        }
+        verdict = report.verdict
+        change = VerdictChange(
+            time=time, decision=verdict.decision, reason=verdict.reason, units=units, comparisons=judged
+        )
+        # A verdict can flicker at a boundary. The first ones are kept, and the latest.
+        decisions = [*decisions[: MAX_DECISIONS - 1], change]
+
+    points, spacing_s = monitor_state.points, monitor_state.spacing_s
+    point = Point(
+        time=time,
+        units=units,
+        exposures={name: arm.exposures for name, arm in report.arms.items()},
+        primary={
+            arm: Figures(
+                **each.model_dump(
+                    include={"difference", "se", "difference_interval", "lift", "lift_interval"}
+                )
+            )
+            for arm, each in report.metrics[report.primary].comparisons.items()
+        },
+    )
+    if not points or _is_due(point, points[-1], spacing_s):
+        points = [*points, point]
+    if len(points) > MAX_POINTS:
+        points, spacing_s = points[::2], 2 * spacing_s
+    return MonitorState(
+        alarms=alarms | monitor_state.alarms, decisions=decisions, points=points, spacing_s=spacing_s
+    )
+
+
+def _is_due(point: Point, last: Point, spacing_s: int) -> bool:
+    changed = (point.exposures, point.primary) != (last.exposures, last.primary)
+    return changed and (point.time - last.time).total_seconds() >= spacing_s

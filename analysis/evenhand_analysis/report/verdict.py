@@ -1,0 +1,143 @@
+"""Ship, hold, keep running or inconclusive, with the reason. The first rule that matches wins."""
+
+import math
+
+from evenhand.versions.model import Phase
+from evenhand_analysis import formatting
+from evenhand_analysis.report.inconclusive import flat_result
+from evenhand_analysis.report.model import Check, Comparison, Harm, MetricResult, Point, Verdict
+from evenhand_analysis.report.preference import NOT_LIFT
+
+
+def decide(
+    phase: Phase,
+    results: dict[str, MetricResult],
+    health: dict[str, Check],
+    halts: list[Harm],
+    *,
+    incomplete: list[Check],
+    elapsed_ms: int,
+    points: list[Point],
+) -> Verdict:
+    """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
+    if verdict := overruling(phase, incomplete):
+        return verdict
+    if halts:
+        return Verdict(decision="hold", reason=halts[0].reason)
+    if failed := [check for check in health.values() if check.status == "fail"]:
+        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
+        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    return _from_effects(phase, results, health, elapsed_ms, points)
+
+
+def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
+    """The verdict that holds whatever the results say, if there is one."""
+    if phase.halt:
+        return Verdict(
+            decision="hold", reason=f"Halted by {phase.halt.author}: {phase.halt.reason or 'no reason given'}"
+        )
+    if incomplete:
+        details = " ".join(check.detail for check in incomplete)
+        return Verdict(decision="keep_running", reason=f"No verdict until the data is whole. {details}")
+    return None
+
+
+def _from_effects(
+    phase: Phase,
+    results: dict[str, MetricResult],
+    health: dict[str, Check],
+    elapsed_ms: int,
+    points: list[Point],
+) -> Verdict:
+    experiment = phase.definition
+    primary = results[experiment.primary]
+    sign = 1 if primary.better == "higher" else -1
+    ranked = sorted(primary.comparisons, key=lambda arm: _rank(primary.comparisons[arm], sign))
+    winners = [arm for arm in ranked if primary.comparisons[arm].outcome == "better"]
+
+    def claim(arm: str) -> str:
+        comparison = primary.comparisons[arm]
+        return f"{arm} is {comparison.outcome} on {experiment.primary}: {comparison.summary}."
+
+    def obstacles(arm: str) -> str:
+        """What keeps a significant result from deciding yet."""
+        withheld = primary.comparisons[arm].withheld
+        delays = [
+            f"{c.title} may differ by arm: {c.detail.rstrip('.')}" for c in health.values() if arm in c.delays
+        ]
+        found = [withheld.reason if withheld else "", _guardrails(results, arm, "pending"), *delays]
+        return "; ".join(filter(None, found))
+
+    worse = [arm for arm in ranked if primary.comparisons[arm].outcome == "worse"]
+    if losers := [arm for arm in worse if not primary.comparisons[arm].withheld]:
+        return Verdict(decision="hold", reason=" ".join(map(claim, losers + winners)))
+    if all(_guardrails(results, arm, "fail") for arm in winners or ranked):
+        arm = (winners or ranked)[0]
+        lead = f"{claim(arm)} But " if winners else f"In {arm}, "
+        return Verdict(decision="hold", reason=f"{lead}{_guardrails(results, arm, 'fail')}.")
+
+    winners = [arm for arm in winners if not _guardrails(results, arm, "fail")]
+    ready = [arm for arm in winners if not obstacles(arm)]
+    best = (ready or winners or ranked)[0]
+    comparison = primary.comparisons[best]
+    ended = phase.status != "running"
+    if winners or best in worse:
+        state = claim(best) + ("" if ready else f" But {obstacles(best)}.")
+    elif comparison.outcome == "unclear":
+        state = (
+            f"This does not show an improvement in {experiment.primary}: {best} is at {comparison.summary}."
+        )
+    else:
+        state = f"{experiment.primary} cannot be judged. {comparison.reason}"
+    flat = None if winners or best in worse else flat_result(phase, primary, best, elapsed_ms, points)
+
+    if elapsed_ms < experiment.min_duration_ms:
+        when = (
+            f"{formatting.span(elapsed_ms)} into a minimum of {formatting.span(experiment.min_duration_ms)}"
+        )
+        if ended:
+            return Verdict(decision="inconclusive", reason=f"Stopped {when}. {state}", flat=flat)
+        return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
+    if ready:
+        checked = _assurance(results, best)
+        caveat = f" {NOT_LIFT}" if experiment.interleaves else ""
+        return Verdict(decision="ship", reason=state + checked + caveat, arm=best)
+    if ended:
+        return Verdict(decision="inconclusive", reason=state, flat=flat)
+    if experiment.max_duration_ms is not None and elapsed_ms >= experiment.max_duration_ms:
+        return Verdict(decision="inconclusive", reason=f"The maximum duration has passed. {state}", flat=flat)
+    progress = min(
+        (each.progress or 0) * (each.outcome != "too_early") for each in primary.comparisons.values()
+    )
+    if progress >= 1 and not winners:
+        return Verdict(decision="inconclusive", reason=f"The plan is complete. {state}", flat=flat)
+    plan = f" The plan is {math.floor(100 * progress)}% complete." if progress and not winners else ""
+    return Verdict(decision="keep_running", reason=state + plan)
+
+
+def _assurance(results: dict[str, MetricResult], arm: str) -> str:
+    """Only a guardrail that has been shown within its margin is said to hold."""
+    found = {name: each for name, result in results.items() if (each := result.comparisons[arm].guardrail)}
+    held = [name for name, each in found.items() if each.status == "pass"]
+    if len(held) == len(found):
+        return " Every guardrail holds." if found else ""
+    watched = [
+        f" {name} can only halt, and is {each.reason}." for name, each in found.items() if name not in held
+    ]
+    return (f" {formatting.listed(held)} {'holds' if len(held) == 1 else 'hold'}." if held else "") + "".join(
+        watched
+    )
+
+
+def _rank(comparison: Comparison, sign: int) -> float:
+    return math.inf if comparison.difference is None else -sign * comparison.difference
+
+
+def _guardrails(results: dict[str, MetricResult], arm: str, status: str) -> str:
+    """A clause on the arm's guardrails that have this status; empty if none has."""
+    found = [
+        f"{name} is {comparison.guardrail.reason}: {comparison.summary}"
+        for name, result in results.items()
+        if (comparison := result.comparisons[arm]).guardrail and comparison.guardrail.status == status
+    ]
+    return "; ".join(found)

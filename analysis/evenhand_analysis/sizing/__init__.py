@@ -1,0 +1,1 @@
+"""How many units and days an experiment needs."""

@@ -1,0 +1,1 @@
+"""Estimators and sequential tests, computed from the aggregates."""

@@ -1,0 +1,1 @@
+"""Deciding which arm a unit gets, and explaining why."""

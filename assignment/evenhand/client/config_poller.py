@@ -1,0 +1,73 @@
+"""The snapshot that a local client decides from, kept current by a thread."""
+
+import threading
+from contextlib import closing
+from time import monotonic
+
+from pydantic import ValidationError
+
+from evenhand.assign.engine import Snapshot
+from evenhand.client.error_counts import ErrorCount
+from evenhand.client.http import Connection, Endpoint
+from evenhand.errors import Unavailable
+from evenhand.formatting import show
+from evenhand.versions import public_snapshot
+from evenhand.versions.model import Version
+
+
+class Poller:
+    """Whatever goes wrong, the last good snapshot stays."""
+
+    def __init__(self, endpoint: Endpoint, interval_s: float, earlier: "Poller | None") -> None:
+        self.snapshot: Snapshot | None = earlier.snapshot if earlier else None
+        self.confirmed_at: float | None = earlier.confirmed_at if earlier else None
+        self.ready = threading.Event()
+        if self.snapshot:
+            self.ready.set()
+        self._etag: str | None = None
+        self._connection = Connection(endpoint)
+        self._interval_s = interval_s
+        self._failures = ErrorCount("failed to refresh its config")
+        self._closed = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="evenhand-config", daemon=True)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        with closing(self._connection):
+            while not self._closed.is_set():
+                try:
+                    self._poll()
+                except Exception as error:  # were the thread to end, no halt would ever arrive
+                    self._failures.add(error)
+                self._closed.wait(self._interval_s)
+
+    def _poll(self) -> None:
+        headers = {"If-None-Match": self._etag} if self._etag else None
+        reply = self._connection.request("GET", "/v1/snapshot", headers=headers)
+        if reply.status == 200:
+            version = _read(reply.body)
+            if self.snapshot and _is_older(version, self.snapshot.version):
+                return
+            self.snapshot, self._etag = Snapshot(version), reply.etag
+        elif reply.status != 304 or not self._etag:
+            raise reply.refusal()
+        self.confirmed_at = monotonic()
+        self.ready.set()
+
+
+def _read(body: bytes) -> Version:
+    try:
+        return public_snapshot.read(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Unavailable(
+            f"the snapshot cannot be read ({first['msg']}, at {show(first['loc'])}). "
+            "Check the url, and that this client is as new as the server."
+        ) from None
+
+
+def _is_older(version: Version, held: Version) -> bool:
+    """A node that lags must not undo a halt. A server that began afresh has low numbers but later times."""
+    return version.version < held.version and version.time_ms <= held.time_ms

@@ -1,0 +1,103 @@
+"""Calls and exposures as the messages that the server takes."""
+
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from itertools import chain
+from typing import Any
+
+import orjson
+
+from evenhand.client.clock_offset import now_ms
+from evenhand.config.fields import MAX_UNIT_BYTES
+from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
+from evenhand.errors import ErrorDetail, InvalidMessage
+from evenhand.protocol.interleave_request import InterleaveRequest
+from evenhand.protocol.messages import ASSIGN_REQUEST, MAX_ATTRIBUTES, AssignRequest
+from evenhand.versions.model import Version
+
+ANY_CONFIG = Version(version=0, time_ms=0, author="", action="apply", config=Config(), phases=[])
+"""Calls raise only for what is wrong with no config at all, so that no edit can make a caller raise."""
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(message, _plain, orjson.OPT_SERIALIZE_NUMPY)
+    except orjson.JSONEncodeError as error:
+        if len(message) > 1:
+            for field, value in message.items():
+                encode({field: value})
+        raise InvalidMessage([ErrorDetail.at(list(message), f"must be fit for JSON ({error})")]) from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Decimal | float):
+        return float(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # a slice of a numpy array, or a tensor
+        return value.tolist()
+    raise TypeError
+
+
+def about(unit: object, units: object, attributes: object) -> dict[str, Any]:
+    """The fields that every message starts with."""
+    message = {} if unit is None else {"unit": unit}
+    if units is not None:
+        message["units"] = units
+    if attributes is not None:
+        message["attributes"] = attributes
+    return message
+
+
+def request(unit: object, units: object, attributes: object, id: object) -> AssignRequest:
+    """As the server would read it. The commonest call needs no JSON to show that it is valid."""
+    if (
+        type(unit) is str
+        and units is None
+        and id is None
+        and unit.isascii()
+        and 0 < len(unit) <= MAX_UNIT_BYTES
+    ):
+        if attributes is None:
+            return {"units": {DEFAULT_UNIT_TYPE: unit}}
+        if type(attributes) is dict and len(attributes) <= MAX_ATTRIBUTES:
+            for name, value in attributes.items():
+                if not (type(name) is type(value) is str and name.isascii() and value.isascii()):
+                    break
+            else:
+                return {"units": {DEFAULT_UNIT_TYPE: unit}, "attributes": attributes.copy()}
+    message = about(unit, units, attributes)
+    return ASSIGN_REQUEST.parse(encode(message if id is None else message | {"id": id}))
+
+
+def layer_names(layers: object) -> list[str]:
+    if not isinstance(layers, list | tuple | set | frozenset) or not all(isinstance(x, str) for x in layers):
+        raise InvalidMessage([ErrorDetail.at(["layers"], "must be a list of layers' names", layers)])
+    return list(dict.fromkeys(layers))
+
+
+def page(experiment: str, request: object, rankings: object, k: int | None, offset: int) -> dict[str, Any]:
+    message = {"experiment": experiment, "request": request, "rankings": rankings, "offset": offset}
+    return message if k is None else message | {"k": k}
+
+
+def as_given(items: list[Any], rankings: Mapping[str, Sequence[Any]], parsed: InterleaveRequest) -> list[Any]:
+    """The caller's own objects for a page's items, where JSON has made text of them, as of a UUID."""
+    if not items or not isinstance(items[0], str):
+        return items
+    pairs = (zip(parsed["rankings"][arm], given, strict=True) for arm, given in rankings.items())
+    originals = dict(chain.from_iterable(pairs))
+    return [originals[item] for item in items]
+
+
+def exposure(
+    request: AssignRequest, id: str, attributes: Mapping[str, Any], labels: Sequence[bytes]
+) -> bytes:
+    """`labels` are already JSON."""
+    fields = orjson.dumps({"units": request["units"], "id": id, "time": now_ms(), "attributes": attributes})
+    return b'{"type":"exposure","arms":[%b],%b' % (b",".join(labels), fields[1:])
+
+
+def compact(body: bytes) -> bytes:
+    """A copy to keep: what orjson returns holds on to 4 KiB, however short it is."""
+    return bytes(memoryview(body))

@@ -1,0 +1,61 @@
+"""The value types that config models are made of. None is coerced: `true` is not 1, nor "1" a number."""
+
+import re
+from typing import Annotated
+
+import orjson
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
+from pydantic_core import to_jsonable_python
+
+from evenhand.formatting import show
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
+MAX_NAME_LENGTH = 128
+MAX_UNIT_BYTES = 256
+
+_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)(ms|s|m|h|d|w)")
+_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
+
+OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value)
+"""For each field added since format 1, so that an older version is written to the same bytes and digest."""
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)
+
+
+def is_name(text: str) -> bool:
+    return re.fullmatch(NAME_PATTERN, text) is not None
+
+
+def duration_ms(text: object) -> int:
+    if not (isinstance(text, str) and (match := _DURATION.fullmatch(text))):
+        raise ValueError(f"{show(text)} is not a duration. Write a number and ms, s, m, h, d or w, as in 7d.")
+    return round(float(match[1]) * _MS[match[2]])
+
+
+def canonical(value: object) -> bytes:
+    """Equal only for values that mean the same, where `==` would take `true` for 1."""
+    return orjson.dumps(value, default=to_jsonable_python, option=orjson.OPT_SORT_KEYS)
+
+
+def _duration(text: object) -> object:
+    duration_ms(text)
+    return text
+
+
+def _unit(text: str) -> str:
+    if not 0 < len(text.encode()) <= MAX_UNIT_BYTES:
+        raise ValueError(f"{show(text)} is not a unit. Use 1 to {MAX_UNIT_BYTES} bytes of text.")
+    return text
+
+
+Name = Annotated[StrictStr, Field(pattern=NAME_PATTERN, max_length=MAX_NAME_LENGTH)]
+Key = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+Prose = Annotated[StrictStr, Field(max_length=10_000)]
+Unit = Annotated[StrictStr, AfterValidator(_unit)]
+Duration = Annotated[
+    str, BeforeValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^{_DURATION.pattern}$"})
+]
+Number = Annotated[float, Field(strict=True)]
+Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]

@@ -1,0 +1,164 @@
+"""The config as a file states it. Rules that span several fields are in `checks`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, JsonValue, field_validator
+
+from evenhand.bucketing import BUCKETS, arm_limits, bucket_count
+from evenhand.config.fields import (
+    OMITTED_IF_EMPTY,
+    Count,
+    Duration,
+    Key,
+    Model,
+    Name,
+    Number,
+    Prose,
+    Unit,
+    duration_ms,
+)
+from evenhand.config.metrics import BUILT_IN, Guardrail, Metric
+from evenhand.config.targeting import Rule
+from evenhand.errors import FieldPath
+
+DEFAULT_UNIT_TYPE = "user"
+MAX_LAYERS = 500
+MAX_ARMS = 100
+MAX_DIMENSIONS = 20
+MAX_EXCLUDED_UNITS = 1000
+
+
+def _share(share: float) -> float:
+    if not 0 <= share <= 1:
+        raise ValueError(f"{share:g} is not a share. Write a number from 0 to 1, such as 0.5 for 50%.")
+    if share and not bucket_count(share):
+        raise ValueError(f"{share:g} is less than one bucket. Use at least {1 / BUCKETS}.")
+    return share
+
+
+Share = Annotated[Number, AfterValidator(_share), Field(json_schema_extra={"minimum": 0, "maximum": 1})]
+Effect = Annotated[Number, Field(gt=0, le=1000)]
+Params = dict[Key, JsonValue]
+Kind = Literal["ab", "interleaving"]
+
+
+class Arm(Model):
+    name: Name
+    weight: Count = 1
+    params: Params = Field(default_factory=dict)
+
+
+class Experiment(Model):
+    description: Prose = ""
+    hypothesis: Prose = ""
+    kind: Kind = "ab"
+    traffic: Share
+    arms: Annotated[tuple[Arm, ...], Field(min_length=2, max_length=MAX_ARMS)]
+    targeting: dict[Key, Rule] = Field(default_factory=dict)
+    overrides: dict[Unit, Name] = Field(default_factory=dict)
+    trigger: Name | None = None
+    primary: Name = "ctr"
+    metrics: tuple[Name, ...] | None = None
+    mde: Effect | None = None
+    min_duration: Duration = "7d"
+    max_duration: Duration | None = None
+    guardrails: dict[Name, Guardrail] = Field(default_factory=dict)
+    warmup: Annotated[Duration | None, OMITTED_IF_EMPTY] = None
+    status: Literal["draft", "running", "stopped"] = "running"
+    phase: Count = 1
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether each unit gets both arms' rankings, merged, and not one arm."""
+        return self.kind == "interleaving"
+
+    @property
+    def min_duration_ms(self) -> int:
+        return duration_ms(self.min_duration)
+
+    @property
+    def max_duration_ms(self) -> int | None:
+        return None if self.max_duration is None else duration_ms(self.max_duration)
+
+    @property
+    def warmup_ms(self) -> int:
+        return duration_ms(self.warmup or "0s")
+
+    @property
+    def arm_limits(self) -> list[int]:
+        return arm_limits([arm.weight for arm in self.arms])
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names of the parameters that any arm sets."""
+        return list(dict.fromkeys(name for arm in self.arms for name in arm.params))
+
+
+class Layer(Model):
+    unit_type: Name = DEFAULT_UNIT_TYPE
+    defaults: Params = Field(default_factory=dict)
+    experiments: dict[Name, Experiment] = Field(default_factory=dict)
+
+    @property
+    def parameters(self) -> set[str]:
+        return set(self.defaults).union(*(each.parameters for each in self.experiments.values()))
+
+
+class Holdout(Model):
+    """Units that join no experiment and keep `params`, to show what all launches added up to."""
+
+    name: Name
+    description: Prose = ""
+    traffic: Annotated[Share, Field(gt=0, le=1 - 1 / BUCKETS)]
+    params: Params = Field(default_factory=dict)
+    unit_type: Name = DEFAULT_UNIT_TYPE
+    primary: Name = "ctr"
+    phase: Count = 1
+
+    def as_experiment(self) -> Experiment:
+        """The holdout as it is analysed: the held-out units are the control, and weights are buckets."""
+        held = bucket_count(self.traffic)
+        arms = (
+            Arm(name="holdout", weight=held, params=self.params),
+            Arm(name="everyone_else", weight=BUCKETS - held),
+        )
+        return Experiment(
+            description=self.description, traffic=1, arms=arms, primary=self.primary, phase=self.phase
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An experiment with its place in a config. The holdout is one too, in no layer."""
+
+    name: str
+    layer: str | None
+    unit_type: str
+    definition: Experiment
+
+    @property
+    def path(self) -> FieldPath:
+        return ("holdout",) if self.layer is None else ("layers", self.layer, "experiments", self.name)
+
+
+class Config(Model):
+    dimensions: Annotated[tuple[Name, ...], Field(max_length=MAX_DIMENSIONS)] = ()
+    exclude_units: Annotated[tuple[Unit, ...], Field(max_length=MAX_EXCLUDED_UNITS), OMITTED_IF_EMPTY] = ()
+    metrics: dict[Name, Metric] = Field(default_factory=BUILT_IN.copy)
+    holdout: Holdout | None = None
+    layers: Annotated[dict[Name, Layer], Field(max_length=MAX_LAYERS)] = Field(default_factory=dict)
+
+    @field_validator("metrics")
+    @classmethod
+    def _with_built_in(cls, metrics: dict[str, Metric]) -> dict[str, Metric]:
+        return BUILT_IN | metrics
+
+    def entries(self) -> Iterator[Entry]:
+        """The holdout, then every experiment in file order."""
+        if self.holdout:
+            yield Entry(self.holdout.name, None, self.holdout.unit_type, self.holdout.as_experiment())
+        for layer_name, layer in self.layers.items():
+            for name, experiment in layer.experiments.items():
+                yield Entry(name, layer_name, layer.unit_type, experiment)

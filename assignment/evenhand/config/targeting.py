@@ -1,0 +1,184 @@
+"""Targeting rules: their shape in a config, and the tests that they compile to.
+
+Values compare by type. The one conversion is that text is read as a number when it is compared with one,
+whichever of the rule and the attribute is the text. Two texts are compared as written.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, TypeAdapter, model_validator
+
+from evenhand.config.fields import Model, canonical
+from evenhand.formatting import show
+
+Attributes = Mapping[str, object]
+Test = Callable[[Attributes], bool]
+_Check = Callable[[object], bool]
+
+_LONGEST_NUMBER = 64
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_VERSION = re.compile(r"v?([0-9]+(?:\.[0-9]+)*)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
+
+
+def _as_number(value: object) -> float | None:
+    if isinstance(value, str):
+        if len(value) > _LONGEST_NUMBER or not (match := _NUMBER.fullmatch(value)):
+            return None
+        # Long ids stay integers: a float would round neighbours together.
+        return float(value) if match.lastindex else int(value)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def _as_version(value: object) -> tuple[object, ...] | None:
+    # A float is no version: 1.10 and 1.1 arrive as the same one.
+    text = str(value) if type(value) is int else value
+    return _version_order(text) if isinstance(text, str) and len(text) <= _LONGEST_NUMBER else None
+
+
+@lru_cache(maxsize=1024)
+def _version_order(text: str) -> tuple[object, ...] | None:
+    if not (match := _VERSION.fullmatch(text)):
+        return None
+    numbers = [int(part) for part in match[1].split(".")]
+    while numbers and numbers[-1] == 0:
+        numbers.pop()
+    prerelease = match[2].split(".") if match[2] else []
+    return numbers, not prerelease, [(0, int(part)) if part.isdigit() else (1, part) for part in prerelease]
+
+
+def _scalar(value: object) -> object:
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"{show(value)} cannot be matched. Use text, a number, true or false.")
+    return value
+
+
+def _bound(value: object) -> object:
+    if isinstance(value, str) or (number := _as_number(value)) is None or not math.isfinite(number):
+        raise ValueError(f"{show(value)} is not a number. For versions, use version_gte or version_lt.")
+    return value
+
+
+def _version(text: str) -> str:
+    if _as_version(text) is None:
+        raise ValueError(f'{show(text)} is not a version. Write numbers joined by dots, as in "1.10.2".')
+    return text
+
+
+Scalar = Annotated[bool | int | float | str, BeforeValidator(_scalar)]
+Bound = Annotated[int | float, BeforeValidator(_bound)]
+VersionText = Annotated[StrictStr, AfterValidator(_version)]
+
+
+class Comparison(Model):
+    not_in: tuple[Scalar, ...] | None = None
+    gt: Bound | None = None
+    gte: Bound | None = None
+    lt: Bound | None = None
+    lte: Bound | None = None
+    version_gte: VersionText | None = None
+    version_lt: VersionText | None = None
+
+    @model_validator(mode="after")
+    def _compares(self) -> Self:
+        if all(operand is None for _, operand in self):
+            raise ValueError(f"the rule is empty. Give any of {', '.join(type(self).model_fields)}.")
+        return self
+
+
+_CHOICES = TypeAdapter[tuple[Scalar, ...]](Annotated[tuple[Scalar, ...], Field(min_length=1)])
+
+
+def _rule(value: object) -> object:
+    """Picks the form by shape, so that an error speaks of that form alone."""
+    if isinstance(value, dict | Comparison):
+        return Comparison.model_validate(value)
+    return _CHOICES.validate_python(value) if isinstance(value, list | tuple) else _scalar(value)
+
+
+Rule = Annotated[Comparison | tuple[Scalar, ...] | Scalar, BeforeValidator(_rule)]
+
+_ORDERINGS: dict[str, tuple[Callable[[Any, Any], bool], Callable[[object], object]]] = {
+    "gt": (operator.gt, _as_number),
+    "gte": (operator.ge, _as_number),
+    "lt": (operator.lt, _as_number),
+    "lte": (operator.le, _as_number),
+    "version_gte": (operator.ge, _as_version),
+    "version_lt": (operator.lt, _as_version),
+}
+
+
+def compile_rules(rules: Mapping[str, Rule]) -> tuple[Test, ...]:
+    """One test a rule, in order. A unit is targeted if its attributes pass them all."""
+    return tuple(_compile(name, rule) for name, rule in rules.items())
+
+
+def meaning(rule: Rule) -> object:
+    """Equal for rules that differ only in the order of a list, or in `DE` against `[DE]`."""
+    if isinstance(rule, Comparison):
+        return rule.model_dump() | {"not_in": None if rule.not_in is None else meaning(rule.not_in)}
+    return set(map(canonical, _choices(rule)))
+
+
+def _choices(rule: tuple[Scalar, ...] | Scalar) -> tuple[Scalar, ...]:
+    return rule if isinstance(rule, tuple) else (rule,)
+
+
+def _compile(name: str, rule: Rule) -> Test:
+    if isinstance(rule, Comparison):
+        checks = [_comparison(kind, operand) for kind, operand in rule if operand is not None]
+    elif all(isinstance(choice, str) and _as_number(choice) is None for choice in _choices(rule)):
+        return _text_in(name, frozenset(_choices(rule)))
+    else:
+        checks = [_one_of(_choices(rule))]
+
+    def test(attributes: Attributes) -> bool:
+        value = attributes.get(name)
+        for check in checks:  # noqa: SIM110 (a generator would double the cost)
+            if not check(value):
+                return False
+        return True
+
+    return test
+
+
+def _text_in(name: str, texts: frozenset[Scalar]) -> Test:
+    """The commonest rule, in one call."""
+
+    def test(attributes: Attributes) -> bool:
+        try:
+            return attributes.get(name) in texts
+        except TypeError:  # a list or a map, which equals no text
+            return False
+
+    return test
+
+
+def _one_of(choices: Iterable[Scalar]) -> _Check:
+    # Apart, because one set would hold True and 1 as the same member.
+    texts, flags, numbers = set[Scalar](), set[Scalar](), set[Scalar]()
+    for choice in choices:
+        (texts if isinstance(choice, str) else flags if isinstance(choice, bool) else numbers).add(choice)
+    numbers_and_numeric_texts = numbers | set(map(_as_number, texts)) - {None}
+
+    def check(value: object) -> bool:
+        if isinstance(value, bool):
+            return value in flags
+        if isinstance(value, str):
+            return value in texts or (bool(numbers) and _as_number(value) in numbers)
+        return _as_number(value) in numbers_and_numeric_texts
+
+    return check
+
+
+def _comparison(kind: str, operand: Any) -> _Check:
+    if kind == "not_in":
+        listed = _one_of(operand)
+        return lambda value: isinstance(value, str | int | float) and not listed(value)
+    holds, read = _ORDERINGS[kind]
+    bound = read(operand)
+    return lambda value: (found := read(value)) is not None and holds(found, bound)

@@ -1,0 +1,174 @@
+"""The rules of a config that span several fields.
+
+They stand apart from the models, so that a stored version still loads after a rule has been tightened.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from evenhand.bucketing import BUCKETS
+from evenhand.config.fields import canonical
+from evenhand.config.model import Config, Entry, Experiment, Layer
+from evenhand.errors import ErrorDetail, FieldPath
+from evenhand.formatting import show, suggest
+
+MAX_METRICS = 200
+# Each arm's answer is built ahead of time with its layer's defaults in it, in every worker.
+MAX_ANSWER_BYTES = 32 * 2**20
+
+
+def check(config: Config) -> Iterator[ErrorDetail]:
+    yield from _repeats(config.dimensions, ("dimensions",))
+    if len(config.metrics) > MAX_METRICS:
+        message = f"there are {len(config.metrics)}, with the built-in ones. Keep at most {MAX_METRICS}."
+        yield ErrorDetail(("metrics",), message)
+    first: dict[str, Entry] = {}
+    for entry in config.entries():
+        if (other := first.setdefault(entry.name, entry)) is not entry:
+            owner = f"an experiment in layer {other.layer}" if other.layer else "the holdout"
+            yield ErrorDetail(entry.path, f"{show(entry.name)} already names {owner}. Rename one of them.")
+        yield from _arms(entry)
+        yield from _interleaving(entry) if entry.definition.interleaves else _metrics(entry, config)
+        yield from _durations(entry)
+    for name, layer in config.layers.items():
+        yield from _overrides(name, layer)
+    yield from _parameters(config)
+    yield from _answer_size(config)
+
+
+def _repeats(names: Iterable[str], path: FieldPath) -> Iterator[ErrorDetail]:
+    seen = set()
+    for index, name in enumerate(names):
+        if name in seen:
+            yield ErrorDetail((*path, index), f"{show(name)} is listed twice. Remove or rename one.")
+        seen.add(name)
+
+
+def _arms(entry: Entry) -> Iterator[ErrorDetail]:
+    experiment = entry.definition
+    names = [arm.name for arm in experiment.arms]
+    yield from _repeats(names, (*entry.path, "arms"))
+    limits = experiment.arm_limits
+    for index, (start, end) in enumerate(zip([0, *limits], limits, strict=False)):
+        if start == end:
+            yield ErrorDetail(
+                (*entry.path, "arms", index, "weight"),
+                f"{experiment.arms[index].weight} is under 1/{BUCKETS} of all weights, "
+                "so the arm would get no units. Raise it.",
+            )
+    for unit, arm in experiment.overrides.items():
+        if arm not in names:
+            yield ErrorDetail(
+                (*entry.path, "overrides", unit), f"{show(arm)} is not an arm. {suggest(arm, names)}"
+            )
+
+
+def _metrics(entry: Entry, config: Config) -> Iterator[ErrorDetail]:
+    experiment = entry.definition
+    named: list[tuple[FieldPath, str]] = [(("primary",), experiment.primary)]
+    named += [(("metrics", index), name) for index, name in enumerate(experiment.metrics or ())]
+    named += [(("guardrails", name), name) for name in experiment.guardrails]
+    for path, name in named:
+        if name not in config.metrics:
+            yield ErrorDetail(
+                entry.path + path, f"{show(name)} is not a metric. {suggest(name, config.metrics)}"
+            )
+    for name, guardrail in experiment.guardrails.items():
+        path = (*entry.path, "guardrails", name)
+        if (metric := config.metrics.get(name)) is None:
+            continue
+        if metric.better is None:
+            yield ErrorDetail(
+                path,
+                f"a guardrail needs a direction. Add `better: higher` or `lower` to metrics.{name}.",
+            )
+        elif metric.higher_is_better and guardrail.margin >= 1:
+            yield ErrorDetail(
+                path,
+                f"a margin of {guardrail.margin:g} tolerates losing all of {name}. "
+                "Write a share below 1, such as 0.05 for 5%.",
+            )
+
+
+def _interleaving(entry: Entry) -> Iterator[ErrorDetail]:
+    experiment = entry.definition
+    if len(experiment.arms) != 2:
+        message = f"an interleaving compares two rankers, not {len(experiment.arms)}. Run one for each pair."
+        yield ErrorDetail((*entry.path, "arms"), message)
+    elif experiment.arms[0].weight != experiment.arms[1].weight:
+        message = "an interleaving gives every unit both rankers, in equal parts. Remove the weights."
+        yield ErrorDetail((*entry.path, "arms"), message)
+    for field in ("trigger", "primary", "metrics", "guardrails"):
+        if (value := getattr(experiment, field)) and value != Experiment.model_fields[field].default:
+            yield ErrorDetail(
+                (*entry.path, field),
+                "an interleaving gives every unit both rankers, so it can compare only the clicks on their "
+                f"items. Remove `{field}`, and keep it for the A/B test that follows.",
+            )
+    if experiment.mde is not None and experiment.mde >= 1:
+        yield ErrorDetail(
+            (*entry.path, "mde"),
+            f"{experiment.mde:g} is not a preference. Write the lead to detect as a share of credited "
+            "clicks, such as 0.04 for 52% against 48%.",
+        )
+
+
+def _durations(entry: Entry) -> Iterator[ErrorDetail]:
+    experiment = entry.definition
+    if (longest := experiment.max_duration_ms) is not None and longest < experiment.min_duration_ms:
+        yield ErrorDetail(
+            (*entry.path, "max_duration"),
+            f"{experiment.max_duration} is shorter than min_duration, {experiment.min_duration}. "
+            "Raise it, or set a lower min_duration.",
+        )
+
+
+def _overrides(layer_name: str, layer: Layer) -> Iterator[ErrorDetail]:
+    first: dict[str, str] = {}
+    for name, experiment in layer.experiments.items():
+        for unit in experiment.overrides if experiment.status == "running" else ():
+            if (other := first.setdefault(unit, name)) != name:
+                yield ErrorDetail(
+                    ("layers", layer_name, "experiments", name, "overrides", unit),
+                    f"{show(unit)} is also overridden in {other}, and a unit is in one experiment "
+                    "of a layer. Remove one override.",
+                )
+
+
+def _parameter_paths(layer: Layer) -> Iterator[tuple[str, FieldPath]]:
+    for parameter in layer.defaults:
+        yield parameter, ("defaults", parameter)
+    for name, experiment in layer.experiments.items():
+        for index, arm in enumerate(experiment.arms):
+            for parameter in arm.params:
+                yield parameter, ("experiments", name, "arms", index, "params", parameter)
+
+
+def _parameters(config: Config) -> Iterator[ErrorDetail]:
+    owners: dict[str, str] = {}
+    for name, layer in config.layers.items():
+        for parameter, path in _parameter_paths(layer):
+            if (owner := owners.setdefault(parameter, name)) != name:
+                yield ErrorDetail(
+                    ("layers", name, *path),
+                    f"{show(parameter)} belongs to layer {owner}, and a parameter has one layer. "
+                    "Rename it, or run the experiment there.",
+                )
+    for parameter in config.holdout.params if config.holdout else ():
+        if parameter not in owners:
+            yield ErrorDetail(
+                ("holdout", "params", parameter),
+                f"{show(parameter)} is not a parameter of any layer. {suggest(parameter, owners)}",
+            )
+
+
+def _answer_size(config: Config) -> Iterator[ErrorDetail]:
+    sizes = {
+        name: len(canonical(layer.defaults)) * sum(len(each.arms) for each in layer.experiments.values())
+        for name, layer in config.layers.items()
+    }
+    if (total := sum(sizes.values())) > MAX_ANSWER_BYTES:
+        yield ErrorDetail(
+            ("layers", max(sizes, key=sizes.__getitem__), "defaults"),
+            f"repeated in every arm, defaults come to {total >> 20} MiB; the limit is "
+            f"{MAX_ANSWER_BYTES >> 20} MiB. Replace large values with names for them.",
+        )

@@ -1,0 +1,257 @@
+"""YAML 1.2 and JSON text as one stream of tokens, each with its line.
+
+libyaml only parses here: PyYAML's loaders drop duplicate keys silently, and read dates and `NO` by the
+rules of YAML 1.1. (ruamel.yaml's pure parser is slow, and its C parser refuses `{model: s3://a}`.)
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import orjson
+from yaml import CBaseLoader, MarkedYAMLError, events, parse
+from yaml.reader import ReaderError
+
+from evenhand.errors import MAX_DETAILS, ErrorDetail, FieldPath, InvalidConfig
+from evenhand.formatting import show
+
+Kind = Literal["map", "list", "end", "alias", "text", "bare"]
+
+_JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*+"|[\[\]{}\n]|[^\s,:\[\]{}]+')
+_JSON_KINDS: dict[str, Kind] = {"{": "map", "[": "list", "}": "end", "]": "end"}
+
+
+class Token(NamedTuple):
+    kind: Kind  # "bare" is an unquoted scalar, whose type its spelling decides
+    line: int
+    text: str = ""
+    anchor: str | None = None
+
+
+def refusal(message: str, line: int | None = None) -> InvalidConfig:
+    return InvalidConfig([ErrorDetail((), message, line)])
+
+
+def tokens(text: str) -> Iterator[Token]:
+    # The YAML parser reads most JSON, but not the surrogate pairs in which JSON escapes an emoji.
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return _yaml(text)
+    return _json(text)
+
+
+def _json(text: str) -> Iterator[Token]:
+    """The text is known to be JSON, so commas and colons say nothing."""
+    line = 1
+    for match in _JSON_TOKEN.finditer(text):
+        if (token := match[0]) == "\n":
+            line += 1
+        elif token[0] == '"':
+            yield Token("text", line, orjson.loads(token))
+        else:
+            yield Token(_JSON_KINDS.get(token, "bare"), line, token)
+
+
+def _yaml(text: str) -> Iterator[Token]:
+    data = text.encode(errors="surrogatepass")
+    try:
+        for event in parse(data, CBaseLoader):
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            if tag := getattr(event, "tag", None):
+                raise refusal(f"the tag {show(tag)} is not supported. Remove it, and quote text.", line)
+            if isinstance(event, events.ScalarEvent):
+                yield Token("text" if event.style else "bare", line, event.value, event.anchor)
+            elif isinstance(event, events.CollectionStartEvent):
+                yield Token(
+                    "map" if isinstance(event, events.MappingStartEvent) else "list", line, "", event.anchor
+                )
+            elif isinstance(event, events.CollectionEndEvent):
+                yield Token("end", line)
+            elif isinstance(event, events.AliasEvent):
+                yield Token("alias", line, event.anchor or "")
+    except MarkedYAMLError as error:
+        at, context = error.problem_mark, error.context_mark
+        column = f" at column {at.column + 1}" if at else ""
+        start = f" {error.context} from line {context.line + 1}" if context else ""
+        raise refusal(
+            f"this is not YAML or JSON: {error.problem}{column}{start}. "
+            "Check brackets, quotes and indentation, which takes spaces and no tabs.",
+            at.line + 1 if at else None,
+        ) from None
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise refusal(f"{error.reason}. Remove the character, or save the file as UTF-8.", line) from None
+
+
+MAX_CONFIG_BYTES = 4 * 2**20
+MAX_VALUES = 250_000
+MAX_DEPTH = 32
+MAX_PARENT_KEY_LENGTH = 256
+"""Validation copies a key into every problem that it finds beneath it."""
+
+# YAML 1.2's core schema, of which JSON's literals are a part. Everything else is text.
+_WORDS = {
+    spelling: value
+    for word, value in {"": None, "~": None, "null": None, "true": True, "false": False}.items()
+    for spelling in (word, word.title(), word.upper())
+}
+_NUMBER = re.compile(
+    r"(?P<decimal>[-+]?[0-9]+)|(?P<based>0o[0-7]+|0x[0-9a-fA-F]+)"
+    r"|(?P<float>[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?)"
+    r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
+)
+
+
+def check_size(data: bytes) -> None:
+    if len(data) > MAX_CONFIG_BYTES:
+        raise refusal(f"the config is over {MAX_CONFIG_BYTES >> 20} MiB. Delete stopped experiments.")
+
+
+class Document:
+    """Keys are always text, as written: an override for unit 007 is for "007"."""
+
+    def __init__(self, text: str) -> None:
+        check_size(text.encode(errors="surrogatepass"))
+        self.problems: list[ErrorDetail] = []
+        # By a container's id, for each key: the container (so that the id stays its own), line and value.
+        self._sources: dict[tuple[int, str | int], tuple[object, int, Token]] = {}
+        self._anchors: dict[str, tuple[object, int, int, int]] = {}
+        self._values = self._characters = self._deepest = 0
+        self._tokens = tokens(text.removeprefix("\ufeff"))
+        first = next(self._tokens, None)
+        self.root: Any = first and self._value(first, ())
+        if extra := next(self._tokens, None):
+            raise refusal("a second document starts here. Keep one config in a file.", extra.line)
+
+    def line(self, path: FieldPath) -> int | None:
+        """Where the path was written, or else the nearest thing that holds it."""
+        lines = [line for _, line, _ in self._follow(path)]
+        return lines[-1] if lines else None
+
+    def take_as_text(self, path: FieldPath) -> bool:
+        """Turns an unquoted number or boolean back into its spelling. False if there is none there."""
+        steps = list(self._follow(path))
+        if not path or len(steps) < len(path):
+            return False
+        container, _, token = steps[-1]
+        if token.kind != "bare" or container[path[-1]] is None:
+            return False
+        container[path[-1]] = token.text
+        return True
+
+    def _follow(self, path: FieldPath) -> Iterator[tuple[Any, int, Token]]:
+        value = self.root
+        for key in path:
+            if (source := self._sources.get((id(value), key))) is None:
+                return
+            yield source
+            value = value.get(key) if isinstance(value, dict) else value[key]
+
+    def _value(self, token: Token, path: FieldPath) -> object:
+        if token.kind == "alias":
+            return self._alias(token, path)
+        if token.anchor is None:
+            return self._build(token, path)
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = 0
+        value = self._build(token, path)
+        size = self._values - values, self._characters - characters, self._deepest - len(path)
+        self._anchors[token.anchor] = (value, *size)
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _alias(self, token: Token, path: FieldPath) -> object:
+        if token.text not in self._anchors:
+            raise refusal(
+                f"the alias {show(token.text)} has no complete anchor above it. Add one.", token.line
+            )
+        value, values, characters, depth = self._anchors[token.text]
+        # An alias costs what it stands for, which is what defuses a bomb.
+        self._spend(token, values, characters, len(path) + depth)
+        return value
+
+    def _spend(self, token: Token, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        if depth > self._deepest:
+            self._deepest = depth
+            if depth > MAX_DEPTH:
+                raise refusal(f"values nest more than {MAX_DEPTH} deep. Flatten them.", token.line)
+        if self._values > MAX_VALUES or self._characters > MAX_CONFIG_BYTES:
+            raise refusal(
+                f"with its aliases expanded, the config passes {MAX_VALUES:,} values or "
+                f"{MAX_CONFIG_BYTES >> 20} MiB here. Make it smaller.",
+                token.line,
+            )
+
+    def _build(self, token: Token, path: FieldPath) -> object:
+        self._spend(token, 1, len(token.text), len(path))
+        if token.kind == "map":
+            return self._map(path)
+        if token.kind == "list":
+            return self._list(path)
+        return self._bare(token, path) if token.kind == "bare" else token.text
+
+    def _list(self, path: FieldPath) -> list[object]:
+        items: list[object] = []
+        while (token := next(self._tokens)).kind != "end":
+            self._sources[id(items), len(items)] = items, token.line, token
+            items.append(self._value(token, (*path, len(items))))
+        return items
+
+    def _map(self, path: FieldPath) -> dict[str, object]:
+        items: dict[str, object] = {}
+        while (key := next(self._tokens)).kind != "end":
+            if key.kind not in ("text", "bare"):
+                raise refusal("a key must be text, not a list, a map or an alias. Write it out.", key.line)
+            self._spend(key, 0, len(key.text), 0)
+            token = next(self._tokens)
+            value = self._value(token, (*path, key.text))
+            if len(key.text) > MAX_PARENT_KEY_LENGTH and isinstance(value, dict | list):
+                limit = f"the key of a map or list may have {MAX_PARENT_KEY_LENGTH} characters"
+                raise refusal(f"{show(key.text)} is too long: {limit}. Shorten it.", key.line)
+            if key.text in items:
+                first = self._sources[id(items), key.text][1]
+                message = f"{show(key.text)} was already given on line {first}. Keep one of them."
+                self._note(ErrorDetail((*path, key.text), message, key.line))
+            else:
+                items[key.text] = value
+                self._sources[id(items), key.text] = items, key.line, token
+        if "<<" in items and self._sources[id(items), "<<"][2].kind in ("alias", "list"):
+            self._merge(items)
+        return items
+
+    def _merge(self, items: dict[str, object]) -> None:
+        """`<<: *base`: the map's own keys win, then those of the earlier bases."""
+        bases = items.pop("<<")
+        for base in bases if isinstance(bases, list) else [bases]:
+            if not isinstance(base, dict):
+                line = self._sources[id(items), "<<"][1]
+                raise refusal(f"`<<` cannot merge {show(base)}. Give it the alias of a map.", line)
+            for key, value in base.items():
+                if key not in items:
+                    items[key] = value
+                    self._sources[id(items), key] = items, *self._sources[id(base), key][1:]
+
+    def _bare(self, token: Token, path: FieldPath) -> object:
+        text = token.text
+        if text in _WORDS:
+            return _WORDS[text]
+        if not (match := _NUMBER.fullmatch(text)):
+            return text
+        if match.lastgroup == "float":
+            if math.isfinite(number := float(text)):
+                return number
+        elif match.lastgroup and len(text) < 64:
+            whole = int(text, 10 if match.lastgroup == "decimal" else 0)
+            if -(2**63) <= whole < 2**64:
+                return whole
+        message = f"{show(text)} is not a finite 64-bit number. Use one, or quote it to mean text."
+        self._note(ErrorDetail(path, message, token.line))
+        return text
+
+    def _note(self, problem: ErrorDetail) -> None:
+        if len(self.problems) < MAX_DETAILS:
+            self.problems.append(problem)

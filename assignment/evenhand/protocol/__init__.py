@@ -1,0 +1,1 @@
+"""The messages that callers send, and the records that are logged of them."""

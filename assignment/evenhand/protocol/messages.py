@@ -1,0 +1,360 @@
+"""The bodies of assign requests and events: their shapes, limits and rules.
+
+They are typed dictionaries rather than models, which halves the cost of validating them. Once
+parsed, each has `units`, its identifiers are text, and any `time` is in epoch milliseconds by the
+server's clock. Fields are validated in the order declared, so those that correct a time come before it.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from typing import Annotated, Any, NotRequired, Required
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from evenhand.config.fields import MAX_UNIT_BYTES, Name
+from evenhand.config.model import DEFAULT_UNIT_TYPE, MAX_LAYERS
+from evenhand.formatting import show
+from evenhand.protocol.parsing import InvalidField, Parser
+from evenhand.protocol.records import EXPOSURE
+from evenhand.versions.model import Version
+
+MAX_BATCH = 5_000
+MAX_ATTRIBUTES = 100
+MAX_UNIT_TYPES = 10
+MAX_ARMS_EXPOSED = MAX_LAYERS + 1  # and the holdout
+MAX_PAIRS_BYTES = 256 * 1024  # so that a record fits a Kafka message
+MAX_RANKING = 10_000
+MAX_VALUE = 1e15
+MAX_AGE_MS = 7 * 86_400_000
+MAX_LEAD_MS = 5 * 60_000
+MAX_DROPPED = 10**9
+
+_LATEST_MS = 2**48
+_DISPROOF_MS = 1_000
+_LISTED_LAYERS = 10
+_RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
+_EPOCH = datetime.fromtimestamp(0, UTC)
+STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+def identifier(value: object) -> str:
+    if type(value) is int:
+        value = str(value)
+    if type(value) is str and 0 < len(value.encode()) <= MAX_UNIT_BYTES:
+        return value
+    raise InvalidField(f"must be a string of 1 to {MAX_UNIT_BYTES} bytes, or an integer")
+
+
+def _epoch_ms(value: object) -> int | float:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    if isinstance(value, str) and _RFC_3339.fullmatch(text := value.upper()):
+        return (datetime.fromisoformat(text) - _EPOCH) // timedelta(milliseconds=1)
+    raise InvalidField("must be epoch milliseconds, or RFC 3339 with an offset, as in 2027-01-02T10:00:00Z")
+
+
+def _clock_ms(value: object) -> int:
+    if not 0 <= (time_ms := _epoch_ms(value)) < _LATEST_MS:
+        raise InvalidField("must be a time from 1970 on, in epoch milliseconds or RFC 3339")
+    return int(time_ms)
+
+
+def _time_ms(value: object, info: ValidationInfo) -> int:
+    time_ms, arrival = _epoch_ms(value), _arrival(info)
+    # By the sender's clock.
+    now_ms: int = info.data.get("sent_at", arrival.time_ms - arrival.offset_ms)
+    if not now_ms - MAX_AGE_MS <= time_ms <= now_ms + MAX_LEAD_MS:
+        now = "arrival" if now_ms == arrival.time_ms else "sent_at"
+        raise InvalidField(
+            f"must lie between 7 days before and 5 minutes after {now}, {now_ms} in epoch milliseconds"
+        )
+    return int(time_ms) + arrival.time_ms - now_ms
+
+
+def _correct_batch(sent_ms: int, info: ValidationInfo) -> int:
+    arrival = _arrival(info)
+    arrival.offset_ms = arrival.time_ms - sent_ms
+    return sent_ms
+
+
+def _bound_offset(bounds: list[int] | None, info: ValidationInfo) -> list[int] | None:
+    if bounds is None:
+        return None
+    if len(bounds) != 2 or bounds[0] > bounds[1] or "sent_at" not in info.data:
+        raise InvalidField("must be [lowest, highest] in milliseconds, in a batch with sent_at")
+    (low, high), arrival = bounds, _arrival(info)
+    # No delay makes a batch arrive sooner, so one that does was sent by a clock that has been set since.
+    if arrival.offset_ms >= low - _DISPROOF_MS:
+        arrival.offset_ms, arrival.uncertainty_ms = high, min(high - low, MAX_LEAD_MS)
+    return bounds
+
+
+def _known_layers(names: list[str], info: ValidationInfo) -> list[str]:
+    known = _arrival(info).version.config.layers
+    for name in names:
+        if name not in known:
+            choices = ", ".join(islice(known, _LISTED_LAYERS)) or "none"
+            raise InvalidField(f"must not hold {show(name)}: the config's layers include {choices}")
+    return list(dict.fromkeys(names))
+
+
+def fitting_a_record(pairs: list[str]) -> list[str]:
+    if len(orjson.dumps(pairs)) > MAX_PAIRS_BYTES:
+        raise InvalidField(f"must come to at most {MAX_PAIRS_BYTES >> 10} KiB: serve shorter pages")
+    return pairs
+
+
+def _scalar(source: Any, handler: Any) -> Any:
+    """One error for a union, where pydantic would give one for each member."""
+    message = "Input should be a string, a finite number, a boolean or null"
+    schema = handler(source)
+    schema["schema"] |= {"custom_error_type": "scalar", "custom_error_message": message}
+    return schema
+
+
+_IdentifierInput = Annotated[str, Field(min_length=1, max_length=MAX_UNIT_BYTES)] | int
+Identifier = Annotated[str, PlainValidator(identifier, json_schema_input_type=_IdentifierInput)]
+Time = Annotated[
+    int,
+    PlainValidator(_time_ms, json_schema_input_type=int | datetime),
+    Field(description="From 7 days before arrival to 5 minutes after. Arrival by default."),
+]
+_Clock = Annotated[int, PlainValidator(_clock_ms, json_schema_input_type=int | datetime)]
+SentAt = Annotated[
+    _Clock,
+    Field(description="The sender's clock as it sends. Times move by its difference from the server's."),
+]
+_BatchSentAt = Annotated[SentAt, AfterValidator(_correct_batch)]
+Units = Annotated[dict[Name, Identifier], Field(min_length=1, max_length=MAX_UNIT_TYPES)]
+Scalar = Annotated[str | bool | int | float | None, GetPydanticSchema(_scalar)]
+Attributes = Annotated[dict[str, Scalar], Field(max_length=MAX_ATTRIBUTES)]
+
+
+@with_config(STRICT | ConfigDict(json_schema_extra={"examples": [{"unit": "u1"}]}))
+class AssignRequest(TypedDict, total=False):
+    """Needs `unit`, which is short for `"units": {"user": ...}`, or `units`."""
+
+    unit: Identifier
+    units: Units
+    attributes: Attributes
+    layers: Annotated[
+        list[str], Field(fail_fast=True, description="All by default."), AfterValidator(_known_layers)
+    ]
+    expose: Annotated[bool, Field(description="Whether to log the exposure. True by default.")]
+    id: Identifier
+    sent_at: SentAt
+    time: Time
+
+
+@with_config(STRICT | ConfigDict(json_schema_extra={"examples": [{"type": "click", "unit": "u1"}]}))
+class Event(TypedDict, total=False):
+    """Needs `unit` or `units`. An exposure also needs `arms`, or `experiment`, `phase` and `arm`."""
+
+    type: Required[Name]
+    unit: Identifier
+    units: Units
+    value: Annotated[float, Field(ge=-MAX_VALUE, le=MAX_VALUE)]
+    id: Identifier
+    time: Time
+    request: Identifier
+    item: Identifier
+    propensity: Annotated[
+        float, Field(gt=0, le=1, description="The chance that `item` had of being shown for `request`.")
+    ]
+    attributes: Attributes
+    experiment: Name | None
+    phase: int | None
+    arm: Name | None
+    arms: Annotated[
+        list[str],
+        Field(max_length=MAX_ARMS_EXPOSED, description='"experiment:phase:arm" for each layer assigned.'),
+    ]
+    pairs: Annotated[
+        list[Identifier],
+        Field(fail_fast=True, description="An interleaved page's credited items. `arm` went first."),
+        AfterValidator(fitting_a_record),
+    ]
+    lengths: Annotated[
+        list[Annotated[int, Field(ge=0, le=MAX_RANKING)]],
+        Field(max_length=2, description="With `pairs`: how many items `arm` had, then the other ranker."),
+    ]
+
+
+@dataclass(slots=True)
+class Arrival:
+    """What a message is checked against."""
+
+    time_ms: int
+    version: Version
+    offset_ms: int = 0
+    """What a batch's times move by: the most that the server's clock can be ahead of the sender's."""
+    uncertainty_ms: int = 0
+    """Exposures move by this much less, so that none passes an outcome that followed it."""
+
+
+def _arrival(info: ValidationInfo) -> Arrival:
+    return info.context  # type: ignore[return-value]
+
+
+def with_units(message: Any) -> Any:
+    if "units" not in message:
+        if "unit" not in message:
+            raise InvalidField('is required: send "unit", or "units" by unit type', "unit")
+        message["units"] = {DEFAULT_UNIT_TYPE: message["unit"]}
+    elif (
+        "unit" in message
+        and message["units"].setdefault(DEFAULT_UNIT_TYPE, message["unit"]) != message["unit"]
+    ):
+        raise InvalidField(f"must equal units.{DEFAULT_UNIT_TYPE} when both are sent", "unit")
+    return message
+
+
+def _check_event(event: Event, info: ValidationInfo) -> Event:
+    with_units(event)
+    arrival = _arrival(info)
+    kind, version = event["type"], arrival.version
+    if arrival.uncertainty_ms and kind == EXPOSURE and "time" in event:
+        event["time"] -= arrival.uncertainty_ms
+    if "value" not in event and kind in version.valued_events:
+        raise InvalidField(f"is required, because a metric reads the values of {kind} events", "value")
+    if "pairs" in event:
+        _check_pairs(event, version)
+    elif "lengths" in event:
+        raise InvalidField("is only for an interleaved page's exposure, which has pairs", "lengths")
+    if "propensity" in event and not ("request" in event and "item" in event):
+        raise InvalidField("needs request and item, by which its reward is found", "propensity")
+    if "arms" in event:
+        _check_arms(event, version)
+    elif kind == EXPOSURE:
+        _check_exposure(event, version)
+    elif event.get("experiment") or event.get("phase") or event.get("arm"):
+        raise InvalidField("must be exposure, or else leave out experiment, phase and arm", "type")
+    return event
+
+
+def _check_pairs(event: Event, version: Version) -> None:
+    phase = version.phase(event.get("experiment") or "", event.get("phase"))
+    if not event.get("experiment") or (phase and event.get("phase") and not phase.definition.interleaves):
+        raise InvalidField("is only for an exposure to an experiment with `kind: interleaving`", "pairs")
+    if "request" not in event:
+        raise InvalidField("is required with pairs, since clicks are credited by it", "request")
+    if len(event["pairs"]) % 2:
+        raise InvalidField(
+            "must hold whole pairs: leave out an item whose partner is on another page", "pairs"
+        )
+    if "lengths" in event and len(event["lengths"]) != 2:
+        raise InvalidField(
+            "must hold two lengths: that of the ranker that went first, then the other's", "lengths"
+        )
+
+
+def _check_arms(event: Event, version: Version) -> None:
+    if event["type"] != EXPOSURE or "experiment" in event or "phase" in event or "arm" in event:
+        raise InvalidField("is only for an exposure, in place of experiment, phase and arm", "arms")
+    seen = set()
+    for label in event["arms"]:
+        if (phase := version.phases_by_label.get(label)) is None:
+            phrase = f'must hold "experiment:phase:arm" of A/B phases that have run, not {show(label)}'
+            raise InvalidField(phrase, "arms", config_may_lag=label.count(":") == 2)
+        if phase.experiment in seen:
+            raise InvalidField(f"must name {phase.experiment} only once", "arms")
+        if phase.unit_type not in event["units"]:
+            raise InvalidField(f"must hold a {phase.unit_type}, the unit type of {phase.experiment}", "units")
+        seen.add(phase.experiment)
+
+
+def _check_exposure(event: Event, version: Version) -> None:
+    for field in ("experiment", "phase", "arm"):
+        if field not in event:
+            raise InvalidField("is required of an exposure: send it as assign gave it", field)
+    experiment, number, arm = event["experiment"], event["phase"], event["arm"]
+    if experiment is None and number is None and arm is None:
+        return  # The unit was in no experiment, and its history still serves later ones.
+    if experiment is None or number is None or arm is None:
+        raise InvalidField(
+            "must be null only together with phase and arm, as assign gives them", "experiment"
+        )
+    phase = version.phase(experiment, number)
+    if phase is None:
+        latest = version.phase(experiment)
+        if latest is None:
+            raise InvalidField(
+                "must be an experiment that has run: see GET /v1/experiments",
+                "experiment",
+                config_may_lag=True,
+            )
+        raise InvalidField(
+            f"must be a phase of {experiment} that has run; its latest is {latest.phase}",
+            "phase",
+            config_may_lag=True,
+        )
+    arms = [each.name for each in phase.definition.arms]
+    if arm not in arms:
+        raise InvalidField(f"must be an arm of {experiment} in phase {number}: {', '.join(arms)}", "arm")
+    if phase.unit_type not in event["units"]:
+        raise InvalidField(f"must hold a {phase.unit_type}, the unit type of {experiment}", "units")
+
+
+_Request = Annotated[AssignRequest, AfterValidator(with_units)]
+_Event = Annotated[Event, AfterValidator(_check_event)]
+
+
+@with_config(STRICT)
+class AssignBatch(TypedDict):
+    sent_at: NotRequired[_BatchSentAt]
+    requests: Annotated[list[_Request], Field(max_length=MAX_BATCH)]
+
+
+@with_config(STRICT)
+class Losses(TypedDict):
+    """Which losses `dropped` counts, so that a retry counts once, and when they happened."""
+
+    sender: Identifier
+    total: Annotated[int, Field(ge=0, le=1000 * MAX_DROPPED, description="In the sender's life, with these.")]
+    since: _Clock
+    until: _Clock
+
+
+def _check_losses(losses: Losses, info: ValidationInfo) -> Losses:
+    if losses["total"] < info.data.get("dropped", 0):
+        raise InvalidField("must be at least dropped, which it includes", "total")
+    arrival = _arrival(info)
+    now_ms, offset_ms = arrival.time_ms, arrival.offset_ms
+    # Clamped, because refusing a time here would hide the loss.
+    losses["until"] = max(now_ms - MAX_AGE_MS, min(now_ms, losses["until"] + offset_ms))
+    losses["since"] = max(now_ms - MAX_AGE_MS, min(losses["until"], losses["since"] + offset_ms))
+    return losses
+
+
+@with_config(STRICT)
+class EventBatch(TypedDict, total=False):
+    sent_at: _BatchSentAt
+    clock_offset: Annotated[
+        Annotated[list[Annotated[int, Field(ge=-_LATEST_MS, le=_LATEST_MS)]], Field(max_length=2)] | None,
+        Field(description="Bounds on the server's clock minus the sender's. The reply has `received_at`."),
+        AfterValidator(_bound_offset),
+    ]
+    dropped: Annotated[
+        int, Field(ge=0, le=MAX_DROPPED, description="Events that the sender has lost since it last said.")
+    ]
+    losses: Annotated[Losses, AfterValidator(_check_losses)]
+    events: Required[Annotated[list[_Event], Field(max_length=MAX_BATCH)]]
+
+
+ASSIGN_REQUEST: Parser[AssignRequest] = Parser(TypeAdapter(_Request))
+ASSIGN_BATCH = Parser(TypeAdapter(AssignBatch))
+EVENT: Parser[Event] = Parser(TypeAdapter(_Event))
+EVENT_BATCH = Parser(TypeAdapter(EventBatch))

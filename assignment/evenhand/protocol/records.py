@@ -1,0 +1,68 @@
+"""The record: what is logged of one exposure or event, for one unit, as one line of JSON.
+
+    {"format":2,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
+     "time":1798884000000}
+
+The optional fields of docs/formats.md follow where they apply. The journal writes the first three fields.
+What comes after them is called the body, and is made here.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import orjson
+
+from evenhand.bucketing import murmur
+
+FORMAT = 2
+EXPOSURE = "exposure"
+MAX_DIMENSION_CHARACTERS = 64
+
+
+def unit_hash(unit: str) -> int:
+    """A record's partition is this modulo their number. Frozen: archives are split by it."""
+    return murmur(unit.encode())
+
+
+def body(kind: str, unit_type: str, unit: str, time_ms: int, details: Mapping[str, Any]) -> bytes:
+    return orjson.dumps({"type": kind, "unit_type": unit_type, "unit": unit, "time": time_ms, **details})[1:]
+
+
+def exposure(
+    unit_type: str,
+    unit: str,
+    time_ms: int,
+    id: str | None,
+    labels: Sequence[bytes],
+    dimensions: Sequence[str],
+) -> bytes:
+    """The body for an assignment, whose `labels` the engine has already written as JSON."""
+    fields = {"type": EXPOSURE, "unit_type": unit_type, "unit": unit, "time": time_ms}
+    if id is not None:
+        fields["id"] = id
+    if dimensions:
+        fields["dimensions"] = dimensions
+    text = orjson.dumps(fields)
+    return b'%b,"arms":[%b]}' % (text[1:-1], b",".join(labels)) if labels else text[1:]
+
+
+def with_linked_arms(body: bytes, labels: Sequence[bytes]) -> bytes:
+    """An exposure's body, with the labels that the same request gave its other unit types."""
+    return b'%b,"linked_arms":[%b]}' % (body[:-1], b",".join(labels)) if labels else body
+
+
+def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:
+    """The declared attributes as `name=value`, with long values cut short. No other is ever logged."""
+    found = []
+    for name in declared:
+        value = attributes.get(name)
+        if type(value) is str:
+            found.append(f"{name}={value[:MAX_DIMENSION_CHARACTERS]}")
+        elif value is not None:
+            found.append(f"{name}={_spell(value)[:MAX_DIMENSION_CHARACTERS]}")
+    return found
+
+
+def _spell(value: bool | int | float) -> str:
+    # JSON has one kind of number, so 3 and 3.0 are one group.
+    return str(value).lower().removesuffix(".0")

@@ -1,0 +1,1 @@
+"""Applied configs, and the pure edits from one version to the next."""

@@ -1,0 +1,210 @@
+"""Applying a user's config: only what it changes from its base is laid over the current config.
+
+The base of a file is the file last applied. The base of a copy, which states the `version` that it was
+read from, is that version. Applying a copy is itself a change made outside the file.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from evenhand.config.fields import canonical
+from evenhand.config.loading import ConfigFile
+from evenhand.config.model import Config
+from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
+from evenhand.formatting import printable, show
+from evenhand.versions import drift, edits
+from evenhand.versions.merge import ABSENT, ValuePath, differing, merge, same, tree, value_at
+from evenhand.versions.model import AppliedFile, OutsideChange, Version
+from evenhand.versions.ramp_and_ship import SHIPPED
+
+History = Callable[[int], Iterable[Version]]
+"""The versions from that number on, less any that have been lost."""
+
+_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Applied:
+    version: Version
+    """The current one itself, if there is nothing to change."""
+    standing: list[str]
+    """A sentence for each change that stands although the file differs."""
+    settled: list[str]
+    """A sentence for each change that stood, and that the file now agrees with or replaces."""
+
+
+def apply_file(
+    current: Version | None,
+    file: ConfigFile,
+    history: History,
+    *,
+    author: str,
+    now_ms: int,
+    may_be_copy: bool = True,
+) -> Applied:
+    """Raises `UnsafeEdit`, as for a value that both the file and another edit changed, or `InvalidConfig`."""
+    if current is None:
+        first = edits.apply(None, file.config, author=author, now_ms=now_ms)
+        return Applied(first.model_copy(update={"file": AppliedFile(stated_version=file.version)}), [], [])
+    copied = _copied_version(current, file) if may_be_copy else None
+    base = _base_of_copy(current, copied, history, author) if copied else _last_file(current, history)
+    version = _merged(current, base, file.config, copied, author, now_ms)
+    if (
+        version is current
+        and not copied
+        and canonical(drift.config_of(base, current)) != canonical(file.config)
+    ):
+        # The file has caught up. Were that not recorded, its next change to the value would go unseen.
+        version = edits.reapply(current, author=author, now_ms=now_ms)
+    after = drift.after_apply(base, file.config, file.version, version)
+    standing = _standing(after, version)
+    if version is current:
+        return Applied(current, standing, [])
+    settled = list(_settled(base, after, current, version))
+    listed = settled[:_LISTED] + [f"{len(settled) - _LISTED} more"] * (len(settled) > _LISTED)
+    updates = {"edited_from": copied} if copied else {"file": after}
+    return Applied(
+        version.model_copy(update={"note": "; ".join(filter(None, [version.note, *listed])), **updates}),
+        standing,
+        [f"{clause[0].upper()}{clause[1:]}." for clause in settled],
+    )
+
+
+def standing_changes(version: Version) -> list[str]:
+    """A sentence for each recorded difference from the file last applied."""
+    return _standing(version.file, version) if version.file else []
+
+
+def _merged(
+    current: Version, base: AppliedFile, config: Config, copied: int | None, author: str, now_ms: int
+) -> Version:
+    if not base.outside_changes:
+        return edits.apply(current, config, author=author, now_ms=now_ms)
+    merged, conflicts = merge(drift.config_of(base, current), current.config, config)
+    if conflicts:
+        raise UnsafeEdit(_conflicts(conflicts, base, current, config, copied))
+    try:
+        return edits.apply(current, merged, author=author, now_ms=now_ms)
+    except InvalidConfig as error:
+        # The problems may speak of values that are nowhere in the file.
+        unmerged = current.model_copy(update={"config": merged})
+        standing = _standing(drift.after_apply(base, config, None, unmerged), unmerged)
+        context = [
+            ErrorDetail((), f"This counts a change made outside the file: {each}") for each in standing
+        ]
+        raise UnsafeEdit([*error.details, *context]) from None
+
+
+def _copied_version(current: Version, file: ConfigFile) -> int | None:
+    """None for a file whose `version` is from another server, even once this one reaches that number."""
+    if file.version is None or file.version > current.version:
+        return None
+    return None if current.file and current.file.stated_version == file.version else file.version
+
+
+def _base_of_copy(current: Version, number: int, history: History, author: str) -> AppliedFile:
+    """That version, with what the same author has already applied from a copy of it."""
+    versions = iter([current] if number == current.version else history(number))
+    if (start := next(versions, None)) is None or start.version != number:
+        message = (
+            f"version {number} is no longer in the history. Edit what `evenhand config show` prints now."
+        )
+        raise UnsafeEdit([ErrorDetail((), message)])
+    return _replay(
+        start, versions, current, lambda _, after: (after.edited_from, after.author) == (number, author)
+    )
+
+
+def _last_file(current: Version, history: History) -> AppliedFile:
+    """Format 1 did not keep the file, so it is worked out from the history."""
+    if current.file:
+        return current.file
+    versions = iter(history(1))
+    start = next(versions, current)
+    file_author = start.author
+
+    def from_file(before: Version, after: Version) -> bool:
+        nonlocal file_author
+        if after.format > 1 or after.action != "apply" or SHIPPED in after.note:
+            return False
+        # Format 1 records a ramp and an edited copy as it does a file, so the author has to tell them apart.
+        if after.author != file_author and (
+            after.author in ("admin", "dashboard") or _is_ramp(before, after)
+        ):
+            return False
+        file_author = after.author
+        return True
+
+    return _replay(start, versions, current, from_file)
+
+
+def _is_ramp(before: Version, after: Version) -> bool:
+    paths = differing(tree(before.config), tree(after.config))
+    return [path[::2] for path in paths] == [("layers", "experiments", "traffic")]
+
+
+def _replay(
+    before: Version, later: Iterable[Version], current: Version, from_file: Callable[[Version, Version], bool]
+) -> AppliedFile:
+    """The record at `current` of a file that equalled the config of `before`."""
+    file = AppliedFile()
+    for after in later:
+        if after.version > current.version:
+            break
+        # Where versions are missing, nothing shows that the changes were the file's.
+        own = after.version == before.version + 1 and from_file(before, after)
+        file = (drift.after_unrecorded_apply if own else drift.after_edit)(file, before, after)
+        before = after
+    return file
+
+
+def _conflicts(
+    paths: Iterable[ValuePath], base: AppliedFile, current: Version, config: Config, copied: int | None
+) -> Iterator[ErrorDetail]:
+    changes, now, wanted = drift.by_path(base), tree(current.config), tree(config)
+    for path in paths:
+        theirs, ours = value_at(now, path), value_at(wanted, path)
+        if copied:
+            advice = f"This is a copy of version {copied}. Edit what `evenhand config show` prints now."
+        else:
+            keep = "Remove it from the file" if theirs is ABSENT else f"Write {show(theirs)} in the file"
+            advice = f"{keep} to keep that. Once that is applied, the file can change it again."
+        made = _by(drift.origin(changes, path) or current)
+        yield ErrorDetail(
+            path, f"{made} {_setting(theirs)}, and this file would have {_setting(ours)}. {advice}"
+        )
+
+
+def _standing(file: AppliedFile, version: Version) -> list[str]:
+    if not file.outside_changes:
+        return []
+    now, stated = tree(version.config), tree(drift.config_of(file, version))
+    return [
+        f"{_field(change.path)}: {_by(change)} {_setting(value_at(now, change.path))}. The file "
+        + ("lacks it." if (value := value_at(stated, change.path)) is ABSENT else f"has {show(value)}.")
+        for change in file.outside_changes
+    ]
+
+
+def _settled(base: AppliedFile, after: AppliedFile, current: Version, version: Version) -> Iterator[str]:
+    if not base.outside_changes:
+        return
+    remaining, old, new = drift.by_path(after), tree(current.config), tree(version.config)
+    for change in base.outside_changes:
+        if not drift.origin(remaining, change.path):
+            verb = (
+                "agrees with" if same(value_at(old, change.path), value_at(new, change.path)) else "replaces"
+            )
+            yield f"the file {verb} version {change.version} on {_field(change.path)}"
+
+
+def _by(change: OutsideChange | Version) -> str:
+    return f"version {change.version}, by {printable(change.author)},"
+
+
+def _setting(value: object) -> str:
+    return "removed it" if value is ABSENT else f"set it to {show(value)}"
+
+
+def _field(path: ValuePath) -> str:
+    return ErrorDetail(path, "").field

@@ -1,0 +1,36 @@
+"""The changes that reach beyond any one experiment, worded for the history and the plan."""
+
+from collections.abc import Iterator
+
+from evenhand.config.fields import canonical
+from evenhand.config.model import Config, Params
+from evenhand.formatting import printable, show
+
+_LISTED_UNITS = 5
+
+
+def clauses(old: Config, new: Config) -> Iterator[str]:
+    """For a version's note. Every changed default is named, however many there are."""
+    for name, layer in old.layers.items():
+        defaults = new.layers[name].defaults if name in new.layers else {}
+        for key, before, after in changed_values(layer.defaults, defaults):
+            yield f"default {key} of layer {name} {before} → {after}"
+    for units, verb in changed_exclusions(old, new):
+        yield f"results {verb} {units}"
+
+
+def changed_values(old: Params, new: Params) -> Iterator[tuple[str, str, str]]:
+    """Each param that differs, with its old and new value."""
+    for key in old | new:
+        if key not in old or key not in new or canonical(old[key]) != canonical(new[key]):
+            before, after = (show(each[key]) if key in each else "unset" for each in (old, new))
+            yield printable(key), before, after
+
+
+def changed_exclusions(old: Config, new: Config) -> Iterator[tuple[str, str]]:
+    """The units that enter or leave `exclude_units`, and what results now do with them."""
+    before, after = set(old.exclude_units), set(new.exclude_units)
+    for units, verb in ((after - before, "now leave out"), (before - after, "again count")):
+        if units:
+            listed, more = sorted(units)[:_LISTED_UNITS], len(units) - _LISTED_UNITS
+            yield ", ".join(map(show, listed)) + (f" and {more} more" if more > 0 else ""), verb

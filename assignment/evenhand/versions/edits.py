@@ -1,0 +1,265 @@
+"""Apply, halt and rollback: pure functions from one version to the next.
+
+Each of the three returns the current version itself when it would change nothing, so it is safe to repeat.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from pydantic import JsonValue
+
+from evenhand.bucketing import BUCKETS, bucket_count
+from evenhand.config.fields import canonical
+from evenhand.config.model import Config, Entry, Experiment
+from evenhand.config.validation import check
+from evenhand.errors import ErrorDetail, InvalidConfig, NotFound, UnsafeEdit
+from evenhand.formatting import percent, show, suggest
+from evenhand.versions import change_notes, drift
+from evenhand.versions.allocation import Allocation, size
+from evenhand.versions.model import Action, Change, Halt, Phase, Version
+from evenhand.versions.unsafe_edits import holds_out_more, unsafe_changes
+
+# What an empty store holds, so that the first apply is like any other.
+NOTHING = Version(version=0, time_ms=0, author="", action="apply", config=Config(), phases=[])
+
+
+def latest_phase(current: Version, experiment: str) -> Phase:
+    if (latest := current.phase(experiment)) is None:
+        hint = suggest(experiment, current.latest_phases)
+        raise NotFound(f"No experiment named {show(experiment)} has started. {hint}")
+    return latest
+
+
+def apply(current: Version | None, config: Config, *, author: str, now_ms: int, note: str = "") -> Version:
+    """Replaces the whole config. A user's file goes through `applying.apply_file`, which merges it first.
+
+    Raises `UnsafeEdit`, or `InvalidConfig` if the config is invalid in itself.
+    """
+    if (invalid := InvalidConfig(check(config))).details:
+        raise invalid
+    if current is not None and canonical(current.config) == canonical(config):
+        return current
+    edit = _Edit(current or NOTHING, config, author, now_ms)
+    problems = [*edit.carry_on(), *edit.start(), *edit.allocate()]
+    if problems:
+        raise UnsafeEdit(problems)
+    return edit.finish("apply", note)
+
+
+def reapply(current: Version, *, author: str, now_ms: int) -> Version:
+    """A new version with the same config."""
+    return _Edit(current, current.config, author, now_ms).finish("apply", "")
+
+
+def halt(
+    current: Version,
+    experiment: str,
+    *,
+    author: str,
+    reason: str,
+    evidence: JsonValue = None,
+    phase: int | None = None,
+    now_ms: int,
+) -> Version:
+    """Ends the running phase. Name the `phase` so that evidence against it cannot halt its successor."""
+    latest = latest_phase(current, experiment)
+    if latest.status != "running" or phase not in (None, latest.phase):
+        return current
+    edit = _Edit(current, current.config, author, now_ms)
+    edit.end(latest, Halt(author=author, reason=reason, evidence=evidence))
+    return edit.finish("halt", f"{experiment}: {reason}" if reason else experiment)
+
+
+def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) -> Version:
+    """Restores the earlier config. Never refused: it starts nothing, and halts what it cannot carry on."""
+    if canonical(current.config) == canonical(earlier.config):
+        return current
+    edit = _Edit(current, earlier.config, author, now_ms)
+    for phase, entry in edit.running():
+        if entry is None or entry.definition.status != "running":
+            edit.end(phase)
+        elif conflict := next(edit.conflicts(phase, entry), None):
+            reason = f"rollback to version {earlier.version}: {conflict.field}: {conflict.message}"
+            edit.end(phase, Halt(author=author, reason=reason))
+        else:
+            edit.update(phase, entry.definition)
+    edit.release()
+    return edit.finish("rollback", f"to version {earlier.version}")
+
+
+@dataclass
+class _Edit:
+    """The next version while it is being worked out."""
+
+    current: Version
+    config: Config
+    author: str
+    now_ms: int
+    started: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        # Nodes' clocks differ, and a phase must not end before it starts.
+        self.now_ms = max(self.now_ms, self.current.time_ms)
+        self.entries = {entry.name: entry for entry in self.config.entries()}
+        self.phases = {phase.key: phase for phase in self.current.phases}
+        self.allocations = dict(self.current.allocations)
+
+    def running(self) -> list[tuple[Phase, Entry | None]]:
+        phases = self.phases.values()
+        return [(phase, self.entries.get(phase.experiment)) for phase in phases if phase.status == "running"]
+
+    def conflicts(self, phase: Phase, entry: Entry) -> Iterator[ErrorDetail]:
+        if entry.definition.phase != phase.phase:
+            yield ErrorDetail(
+                (*entry.path, "phase"), f"going back to {entry.definition.phase} revives an old phase"
+            )
+        else:
+            yield from unsafe_changes(phase, self.current.config, entry, self.config)
+
+    def carry_on(self) -> Iterator[ErrorDetail]:
+        """Ends or updates each running phase."""
+        for phase, entry in self.running():
+            if entry is None or entry.definition.status == "stopped" or entry.definition.phase > phase.phase:
+                self.end(phase)
+                continue
+            problems = list(self.conflicts(phase, entry))
+            if entry.definition.status == "draft":
+                problems.append(ErrorDetail((*entry.path, "status"), "going back to draft drops its units"))
+            stop = "remove it" if phase.layer is None else "`status: stopped`"
+            for problem in problems:
+                yield replace(
+                    problem,
+                    message=f"{problem.message} while phase {phase.phase} of {phase.experiment} is running. "
+                    f"Undo that, or give {phase.experiment} `phase: {phase.phase + 1}` or {stop}.",
+                )
+            if not problems:
+                self.update(phase, entry.definition)
+
+    def start(self) -> Iterator[ErrorDetail]:
+        """Starts each phase that is new."""
+        asked_before = {
+            (entry.name, entry.definition.phase)
+            for entry in self.current.config.entries()
+            if entry.definition.status == "running"
+        }
+        for name, entry in self.entries.items():
+            number, latest = entry.definition.phase, self.current.phase(name)
+            if entry.definition.status != "running":
+                continue
+            if latest is None or number > latest.phase:
+                self.begin(entry)
+                if entry.layer is None:
+                    yield from self.taken_by_holdout()
+            # A file that has not caught up with a halt still applies. The phase just stays ended.
+            elif latest.status != "running" and (name, number) not in asked_before:
+                yield ErrorDetail(
+                    (*entry.path, "phase"),
+                    f"phase {latest.phase} of {name} has ended, so phase {number} cannot run. "
+                    f"Set `phase: {latest.phase + 1}` to start afresh.",
+                )
+
+    def taken_by_holdout(self) -> Iterator[ErrorDetail]:
+        before = self.current.config.holdout if self.current.holdout else None
+        after = self.config.holdout
+        robbed = [phase.experiment for phase, _ in self.running() if phase.experiment not in self.started]
+        if after and robbed and holds_out_more(before, after):
+            yield ErrorDetail(
+                ("holdout",),
+                f"a new or larger holdout takes units out of running experiments: {show(robbed)}. "
+                "Raise the `phase` of each, or stop them, in the same apply.",
+            )
+
+    def release(self) -> None:
+        """Frees buckets. A halted phase keeps its own until the config stops, moves or restarts it."""
+        for layer in self.allocations | dict.fromkeys(self.config.layers):
+            allocation = self.allocations.get(layer) or Allocation()
+            self.allocations[layer] = allocation.keeping(
+                name
+                for name in allocation.held
+                if (entry := self.entries.get(name))
+                and (entry.layer, entry.definition.status) == (layer, "running")
+                and name not in self.started
+            )
+
+    def allocate(self) -> Iterator[ErrorDetail]:
+        self.release()
+        running = {phase.experiment: phase for phase, _ in self.running()}
+        for layer_name, layer in self.config.layers.items():
+            allocation = self.allocations[layer_name]
+            free, counts = size(allocation.free), {}
+            for name, experiment in layer.experiments.items():
+                if name not in running or running[name].layer != layer_name:
+                    continue
+                held = size(allocation.held.get(name, ()))
+                if (more := bucket_count(running[name].definition.traffic) - held) <= free:
+                    counts[name], free = more, free - more
+                    continue
+                halted = [each for each in allocation.held if each not in running]
+                yield ErrorDetail(
+                    (*self.entries[name].path, "traffic"),
+                    f"{experiment.traffic:g} oversubscribes layer {layer_name}: "
+                    f"{percent(free / BUCKETS)} is still free. "
+                    f"Use at most {(held + free) / BUCKETS:g}, or stop another experiment."
+                    + (f" Halted ones keep their share until stopped: {show(halted)}." if halted else ""),
+                )
+            self.allocations[layer_name] = allocation.growing(counts)
+
+    def begin(self, entry: Entry) -> None:
+        experiment = entry.definition
+        phase = Phase(
+            experiment=entry.name,
+            phase=experiment.phase,
+            layer=entry.layer,
+            unit_type=entry.unit_type,
+            definition=experiment,
+            started_ms=self.now_ms,
+            overridden=tuple(sorted(experiment.overrides)),
+        )
+        self.started.add(entry.name)
+        self.record(phase, f"started at {percent(phase.share)}")
+
+    def update(self, phase: Phase, definition: Experiment) -> None:
+        before = phase.definition
+        if canonical(before) == canonical(definition):
+            return
+        edited = [name for name, value in definition if canonical(value) != canonical(getattr(before, name))]
+        spelled_out = {
+            "traffic": f"{percent(before.traffic)} → {percent(definition.traffic)}",
+            "warmup": f"{before.warmup or 'none'} → {definition.warmup or 'none'}",
+        }
+        summary = ", ".join(f"{name} {spelled_out.get(name, 'edited')}" for name in edited)
+        overridden = tuple(sorted({*phase.overridden, *definition.overrides}))
+        self.record(phase, summary, definition=definition, overridden=overridden)
+
+    def end(self, phase: Phase, halt: Halt | None = None) -> None:
+        status = "halted" if halt else "stopped"
+        summary = f"{status}: {halt.reason}" if halt and halt.reason else status
+        metrics = self.current.metrics_of(phase)
+        self.record(phase, summary, status=status, halt=halt, ended_ms=self.now_ms, final_metrics=metrics)
+
+    def record(self, phase: Phase, summary: str, **updates: object) -> None:
+        change = Change(
+            version=self.current.version + 1, time_ms=self.now_ms, author=self.author, summary=summary
+        )
+        self.phases[phase.key] = phase.model_copy(update={**updates, "changes": (*phase.changes, change)})
+
+    def finish(self, action: Action, note: str) -> Version:
+        number = self.current.version + 1
+        touched = [phase for phase in self.phases.values() if phase.changes[-1].version == number]
+        listed = [f"{phase.experiment} {phase.changes[-1].summary}" for phase in touched[:3]]
+        if len(touched) > len(listed):
+            listed.append(f"{len(touched) - len(listed)} more")
+        clauses = [*([note] if note else listed), *change_notes.clauses(self.current.config, self.config)]
+        version = Version(
+            version=number,
+            time_ms=self.now_ms,
+            author=self.author,
+            action=action,
+            note="; ".join(clauses),
+            config=self.config,
+            phases=list(self.phases.values()),
+            allocations=self.allocations,
+        )
+        if self.current.file is None:
+            return version
+        return version.model_copy(update={"file": drift.after_edit(self.current.file, self.current, version)})

@@ -1,0 +1,163 @@
+"""A version: a config as applied, with its buckets and every phase so far. One is enough to decide from."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, field_validator
+
+from evenhand.bucketing import BUCKETS, bucket_count
+from evenhand.config.fields import OMITTED_IF_EMPTY, Model
+from evenhand.config.metrics import Metric
+from evenhand.config.model import Config, Experiment
+from evenhand.versions.allocation import Allocation, Ranges
+
+FORMAT = 2
+
+Action = Literal["apply", "halt", "rollback"]
+
+
+class Change(Model):
+    version: int
+    time_ms: int
+    author: str
+    summary: str
+
+
+class Halt(Model):
+    author: str
+    reason: str
+    evidence: JsonValue = None
+
+
+class Phase(Model):
+    experiment: str
+    phase: int
+    layer: str | None  # None for the holdout
+    unit_type: str
+    definition: Experiment  # the latest while it ran
+    started_ms: int
+    ended_ms: int | None = None
+    status: Literal["running", "stopped", "halted"] = "running"
+    halt: Halt | None = None
+    overridden: tuple[str, ...] = ()  # every unit ever overridden in it, sorted; never analysed
+    changes: tuple[Change, ...] = ()
+    final_metrics: dict[str, Metric] = Field(default_factory=dict)  # as defined when it ended
+
+    @property
+    def key(self) -> str:
+        return f"{self.experiment}:{self.phase}"
+
+    @property
+    def share(self) -> float:
+        """Of its layer; for the holdout, the share of all units that is held out."""
+        held = bucket_count(self.definition.traffic) if self.layer else self.definition.arms[0].weight
+        return held / BUCKETS
+
+    def label(self, arm: str) -> str:
+        return f"{self.experiment}:{self.phase}:{arm}"
+
+
+class OutsideChange(Model):
+    """A value in which the config differs from the file, and the version that made it so."""
+
+    path: tuple[str, ...]
+    version: int
+    author: str
+
+
+class AppliedFile(Model):
+    """The file that was last applied, which the next one is compared with."""
+
+    config: Config | None = None  # None while it equals the version's own
+    stated_version: int | None = None  # its `version` key, if it had one
+    outside_changes: tuple[OutsideChange, ...] = ()
+
+
+class Version(Model):
+    format: int = FORMAT
+    version: int
+    time_ms: int
+    author: str
+    action: Action
+    note: str = ""
+    config: Config
+    phases: list[Phase]  # in the order that they started
+    allocations: dict[str, Allocation] = Field(default_factory=dict)  # by layer
+    # None until a file is applied in format 2.
+    file: Annotated[AppliedFile | None, OMITTED_IF_EMPTY] = None
+    # The version whose config was read, edited and sent back to make this one.
+    edited_from: Annotated[int | None, OMITTED_IF_EMPTY] = None
+
+    @field_validator("format")
+    @classmethod
+    def _is_readable(cls, number: int) -> int:
+        if number > FORMAT:
+            raise ValueError(
+                f"the config is stored in format {number}, newer than {FORMAT}. Upgrade Evenhand."
+            )
+        return number
+
+    @cached_property
+    def latest_phases(self) -> dict[str, Phase]:
+        """By experiment. Only these can be running."""
+        return {phase.experiment: phase for phase in self.phases}
+
+    @cached_property
+    def _numbered_phases(self) -> dict[tuple[str, int], Phase]:
+        return {(phase.experiment, phase.phase): phase for phase in self.phases}
+
+    @cached_property
+    def phases_by_label(self) -> dict[str, Phase]:
+        """The labels that an assignment can have, and so none of an interleaving's."""
+        split = (phase for phase in self.phases if not phase.definition.interleaves)
+        return {phase.label(arm.name): phase for phase in split for arm in phase.definition.arms}
+
+    @cached_property
+    def interleavings(self) -> dict[str, tuple[str, ...]]:
+        """The arms of each that is or was one, so that starting or ending it fails no caller's request."""
+        started = [(phase.experiment, phase.definition) for phase in self.phases]
+        waiting = [(entry.name, entry.definition) for entry in self.config.entries()]
+        return {
+            name: tuple(arm.name for arm in each.arms) for name, each in waiting + started if each.interleaves
+        }
+
+    @cached_property
+    def holdouts(self) -> list[Phase]:
+        """Every phase of every holdout so far."""
+        return [phase for phase in self.phases if phase.layer is None]
+
+    @cached_property
+    def valued_events(self) -> frozenset[str]:
+        """The event types whose `value` a metric reads."""
+        metrics = self.config.metrics.values()
+        return frozenset(metric.events[0] for metric in metrics if metric.kind in ("sum", "quantile"))
+
+    @property
+    def holdout(self) -> Phase | None:
+        """The holdout's phase, while it runs."""
+        phase = self.phase(self.config.holdout.name) if self.config.holdout else None
+        return phase if phase and phase.status == "running" else None
+
+    def phase(self, experiment: str, number: int | None = None) -> Phase | None:
+        """That phase of the experiment, or its latest."""
+        if number is None:
+            return self.latest_phases.get(experiment)
+        return self._numbered_phases.get((experiment, number))
+
+    def buckets(self, layer: str, experiment: str) -> Ranges:
+        return self.allocations[layer].held.get(experiment, ())
+
+    def metrics_of(self, phase: Phase) -> dict[str, Metric]:
+        """What a phase reports, the primary first. An ended one keeps the definitions that it ended with."""
+        defined = self.config.metrics | phase.final_metrics
+        experiment = phase.definition
+        others = defined if experiment.metrics is None else experiment.metrics
+        return {name: defined[name] for name in (experiment.primary, *experiment.guardrails, *others)}
+
+    def as_file(self) -> dict[str, Any]:
+        """The config in a file's shape, with `version` and each experiment's `buckets`. It loads again."""
+        shown = self.config.model_dump(mode="json", exclude_none=True)
+        for layer_name, layer in shown["layers"].items():
+            for name, experiment in layer["experiments"].items():
+                experiment["buckets"] = [list(each) for each in self.buckets(layer_name, name)]
+        return {"version": self.version, **shown}

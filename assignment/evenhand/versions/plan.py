@@ -1,0 +1,146 @@
+"""What going from one version to the next does to traffic, for a person to read before it happens."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from pydantic import Field
+
+from evenhand.bucketing import BUCKETS
+from evenhand.config.fields import Model, canonical
+from evenhand.config.model import Kind
+from evenhand.formatting import show
+from evenhand.versions import change_notes
+from evenhand.versions.allocation import size
+from evenhand.versions.edits import NOTHING
+from evenhand.versions.model import Phase, Version
+
+
+class PhasePlan(Model):
+    experiment: str
+    phase: int
+    layer: str | None
+    kind: Kind
+    action: Literal["start", "update", "stop", "halt"]
+    traffic_before: float
+    traffic_after: float
+    summary: str
+
+
+class LayerPlan(Model):
+    layer: str
+    free_before: float
+    free_after: float
+
+
+class Plan(Model):
+    current_version: int | None
+    version: int
+    changed: bool
+    phases: list[PhasePlan]
+    layers: list[LayerPlan]  # those whose buckets change hands
+    settings: list[str]  # every other change, a sentence each
+    warnings: list[str]
+    standing: list[str] = Field(default_factory=list)  # changes made outside the file, which it leaves alone
+
+
+def plan(current: Version | None, proposed: Version) -> Plan:
+    before = current or NOTHING
+    return Plan(
+        current_version=current.version if current else None,
+        version=proposed.version,
+        changed=proposed.version != before.version,
+        phases=[
+            _phase(before, each) for each in proposed.phases if each.changes[-1].version > before.version
+        ],
+        layers=[
+            LayerPlan(layer=name, free_before=_free(before, name), free_after=_free(proposed, name))
+            for name in proposed.config.layers
+            if before.allocations.get(name) != proposed.allocations[name]
+        ],
+        settings=list(_settings(before, proposed)),
+        warnings=list(_warnings(proposed)),
+    )
+
+
+def _phase(before: Version, phase: Phase) -> PhasePlan:
+    earlier = before.phase(phase.experiment, phase.phase)
+    running = phase.status == "running"
+    return PhasePlan(
+        experiment=phase.experiment,
+        phase=phase.phase,
+        layer=phase.layer,
+        kind=phase.definition.kind,
+        action=("update" if earlier else "start") if running else ("halt" if phase.halt else "stop"),
+        traffic_before=earlier.share if earlier else 0,
+        traffic_after=phase.share if running else 0,
+        summary=phase.changes[-1].summary,
+    )
+
+
+def _free(version: Version, layer: str) -> float:
+    return size(version.allocations[layer].free) / BUCKETS if layer in version.allocations else 1
+
+
+def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    for name in {**old, **new}:
+        if name not in old:
+            yield name, "is added"
+        elif name not in new:
+            yield name, "is removed"
+        elif canonical(old[name]) != canonical(new[name]):
+            yield name, "changes"
+
+
+def _settings(before: Version, after: Version) -> Iterator[str]:
+    old, new = before.config, after.config
+    if old.dimensions != new.dimensions:
+        yield f"Dimensions go from {show(old.dimensions)} to {show(new.dimensions)}."
+    for units, verb in change_notes.changed_exclusions(old, new):
+        yield f"The results of every phase, past ones too, {verb} {units}."
+    for name, verb in _differences(old.metrics, new.metrics):
+        yield f"Metric {name} {verb}."
+    if old.holdout and new.holdout:
+        for key, value in new.holdout.params.items():
+            if key not in old.holdout.params:
+                yield f"Held-out units keep {key} at {show(value)}."
+    for name, layer in (old.layers | new.layers).items():
+        if name not in new.layers:
+            yield f"Layer {name} is removed: requests that name it will be refused."
+        elif name not in old.layers:
+            yield f"Layer {name} is added, by {layer.unit_type}, with defaults {show(layer.defaults)}."
+        else:
+            was = old.layers[name]
+            if was.unit_type != layer.unit_type:
+                yield f"Layer {name} goes from randomising by {was.unit_type} to {layer.unit_type}."
+            for key, first, second in change_notes.changed_values(was.defaults, layer.defaults):
+                yield f"Default {key} of layer {name} goes from {first} to {second}."
+    idle = (
+        {
+            entry.name: entry.definition
+            for entry in version.config.entries()
+            if _is_idle(entry.name, before, after)
+        }
+        for version in (before, after)
+    )
+    for name, verb in _differences(*idle):
+        yield f"Experiment {name} {verb}, and is not running."
+
+
+def _is_idle(experiment: str, *versions: Version) -> bool:
+    return not any((phase := each.phase(experiment)) and phase.status == "running" for each in versions)
+
+
+def _warnings(version: Version) -> Iterator[str]:
+    for entry in version.config.entries():
+        if entry.definition.status != "running":
+            continue
+        if (phase := version.latest_phases[entry.name]).status != "running":
+            yield (
+                f"{entry.name} stays {phase.status}, although the config says running. "
+                f"Set `phase: {phase.phase + 1}` to start afresh."
+            )
+        elif entry.layer is not None:
+            defaults = version.config.layers[entry.layer].defaults
+            for name in entry.definition.parameters:
+                if name not in defaults:
+                    yield f"{entry.name} sets {show(name)}, which has no default in layer {entry.layer}."

@@ -1,0 +1,21 @@
+"""A plan's rows, as the terminal and the dashboard both word them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from evenhand.formatting import percent
+
+
+def phase_row(phase: Mapping[str, Any]) -> list[object]:
+    interleaves = phase["kind"] == "interleaving"
+    change = {
+        "start": "starts: callers run both rankers" if interleaves else "starts, with arms drawn afresh",
+        "update": f"{phase['summary']}; nobody in it is redrawn",
+        "stop": "ends for good, and releases its units",
+    }.get(phase["action"], phase["summary"])
+    traffic = shift(phase["traffic_before"], phase["traffic_after"])
+    return [phase["layer"] or "(holdout)", phase["experiment"], phase["phase"], traffic, change]
+
+
+def shift(before: float, after: float) -> str:
+    return percent(after) if before == after else f"{percent(before)} → {percent(after)}"

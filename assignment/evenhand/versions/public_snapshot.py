@@ -1,0 +1,41 @@
+"""A version as `GET /v1/snapshot` gives it: what deciding needs, and nothing that is the admin's."""
+
+from typing import Any
+
+from evenhand.versions.model import Version
+
+FORMAT = 1
+"""A client refuses a higher one, so it rises only for a field that bears on decisions."""
+
+_PROSE = {"description": True, "hypothesis": True}
+_LEFT_OUT: dict[str, Any] = {
+    "file": True,
+    "edited_from": True,
+    "config": {
+        "exclude_units": True,
+        "holdout": _PROSE,
+        "layers": {"__all__": {"experiments": {"__all__": _PROSE}}},
+    },
+    "phases": {
+        "__all__": {"definition": _PROSE, "changes": True, "halt": True}
+        | {"overridden": True, "final_metrics": True}
+    },
+}
+
+
+def for_callers(version: Version) -> bytes:
+    """Past phases go too, but for interleavings: a request may still name one that has ended."""
+    named = {entry.name for entry in version.config.entries()} | set(version.interleavings)
+    phases = [
+        phase
+        for phase in version.phases
+        if phase.definition.interleaves
+        or (phase.experiment in named and phase is version.latest_phases[phase.experiment])
+    ]
+    shown = version.model_copy(update={"format": FORMAT, "author": "", "note": "", "phases": phases})
+    return shown.model_dump_json(exclude=_LEFT_OUT).encode()
+
+
+def read(body: bytes) -> Version:
+    """Passes over the fields of a later server, which raises `format` if one bears on decisions."""
+    return Version.model_validate_json(body, extra="ignore")

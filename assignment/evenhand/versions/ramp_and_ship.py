@@ -1,0 +1,90 @@
+"""Ramp and ship: the two steps of a launch, as pure edits of the applied config.
+
+Both go through `edits.apply`, so they are refused wherever the same change in a file would be.
+"""
+
+from evenhand.config.fields import canonical
+from evenhand.config.loading import from_tree
+from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
+from evenhand.formatting import show, suggest
+from evenhand.versions import edits
+from evenhand.versions.model import Phase, Version
+from evenhand.versions.plan import Plan, plan
+
+SHIPPED = ": shipped arm "
+"""In a ship's note, which is all that tells it from another apply in format 1."""
+
+
+def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_ms: int) -> Version:
+    """Gives a running experiment a larger share of its layer."""
+    phase = _phase_in_layer(current, experiment)
+    if phase.status != "running":
+        raise _refusal(f"{experiment} is {phase.status}. Raise its `phase` in the config to start afresh.")
+    file = current.config.model_dump()
+    file["layers"][phase.layer]["experiments"][experiment]["traffic"] = traffic
+    return edits.apply(current, from_tree(file), author=author, now_ms=now_ms)
+
+
+def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: int) -> Version:
+    """Makes an arm's params its layer's defaults, and stops the experiment. The holdout keeps its own."""
+    phase = _phase_in_layer(current, experiment)
+    if phase.definition.interleaves:
+        raise _refusal(
+            f"{experiment} is an interleaving: it shows preference, not lift. Run an A/B test first."
+        )
+    arms = {each.name: each.params for each in phase.definition.arms}
+    if arm not in arms:
+        raise InvalidConfig(
+            [ErrorDetail((), f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")]
+        )
+    file = current.config.model_dump()
+    layer = file["layers"][phase.layer]
+    if current.holdout:
+        for name, old in layer["defaults"].items():
+            if canonical(arms[arm].get(name, old)) != canonical(old):
+                file["holdout"]["params"].setdefault(name, old)
+    layer["defaults"] |= arms[arm]
+    if experiment in layer["experiments"]:
+        layer["experiments"][experiment]["status"] = "stopped"
+    note = f"{experiment}{SHIPPED}{arm}"
+    return edits.apply(current, from_tree(file), author=author, now_ms=now_ms, note=note)
+
+
+def plan_edit(current: Version, proposed: Version) -> Plan:
+    """The plan of one small edit, without the warnings that the config had before it."""
+    planned, standing = plan(current, proposed), set(plan(current, current).warnings)
+    return planned.model_copy(
+        update={"warnings": [each for each in planned.warnings if each not in standing]}
+    )
+
+
+def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
+    """The plan, with a warning wherever the launch reaches units that the experiment does not speak for."""
+    shipped = ship(current, experiment, arm, author="", now_ms=0)
+    planned, phase = plan_edit(current, shipped), current.latest_phases[experiment]
+    warnings = list(planned.warnings)
+    if targeting := phase.definition.targeting:
+        warnings.append(
+            f"{experiment} was targeted by {', '.join(targeting)}, but defaults reach every unit."
+        )
+    if current.holdout and phase.layer:
+        old, new = (each.config.layers[phase.layer].defaults for each in (current, shipped))
+        warnings += [
+            f"{show(name)} had no default to keep, so held-out units get it too."
+            for name in new
+            if name not in old and name not in current.holdout.definition.arms[0].params
+        ]
+    return planned.model_copy(update={"warnings": warnings})
+
+
+def _phase_in_layer(current: Version, experiment: str) -> Phase:
+    phase = edits.latest_phase(current, experiment)
+    if phase.layer is None:
+        raise _refusal(f"{experiment} is the holdout, which is not launched. Edit it in the config.")
+    if phase.layer not in current.config.layers:
+        raise _refusal(f"{experiment} ran in layer {phase.layer}, which is gone. Add that to the config.")
+    return phase
+
+
+def _refusal(message: str) -> UnsafeEdit:
+    return UnsafeEdit([ErrorDetail((), message)])

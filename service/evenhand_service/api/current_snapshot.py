@@ -1,0 +1,60 @@
+"""The snapshot that this worker decides from, kept current by a thread."""
+
+import asyncio
+import threading
+from time import monotonic
+
+from evenhand.assign.engine import Snapshot
+from evenhand_service.api.errors import RETRY_SOON, HttpProblem
+from evenhand_service.state.config_sync import ConfigSync
+
+REFRESH_S = 0.25
+CATCH_UP_S = 2.0
+NO_CONFIG = "There is no config yet. Apply one with `evenhand config apply FILE`."
+
+
+class LiveConfig:
+    def __init__(self, config_sync: ConfigSync) -> None:
+        self.snapshot: Snapshot | None = None
+        self._config_sync = config_sync
+        self._compiling = threading.Lock()
+        self._confirmed_at = float("-inf")
+        self.compile()
+
+    def require(self) -> Snapshot:
+        if self.snapshot is None:
+            raise HttpProblem(503, "no_config", NO_CONFIG, headers=RETRY_SOON)
+        return self.snapshot
+
+    def refresh(self) -> None:
+        """Blocks. If the store cannot be reached this raises, and the last snapshot goes on serving."""
+        asked_at = monotonic()
+        try:
+            self._config_sync.refresh()
+        finally:
+            self.compile()
+        self._confirmed_at = max(self._confirmed_at, asked_at)
+
+    def compile(self) -> None:
+        """Blocks. Swaps in the keeper's version, whole, if it is another."""
+        with self._compiling:
+            current = self._config_sync.current
+            if current is not None and (self.snapshot is None or self.snapshot.version is not current):
+                self.snapshot = Snapshot(current)
+
+    async def catch_up(self) -> None:
+        """Wait until the snapshot has all that was applied before now.
+
+        It waits for the regular refresh, so that no flood of callers can load the store.
+        """
+        asked_at = monotonic()
+        while self._confirmed_at < asked_at:
+            if monotonic() > asked_at + CATCH_UP_S:
+                raise HttpProblem(
+                    503,
+                    "config_unconfirmed",
+                    "An exposure names a phase that this server has not heard of, and the store cannot be "
+                    "reached to check it. No event was taken. Send them again shortly.",
+                    headers=RETRY_SOON,
+                )
+            await asyncio.sleep(REFRESH_S / 10)

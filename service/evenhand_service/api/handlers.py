@@ -1,0 +1,256 @@
+"""The hot routes: pure functions from a snapshot and a body to a reply and the records to journal.
+
+A route added to `FAST_ROUTES` (and named in `tallies.ROUTES`) is served by both the app and the lane.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from evenhand.assign import exposure_labels
+from evenhand.assign.engine import Decision, Snapshot
+from evenhand.errors import ErrorDetail, InvalidMessage
+from evenhand.interleaving import Page
+from evenhand.pages import serve_page
+from evenhand.protocol import records
+from evenhand.protocol.interleave_request import INTERLEAVE_REQUEST
+from evenhand.protocol.messages import (
+    ASSIGN_BATCH,
+    ASSIGN_REQUEST,
+    EVENT_BATCH,
+    Arrival,
+    AssignRequest,
+    Event,
+    Losses,
+)
+from evenhand.protocol.parsing import Parser
+from evenhand.protocol.records import unit_hash
+from evenhand.versions.model import Version
+from evenhand_service.api import counters, schemas
+
+MAX_REPLY_BYTES = 64 * 2**20
+"""Each result repeats the params, so a small batch can ask for gigabytes."""
+_NO_ATTRIBUTES: dict[str, Any] = {}
+
+
+@dataclass(slots=True)
+class Answer:
+    reply: bytes
+    size: int
+    """How many requests or events it answers."""
+    hashes: list[int]
+    bodies: list[bytes]
+    dropped: "Dropped | None" = None
+
+
+@dataclass(slots=True)
+class Dropped:
+    """What a batch says that its sender has lost."""
+
+    events: int
+    losses: Losses | None
+    config_ms: int
+    """When the config last changed. No phase has begun or ended since."""
+
+
+def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    request = ASSIGN_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
+    answer = Answer(b"", 1, [], [])
+    answer.reply = _assign(snapshot, request, now_ms, answer)
+    return answer
+
+
+def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    requests = ASSIGN_BATCH.parse(body, Arrival(now_ms, snapshot.version))["requests"]
+    answer = Answer(b"", len(requests), [], [])
+    results: list[bytes] = []
+    room_bytes = MAX_REPLY_BYTES
+    for request in requests:
+        result = _assign(snapshot, request, now_ms, answer)
+        if (room_bytes := room_bytes - len(result)) < 0:
+            limit = (
+                f"must be answerable in {MAX_REPLY_BYTES >> 20} MiB, which holds the first {len(results):,}"
+            )
+            raise InvalidMessage([ErrorDetail.at(["requests"], f"{limit}: send fewer, or name fewer layers")])
+        results.append(result)
+    answer.reply = b'{"results":[%b]}' % b",".join(results)
+    return answer
+
+
+def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    version = snapshot.version
+    batch = EVENT_BATCH.parse(body, Arrival(now_ms, version))
+    events = batch["events"]
+    if "clock_offset" in batch:
+        reply = b'{"accepted":%d,"received_at":%d}' % (len(events), now_ms)
+    else:
+        reply = b'{"accepted":%d}' % len(events)
+    answer = _logging(version, events, now_ms, reply, len(events))
+    if dropped := batch.get("dropped"):
+        answer.dropped = Dropped(dropped, batch.get("losses"), version.time_ms)
+    return answer
+
+
+def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
+    served = serve_page(snapshot, request, now_ms)
+    reply: dict[str, Any] = {"items": _items(served.page, request["rankings"], body), "reason": served.reason}
+    events = [served.exposure] if served.exposure else []
+    if not request.get("expose", True):
+        reply["exposure"], events = served.exposure, []
+        if served.exposure and "sent_at" in request:
+            # By the caller's clock again, as the batch that brings it back will be corrected.
+            served.exposure["time"] += request["sent_at"] - now_ms
+    return _logging(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
+
+
+def _items(page: Page[Any], arms: Iterable[str], body: bytes) -> object:
+    """For orjson. Text that came with no escape needs none, and joining it takes a third of the time."""
+    if not page.items or type(page.items[0]) is int or b"\\" in body:
+        return [{"item": item, "arm": arm} for item, arm in zip(page.items, page.arms, strict=True)]
+    opening = ',{"item":"'
+    endings: dict[str | None, str] = {arm: f'","arm":"{arm}"}}{opening}' for arm in arms}
+    endings[None] = f'","arm":null}}{opening}'
+    parts = page.items * 2
+    parts[::2], parts[1::2] = page.items, map(endings.get, page.arms)
+    return orjson.Fragment(f'[{{"item":"{"".join(parts).removesuffix(opening)}]')
+
+
+def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, size: int) -> Answer:
+    """An answer with the records of these events, which are used up."""
+    hashes, bodies = [], []
+    # What is left of an event, once the fields below are taken out, goes into its records as it is.
+    event: Any
+    for event in events:
+        kind, units, time_ms = event.pop("type"), event.pop("units"), event.pop("time", now_ms)
+        event.pop("unit", None)
+        labels = None
+        if event:
+            experiment, number, arm = (
+                event.pop("experiment", None),
+                event.pop("phase", 0),
+                event.pop("arm", None),
+            )
+            phase = version.phase(experiment, number) if experiment else None
+            # Only a merged page enrols in an interleaving. Being told to merge does not.
+            if phase and ("pairs" in event or not phase.definition.interleaves):
+                labels = exposure_labels.of_arm(version, units, phase, arm, time_ms)
+            elif kind == records.EXPOSURE:
+                labels = exposure_labels.of_arms(version, units, event.pop("arms", ()), time_ms)
+            attributes = event.pop("attributes", None)
+            if attributes and (dimensions := records.dimensions(version.config.dimensions, attributes)):
+                event["dimensions"] = dimensions
+        for unit_type in labels or units:
+            if labels:
+                details = event | {"arms": labels[unit_type]} if labels[unit_type] else event
+                if len(labels) > 1 and (linked := exposure_labels.linked(labels, unit_type)):
+                    details = details | {"linked_arms": linked}
+            elif len(units) > 1:
+                details = event | {"other_unit_types": [other for other in units if other != unit_type]}
+            else:
+                details = event
+            hashes.append(unit_hash(units[unit_type]))
+            bodies.append(records.body(kind, unit_type, units[unit_type], time_ms, details))
+    return Answer(reply, size, hashes, bodies)
+
+
+def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
+    """Returns the request's result, and adds its exposures to the answer."""
+    attributes = request.get("attributes", _NO_ATTRIBUTES)
+    decisions = snapshot.decide(request["units"], attributes, request.get("layers"))
+    if request.get("expose", True):
+        expose(snapshot, request, decisions, now_ms, answer)
+    members = b",".join([decision.json for decision in decisions])
+    return b'{"config_version":%d,"layers":{%b}}' % (snapshot.version.version, members)
+
+
+def expose(
+    snapshot: Snapshot, request: AssignRequest, decisions: list[Decision], now_ms: int, answer: Answer
+) -> None:
+    """Adds to the answer one record for each unit type, enrolled or not."""
+    units, time_ms = request["units"], request.get("time", now_ms)
+    attributes = request.get("attributes")
+    dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
+    holdout_unit_type = snapshot.holdout_unit_type
+    if "time" in request:
+        # For a phase that began later, the request is history.
+        phases = snapshot.version.latest_phases
+        decisions = [
+            each for each in decisions if each.experiment and phases[each.experiment].started_ms <= time_ms
+        ]
+        if (holdout := snapshot.version.holdout) and time_ms < holdout.started_ms:
+            holdout_unit_type = None
+    for unit_type, unit in units.items():
+        labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
+        if unit_type == holdout_unit_type:
+            labels.append(snapshot.holdout_label(units))
+        body = records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
+        if len(units) > 1:
+            linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
+            if unit_type != holdout_unit_type and holdout_unit_type in units:
+                linked.append(snapshot.holdout_label(units))
+            body = records.with_linked_arms(body, linked)
+        answer.hashes.append(unit_hash(unit))
+        answer.bodies.append(body)
+
+
+@dataclass(slots=True)
+class FastRoute:
+    name: str
+    path: str
+    summary: str
+    handle: Callable[[Snapshot, bytes, int], Answer]
+    request: Parser[Any]
+    reply: type
+    status: int
+    counter: int
+    """The tally that each answer's size is added to."""
+    needs_journal: bool = False
+    """Whether a full journal refuses the request. Otherwise it is answered, and counted as unlogged."""
+
+
+FAST_ROUTES = (
+    FastRoute(
+        "assign",
+        "/v1/assign",
+        "Decide for a unit, and log its exposure",
+        assign,
+        ASSIGN_REQUEST,
+        schemas.Assignment,
+        200,
+        counters.ASSIGNMENTS,
+    ),
+    FastRoute(
+        "assign_batch",
+        "/v1/assign/batch",
+        "Decide for many units",
+        assign_batch,
+        ASSIGN_BATCH,
+        schemas.Assignments,
+        200,
+        counters.ASSIGNMENTS,
+    ),
+    FastRoute(
+        "events",
+        "/v1/events",
+        "Log events, all or none",
+        accept_events,
+        EVENT_BATCH,
+        schemas.Accepted,
+        202,
+        counters.EVENTS_ACCEPTED,
+        needs_journal=True,
+    ),
+    FastRoute(
+        "interleave",
+        "/v1/interleave",
+        "Merge two rankers' lists, and log who gave what",
+        interleave,
+        INTERLEAVE_REQUEST,
+        schemas.Interleaved,
+        200,
+        counters.PAGES,
+    ),
+)

@@ -1,0 +1,90 @@
+"""All that one worker holds, and the tasks that run beside its requests."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing
+from typing import TYPE_CHECKING
+
+from evenhand_service.api import counters as cells
+from evenhand_service.api.access import Access
+from evenhand_service.api.counters import Counters
+from evenhand_service.api.current_snapshot import REFRESH_S, LiveConfig
+from evenhand_service.api.recorder import Recorder
+from evenhand_service.pipeline.journal.writer import Journal
+from evenhand_service.results.reports import Results
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.runtime.threads import PeriodicTask
+from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.stores import open_store
+
+if TYPE_CHECKING:
+    from evenhand_service.pipeline.kafka.shipper import Shipper
+
+log = logging.getLogger(__name__)
+
+
+class WorkerState:
+    """Nothing here waits for Redis or Kafka, so a worker starts and serves while they are down."""
+
+    def __init__(self, settings: Settings, counters: Counters) -> None:
+        self.settings = settings
+        self.counters = counters
+        self.access = Access(settings)
+        self.store = open_store(settings)
+        self.config_sync = ConfigSync(settings, self.store)
+        self.live = LiveConfig(self.config_sync)
+        self.results = Results(self.store, self.config_sync.partitions)
+        self.journal = Journal(settings)
+        self.recorder = Recorder(self.journal, counters)
+        self.arriving_bytes = 0
+        """What the large bodies that are still being received hold."""
+        self._shipper: Shipper | None = None
+        self._shipped_before = counters.own[cells.RECORDS_SHIPPED]
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        jobs = [self.journal.run, self._keep_gauges]
+        if self.settings.cluster:
+            from evenhand_service.pipeline.kafka.shipper import Shipper
+
+            self._shipper = Shipper(self.settings, self.journal, self.config_sync.partitions)
+            jobs.append(self._shipper.run)
+        refresher = PeriodicTask("Refreshing the config", REFRESH_S, self.live.refresh)
+        tasks = [asyncio.create_task(keep_running(job)) for job in jobs]
+        with closing(self.store), closing(self.journal):
+            try:
+                yield
+                if self._shipper is not None:
+                    # The other half of the drain went to requests in flight.
+                    await self._shipper.drain(self.settings.drain_s / 2)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=1)
+                refresher.stop(REFRESH_S)
+
+    def update_gauges(self) -> None:
+        own, snapshot = self.counters.own, self.live.snapshot
+        own[cells.CONFIG_VERSION] = snapshot.version.version if snapshot else 0
+        own[cells.CONFIG_CONFIRMED_AT_S] = time.time() - self.config_sync.age_s
+        own[cells.JOURNAL_BACKLOG_BYTES] = self.journal.backlog_bytes
+        if self._shipper is not None:
+            own[cells.RECORDS_SHIPPED] = self._shipped_before + self._shipper.shipped
+
+    async def _keep_gauges(self) -> None:
+        while True:
+            self.update_gauges()
+            self.counters.own[cells.HEARTBEATS] += 1
+            await asyncio.sleep(REFRESH_S)
+
+
+async def keep_running(job: Callable[[], Awaitable[None]], pause_s: float = 1.0) -> None:
+    """A worker whose background task had died would go on answering, and look healthy."""
+    while True:
+        try:
+            return await job()
+        except Exception:
+            log.exception("%s died, and will be started again", job.__qualname__)
+            await asyncio.sleep(pause_s)

@@ -1,0 +1,56 @@
+"""The options of the commands that read the archive, and how they open it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from evenhand.errors import InvalidInput
+from evenhand_service.cli.output import say
+from evenhand_service.cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from evenhand_service.history.scan import Scan
+
+WAIT_S = 60.0
+
+ServerDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="An embedded server's.", show_default=".evenhand")
+]
+Location = Annotated[
+    str | None, typer.Option(metavar="PATH_OR_URL", help="The archive.", show_default="DIR/archive")
+]
+Namespace = Annotated[str | None, typer.Option(metavar="NAME", show_default="evenhand")]
+Redis = Annotated[str | None, typer.Option(metavar="URL", help="A cluster's, to reach its consumers.")]
+Kafka = Annotated[str | None, typer.Option(metavar="HOSTS", help="A cluster's.")]
+Wait = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS", min=0, help="For the latest events to be archived. 0 reads the archive as it is."
+    ),
+]
+
+
+@contextmanager
+def scanning(wait_s: float, **options: object) -> Iterator["Scan"]:
+    """`options` are settings. What the archive turns out to lack is said at the end."""
+    from evenhand_analysis.formatting import count
+    from evenhand_service.history.scan import Scan
+    from evenhand_service.runtime.settings import Settings
+
+    try:
+        with progress_bar() as show:
+            yield (scan := Scan(Settings.load(**options), wait_s, partial(show, "Reading the archive")))
+    except InvalidInput as error:
+        raise InvalidInput(str(error)) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InvalidInput(str(error)) from None
+    if not wait_s:
+        say("The archive was read as it is: it may lack the last two minutes, and any backlog.", err=True)
+    if lost := sum(scan.gaps.values()):
+        say(f"The archive has gaps: {count(lost, 'record')} could not be read.", err=True)

@@ -1,0 +1,166 @@
+"""What the charts draw. They place the numbers of a report or a config, and judge nothing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+
+from evenhand.bucketing import BUCKETS as LAYER_BUCKETS
+from evenhand.protocol.records import EXPOSURE
+from evenhand.versions.allocation import size
+from evenhand.versions.model import Version
+from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.arrays import Floats
+from evenhand_analysis.aggregates.histogram import BUCKETS, OVERFLOW, bucket_of, upper_bound
+from evenhand_analysis.report.model import BreakdownResult, Figures, Latency, MetricResult, Report
+from evenhand_service.dashboard import chart_geometry
+from evenhand_service.dashboard.chart_geometry import Mark, Pair, Plot, Scale, Series
+
+_WIDEST_LIFT = 1.0
+_BARS = 40
+_TAIL = 0.001
+"""The share of observations that a histogram leaves off each end."""
+
+
+@dataclass(frozen=True)
+class OwnedPartition:
+    start: float
+    share: float
+    colour: str
+
+
+def layer_holdings(version: Version, layer: str) -> dict[str, OwnedPartition]:
+    """By experiment, side by side. A halted one holds its share until the config stops it."""
+    owned, start = {}, 0.0
+    for index, (name, ranges) in enumerate(version.allocations[layer].held.items()):
+        colour = f"c{1 + index % 7}" if version.latest_phases[name].status == "running" else "idle"
+        owned[name] = OwnedPartition(start, size(ranges) / LAYER_BUCKETS, colour)
+        start += owned[name].share
+    return owned
+
+
+def lift_scale(lifts: Iterable[float], steps: int = 5) -> Scale:
+    """What lies beyond ±100% ends in an arrow."""
+    ends = [min(max(lift, -_WIDEST_LIFT), _WIDEST_LIFT) for lift in lifts] or [-0.1, 0.1]
+    return chart_geometry.around_zero(ends, chart_geometry.lift_label, steps=steps, least=1e-4)
+
+
+def shared_axis(results: Iterable[MetricResult]) -> Scale:
+    """The metrics that decide set the scale, so that a noisy one cannot squash them."""
+    results = list(results)
+    deciding = [result for result in results if result.role != "exploratory"] or results
+    margins = [result.tolerated_lift for result in deciding if result.tolerated_lift]
+    intervals = [each.lift_interval or () for result in deciding for each in result.comparisons.values()]
+    return lift_scale([*margins, *(end for interval in intervals for end in interval)])
+
+
+def segment_results(breakdown: BreakdownResult, metric: str) -> dict[str, MetricResult]:
+    return {
+        value: each.metrics[metric] for value, each in breakdown.segments.items() if metric in each.metrics
+    }
+
+
+def event_table(report: Report) -> list[list[str]]:
+    """Each arm's count of every type of event but exposures; empty if there are none."""
+    kinds = sorted({kind for arm in report.arms.values() for kind in arm.events} - {EXPOSURE})
+    rows = [
+        [kind, *(f"{arm.events[kind].count if kind in arm.events else 0:,}" for arm in report.arms.values())]
+        for kind in kinds
+    ]
+    return [["Event", *report.arms], *rows] if rows else []
+
+
+def lift_over_time(report: Report) -> Plot | None:
+    series, reach, hints = [], [], defaultdict(list)
+    for colour, arm in enumerate(report.metrics[report.primary].comparisons, 1):
+        looks = []
+        for point in report.timeline.points:
+            found = point.primary.get(arm, Figures())
+            estimate, interval = (
+                (found.difference, found.difference_interval)
+                if report.interleaving
+                else (found.lift, found.lift_interval)
+            )
+            if estimate is not None and interval:
+                looks.append((point.time.timestamp(), estimate, *interval))
+                hints[point.time].append(f"{arm}: {formatting.with_interval(estimate, interval)}")
+        if len(looks) > 1:
+            band = [(x, low) for x, _, low, _ in looks] + [(x, high) for x, _, _, high in reversed(looks)]
+            series.append(Series(arm, colour, [(x, lift) for x, lift, _, _ in looks], band))
+            # The first intervals are wide, and would flatten all that came after.
+            reach += [end for _, _, *ends in looks[len(looks) // 4 :] for end in ends]
+    if not series:
+        return None
+    caption = f"Against {report.control}, with its interval. Times are UTC."
+    x, marks = _timeline(report)
+    title = "Preference over time" if report.interleaving else f"Lift in {report.primary}"
+    return Plot(title, caption, x, lift_scale(reach, steps=4), series, marks, _hints(hints))
+
+
+def exposures_over_time(report: Report) -> Plot | None:
+    points = report.timeline.points
+    if len(points) < 2 or not any(points[-1].exposures.values()):
+        return None
+    start = [(report.started.timestamp(), 0)] if report.started else []
+    series = [
+        Series(arm, colour, start + [(each.time.timestamp(), each.exposures.get(arm, 0)) for each in points])
+        for colour, arm in enumerate(report.arms)
+    ]
+    hints = {each.time: [f"{arm}: {count:,}" for arm, count in each.exposures.items()] for each in points}
+    y = chart_geometry.linear(
+        (count for each in series for _, count in each.line), chart_geometry.count_label, least=1
+    )
+    x, marks = _timeline(report)
+    return Plot(
+        "Exposures", "Running totals. Dashed lines are config changes.", x, y, series, marks, _hints(hints)
+    )
+
+
+def _hints(lines: Mapping[datetime, list[str]]) -> list[tuple[float, str]]:
+    return [(time.timestamp(), "\n".join([formatting.clock(time), *each])) for time, each in lines.items()]
+
+
+def _timeline(report: Report) -> tuple[Scale, list[Mark]]:
+    changes = report.timeline.changes
+    marks = [Mark(each.time.timestamp(), f"v{each.version}", each.summary) for each in changes]
+    return chart_geometry.times(
+        [*(each.time for each in report.timeline.points), *(c.time for c in changes)]
+    ), marks
+
+
+def latency_histograms(report: Report) -> Plot | None:
+    shares = {name: _shares(arm.latency) for name, arm in report.arms.items() if arm.latency.buckets}
+    if not shares:
+        return None
+    ends = [
+        np.searchsorted(each.cumsum(), np.array([_TAIL, 1 - _TAIL]) * each.sum()) for each in shares.values()
+    ]
+    first, last = max(int(np.min(ends)) - 2, 0), int(np.max(ends)) + 2
+    # Whole buckets to a bar: any other width would draw a comb.
+    width = math.ceil((last - first + 1) / _BARS)
+    starts = range(first, min(last + 1, OVERFLOW), width)
+    edges = [upper_bound(min(start, OVERFLOW) - 1) for start in (*starts, starts[-1] + width)]
+    series = []
+    for colour, name in enumerate(report.arms):
+        if name in shares:
+            outline = _steps(edges, [float(shares[name][start : start + width].sum()) for start in starts])
+            series.append(Series(name, colour, outline, outline))
+    x = chart_geometry.logarithmic(edges[0], edges[-1], lambda ms: f"{ms:,.6g}")
+    y = chart_geometry.linear(
+        (share for each in series for _, share in each.line), chart_geometry.share_label
+    )
+    return Plot("Latency, ms", "The share of each arm's requests, on a logarithmic scale.", x, y, series)
+
+
+def _shares(latency: Latency) -> Floats:
+    bounds, counts = np.array(latency.buckets).T
+    # The bounds are rounded, so look a little inside each bucket.
+    return np.bincount(bucket_of(bounds * 0.995), counts, BUCKETS) / latency.count
+
+
+def _steps(edges: list[float], heights: list[float]) -> list[Pair]:
+    tops = [(edge, height) for index, height in enumerate(heights) for edge in edges[index : index + 2]]
+    return [(edges[0], 0), *tops, (edges[-1], 0)]

@@ -1,0 +1,66 @@
+"""Writing event files away from the consumer's loop, in order, for as long as it takes."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from evenhand_service.pipeline.archive import parquet
+from evenhand_service.pipeline.archive.files import Archive, EventFile
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.runtime.threads import JobThread, RetryLog
+
+RETRY_S = 1.0
+
+
+@dataclass
+class Draft:
+    """An event file that is still gathering records in memory."""
+
+    start: int
+    opened_ms: int = field(default_factory=now_ms)
+    tables: list[pa.Table] = field(default_factory=list)
+    set_aside: list[bytes] = field(default_factory=list)
+    size_bytes: int = 0
+
+
+class Archiver:
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._thread = JobThread("archiver")
+        self._retry_log = RetryLog("Writing to the archive")
+        self._queued_bytes: dict[Future[None], int] = {}
+
+    @property
+    def queued_bytes(self) -> int:
+        return sum(self._queued_bytes.copy().values())
+
+    def submit(self, file: EventFile, draft: Draft, cursor: parquet.Cursor) -> Future[None]:
+        written = self._thread.submit(lambda: self._write(file, draft, cursor))
+        self._queued_bytes[written] = draft.size_bytes
+        written.add_done_callback(self._queued_bytes.pop)
+        return written
+
+    def barrier(self) -> Future[None]:
+        """Done once every file submitted so far is in the archive."""
+        return self._thread.submit(lambda: None)
+
+    def _write(self, file: EventFile, draft: Draft, cursor: parquet.Cursor) -> None:
+        # Nothing may get past a file that has failed: whoever waits on a later one will release the source.
+        data = None
+        while True:
+            try:
+                data = data or parquet.encode(draft.tables, cursor)
+                if draft.set_aside:
+                    self._archive.write_set_aside(file, draft.set_aside)
+                self._archive.write(file, data)
+            except Exception as error:
+                self._retry_log.failed(error)
+                time.sleep(RETRY_S)
+            else:
+                self._retry_log.succeeded()
+                return
+
+    def close(self) -> None:
+        self._thread.stop(0)

@@ -1,0 +1,169 @@
+"""Cluster mode's feed: this consumer's share of the topic. A position is an offset plus the cursor's base."""
+
+import asyncio
+import logging
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from itertools import compress
+from typing import TypeVar
+
+import numpy as np
+from aiokafka import TopicPartition
+
+from evenhand.protocol.records import unit_hash
+from evenhand_service.pipeline.archive.files import EventFile
+from evenhand_service.pipeline.archive.parquet import Cursor
+from evenhand_service.pipeline.consumer.parsing import parse_lines
+from evenhand_service.pipeline.consumer.partition import Partition
+from evenhand_service.pipeline.kafka.consumer_group import BUFFER_BYTES, Group
+from evenhand_service.pipeline.kafka.log_cursor import Batch, Expired, LogCursor, Measured, Replaced
+from evenhand_service.pipeline.kafka.range_reader import read_range
+from evenhand_service.pipeline.kafka.topic import CLOSE_S, topic_name
+from evenhand_service.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+SHORTFALLS = 8
+"""How often a log must be seen to end short of the fence to be believed. One sighting may be old."""
+
+
+class KafkaFeed:
+    def __init__(self, settings: Settings, partitions: int) -> None:
+        self._count = partitions
+        self._topic = topic_name(settings)
+        self._group = Group(settings, partitions)
+        self._followed: dict[int, Partition] = {}
+        self._shortfalls: Counter[int] = Counter()
+        self._commit: Future[None] | None = None
+        self._loop = asyncio.new_event_loop()
+        self._running = self._loop.create_task(self._group.run())
+        self._thread = threading.Thread(target=self._run_loop, name="kafka", daemon=True)
+        self._thread.start()
+
+    def owned(self) -> frozenset[int]:
+        return self._group.assigned
+
+    def refill(self, partition: Partition, after: EventFile, cursor: Cursor) -> Iterator[None]:
+        if (base := cursor.base) is None or cursor.anchor is None:
+            return
+        key = TopicPartition(self._topic, partition.number)
+        offsets = range(partition.position - base, after.start - base)
+        reading = read_range(self._group.options, key, offsets, after.end - base - 1, cursor.anchor)
+        try:
+            while news := self._call(anext(reading, None)).result():
+                if isinstance(news, Expired):
+                    partition.skip_to(base + news.begin, cursor.opened_ms)
+                elif base + news.end > partition.position:
+                    partition.note(base=base)
+                    self._take(partition, [news])
+                yield
+        finally:
+            self._call(reading.aclose()).result()
+
+    def deliver(self, partitions: Mapping[int, Partition]) -> bool:
+        for number in [number for number, old in self._followed.items() if partitions.get(number) is not old]:
+            del self._followed[number], self._group.tracks[number]
+        taken_bytes = 0
+        for number, partition in partitions.items():
+            if number not in self._followed:
+                self._follow(partition, _offset(partition))
+            track = self._group.tracks[number]
+            # Read first: every batch that it counts is in the news by then, or about to be.
+            put_bytes = track.put_bytes
+            self._apply(partition, track)
+            taken_bytes += put_bytes - track.taken_bytes
+            track.taken_bytes = put_bytes
+            if self._shortfalls[number] >= SHORTFALLS:
+                self._follow(partition, None)
+        return taken_bytes > BUFFER_BYTES // 2
+
+    def wants_flush(self) -> bool:
+        return False
+
+    def checkpoint(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
+        offsets = {number: at for number, partition in partitions.items() if (at := _offset(partition))}
+
+        def commit() -> None:
+            self._commit = self._call(self._group.commit(offsets))
+
+        return commit
+
+    def close(self) -> None:
+        if self._commit is not None:
+            wait([self._commit], CLOSE_S / 2)
+        self._loop.call_soon_threadsafe(self._running.cancel)
+        self._thread.join(CLOSE_S + 1)
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._running]))
+
+    def _call(self, work: Awaitable[T]) -> Future[T]:
+        async def call() -> T:
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop)
+
+    def _follow(self, partition: Partition, offset: int | None) -> None:
+        self._followed[partition.number] = partition
+        self._shortfalls[partition.number] = 0
+        self._group.tracks[partition.number] = LogCursor(offset, partition.cursor.anchor)
+
+    def _apply(self, partition: Partition, track: LogCursor) -> None:
+        """Batches are put together, since a fold costs much the same for few records as for many."""
+        batches: list[Batch] = []
+        measured: list[Measured] = []
+        for news in [track.news.popleft() for _ in range(len(track.news))]:
+            if isinstance(news, Batch):
+                batches.append(news)
+            elif isinstance(news, Measured):
+                measured.append(news)
+            else:
+                self._catch_up(partition, batches, measured)
+                batches, measured = [], []
+                self._jump(partition, news)
+        self._catch_up(partition, batches, measured)
+
+    def _catch_up(self, partition: Partition, batches: list[Batch], measured: list[Measured]) -> None:
+        if batches:
+            self._take(partition, batches)
+        for lag, time_ms in measured:
+            partition.measure(lag, time_ms)
+        if partition.position >= partition.fence:
+            self._shortfalls[partition.number] = 0
+        elif measured and not measured[-1].lag:
+            self._shortfalls[partition.number] += 1
+
+    def _jump(self, partition: Partition, news: Expired | Replaced) -> None:
+        if isinstance(news, Expired):
+            partition.skip_to((partition.cursor.base or 0) + news.begin)
+            partition.note(anchor=None)
+            partition.lag = None
+        else:
+            log.warning(
+                "Partition %d is not the log that was read before: reading all of it", partition.number
+            )
+            partition.begin_again(news.begin)
+
+    def _take(self, partition: Partition, batches: list[Batch]) -> None:
+        lines: list[bytes] = []
+        for batch in batches:
+            lines += batch.lines
+        table, good = parse_lines(lines)
+        # A copy in the wrong partition would be counted twice: no mark here has seen the original.
+        hashes = np.fromiter(map(unit_hash, table["unit"].to_numpy()), np.uint32, table.num_rows)
+        at_home = hashes % self._count == partition.number
+        set_aside = []
+        if not (good.all() and at_home.all()):
+            good[good] = at_home
+            table, set_aside = table.filter(at_home), list(compress(lines, ~good))
+        partition.note(anchor=batches[-1].anchor)
+        partition.take(table, set_aside, end=(partition.cursor.base or 0) + batches[-1].end)
+
+
+def _offset(partition: Partition) -> int | None:
+    """Where the partition stands in Kafka, if that is where its last records came from."""
+    return None if partition.cursor.base is None else partition.position - partition.cursor.base

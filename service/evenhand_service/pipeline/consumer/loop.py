@@ -1,0 +1,127 @@
+"""The consumer's round: take records, count them, publish, and now and then archive."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+
+from evenhand.versions.model import Version
+from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.consumer.archiver import Archiver
+from evenhand_service.pipeline.consumer.checkpoints import Checkpoints
+from evenhand_service.pipeline.consumer.feed import Feed
+from evenhand_service.pipeline.consumer.owned_partitions import OwnedPartitions
+from evenhand_service.pipeline.consumer.publisher import Publisher
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.stores import Store
+
+FLUSH_BYTES = 128 << 20
+FLUSH_MS = 120_000
+QUEUED_BYTES = 128 << 20
+"""With more than this waiting for the archive, records stay where they are safe: in the journal or Kafka."""
+BEHIND_PUBLISH_S = 1.0
+"""While records are waiting, catching up comes before publishing each round."""
+REFRESH_SHARE = 0.2
+REFRESH_BURST_S = 0.25
+REFRESH_DEBT_S = 0.5
+"""A longer survey, of a bot say, is not paid for in full: other units' halts would wait too long."""
+
+
+class Consumer:
+    """Only the thread that calls `step` touches a partition that is ready."""
+
+    def __init__(
+        self, archive: Archive, feed: Feed, store: Store, partitions: int, scratch: Path, checkpoints: Path
+    ) -> None:
+        self._feed = feed
+        self._archiver = Archiver(archive)
+        self._publisher = Publisher(store, partitions)
+        self._checkpoints = Checkpoints(checkpoints, scratch, self._archiver)
+        self._owned = OwnedPartitions(
+            archive, self._archiver, feed, scratch, self._checkpoints, self._publisher.fences
+        )
+        self.partitions = self._owned.ready
+        self._releases: deque[tuple[Future[None], Callable[[], None]]] = deque()
+        self._delivering = False
+        self._sound = True
+        """False while a round is under way, and so after one that failed."""
+        self.flush_request: bytes | None = None
+        """Any thread may change it, to have the next round archive what is in memory."""
+        self._request_met: bytes | None = None
+        self._refresh_credit_s = REFRESH_BURST_S
+        self._credited_at = self._published_at = time.monotonic()
+
+    def step(self, version: Version | None) -> bool:
+        """One round. True if records are waiting, so that the next should follow at once."""
+        self._sound = False
+        self._owned.update(self._feed.owned(), version)
+        if version is not None:
+            for partition in self.partitions.values():
+                partition.rollup.configure(version)
+        self._delivering = True
+        more = self._archiver.queued_bytes <= QUEUED_BYTES and self._feed.deliver(self.partitions)
+        self._delivering = False
+        if version is not None and (not more or time.monotonic() >= self._published_at + BEHIND_PUBLISH_S):
+            self._published_at = time.monotonic()
+            self._refresh()
+            self._publisher.offer(self.partitions.values(), version.version)
+        if (request := self.flush_request) != self._request_met or self._flush_due():
+            self._request_met = request
+            self._flush()
+        self._release()
+        self._checkpoints.offer(self.partitions.values())
+        self._sound = True
+        return more
+
+    def publish_last(self, version: Version, wait_s: float) -> None:
+        self._publisher.settle(wait_s / 2)
+        self._publisher.offer(self.partitions.values(), version.version)
+        self._publisher.settle(wait_s / 2)
+
+    def close(self, wait_s: float) -> None:
+        """Archive what is in memory. If time runs out it is not released, and so is read again."""
+        deadline = time.monotonic() + wait_s
+        wait([self._flush()], wait_s)
+        self._release()
+        if self._sound:
+            self._checkpoints.save(self.partitions.values(), (deadline - time.monotonic()) / 2)
+        self._checkpoints.close(max(0.0, deadline - time.monotonic()))
+        self._owned.close()
+        self._publisher.close()
+        self._archiver.close()
+
+    def _flush_due(self) -> bool:
+        drafts = [partition.draft for partition in self.partitions.values() if partition.draft]
+        return (
+            sum(draft.size_bytes for draft in drafts) >= FLUSH_BYTES
+            or any(now_ms() - draft.opened_ms >= FLUSH_MS for draft in drafts)
+            or self._feed.wants_flush()
+        )
+
+    def _flush(self) -> Future[None]:
+        for partition in self.partitions.values():
+            partition.flush()
+        archived = self._archiver.barrier()
+        # After an error part way through a delivery, the feed has read records that no partition took.
+        if not self._delivering:
+            self._releases.append((archived, self._feed.checkpoint(self.partitions)))
+        return archived
+
+    def _release(self) -> None:
+        while self._releases and self._releases[0][0].done():
+            self._releases.popleft()[1]()
+
+    def _refresh(self) -> None:
+        now = time.monotonic()
+        earned_s = (now - self._credited_at) * REFRESH_SHARE
+        self._refresh_credit_s, self._credited_at = (
+            min(REFRESH_BURST_S, self._refresh_credit_s + earned_s),
+            now,
+        )
+        for partition in sorted(self.partitions.values(), key=lambda partition: partition.refreshed_ms):
+            if self._refresh_credit_s > 0 and partition.publishable:
+                started = time.monotonic()
+                partition.refresh(now_ms())
+                spent_s = time.monotonic() - started
+                self._refresh_credit_s = max(-REFRESH_DEBT_S, self._refresh_credit_s - spent_s)

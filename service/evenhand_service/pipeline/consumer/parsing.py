@@ -1,0 +1,138 @@
+"""Lines of JSON to a table of records.
+
+Arrow reads a batch at once but refuses it whole, so a batch that holds anything odd is read again line by
+line, under the same rules.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError
+
+from evenhand.protocol.records import FORMAT
+from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.runtime.format_versions import require_format
+
+_SOURCE = "^[0-9a-f]{16}$"
+_RANGES = {
+    "format": (1, FORMAT),
+    "seq": (0, 2**62),
+    "time": (0, 2**43),
+    "value": (-1e15, 1e15),
+    "propensity": (0, 1),
+}
+_MAX_LENGTH = 2**31 - 1
+_LISTS = [field.name for field in SCHEMA if pa.types.is_list(field.type)]
+_WIRE = SCHEMA.set(SCHEMA.get_field_index("time"), pa.field("time", pa.int64())).append(
+    pa.field("format", pa.int64())
+)
+_OPTIONS = pyarrow.json.ParseOptions(explicit_schema=_WIRE, unexpected_field_behavior="ignore")
+_OPENING = b'{"format":'
+_BLOCK_BYTES = 1 << 20
+"""As long as the longest record, and short enough to stay in the processor's cache."""
+
+
+class _Envelope(BaseModel, strict=True):
+    """What marks a line as Evenhand's, in every format."""
+
+    format: int
+    source: Annotated[str, Field(pattern=_SOURCE)]
+
+
+class _Record(_Envelope):
+    seq: int
+    type: str
+    unit_type: str
+    unit: str
+    time: int
+    value: float | None = None
+    id: str | None = None
+    request: str | None = None
+    item: str | None = None
+    propensity: float | None = None
+    arms: list[str] | None = None
+    dimensions: list[str] | None = None
+    pairs: list[str] | None = None
+    linked_arms: list[str] | None = None
+    other_unit_types: list[str] | None = None
+    lengths: (
+        Annotated[list[Annotated[int, Field(ge=0, le=_MAX_LENGTH)]], Field(min_length=2, max_length=2)] | None
+    ) = None
+
+
+_REQUIRED = [name for name, field in _Record.model_fields.items() if field.is_required()]
+
+
+class Parsed(NamedTuple):
+    table: pa.Table
+    good: NDArray[np.bool_]
+    """For each line, whether it became a row."""
+
+
+def parse_lines(lines: Sequence[bytes]) -> Parsed:
+    """Raises NewerFormat rather than pass over a record of a later Evenhand."""
+    return _parse_at_once(b"\n".join(lines), len(lines)) or _parse_each(lines)
+
+
+def parse_text(text: bytes, lines: int) -> Parsed:
+    return _parse_at_once(text, lines) or _parse_each(text.split(b"\n"))
+
+
+def _parse_at_once(text: bytes, lines: int) -> Parsed | None:
+    # Arrow reads any stream of JSON values. Rows are lines only if every line opens a record.
+    if not text.startswith(_OPENING) or text.count(b"\n" + _OPENING) != lines - 1:
+        return None
+    try:
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES)
+        table = pyarrow.json.read_json(pa.BufferReader(text), options, _OPTIONS)
+        if not text.isascii():
+            table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    if table.num_rows != lines or not _sound(table):
+        return None
+    return Parsed(_finish(table), np.ones(lines, bool))
+
+
+def _sound(table: pa.Table) -> bool:
+    if any(table[name].null_count for name in _REQUIRED):
+        return False
+    if any(pc.list_flatten(table[name]).null_count for name in _LISTS):
+        return False
+    lengths = table["lengths"].drop_null()
+    if (pc.list_value_length(lengths).to_numpy() != 2).any() or (
+        pc.list_flatten(lengths).to_numpy() < 0
+    ).any():
+        return False
+    for name, (low, high) in _RANGES.items():
+        values = table[name].drop_null().to_numpy()
+        if len(values) and not low <= values.min() <= values.max() <= high:
+            return False
+    return bool(pc.all(pc.match_substring_regex(table["source"].unique(), _SOURCE)).as_py())
+
+
+def _parse_each(lines: Sequence[bytes]) -> Parsed:
+    rows = [_parse_one(line) for line in lines]
+    table = pa.Table.from_pylist([row for row in rows if row is not None], _WIRE)
+    return Parsed(_finish(table), np.array([row is not None for row in rows], bool))
+
+
+def _parse_one(line: bytes) -> dict[str, object] | None:
+    with suppress(ValidationError):
+        row = vars(_Record.model_validate_json(line))
+        if all(row[name] is None or low <= row[name] <= high for name, (low, high) in _RANGES.items()):
+            return row
+    with suppress(ValidationError):
+        envelope = _Envelope.model_validate_json(line)
+        require_format(f"A record from source {envelope.source}", envelope.format, FORMAT)
+    return None
+
+
+def _finish(table: pa.Table) -> pa.Table:
+    return table.select(SCHEMA.names).cast(SCHEMA)

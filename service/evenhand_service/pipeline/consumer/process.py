@@ -1,0 +1,196 @@
+"""The consumer as a process: what it opens, the chores beside its loop, and how it ends."""
+
+import gc
+import logging
+import os
+import secrets
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from evenhand.errors import InvalidInput
+from evenhand_service.pipeline.archive.compaction import compact
+from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.consumer.feed import Feed
+from evenhand_service.pipeline.consumer.journal_feed import JournalFeed
+from evenhand_service.pipeline.consumer.loop import Consumer
+from evenhand_service.results.halt_webhook import Webhook
+from evenhand_service.results.monitor import Monitor
+from evenhand_service.runtime import allocator, logs
+from evenhand_service.runtime.disk import Claim, claimable
+from evenhand_service.runtime.format_versions import NewerFormat
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.runtime.threads import PeriodicTask, RetryLog
+from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.loss_log import LossLog
+from evenhand_service.state.partition_status import FLUSH_REQUEST
+from evenhand_service.state.stores import Store, StoreUnavailable, open_store
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+ROUND_S = 0.25
+LONGEST_ROUND_S = 0.8
+COMPACT_S = 20.0
+
+
+class _Stopped(Exception):
+    """Told to stop before it had started."""
+
+
+def run(settings: Settings) -> None:
+    """Consume until SIGTERM or SIGINT. An error that retrying cannot cure is logged, and exits with 1."""
+    logs.configure(settings)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda caught, _: signals.append(caught))
+    parent = os.getppid()
+    # Reading Kafka makes short-lived objects by the million, and each collection would walk every module.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    allocator.keep_freed_memory(128 << 20)
+    try:
+        # An embedded consumer must not outlive its server, since the next server's needs its lock.
+        consume(settings, lambda: bool(signals) or (not settings.cluster and os.getppid() != parent))
+    except _Stopped:
+        pass
+    except (NewerFormat, InvalidInput, OSError) as error:
+        log.error("The consumer cannot go on: %s", error)
+        raise SystemExit(1) from None
+
+
+def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
+    with ExitStack() as stack:
+        archive = _insist("Opening the archive", lambda: Archive(settings), stopping)
+        store = stack.enter_context(closing(open_store(settings)))
+        config_sync = ConfigSync(settings, store)
+        stack.callback(PeriodicTask("Refreshing the config", 0.25, config_sync.refresh).stop, 1.0)
+        partitions = _insist("Reading the number of partitions", config_sync.partitions, stopping)
+        _insist("Opening the archive", lambda: archive.pin(partitions), stopping)
+        feed = stack.enter_context(closing(_open_feed(settings, partitions, stack, stopping)))
+        scratch, checkpoints = (
+            stack.enter_context(_scratch(settings)),
+            settings.data_dir / "saves" / settings.namespace,
+        )
+        consumer = Consumer(archive, feed, store, partitions, scratch, checkpoints)
+        stack.callback(consumer.close, max(1.0, settings.drain_s / 2))
+        for chore in _chores(settings, store, config_sync, archive, consumer):
+            stack.callback(chore.stop, 1.0)
+        log.info("Consuming %d partitions from %s", partitions, settings.kafka or "the journal")
+        while not stopping():
+            started, busy_s = time.monotonic(), time.thread_time()
+            if not consumer.step(config_sync.current):
+                # Much of a round's cost is the same for few records as for many, so busy rounds are longer.
+                round_s = min(max(ROUND_S, 10 * (time.thread_time() - busy_s)), LONGEST_ROUND_S)
+                time.sleep(max(0.0, started + round_s - time.monotonic()))
+        consumer.step(version := config_sync.current)
+        if version is not None:
+            consumer.publish_last(version, wait_s=1.0)
+
+
+def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: Callable[[], bool]) -> Feed:
+    if settings.cluster:
+        from evenhand_service.pipeline.consumer.kafka_feed import KafkaFeed
+        from evenhand_service.pipeline.kafka.decoding import patch_fetcher
+
+        patch_fetcher()
+        return KafkaFeed(settings, partitions)
+    root = settings.journal_root
+
+    def lock() -> Claim:
+        root.mkdir(parents=True, exist_ok=True)
+        if claim := Claim.attempt(root):
+            return claim
+        raise BlockingIOError(f"another consumer is reading {root}")
+
+    stack.callback(_insist("Locking the journal", lock, stopping).release)
+    loss_log = stack.enter_context(closing(LossLog(settings)))
+    stack.enter_context(loss_log.publishing())
+    return JournalFeed(settings, partitions, loss_log)
+
+
+def _chores(
+    settings: Settings, store: Store, config_sync: ConfigSync, archive: Archive, consumer: Consumer
+) -> Iterator[PeriodicTask]:
+    judge = Monitor(store, config_sync)
+    archived = None
+
+    def judge_results() -> None:
+        if 0 in consumer.partitions:
+            judge.step()
+
+    def archive_config() -> None:
+        nonlocal archived
+        if archived is None:
+            _recover_config(archive, config_sync)
+        if (current := config_sync.current) is not archived:
+            archive.keep_versions(config_sync.history())
+            archived = current
+
+    def take_flush_request() -> None:
+        # The judge and the publisher already say when the store is away.
+        with suppress(StoreUnavailable):
+            consumer.flush_request = store.note(*FLUSH_REQUEST)
+
+    def compact_archive() -> None:
+        for number in list(consumer.partitions):
+            compact(archive, number)
+
+    yield PeriodicTask("Judging results", 1.0, judge_results)
+    if settings.webhook_url:
+        webhook = Webhook(settings.webhook_url.get_secret_value(), store)
+
+        def announce_halts() -> None:
+            if 0 in consumer.partitions and config_sync.current:
+                webhook.catch_up(config_sync.current)
+
+        yield PeriodicTask("Posting to the webhook", 1.0, announce_halts)
+    if settings.cluster:
+        from evenhand_service.pipeline.consumer.topic_check import TopicCheck
+
+        check = TopicCheck(settings, store)
+
+        def check_topic() -> None:
+            if 0 in consumer.partitions:
+                check.step()
+
+        yield PeriodicTask("Checking the topic", 1.0, check_topic)
+    yield PeriodicTask("Archiving the config", 1.0, archive_config)
+    yield PeriodicTask("Watching for exports", ROUND_S, take_flush_request)
+    yield PeriodicTask("Compacting the archive", COMPACT_S, compact_archive)
+
+
+def _recover_config(archive: Archive, config_sync: ConfigSync) -> None:
+    """Where the archive knows later versions than the store and every node."""
+    if latest := archive.latest_version():
+        current = config_sync.refresh()
+        if current is None or current.version < latest.version:
+            log.warning("Restoring the config from the archive, at version %d", latest.version)
+            config_sync.recover(archive.history())
+
+
+@contextmanager
+def _scratch(settings: Settings) -> Iterator[Path]:
+    """A directory for the rollups' working files. Those of consumers that were killed are cleared."""
+    parent = settings.data_dir / "scratch"
+    for claim in filter(None, map(Claim.attempt, claimable(parent))):
+        claim.remove()
+    claim = Claim.fresh(parent, secrets.token_hex(8))
+    try:
+        yield claim.path
+    finally:
+        claim.remove()
+
+
+def _insist(task: str, attempt: Callable[[], T], stopping: Callable[[], bool]) -> T:
+    retry_log = RetryLog(task)
+    while not stopping():
+        try:
+            return attempt()
+        except (OSError, StoreUnavailable) as error:
+            retry_log.failed(error)
+            time.sleep(ROUND_S)
+    raise _Stopped

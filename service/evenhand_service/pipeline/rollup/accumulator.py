@@ -1,0 +1,67 @@
+"""Running sums by arm, which units are added to and taken out of."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Floats, Ints
+
+_SLOT_BITS = 32
+_SLOT_MASK = (1 << _SLOT_BITS) - 1
+
+
+class Accumulator:
+    """A few sums for each (cell, slot) in use. A slot is a bucket, an event type or a dimension's value."""
+
+    def __init__(self, width: int) -> None:
+        self._keys: Ints = np.zeros(0, dtype=np.int64)
+        self._sums = np.zeros((0, width))
+        # Taking a unit out leaves rounding error in proportion to the largest that the sum has been.
+        self._peaks = np.zeros((0, width))
+
+    def add(self, cells: Ints, slots: Ints | int, columns: Iterable[Floats]) -> None:
+        if not len(cells):
+            return
+        keys, inverse = _group(cells.astype(np.int64), np.asarray(slots, dtype=np.int64))
+        amounts = np.column_stack([np.bincount(inverse, column, len(keys)) for column in columns])
+        rows = np.searchsorted(self._keys, keys)
+        new = np.append(self._keys, -1)[rows] != keys
+        if new.any():
+            self._keys = np.insert(self._keys, rows[new], keys[new])
+            self._sums = np.insert(self._sums, rows[new], 0.0, axis=0)
+            self._peaks = np.insert(self._peaks, rows[new], 0.0, axis=0)
+            rows = np.searchsorted(self._keys, keys)
+        sums = self._sums[rows] + amounts
+        peaks = np.maximum(self._peaks[rows], np.abs(sums))
+        sums[np.abs(sums) < peaks * 1e-12] = 0.0
+        self._sums[rows], self._peaks[rows] = sums, peaks
+
+    def of_cell(self, cell: int) -> tuple[Ints, Floats]:
+        """The cell's slots in order, and a row of sums for each."""
+        start, end = self._keys.searchsorted([cell << _SLOT_BITS, cell + 1 << _SLOT_BITS]).tolist()
+        return self._keys[start:end] & _SLOT_MASK, self._sums[start:end]
+
+    def eroded(self) -> bool:
+        """Has so large an amount come and gone that what remains has lost its precision?
+
+        For one whose first sum is a count. Where that is zero nothing remains, so the row starts afresh.
+        """
+        empty = self._sums[:, 0] == 0
+        self._sums[empty] = self._peaks[empty] = 0.0
+        giant = self._peaks > 1e9
+        return bool((np.abs(self._sums[giant]) < self._peaks[giant] * 1e-6).any())
+
+    def forget_peaks(self) -> None:
+        self._peaks = np.abs(self._sums)
+
+
+def _group(cells: Ints, slots: Ints) -> tuple[Ints, Ints]:
+    """The distinct keys in order, and the index of each row's key among them."""
+    span = int(slots.max()) + 1
+    if (int(cells.max()) + 1) * span > 8 * len(cells) + 1024:
+        return np.unique(cells << _SLOT_BITS | slots, return_inverse=True)
+    # Few enough possible keys to count them off, which is several times faster than sorting.
+    dense = cells * span + slots
+    used = np.bincount(dense) > 0
+    present = np.flatnonzero(used)
+    return present // span << _SLOT_BITS | present % span, (np.cumsum(used) - 1)[dense]

@@ -1,0 +1,286 @@
+"""The sums by arm that summaries are made from. Each is linear in units, so a unit can be taken out again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
+from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, bucket_of, quantile_steps
+from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Y, sum_moments
+from evenhand_analysis.aggregates.outliers import BANDS, size_band, unit_band
+from evenhand_analysis.aggregates.preference import PREFERENCE_WIDTH, sum_preferences
+from evenhand_analysis.aggregates.unit_variables import Variables, early_variables, unit_variables
+from evenhand_service.pipeline.rollup.accumulator import Accumulator
+from evenhand_service.pipeline.rollup.attribution import Attribution, observations
+from evenhand_service.pipeline.rollup.click_credit import credit
+from evenhand_service.pipeline.rollup.events import EXPOSURE, LATENCY, Events
+from evenhand_service.pipeline.rollup.layout import ANY_EARLIER, OTHER_ARMS, Layout, Measure, Scope, Total
+from evenhand_service.pipeline.rollup.members import Members
+from evenhand_service.pipeline.rollup.outlier_ids import Examples
+from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES
+
+WHOLE_ARM = 0
+"""The slot for all of a cell's units. Other slots hold those with one value of a dimension."""
+UNLISTED_TYPES = LISTED_TYPES
+
+Reader = Callable[[Total, Ints], Floats]
+"""Gives a total for some rows."""
+
+
+class _Measured(NamedTuple):
+    """Some rows of members, in the order of `Members.grouped`, with a measure's variables for each."""
+
+    rows: Ints
+    variables: Variables
+    bands: Ints
+
+    @classmethod
+    def of(cls, measure: Measure, rows: Ints, totals: dict[Total, Floats]) -> "_Measured":
+        """Few members have early events, so only those that do are in an early measure's sums."""
+        now = [totals[total] for total in measure.totals]
+        if measure.early:
+            some = np.flatnonzero(np.any([np.abs(each) > NEGLIGIBLE for each in now], axis=0))
+            rows, variables = rows[some], early_variables(measure.metric, [each[some] for each in now])
+        else:
+            earlier = [totals[total] for total in measure.earlier_totals]
+            variables = unit_variables(measure.metric, now, earlier, totals[ANY_EARLIER] > 0)
+        y, d = variables.uncapped
+        return cls(rows, variables, unit_band(y, d, counts=measure.metric.kind != "sum"))
+
+    def take(self, chosen: Ints) -> "_Measured":
+        return _Measured(self.rows[chosen], self.variables.take(chosen), self.bands[chosen])
+
+
+class Aggregates:
+    def __init__(self) -> None:
+        self.units = Accumulator(2)
+        """Units, and units in several arms."""
+        self.events = Accumulator(2)
+        """Count and sum, by type."""
+        self.early_events = Accumulator(1)
+        self.latency = Accumulator(1)
+        self.traffic = Accumulator(2)
+        """By view rather than cell: all events in the phase's time, and the unmatched ones."""
+        self.shared = Accumulator(2)
+        """The same, for other units' records of events that name the view's unit type too."""
+        self.lacking = Accumulator(2)
+        """The same, by type, for events that lack the view's unit type."""
+        self.moments: dict[str, Accumulator] = defaultdict(partial(Accumulator, WIDTH))
+        """By measure. Each band of size has its own slots, so a giant does not round the others away."""
+        self.examples: dict[str, Examples] = defaultdict(Examples)
+        self.quantiles: dict[str, Accumulator] = defaultdict(partial(Accumulator, QUANTILE_STEPS))
+        """By measure, with a slot for each band of size and bucket."""
+        self.preferences = Accumulator(PREFERENCE_WIDTH)
+        """By view."""
+        self.changed_views: set[int] = set()
+
+    def accumulators(self) -> list[Accumulator]:
+        """Those that hold users' values, which may be of any size."""
+        return [self.events, *self.moments.values()]
+
+    def enter_events(
+        self, events: Events, members: Members, scope: Scope, sign: int, *, whole: bool
+    ) -> dict[Total, Floats]:
+        """Count events for the members that they belong to. Returns what they add to each member's totals."""
+        attribution = Attribution(events, members, scope, whole=whole)
+        for part, row, event in attribution.credited():
+            cell, types, values = (
+                members.cell[row],
+                _listed(part.type[event], scope.layout),
+                part.value[event],
+            )
+            self.events.add(cell, types, (np.full(len(row), float(sign)), sign * values))
+            timed = np.flatnonzero(types == LATENCY)
+            if len(timed):
+                buckets = bucket_of(part.value)[event[timed]]
+                self.latency.add(cell[timed], buckets, (np.full(len(timed), float(sign)),))
+        for row, types in attribution.early:
+            self.early_events.add(
+                members.cell[row], _listed(types, scope.layout), (np.full(len(row), float(sign)),)
+            )
+        self.changed_views.update(np.flatnonzero(np.bincount(members.view)).tolist())
+        return attribution.totals
+
+    def enter_traffic(
+        self, events: Events, unit_types: Ints, assigned_at: Ints, scope: Scope, sign: int
+    ) -> None:
+        """For each event, its unit's type and the time of its first exposure record, or NEVER."""
+        layout, others = scope.layout, events.type != EXPOSURE
+
+        def enter(accumulator: Accumulator, views: Ints, slot: int, chosen: Flags) -> None:
+            start, end = layout.start[views], layout.end[views]
+            counts, unmatched = _between(events.time[chosen], start, end), np.zeros(len(views))
+            early = np.flatnonzero(chosen & (events.time < assigned_at))
+            for each_end in np.unique(end).tolist() if len(early) else []:
+                times, ending = events.time[early[assigned_at[early] >= each_end]], end == each_end
+                unmatched[ending] = _between(times, start[ending], end[ending])
+            accumulator.add(views, slot, (sign * counts, sign * unmatched))
+            self.changed_views.update(views[counts > 0].tolist())
+
+        for unit_type in np.unique(layout.unit_type[scope.views]).tolist():
+            views = np.flatnonzero(scope.views & layout.is_exposed & (layout.unit_type == unit_type))
+            enter(self.traffic, views, 0, others & (unit_types == unit_type))
+            if (foreign := others & (unit_types != unit_type)).any():
+                shared = events.other_unit_types & layout.unit_type_bit[views[0]] != 0
+                enter(self.shared, views, 0, foreign & shared)
+                foreign &= ~shared
+                types = _listed(events.type, layout)
+                for code in np.unique(types[foreign]).tolist():
+                    enter(self.lacking, views, code, foreign & (types == code))
+
+    def enter_members(self, members: Members, totals: dict[Total, Floats], scope: Scope, sign: int) -> None:
+        """Put members in, or take them out, whole."""
+
+        def read(total: Total, rows: Ints) -> Floats:
+            return totals[total][rows] if total in totals else np.zeros(len(rows))
+
+        everyone = _Groups.of(members, members.grouped)
+        mixed = np.minimum(read(OTHER_ARMS, everyone.rows), 1)
+        counts = np.column_stack([np.bincount(everyone.group, each) for each in (None, mixed)]).astype(float)
+        everyone.post(self.units, sign * counts)
+        for measure in scope.means:
+            if not measure.early or any(total in totals for total in measure.inputs):
+                rows = _covered(members, everyone.rows, measure, scope)
+                found = _Measured.of(measure, rows, {total: read(total, rows) for total in measure.inputs})
+                self._post(members, measure, found, sign, everyone if found.rows is everyone.rows else None)
+
+    def move_members(
+        self, members: Members, before: Reader, added: dict[Total, Floats], scope: Scope
+    ) -> None:
+        """Account for members' totals growing."""
+        if OTHER_ARMS in added:
+            rows = members.grouped[added[OTHER_ARMS][members.grouped] > 0]
+            groups = _Groups.of(members, rows[before(OTHER_ARMS, rows) == 0])
+            groups.post(self.units, np.outer(np.bincount(groups.group), [0.0, 1.0]))
+        for measure in scope.means:
+            if changes := [added[total] != 0 for total in measure.inputs if total in added]:
+                rows = members.grouped[np.logical_or.reduce(changes)[members.grouped]]
+                rows = _covered(members, rows, measure, scope)
+                old = {total: before(total, rows) for total in measure.inputs}
+                new = old | {total: old[total] + added[total][rows] for total in old.keys() & added}
+                self._move(
+                    members, measure, _Measured.of(measure, rows, old), _Measured.of(measure, rows, new)
+                )
+
+    def enter_refreshed(
+        self, events: Events, included: Flags, members: Members, scope: Scope, sign: int
+    ) -> None:
+        """Put in, or take out, the sums that need all of a member's events at once, from those included."""
+        if scope.interleaves:
+            rows = members.grouped[scope.layout.interleaves[members.view[members.grouped]]]
+            clicks, pages = credit(events, included, members, scope)
+            views, groups = np.unique(members.view[rows], return_inverse=True)
+            self.preferences.add(
+                views, 0, sign * sum_preferences(groups, len(views), clicks[rows], pages[rows]).T
+            )
+            self.changed_views.update(views.tolist())
+        for measures in scope.quantiles.values():
+            for measure, row, buckets in observations(events, included, members, scope, measures):
+                starts = run_starts(row)
+                lengths, slots = run_lengths(starts, len(row)), buckets.astype(np.int64)
+                if (bands := size_band(lengths, counts=True)).any():
+                    slots += np.repeat(bands * BUCKETS, lengths)
+                steps = quantile_steps(row, measure.metric.limit or np.inf)
+                steps *= sign
+                self.quantiles[measure.key].add(members.cell[row], slots, steps)
+                self.changed_views.update(np.flatnonzero(np.bincount(members.view[row[starts]])).tolist())
+
+    def _move(self, members: Members, measure: Measure, old: _Measured, new: _Measured) -> None:
+        if not measure.early:
+            if (order := _by_band(np.where(old.bands == new.bands, old.bands, BANDS))) is None:
+                self._adjust(members, measure, old, new)
+                return
+            staying, leaving = np.split(order, [np.count_nonzero(old.bands == new.bands)])
+            self._adjust(members, measure, old.take(staying), new.take(staying))
+            old, new = old.take(leaving), new.take(leaving)
+        self._post(members, measure, old, -1)
+        self._post(members, measure, new, 1)
+
+    def _adjust(self, members: Members, measure: Measure, old: _Measured, new: _Measured) -> None:
+        """For members that stay in their bands, and are sorted by them."""
+        groups = _Groups.of(members, new.rows, new.bands)
+        # Products of the variables that stay as they were would only cancel.
+        pairs = enumerate(zip(old.variables.columns, new.variables.columns, strict=True), Y)
+        changed = {index for index, (a, b) in pairs if not np.array_equal(a, b)}
+        before, after = (
+            sum_moments(groups.group, len(groups.starts), *each.variables, changed) for each in (old, new)
+        )
+        groups.post(self.moments[measure.key], after - before, new.bands)
+
+    def _post(
+        self, members: Members, measure: Measure, found: _Measured, sign: int, groups: "_Groups | None" = None
+    ) -> None:
+        """`groups` are those of the rows as they stand, if the caller has them."""
+        if not len(found.rows):
+            return
+        if (order := _by_band(found.bands)) is not None:
+            found, groups = found.take(order), None
+            examples = self.examples[measure.key]
+            change = examples.add if sign > 0 else examples.remove
+            change(members.cell[found.rows], found.bands, members.unit[found.rows])
+        groups = groups or _Groups.of(members, found.rows, found.bands)
+        sums = sum_moments(groups.group, len(groups.starts), *found.variables)
+        groups.post(self.moments[measure.key], sign * sums, found.bands)
+
+
+def _by_band(bands: Ints) -> Ints | None:
+    """An order that keeps the rows of each band as they are. None if all are in the first."""
+    return np.argsort(bands.astype(np.uint16), kind="stable") if bands.any() else None
+
+
+def _listed(types: Ints, layout: Layout) -> Ints:
+    if types.max(initial=0) <= UNLISTED_TYPES:
+        return types
+    named = [code for code in layout.type_names if code > UNLISTED_TYPES]
+    return np.where((types < UNLISTED_TYPES) | np.isin(types, named), types, UNLISTED_TYPES)
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """Rows that lie together by band, cell and dimension values, so that each group is summed once."""
+
+    members: Members
+    rows: Ints
+    starts: Ints
+    group: Ints
+
+    @classmethod
+    def of(cls, members: Members, rows: Ints, *bands: Ints) -> "_Groups":
+        starts = run_starts(*(column[rows] for column in (members.cell, *members.values)), *bands)
+        return cls(members, rows, starts, np.repeat(np.arange(len(starts)), run_lengths(starts, len(rows))))
+
+    def post(self, accumulator: Accumulator, sums: Floats, bands: Ints | None = None) -> None:
+        """Add each group's row of sums to its arm, and to its value of each dimension."""
+        first = self.rows[self.starts]
+        slots = np.concatenate(list(self._slots(first)))
+        copies = 1 + len(self.members.values)
+        if bands is not None:
+            slots = slots * BANDS + np.tile(bands[self.starts], copies)
+        accumulator.add(np.tile(self.members.cell[first], copies), slots, np.tile(sums.T, copies))
+
+    def _slots(self, first: Ints) -> Iterator[Ints]:
+        yield np.full(len(first), WHOLE_ARM)
+        dimensions = len(self.members.values)
+        for index, values in enumerate(self.members.values):
+            yield 1 + values[first].astype(np.int64) * dimensions + index
+
+
+def dimension_slots(slots: Ints, index: int, dimensions: int) -> tuple[Ints, Ints]:
+    """Which slots belong to a dimension, and the `Members.values` entry that each stands for."""
+    values, indices = np.divmod(slots - 1, dimensions)
+    own = np.flatnonzero((slots != WHOLE_ARM) & (indices == index))
+    return own, values[own]
+
+
+def _between(times: Ints, starts: Ints, ends: Ints) -> Floats:
+    times = np.sort(times)
+    return (times.searchsorted(ends) - times.searchsorted(starts)).astype(float)
+
+
+def _covered(members: Members, rows: Ints, measure: Measure, scope: Scope) -> Ints:
+    kept = scope.measured(measure, members.since, members.view, rows)
+    return rows if kept is None else rows[kept]

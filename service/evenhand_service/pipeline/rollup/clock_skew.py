@@ -1,0 +1,67 @@
+"""An outcome that names its request cannot have come before it, whatever its clock says.
+
+So an event stamped up to an hour before a unit's first exposure counts from that exposure, if its `request`
+is the `id` or the `request` of one of the unit's exposures to the phase in the hour from then on.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Flags, Ints
+from evenhand_service.pipeline.rollup.encoding import exposure_ids
+from evenhand_service.pipeline.rollup.events import EXPOSURE, SPREAD, Events
+from evenhand_service.pipeline.rollup.layout import Scope
+from evenhand_service.pipeline.rollup.members import Members
+
+MAX_SKEW_MS = 3_600_000
+
+
+def is_early(lead_ms: Ints) -> Flags:
+    """Whether events this long before a first exposure may be outcomes with a wrong time."""
+    return (lead_ms > 0) & (lead_ms <= MAX_SKEW_MS)
+
+
+def early_with_request(events: Events, members: Members) -> Ints:
+    """The units that have an event which the rule may move."""
+    found: list[Ints] = [np.zeros(0, dtype=np.int64)]
+    if events.request.any():
+        for row, event in members.pairs(
+            events, np.flatnonzero((events.request != 0) & (events.type != EXPOSURE))
+        ):
+            lead_ms = members.exposed_at[row] - events.time[event]
+            found.append(members.unit[row[is_early(lead_ms)]])
+    return np.concatenate(found)
+
+
+def with_first_requests(events: Events, members: Members, scope: Scope) -> Members:
+    """For members whose whole history this is."""
+    if not len(units := early_with_request(events, members)):
+        return members
+    events = events.where(np.isin(events.unit, units) & (events.type == EXPOSURE))
+    row, event = in_first_hour(events, members, scope)
+    requests = np.concatenate([events.request[event], exposure_ids(events, event)])
+    keys = np.tile(members.exposure_key[row], 2) * SPREAD + requests
+    return replace(members, first_requests=keys[requests != 0])
+
+
+def in_first_hour(events: Events, members: Members, scope: Scope) -> tuple[Ints, Ints]:
+    """The row and event of each exposure that the rule may move others to."""
+    event, _, key = scope.exposures(events)
+    row = members.find(key)
+    row, event = row[row >= 0], event[row >= 0]
+    soon = events.time[event] - members.exposed_at[row] <= MAX_SKEW_MS
+    return row[soon], event[soon]
+
+
+def times(events: Events, row: Ints, event: Ints, members: Members) -> Ints:
+    """When each event counts as having happened, for the member in its row."""
+    time = events.time[event]
+    if members.first_requests is None:
+        return time
+    lead_ms = members.exposed_at[row] - time
+    early = np.flatnonzero(is_early(lead_ms) & (events.type[event] != EXPOSURE))
+    keys = members.exposure_key[row[early]] * SPREAD + events.request[event[early]]
+    moved = early[np.isin(keys, members.first_requests)]
+    time[moved] += lead_ms[moved]
+    return time

@@ -1,0 +1,68 @@
+"""Events with the same unit, type and id count once, and the earliest wins.
+
+An exposure's id is claimed separately in each phase that it names. At the same instant the smaller value
+wins, or the arm whose name sorts first, so that the winner never depends on which arrived first.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
+from evenhand_service.pipeline.rollup.event_index import EventIndex
+from evenhand_service.pipeline.rollup.events import ID_MASK, Events
+from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
+
+
+def deduplicate(events: Events, vocabulary: Vocabulary) -> Events:
+    """The winners among sorted events."""
+    same_as_next = (events.key[1:] == events.key[:-1]) & (events.key[1:] & ID_MASK != 0)
+    if not same_as_next.any():
+        return events
+    rivals = np.flatnonzero(np.append(same_as_next, False) | np.append(False, same_as_next))
+    identity = (events.check[rivals], events.key[rivals])
+    time, tie_break = events.time[rivals], fingerprints(events, rivals, vocabulary)
+    # An exact copy loses to its original.
+    arrival = events.arrival[rivals]
+    counts = events.counts.copy()
+    counts[rivals] = _firsts(
+        (arrival, events.request[rivals], tie_break, events.value[rivals], time), identity
+    )
+
+    lengths, positions = events.labels.locate(rivals)
+    owner, label = np.repeat(np.arange(len(rivals)), lengths), events.labels.items[positions]
+    kept = np.ones(len(events.labels.items), dtype=bool)
+    kept[positions] = _firsts(
+        (arrival[owner], tie_break[owner], vocabulary.labels.ranks[label], time[owner]),
+        (vocabulary.phase_of_label[label], *(part[owner] for part in identity)),
+    )
+    labels = events.labels.keep(kept)
+    return replace(events, counts=counts, labels=labels).where(counts | (np.diff(labels.offsets) > 0))
+
+
+def admit(batch: Events, history: EventIndex, vocabulary: Vocabulary) -> tuple[Events, Ints]:
+    """What of a sorted batch wins against the history too, and the units whose past it may unseat."""
+    keys = batch.key[batch.key & ID_MASK != 0]
+    old = history.with_keys(keys[run_starts(keys)])
+    if not len(old):
+        return deduplicate(batch, vocabulary), old.unit
+    winners = deduplicate(Events.concatenate([old, batch]).sorted(), vocabulary)
+    new = winners.where(winners.arrival == batch.arrival[0])
+    starts = run_starts(old.key)
+    keys, latest = old.key[starts], np.maximum.reduceat(old.time, starts)
+    rival = np.minimum(np.searchsorted(keys, new.key), len(keys) - 1)
+    return new, new.unit[(keys[rival] == new.key) & (new.time <= latest[rival])]
+
+
+def fingerprints(events: Events, chosen: Ints, vocabulary: Vocabulary) -> Ints:
+    lengths, positions = events.dimensions.locate(chosen)
+    hashes = vocabulary.fingerprints()[events.dimensions.items[positions]]
+    return np.bincount(np.repeat(np.arange(len(chosen)), lengths), hashes, len(chosen)).astype(np.int64)
+
+
+def _firsts(merits: tuple[np.ndarray, ...], identity: tuple[Ints, ...]) -> Flags:
+    """Flag the best of each identity. In both tuples the last array weighs most."""
+    order = np.lexsort((*merits, *identity))
+    first = np.zeros(len(order), dtype=bool)
+    first[order[run_starts(*(part[order] for part in identity))]] = True
+    return first

@@ -1,0 +1,171 @@
+"""What the consumer drives: records and config in, summary documents out."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from evenhand.versions.model import Version
+from evenhand_analysis.aggregates.summary import Summary
+from evenhand_service.pipeline.rollup import serialization
+from evenhand_service.pipeline.rollup.encoding import encode
+from evenhand_service.pipeline.rollup.event_index import EventIndex
+from evenhand_service.pipeline.rollup.incremental import IncrementalView
+from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells
+from evenhand_service.pipeline.rollup.outlier_ids import UnitIds
+from evenhand_service.pipeline.rollup.summaries import Summaries
+from evenhand_service.pipeline.rollup.units import Units
+from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
+from evenhand_service.state import summary_documents
+
+_BREAKDOWN_REST = 500
+"""Breakdowns are large, so after writing them out a partition rests this many times as long."""
+_RECOUNT_REST = 50
+"""The same for counting afresh to regain precision, which one unit could otherwise force with every batch."""
+
+
+class Rollup:
+    """Not thread-safe. Until results are first asked for it only stores events, so a rebuild is quick."""
+
+    def __init__(self, scratch_dir: Path) -> None:
+        shutil.rmtree(scratch_dir, ignore_errors=True)
+        scratch_dir.mkdir(parents=True)
+        self._directory = scratch_dir
+        self._vocabulary, self._units, self._history = (
+            Vocabulary(),
+            Units(UnitIds(scratch_dir)),
+            EventIndex(scratch_dir),
+        )
+        self._version: Version | None = None
+        self._layout: Layout | None = None
+        self._fold: IncrementalView | None = None
+        self._arrival = 0
+        self._clock_ms = 0
+        self._recount_due_s = 0.0
+        self._unwritten = _Unwritten()
+
+    def configure(self, version: Version) -> None:
+        if version is self._version:
+            return
+        old, layout = self._layout, Layout(version, self._vocabulary, self._units)
+        self._version, self._layout = version, layout
+        self._unwritten.mark_all(layout)
+        if self._fold and old and layout.extends(old):
+            self._fold.follow(layout)
+        else:
+            self._fold = None
+
+    def fold(self, table: pa.Table) -> None:
+        if not len(table):
+            return
+        self._arrival += 1
+        batch = encode(table, self._vocabulary, self._units, self._arrival)
+        if self._fold:
+            self._fold.add(batch)
+        else:
+            self._units.record(batch)
+            self._history.append(batch)
+
+    def refresh_due(self, now_ms: int) -> bool:
+        if self._layout is None:
+            return False
+        return self._fold is None or bool(self._unwritten.quantiles) or self._fold.refresh_due(now_ms)
+
+    def refresh(self, now_ms: int) -> None:
+        """The costly part: quantile metrics and windows."""
+        self._clock_ms = max(self._clock_ms, now_ms)
+        if self._layout:
+            self._current(self._layout).refresh(self._clock_ms)
+            self._unwritten.refreshed = True
+
+    def documents(self, whole: bool) -> dict[str, bytes]:
+        """Those that have changed since the last call, or all."""
+        layout, unwritten = self._layout, self._unwritten
+        if layout is None:
+            return {}
+        aggregates = self._current(layout).aggregates
+        if whole:
+            unwritten.mark_all(layout)
+        unwritten.mark({cells.view for cells in layout.phases if _views(cells) & aggregates.changed_views})
+        aggregates.changed_views.clear()
+
+        written = {}
+        phases = {
+            cells.view: (cells, Summaries(aggregates, layout, cells, self._units)) for cells in layout.phases
+        }
+        for cells, summaries in map(phases.__getitem__, _drain(unwritten.counts)):
+            written[summary_documents.counts_name(cells.phase)] = _dump(cells, summaries.counts())
+        if unwritten.refreshed:
+            unwritten.refreshed = False
+            for cells, summaries in map(phases.__getitem__, _drain(unwritten.quantiles)):
+                written[summary_documents.quantiles_name(cells.phase)] = _dump(cells, summaries.refreshed())
+        if (started_s := time.monotonic()) >= unwritten.breakdowns_due_s and unwritten.breakdowns:
+            cpu_s = time.thread_time()
+            for cells, summaries in map(phases.__getitem__, _drain(unwritten.breakdowns)):
+                for dimension in layout.dimensions:
+                    name = summary_documents.breakdown_name(cells.phase, dimension)
+                    written[name] = _dump(cells, summaries.breakdown(dimension))
+            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_REST
+        return written
+
+    def save(self, directory: Path, companion: object) -> None:
+        """Write this rollup, and whatever must stay in step with it, into a new directory."""
+        serialization.save((self, companion), self._directory, directory)
+
+    @staticmethod
+    def load(directory: Path, scratch_dir: Path) -> "tuple[Rollup, Any]":
+        """What `save` wrote. Only code of the same `saving.code_digest` may read it."""
+        rollup, companion = serialization.load(directory, scratch_dir)
+        return rollup, companion
+
+    def close(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _current(self, layout: Layout) -> IncrementalView:
+        eroded = self._fold and any(
+            accumulator.eroded() for accumulator in self._fold.aggregates.accumulators()
+        )
+        if self._fold is None or (eroded and time.time() >= self._recount_due_s):
+            cpu_s = time.thread_time()
+            self._fold = None  # Frees the old one's memory first.
+            self._fold = IncrementalView(self._history, self._units, layout, self._clock_ms, self._arrival)
+            self._unwritten.mark_all(layout)
+            if eroded:
+                self._recount_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOUNT_REST
+        return self._fold
+
+
+class _Unwritten:
+    """The phases, by first view, whose documents are out of date."""
+
+    def __init__(self) -> None:
+        self.counts: set[int] = set()
+        self.quantiles: set[int] = set()
+        self.breakdowns: set[int] = set()
+        self.refreshed = False
+        self.breakdowns_due_s = 0.0
+
+    def mark(self, views: set[int]) -> None:
+        for pending in (self.counts, self.quantiles, self.breakdowns):
+            pending |= views
+
+    def mark_all(self, layout: Layout) -> None:
+        self.counts, self.quantiles, self.breakdowns = set(), set(), set()
+        self.mark({cells.view for cells in layout.phases})
+        self.refreshed, self.breakdowns_due_s = True, 0.0
+
+
+def _views(cells: PhaseCells) -> set[int]:
+    return set(cells.views)
+
+
+def _drain(views: set[int]) -> list[int]:
+    drained = sorted(views)
+    views.clear()
+    return drained
+
+
+def _dump(cells: PhaseCells, summary: Summary) -> bytes:
+    return summary_documents.dump(summary, list(cells.measures))

@@ -1,0 +1,167 @@
+"""A phase's `Summary`, read out of the books."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Floats
+from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums
+from evenhand_analysis.aggregates.moments import WIDTH, Moments
+from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize
+from evenhand_analysis.aggregates.preference import Preference
+from evenhand_analysis.aggregates.summary import (
+    NO_VALUE,
+    OTHER,
+    ArmSummary,
+    Breakdown,
+    Population,
+    Summary,
+    Tally,
+)
+from evenhand_service.pipeline.rollup.accumulator import Accumulator
+from evenhand_service.pipeline.rollup.aggregates import UNLISTED_TYPES, WHOLE_ARM, Aggregates, dimension_slots
+from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells, early_key
+from evenhand_service.pipeline.rollup.units import Units
+
+_NAMING_FENCE = 8
+"""A partition cannot tell who is an outlier among all units. It names those that stand out among its own."""
+
+
+class Summaries:
+    """The three parts of a summary, which add up to the whole and are published at their own pace."""
+
+    def __init__(self, aggregates: Aggregates, layout: Layout, cells: PhaseCells, units: Units) -> None:
+        self._aggregates, self._layout, self._cells, self._units = aggregates, layout, cells, units
+
+    def counts(self) -> Summary:
+        summary = self._populations(self._counts)
+        self._name_outliers(summary.exposed, self._cells.exposed)
+        self._name_outliers(summary.triggered, self._cells.triggered)
+        events, unmatched = _whole(self._aggregates.traffic, self._cells.view).tolist()
+        lacking = self._by_type(self._aggregates.lacking, self._cells.view)
+        return replace(
+            summary,
+            events=round(events),
+            unmatched_events=round(unmatched),
+            shared_events=round(_whole(self._aggregates.shared, self._cells.view)[0]),
+            lacking={name: round(every) for name, (every, _) in lacking.items()},
+            lacking_unassigned={name: round(some) for name, (_, some) in lacking.items()},
+        )
+
+    def refreshed(self) -> Summary:
+        preference = Preference(_whole(self._aggregates.preferences, self._cells.view))
+        return replace(self._populations(self._quantile_sums), preference=preference)
+
+    def breakdown(self, dimension: str) -> Summary:
+        index, count = self._layout.dimensions.index(dimension), len(self._layout.dimensions)
+        names = [NO_VALUE, *(pair.partition("=")[2] for pair in self._layout.vocabulary.values.names)]
+        values: dict[str, dict[str, ArmSummary]] = defaultdict(dict)
+        for arm, cell in self._arms(self._cells.triggered or self._cells.exposed).items():
+            slots, units = self._aggregates.units.of_cell(cell)
+            own, codes = dimension_slots(slots, index, count)
+            moments = {}
+            for key in self._keys(quantiles=False):
+                banded, sums = self._aggregates.moments[key].of_cell(cell)
+                moments[key] = np.zeros((len(slots), WIDTH))
+                np.add.at(moments[key], slots.searchsorted(banded // BANDS), sums)
+            for row, code in zip(own.tolist(), codes.tolist(), strict=True):
+                if unit_count := round(units[row, 0]):
+                    summary = ArmSummary(unit_count, moments={k: Moments(m[row]) for k, m in moments.items()})
+                    arms = values[names[code]]
+                    arms[arm] = arms[arm] + summary if arm in arms else summary
+        breakdown = Breakdown({value: Population(arms) for value, arms in values.items()})
+        return Summary(breakdowns={dimension: breakdown})
+
+    def _arms(self, cells: range) -> dict[str, int]:
+        return {arm.name: cell for arm, cell in zip(self._cells.phase.definition.arms, cells, strict=False)}
+
+    def _keys(self, *, quantiles: bool) -> list[str]:
+        measures = self._cells.measures.values()
+        return [each.key for each in measures if not each.early and bool(each.metric.quantile) == quantiles]
+
+    def _populations(self, read: Callable[[int, bool], ArmSummary]) -> Summary:
+        def population(cells: range, *, early: bool = False) -> Population:
+            arms = self._arms(cells).items()
+            return Population(
+                {
+                    arm: read(cell, early) if _whole(self._aggregates.units, cell)[0] else ArmSummary()
+                    for arm, cell in arms
+                }
+            )
+
+        cells = self._cells
+        return Summary(
+            population(cells.exposed),
+            population(cells.triggered),
+            untriggered=population(cells.untriggered),
+            early=population(cells.exposed, early=True),
+            linked=population(cells.linked),
+        )
+
+    def _counts(self, cell: int, early: bool) -> ArmSummary:
+        aggregates, by_size = self._aggregates, {}
+        for key in self._keys(quantiles=False):
+            if accumulator := aggregates.moments.get(early_key(key) if early else key):
+                slots, sums = accumulator.of_cell(cell)
+                if len(used := np.flatnonzero((slots < BANDS) & (sums[:, 0] > 0))):
+                    by_size[key] = MomentsBySize(slots[used].astype(float), sums[used])
+        moments = {key: Moments(each.sums.sum(axis=0)) for key, each in by_size.items()}
+        if early:
+            counts = self._by_type(aggregates.early_events, cell)
+            tallies = {name: Tally(round(count), 0.0) for name, (count,) in counts.items()}
+            return ArmSummary(events=self._keep_listed(tallies), moments=moments, moments_by_size=by_size)
+        units, mixed = _whole(aggregates.units, cell).tolist()
+        tallies = {
+            name: Tally(round(n), total)
+            for name, (n, total) in self._by_type(aggregates.events, cell).items()
+        }
+        buckets, counted = aggregates.latency.of_cell(cell)
+        latency = Histogram.of(np.bincount(buckets, counted[:, 0], BUCKETS).astype(float))
+        return ArmSummary(round(units), round(mixed), self._keep_listed(tallies), latency, moments, by_size)
+
+    def _name_outliers(self, population: Population, cells: range) -> None:
+        for key in self._keys(quantiles=False):
+            parts = {
+                name: own for name, arm in population.arms.items() if (own := arm.moments_by_size.get(key))
+            }
+            if not (self._units.ids and any(own.bands.any() for own in parts.values())):
+                continue
+            bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=_NAMING_FENCE)
+            for name, own in parts.items() if bands else ():
+                for band, unit in self._aggregates.examples[key].of(self._arms(cells)[name], bands):
+                    own.examples[self._units.ids[unit]] = band
+
+    def _by_type(self, accumulator: Accumulator, cell: int) -> dict[str, list[float]]:
+        types, sums = accumulator.of_cell(cell)
+        rows = zip(types.tolist(), sums.tolist(), strict=True)
+        return {self._type_name(code): row for code, row in rows if row[0]}
+
+    def _keep_listed(self, tallies: dict[str, Tally]) -> dict[str, Tally]:
+        if OTHER not in tallies:
+            return tallies
+        # A type that a metric reads never hides in OTHER. Its zero keeps it listed when partitions add up.
+        return dict.fromkeys(self._layout.type_names.values(), Tally(0, 0.0)) | tallies
+
+    def _quantile_sums(self, cell: int, early: bool) -> ArmSummary:
+        summary = ArmSummary()
+        for key in self._keys(quantiles=True):
+            slots, sums = self._aggregates.quantiles[early_key(key) if early else key].of_cell(cell)
+            bands, buckets = np.divmod(slots, BUCKETS)
+            summary.quantiles[key] = {}
+            for band in np.unique(bands[sums[:, 3] > 0]).tolist():
+                steps = np.zeros((sums.shape[1], BUCKETS))
+                steps[:, buckets[bands == band]] = sums[bands == band].T
+                summary.quantiles[key][str(band)] = QuantileSums.of(steps)
+        return summary
+
+    def _type_name(self, code: int) -> str:
+        if code < UNLISTED_TYPES:
+            return self._layout.vocabulary.types.names[code]
+        return self._layout.type_names.get(code, OTHER)
+
+
+def _whole(accumulator: Accumulator, cell: int) -> Floats:
+    slots, sums = accumulator.of_cell(cell)
+    return sums[0] if len(slots) and slots[0] == WHOLE_ARM else np.zeros(sums.shape[1])

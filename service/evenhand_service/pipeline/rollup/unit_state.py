@@ -1,0 +1,92 @@
+"""The members of running phases and their totals, kept between batches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Floats, Ints, ranges, run_lengths, run_starts
+from evenhand_service.pipeline.rollup.columns import Columns
+from evenhand_service.pipeline.rollup.layout import Scope, Total
+from evenhand_service.pipeline.rollup.members import Members
+
+_SCAN_UNITS = 1 << 16
+
+
+class UnitState:
+    """A unit's rows lie together. When they change they are written anew at the end."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._dimensions = range(len(scope.layout.dimensions))
+        self._units = Columns()
+        self._units.define("first", np.uint32)
+        self._units.define("rows")
+        self._rows = Columns()
+        self._rows.define("cell")
+        self._rows.define("since", np.int64)
+        for dimension in self._dimensions:
+            self._rows.define(dimension)
+        self.define_totals(scope)
+        self._abandoned = 0
+
+    def define_totals(self, scope: Scope) -> None:
+        """A new phase can bring totals of its own, for its warm-up."""
+        for total in set(scope.totals).difference(self._rows):
+            self._rows.define(total, np.float64 if total.of_values else np.uint8)
+
+    def members(self, units: Ints, scope: Scope) -> tuple[Members, Ints]:
+        """The members among these sorted units, and where each is stored."""
+        self._cover(units)
+        counts = self._units["rows"][units].astype(np.int64)
+        places = ranges(self._units["first"][units].astype(np.int64), counts)
+        cell, since = self._rows["cell"][places].astype(np.int64), self._rows["since"][places]
+        values = [self._rows[dimension][places] for dimension in self._dimensions]
+        return Members(scope.layout, np.repeat(units, counts), cell, since, values), places
+
+    def everyone(self, scope: Scope) -> Iterator[tuple[Members, Ints]]:
+        for start in range(0, self._units.size, _SCAN_UNITS):
+            yield self.members(np.arange(start, min(start + _SCAN_UNITS, self._units.size)), scope)
+
+    def read(self, total: Total, places: Ints) -> Floats:
+        return self._rows[total][places].astype(float, copy=False)
+
+    def add(self, places: Ints, added: dict[Total, Floats]) -> None:
+        for total, amounts in added.items():
+            changed = np.flatnonzero(amounts != 0)
+            self._rows.put(total, places[changed], self.read(total, places[changed]) + amounts[changed])
+
+    def replace(self, units: Ints, members: Members, totals: dict[Total, Floats]) -> None:
+        self._cover(units)
+        self._abandoned += int(self._units["rows"][units].sum())
+        self._units["rows"][units] = 0
+        places = self._rows.extend(len(members))
+        self._point(members.unit, places.start)
+        columns = [("cell", members.cell), ("since", members.since), *enumerate(members.values)]
+        for name, column in (*columns, *totals.items()):
+            self._rows.put(name, places, column)
+        if self._abandoned > self._rows.size // 5 + 1024:
+            self._compact(None)
+
+    def release(self, scope: Scope) -> None:
+        """Drop the rows of views that are no longer running."""
+        self._compact(scope.views[scope.layout.view_of_cell])
+
+    def _compact(self, cells: np.ndarray | None) -> None:
+        counts = self._units["rows"].astype(np.int64)
+        places = ranges(self._units["first"].astype(np.int64), counts)
+        units = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        if cells is not None:
+            kept = cells[self._rows["cell"][places]]
+            places, units = places[kept], units[kept]
+        self._rows.keep(places)
+        self._units["rows"][:] = 0
+        self._point(units, 0)
+        self._abandoned = 0
+
+    def _point(self, unit_of_row: Ints, first: int) -> None:
+        starts = run_starts(unit_of_row)
+        self._units.put("first", unit_of_row[starts], starts + first)
+        self._units.put("rows", unit_of_row[starts], run_lengths(starts, len(unit_of_row)))
+
+    def _cover(self, units: Ints) -> None:
+        if len(units):
+            self._units.extend(max(0, int(units[-1]) + 1 - self._units.size))

@@ -1,0 +1,88 @@
+"""Small integer codes for the names in records, bounded however many names clients invent."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import mmh3
+import numpy as np
+
+from evenhand_analysis.aggregates.arrays import Ints
+from evenhand_analysis.aggregates.summary import OTHER
+
+LISTED_TYPES = 200
+LISTED_VALUES = 250
+
+
+def unit_type_bits(codes: Ints) -> Ints:
+    """For sets of unit types. Past 32 of them, some share a bit."""
+    return np.left_shift(1, codes.astype(np.int64) % 32)
+
+
+class Codes:
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self.names = list(names)
+        self._codes = {name: code for code, name in enumerate(names)}
+        self._ranks = np.zeros(0, dtype=np.int64)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._codes
+
+    def code(self, name: str) -> int:
+        if name not in self._codes:
+            self._codes[name] = len(self.names)
+            self.names.append(name)
+        return self._codes[name]
+
+    def code_or_hash(self, name: str) -> int:
+        """Past the listed names the code is a hash: still fit for comparing, but with no name kept."""
+        if name in self or len(self.names) < LISTED_TYPES:
+            return self.code(name)
+        return mmh3.hash(name, signed=False) >> 2 | 1 << 30
+
+    @property
+    def ranks(self) -> Ints:
+        """Each code's place in the order of names, which unlike the code owes nothing to arrival."""
+        if len(self._ranks) != len(self.names):
+            self._ranks = np.argsort(sorted(range(len(self.names)), key=self.names.__getitem__))
+        return self._ranks
+
+
+class Vocabulary:
+    def __init__(self) -> None:
+        self.types = Codes(["exposure", "latency", "click"])
+        self._unit_types = Codes()
+        self.labels = Codes()
+        """`experiment:phase:arm`."""
+        self.values = Codes()
+        """`dimension=value`."""
+        self._phases = Codes()
+        self._phase_of_label = np.zeros(0, dtype=np.int64)
+        self._values_listed: Counter[str] = Counter()
+
+    def type_code(self, name: str) -> int:
+        return self.types.code_or_hash(name)
+
+    def unit_type_code(self, name: str) -> int:
+        return self._unit_types.code_or_hash(name)
+
+    def linked_label_code(self, label: str) -> int:
+        return self.labels.code(f"linked {label}")
+
+    def value_code(self, pair: str) -> int:
+        if pair not in self.values:
+            dimension = pair.partition("=")[0]
+            if self._values_listed[dimension] >= LISTED_VALUES:
+                return self.values.code(f"{dimension}={OTHER}")
+            self._values_listed[dimension] += 1
+        return self.values.code(pair)
+
+    @property
+    def phase_of_label(self) -> Ints:
+        if unseen := self.labels.names[len(self._phase_of_label) :]:
+            phases = [self._phases.code(label.rpartition(":")[0]) for label in unseen]
+            self._phase_of_label = np.append(self._phase_of_label, phases)
+        return self._phase_of_label
+
+    def fingerprints(self) -> Ints:
+        """A hash of each dimension value, to choose among events that differ in nothing else."""
+        return np.array([mmh3.hash(name) for name in self.values.names], dtype=np.int64)

@@ -1,0 +1,1 @@
+"""Reports from published summaries, and the monitor that halts harmful experiments."""

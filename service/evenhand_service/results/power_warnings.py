@@ -1,0 +1,100 @@
+"""Which of a config's experiments are unlikely to reach their `mde` in time, judged by published results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, reduce
+from itertools import pairwise
+from operator import add
+
+from evenhand.config.fields import canonical
+from evenhand.errors import InvalidInput
+from evenhand.versions.model import Phase, Version
+from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.summary import ArmSummary, Summary
+from evenhand_analysis.sizing.sample_size import days_needed
+from evenhand_analysis.stats.estimates import MIN_UNITS, NO_UNITS
+from evenhand_service.results.reports import Results
+from evenhand_service.state import summary_documents
+
+_PRECEDENTS = 3
+"""How many are tried for an experiment, so that a plan's cost does not grow with the history."""
+
+
+def power_warnings(
+    current: Version, proposed: Version, results: Results, version: Callable[[int], Version], now_ms: int
+) -> Iterator[str]:
+    """For the phases that `proposed` starts or edits. `version` gives an earlier config by its number."""
+
+    @cache
+    def summary_of(index: int) -> Summary | None:
+        phase = current.phases[index]
+        name, published = summary_documents.counts_name(phase), results.published(phase)
+        parts = [part for own in published if name in own and (part := summary_documents.load(own[name], ()))]
+        return reduce(add, parts) if len(parts) == len(published) else None
+
+    for phase in proposed.latest_phases.values():
+        experiment, touched = phase.definition, phase.changes[-1].version > current.version
+        if not (touched and phase.status == "running" and experiment.mde and experiment.max_duration_ms):
+            continue
+        if experiment.interleaves:  # its mde is a preference, which no metric's variance says anything about
+            continue
+        key = proposed.metrics_of(phase)[experiment.primary].key
+        alike = [index for index, other in enumerate(current.phases) if _alike(phase, other, key, current)]
+        # Those that gathered most come first.
+        alike.sort(key=lambda i: -current.phases[i].share * _duration_ms(current.phases[i], now_ms))
+        for index in alike[:_PRECEDENTS]:
+            if not (summary := summary_of(index)):
+                continue
+            with suppress(InvalidInput):
+                precedent = current.phases[index]
+                days = _days(phase, key, summary, _traffic_days(precedent, version, now_ms))
+                if days * formatting.DAY_MS > experiment.max_duration_ms:
+                    yield _warning(phase, days, precedent, now_ms)
+                break
+
+
+def _alike(phase: Phase, other: Phase, key: str, current: Version) -> bool:
+    """Whether `other` measured the same thing on the same kind of traffic."""
+
+    def audience(each: Phase) -> bytes:
+        definition = each.definition
+        return canonical([each.unit_type, definition.kind, definition.trigger, definition.targeting])
+
+    measured = (metric.key for metric in current.metrics_of(other).values())
+    return other.layer is not None and audience(other) == audience(phase) and key in measured
+
+
+def _duration_ms(phase: Phase, now_ms: int) -> int:
+    return (phase.ended_ms or now_ms) - phase.started_ms
+
+
+def _traffic_days(phase: Phase, version: Callable[[int], Version], now_ms: int) -> float:
+    """The days of all traffic that it amounts to, allowing for its ramp."""
+    end_ms = phase.ended_ms or now_ms
+    times = [min(end_ms, change.time_ms) for change in phase.changes]
+    shares = (
+        (version(change.version).phase(phase.experiment, phase.phase) or phase).share
+        for change in phase.changes
+    )
+    spans = (later - earlier for earlier, later in pairwise([*times, end_ms]))
+    return sum(share * span for share, span in zip(shares, spans, strict=True)) / formatting.DAY_MS
+
+
+def _days(phase: Phase, key: str, summary: Summary, traffic_days: float) -> float:
+    analysed = summary.triggered if phase.definition.trigger else summary.exposed
+    everyone = sum(analysed.arms.values(), ArmSummary())
+    moments = everyone.moments.get(key, NO_UNITS)
+    if moments.units < MIN_UNITS or traffic_days <= 0:
+        raise InvalidInput("It has too little data.")
+    size = days_needed(phase.definition, moments, everyone.units / traffic_days * phase.share)
+    return size.days or 0.0
+
+
+def _warning(phase: Phase, days: float, precedent: Phase, now_ms: int) -> str:
+    experiment, seen = phase.definition, formatting.span(_duration_ms(precedent, now_ms))
+    return (
+        f"{phase.experiment} is unlikely to detect {formatting.percent(experiment.mde or 0)} in "
+        f"{experiment.primary} within its max_duration of {experiment.max_duration}. Going by {seen} of "
+        f"{precedent.experiment}, phase {precedent.phase}, it needs about {formatting.span(days * formatting.DAY_MS)}. "
+        "Raise `traffic`, `mde` or `max_duration`, or see `evenhand size --from-metric`."
+    )

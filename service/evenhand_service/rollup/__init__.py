@@ -1,5 +1,0 @@
-"""One partition's running results. `fold` explains how they are kept exact."""
-
-from evenhand_service.rollup.rollup import Rollup
-
-__all__ = ["Rollup"]

@@ -1,0 +1,1 @@
+"""What processes share through the store: config versions, summaries and known losses."""

@@ -1,0 +1,244 @@
+"""One process's view of the config: read from the store, copied to disk, put back if the store forgets."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from evenhand.config.fields import canonical
+from evenhand.config.loading import decode, load_file, with_lines
+from evenhand.config.yaml_reader import MAX_CONFIG_BYTES
+from evenhand.errors import NotFound, VersionConflict
+from evenhand.versions.apply_file import apply_file
+from evenhand.versions.drift import config_of
+from evenhand.versions.model import Version
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.runtime.format_versions import NewerFormat
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.state.config_sync import merge_histories
+from evenhand_service.state.config_sync.local_cache import LocalCache
+from evenhand_service.state.config_sync.version_chain import ChainedVersion, digest_of
+from evenhand_service.state.stores.base import VERSIONS, Head, Store, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+_EXCHANGE_EVERY_S = 30
+_EXCHANGE_AT_ONCE = 20
+"""Versions a refresh, so that copying a long history never keeps a halt waiting."""
+_APPLIED_FILE = ("config-file", "digest")
+
+
+class ConfigSync:
+    """Safe from any thread. `current` and `age_s` never block."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._store = store
+        # Apart, so that a directory once used for something else cannot bring its history into a cluster.
+        owner = f"cluster-{settings.namespace}" if settings.cluster else "embedded"
+        self._cache = LocalCache(settings.data_dir / "versions" / owner)
+        self._lock = threading.Lock()
+        self._partitions = self._cache.partitions()
+        self._exchanged: tuple[str, str] | None = None
+        self._exchange_due = 0.0
+        self._confirmed = time.monotonic()
+        self._latest: ChainedVersion | None = None
+        for path in self._cache.paths().values():
+            if data := self._cache.read(path):
+                self._latest = ChainedVersion.decode(data)
+                self._confirmed -= max(0, time.time() - path.stat().st_mtime)
+                break
+
+    @property
+    def current(self) -> Version | None:
+        return self._latest.version if self._latest else None
+
+    @property
+    def age_s(self) -> float:
+        """Since the store last confirmed `current`."""
+        return time.monotonic() - self._confirmed
+
+    def refresh(self) -> Version | None:
+        """Raises `StoreUnavailable`, and then `current` stays as it was."""
+        with self._lock:
+            self._agree()
+        return self.current
+
+    def commit(self, edit: Callable[[Version | None], Version], *, expected: int | None = None) -> Version:
+        """Store `edit(current)` by compare-and-set. `edit` runs again if another writer came first."""
+        while True:
+            with self._lock:
+                head = self._agree()
+                if not head.hold_s:
+                    current = self.current
+                    if expected is not None and expected != (number := current.version if current else 0):
+                        raise VersionConflict(
+                            f"The config is at version {number}, not {expected}. Read it again, then retry."
+                        )
+                    proposed = edit(current)
+                    if proposed is current or self._advance(
+                        head, ChainedVersion.after(self._latest, proposed)
+                    ):
+                        return proposed
+            time.sleep(head.hold_s)
+
+    def apply_file_if_changed(self, path: Path) -> Version | None:
+        """Apply the file unless it means what it did last time, so that a restart undoes no other file."""
+        with path.open("rb") as file:
+            text = decode(file.read(MAX_CONFIG_BYTES + 1))
+        loaded = load_file(text)
+        digest = digest_of(canonical(loaded.config.model_dump(exclude_defaults=True))).encode()
+        # A store in format 1 holds the digest of the text.
+        unchanged = (digest, digest_of(text.encode()).encode())
+
+        def edit(current: Version | None) -> Version:
+            return apply_file(
+                current, loaded, self.history, author=path.name, now_ms=now_ms(), may_be_copy=False
+            ).version
+
+        # Format 1 kept it in the store, where a corrupt file would take it along.
+        last = self._cache.applied_file() or self._store.note(*_APPLIED_FILE)
+        if self.refresh() is None or last not in unchanged:
+            with with_lines(text):
+                self.commit(edit)
+        elif (now := self.current) and now.file and config_of(now.file, now) != loaded.config:
+            log.warning(
+                "%s is unchanged since the last start, so the file that was applied after it stands. "
+                "To go back to this one, run `evenhand config apply`.",
+                path,
+            )
+        self._cache.write_applied_file(digest)
+        return self.current
+
+    def recover(self, history: Iterable[Version]) -> None:
+        """Take up a history that only the archive has, as if this node had kept a copy of it."""
+        links: list[ChainedVersion] = []
+        for version in history:
+            links.append(ChainedVersion.after(links[-1] if links else None, version))
+        # The latest first: a process that is killed here must not start again from an earlier one.
+        for link in reversed(links):
+            self._cache.write(link)
+        with self._lock:
+            self._latest = links[-1]
+            self._agree()
+
+    def history(self, first: int = 1) -> Iterator[Version]:
+        """From version `first` on, and one at a time, since each is a whole config. It outlasts the store."""
+        return (link.version for link in self._links(self._latest.line[first - 1 :] if self._latest else ()))
+
+    def version(self, number: int) -> Version:
+        line = self._latest.line if self._latest else ()
+        for link in self._links(line[number - 1 : number] if number > 0 else ()):
+            return link.version
+        raise NotFound(f"There is no version {number}. `evenhand config history` lists them.")
+
+    def partitions(self) -> int:
+        """The count that the store first pinned. Only the first call on a node needs the store."""
+        if self._partitions is None:
+            time.sleep(self._store.head().hold_s)
+            count = self._store.pin_partitions(self._settings.partitions)
+            if count != self._settings.partitions:
+                log.warning("Keeping the %d partitions that the data is laid out in", count)
+            self._partitions, self._exchanged = count, None
+            with _best_effort():
+                self._cache.write_partitions(count)
+        return self._partitions
+
+    def _agree(self) -> Head:
+        """Bring this node and the store to the same latest version, and return where the store stands."""
+        while True:
+            head, ours = self._store.head(), self._latest
+            if head.digest == (ours.digest if ours else ""):
+                break
+            if ours is None and head.hold_s:
+                # What the store holds may be a rewound version, in which an ended phase still runs.
+                return head
+            if ours and (not head.digest or head.digest in ours.known):
+                if self._store.move_head(head, ours.digest, ours.data):
+                    log.warning("The store had forgotten config version %d: restored it", len(ours.line))
+                continue
+            theirs = next(self._links([head.digest]), None)
+            if theirs is None:
+                raise StoreUnavailable(
+                    "The store has lost its latest config. A node with a copy will restore it."
+                )
+            if ours is None or ours.digest in theirs.known:
+                self._adopt(theirs)
+                break
+            self._join(head, *merge_histories.rank(ours, theirs))
+        self._confirmed = time.monotonic()
+        due = self._exchanged != (head.digest, head.epoch) or self._confirmed > self._exchange_due
+        if due and self._exchange() < _EXCHANGE_AT_ONCE:
+            self._exchanged = (head.digest, head.epoch)
+            self._exchange_due = self._confirmed + _EXCHANGE_EVERY_S
+        return head
+
+    def _join(self, head: Head, kept: ChainedVersion, lost: ChainedVersion) -> None:
+        set_aside = [
+            link.version for link in self._links(each for each in lost.line if each not in kept.known)
+        ]
+        version = merge_histories.join(kept.version, lost.version, set_aside, now_ms=now_ms())
+        if self._advance(head, ChainedVersion.after(kept, version, setting_aside=lost)):
+            log.error("Config version %d: %s", version.version, version.note)
+
+    def _advance(self, head: Head, link: ChainedVersion) -> bool:
+        if moved := self._store.move_head(head, link.digest, link.data):
+            self._adopt(link)
+        return moved
+
+    def _adopt(self, link: ChainedVersion) -> None:
+        self._latest = link
+        with _best_effort():
+            self._cache.write(link)
+
+    def _exchange(self) -> int:
+        """Give the store versions that only this node has, and take those that it lacks. Returns how many."""
+        if self._partitions and (pinned := self._store.pin_partitions(self._partitions)) != self._partitions:
+            log.error(
+                "The store was emptied and pinned again at %d partitions, but the data is laid out in %d. "
+                "Stop the nodes first started since, delete versions/*/partitions in their data directories, "
+                "and empty the store again.",
+                pinned,
+                self._partitions,
+            )
+        known = set(self._latest.known if self._latest else ())
+        stored, copied = self._store.note_keys(VERSIONS), self._cache.paths().keys()
+        moved = 0
+        for link in islice(self._links(known - stored), _EXCHANGE_AT_ONCE):
+            self._store.put_note(VERSIONS, link.digest, link.data)
+            moved += 1
+        with _best_effort():
+            for link in islice(self._links(known - copied), _EXCHANGE_AT_ONCE):
+                self._cache.write(link)
+                moved += 1
+            if self._partitions and not self._cache.partitions():
+                self._cache.write_partitions(self._partitions)
+        return moved
+
+    def _links(self, digests: Iterable[str]) -> Iterator[ChainedVersion]:
+        """Those that can be found: in memory, on disk or in the store."""
+        paths, latest = self._cache.paths(), self._latest
+        for digest in digests:
+            if latest and digest == latest.digest:
+                yield latest
+            elif data := (digest in paths and self._cache.read(paths[digest])) or self._store.note(
+                VERSIONS, digest
+            ):
+                try:
+                    yield ChainedVersion.decode(data)
+                except (NewerFormat, ValueError) as error:
+                    raise StoreUnavailable(
+                        f"The store holds a config that cannot be read. {error}"
+                    ) from error
+
+
+@contextmanager
+def _best_effort() -> Iterator[None]:
+    """A full disk must not stop a halt from taking effect. The next exchange writes the copy again."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("Cannot keep a local copy of the config: %s", error)

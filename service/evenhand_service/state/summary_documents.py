@@ -1,0 +1,53 @@
+"""Summary documents: what a consumer publishes for each partition and phase, and reports are read from."""
+
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+import orjson
+
+from evenhand.versions.model import Phase
+from evenhand_analysis.aggregates.summary import Summary
+
+FORMAT = 2
+
+
+def counts_name(phase: Phase) -> str:
+    return f"{phase.key}/counts"
+
+
+def quantiles_name(phase: Phase) -> str:
+    return f"{phase.key}/quantiles"
+
+
+def breakdown_name(phase: Phase, dimension: str) -> str:
+    return f"{phase.key}/by/{dimension}"
+
+
+def dump(summary: Summary, metric_keys: list[str]) -> bytes:
+    document = {"format": FORMAT, "metrics": metric_keys, "summary": summary}
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY, default=np.ascontiguousarray)
+
+
+def load(data: bytes, metric_keys: Iterable[str]) -> Summary | None:
+    """None if the document was made for other metrics, or by another release. It will be replaced."""
+    document = orjson.loads(data)
+    if document["format"] != FORMAT or not set(document["metrics"]).issuperset(metric_keys):
+        return None
+    summary: Summary = _reader(Summary)(document["summary"])
+    return summary
+
+
+@cache
+def _reader(kind: Any) -> Any:
+    """A function that rebuilds a value of this type from its JSON."""
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        readers = [(field.name, _reader(hints[field.name])) for field in fields(kind)]
+        return lambda value: kind(*(read(value[name]) for name, read in readers))
+    if get_origin(kind) is dict:
+        read = _reader(get_args(kind)[1])
+        return lambda value: {key: read(item) for key, item in value.items()}
+    return kind if kind in (int, float) else lambda value: np.array(value, dtype=float)

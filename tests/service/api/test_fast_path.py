@@ -1,0 +1,177 @@
+"""The lane must be invisible: stock uvicorn, given one request at a time, says what is right."""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from itertools import accumulate, pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from evenhand_service.api.connection import Connection
+from tests.service.api.harness import KEY, raw_request, read_reply, running_worker
+
+NOW_MS = int(time.time() * 1000)
+units = st.one_of(st.sampled_from(["u1", "qa-1", "Zoë", ""]), st.integers(0, 10**6))
+assigns = st.fixed_dictionaries(
+    {"unit": units, "time": st.just(NOW_MS)},
+    optional={
+        "units": st.just({"device": "d1"}),
+        "attributes": st.just({"country": "DE"}),
+        "layers": st.sampled_from([["ranking"], [], ["nope"]]),
+        "expose": st.booleans(),
+    },
+)
+events = st.fixed_dictionaries(
+    {"type": st.sampled_from(["click", "latency"]), "unit": units, "time": st.just(NOW_MS)},
+    optional={"value": st.floats(-5, 5)},
+)
+calls = st.one_of(
+    st.tuples(st.just("/v1/assign"), assigns),
+    st.tuples(
+        st.just("/v1/assign/batch"), st.fixed_dictionaries({"requests": st.lists(assigns, max_size=3)})
+    ),
+    st.tuples(st.just("/v1/events"), st.fixed_dictionaries({"events": st.lists(events, max_size=3)})),
+)
+
+
+def chunked(path, body):
+    head = raw_request(path, b"", "Transfer-Encoding: chunked").replace(b"Content-Length: 0\r\n", b"")
+    return head + b"5\r\n%b\r\n%x\r\n%b\r\n0\r\n\r\n" % (body[:5], len(body) - 5, body[5:])
+
+
+ODDITIES = [
+    chunked,
+    lambda path, body: raw_request(path, body, key=None),
+    lambda path, body: raw_request(path, body, key=KEY[:-1]),
+    lambda path, body: raw_request(path, body, key=f"{KEY} \t"),
+    lambda path, body: raw_request(path, body, "Authorization: Bearer other"),
+    lambda path, body: raw_request(path, body, "Origin: http://other.example"),
+    lambda path, body: raw_request(path, body, "Origin: http://localhost"),
+    lambda path, body: raw_request(path, body, "Expect: 100-continue"),
+    lambda path, body: raw_request(path, body, "Content-Encoding: gzip"),
+    lambda path, body: raw_request(path, body, method="PUT"),
+    lambda path, body: raw_request(f"{path}?x=1", body),
+    lambda path, body: raw_request(path, body[:-1]),
+    lambda path, body: raw_request(path, b""),
+    lambda path, body: raw_request(path, body + b" " * 70_000),
+    lambda path, body: raw_request(path, body).replace(b"Content-Length", b"CONTENT-LENGTH"),
+    lambda path, body: raw_request("/healthz", b"", method="GET"),
+    lambda path, body: raw_request("/v1/snapshot", b"", "If-None-Match: *", method="GET"),
+]
+ENDINGS = [
+    lambda path, body: raw_request(path, body, "Connection: close"),
+    lambda path, body: raw_request(path, body).replace(b"HTTP/1.1", b"HTTP/1.0"),
+    lambda path, body: raw_request(path, body, "Content-Length: 1"),
+    lambda path, body: raw_request(path, body, "Transfer-Encoding: chunked"),
+    lambda path, body: raw_request(path, body, "no colon"),
+    lambda path, body: chunked(path, body).replace(b"\r\n5\r\n", b"\r\nzz\r\n"),
+    lambda path, body: b"\x16\x03\x01 not HTTP",
+]
+
+
+def requests(shapes):
+    return st.builds(lambda shape, call: shape(call[0], json.dumps(call[1]).encode()), shapes, calls)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    with running_worker(tmp_path_factory.mktemp("stock"), http=HttpToolsProtocol) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def lane(tmp_path_factory):
+    with running_worker(tmp_path_factory.mktemp("lane")) as worker:
+        yield worker
+
+
+def comparable(reply):
+    if reply.status == 400:
+        return 400  # uvicorn words this one as plain text, and the lane as a problem.
+    # The two servers' clocks differ, and so the times in their dates and their snapshots' tags.
+    headers = {name: None if name in ("date", "etag") else value for name, value in reply.headers.items()}
+    return reply.status, headers, reply.body
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(
+        requests(st.booleans().flatmap(lambda odd: st.sampled_from(ODDITIES if odd else [raw_request]))),
+        max_size=7,
+    ),
+    requests(st.sampled_from(ENDINGS)),
+    st.none() | st.lists(st.floats(0, 1), max_size=6),
+)
+def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_lane(
+    stock, lane, earlier, last, cuts
+):
+    expected = []
+    with stock.connect() as (sock, stream):
+        for request in (*earlier, last):
+            sock.sendall(request)
+            expected.append(comparable(read_reply(stream)))
+
+    data = b"".join((*earlier, last))
+    between_requests = accumulate(map(len, earlier))
+    offsets = between_requests if cuts is None else sorted(int(cut * len(data)) for cut in cuts)
+    with lane.connect() as (sock, stream):
+        # The server hangs up as soon as it has seen enough of a malformed request.
+        with suppress(ConnectionError):
+            for start, end in pairwise([0, *offsets, len(data)]):
+                sock.sendall(data[start:end])
+                time.sleep(0.001)
+        replies = [comparable(read_reply(stream)) for _ in expected]
+        with suppress(ConnectionResetError):
+            assert read_reply(stream) is None
+    assert (replies, lane.new_records()) == (expected, stock.new_records())
+
+
+def test_a_request_split_at_any_byte_is_answered_on_the_lane_without_the_app(worker, monkeypatch):
+    monkeypatch.setattr(Connection, "on_headers_complete", lambda _: pytest.fail("left the lane"))
+    request = raw_request("/v1/assign", b'{"unit": "u1"}')
+    with worker.connect() as (sock, stream):
+        for cut in range(1, len(request)):
+            sock.sendall(request[:cut])
+            time.sleep(0.001)
+            sock.sendall(request[cut:])
+            assert read_reply(stream).status == 200
+    assert len(worker.new_records()) == len(request) - 1
+
+
+def test_a_remembered_head_is_not_parsed_again_and_vouches_for_nothing_else(own_worker, monkeypatch):
+    def status(data):
+        sock.sendall(data)
+        return read_reply(stream).status
+
+    first, second = (raw_request("/v1/assign", b'{"unit": "u%d"}' % number) for number in (1, 2))
+    with own_worker.connect() as (sock, stream):
+        assert status(first) == 200
+        with monkeypatch.context() as patch:
+            patch.setattr(Connection, "data_received", lambda *_: pytest.fail("parsed again"))
+            assert status(second) == 200
+        assert (status(first + second), read_reply(stream).status) == (200, 200)
+        assert status(first.replace(KEY.encode(), KEY.upper().encode())) == 401
+    with own_worker.connect() as (sock, stream):
+        assert status(first.replace(b'"u1"', b"true")) == 422
+    with own_worker.connect() as (sock, stream):
+        # Here the known bytes are the body of a request that has begun.
+        assert status(first + raw_request("/v1/events", second).removesuffix(second)) == 200
+        assert status(second) == 422
+    assert [record["unit"] for record in own_worker.new_records()] == ["u1", "u2", "u1", "u2", "u1"]
+
+
+def test_requests_that_arrive_together_share_one_journal_write(worker, monkeypatch):
+    journal, writes = worker.runtime.journal, []
+    append = journal.append
+    monkeypatch.setattr(
+        journal, "append", lambda hashes, bodies: (writes.append(len(bodies)), append(hashes, bodies))
+    )
+    with worker.connect() as (sock, stream):
+        sock.sendall(raw_request("/v1/assign", b'{"unit": "u1"}') * 20)
+        sock.shutdown(socket.SHUT_WR)
+        assert [read_reply(stream).status for _ in range(20)] == [200] * 20
+    assert writes == [20]

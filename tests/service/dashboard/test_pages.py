@@ -1,0 +1,185 @@
+"""What the pages show, in Chromium, from a real server."""
+
+import json
+import re
+import subprocess
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect
+
+from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect
+from tests.service.dashboard.site import MARKUP, report_of
+from tests.support.browser import sign_in
+from tests.support.evenhand import ADMIN_TOKEN, EVENHAND
+
+QUIET = "/experiments/quiet-" + "long" * 25
+WITH_MARKUP = [
+    "/",
+    "/experiments/tower?by=country",
+    "/experiments/halted",
+    "/experiments/drafted",
+    "/experiments/tower/ship",
+    "/history",
+    "/history/1",
+    "/history/3",
+    "/units?" + urlencode({"unit.user": MARKUP, "attributes": json.dumps({"a": MARKUP})}),
+    "/experiments/tower?" + urlencode({"by": MARKUP}),
+    "/experiments/tower/ramp?" + urlencode({"traffic": MARKUP}),
+    "/size?" + urlencode({"effect": MARKUP}),
+]
+OTHERS = [QUIET, f"{QUIET}/halt", "/experiments/merged", "/experiments/held", "/history/1/rollback", "/size"]
+
+
+@pytest.fixture
+def visit(page, site):
+    sign_in(page, site.admin)
+    return lambda path: page.goto(site.url + path)
+
+
+def test_the_link_that_serve_logs_signs_in_and_leaves_no_secret_behind(page, site):
+    page.goto(re.search(r"http://\S+#code=[\w.-]+", site.log)[0])
+    expect(page.get_by_role("heading", level=1)).to_have_text("Experiments")
+    assert page.url == site.url + "/"
+    assert page.evaluate("document.cookie") == ""
+    assert ADMIN_TOKEN not in site.log + json.dumps(page.context.storage_state())
+
+
+def test_the_overview_shows_each_share_and_each_verdict(page, visit, site):
+    visit("/")
+    bar, held = (
+        page.locator(each).bounding_box() for each in ("#layer-ranking .shares", "#layer-ranking rect")
+    )
+    assert held["width"] / bar["width"] == pytest.approx(0.9, abs=0.01)
+    expect(page.locator("#layer-search header")).to_contain_text("30% free")
+    report = report_of(site, "tower")
+    row = page.locator("#experiment-tower")
+    expect(row).to_contain_text(f"{sum(arm['units'] for arm in report['arms'].values()):,}")
+    expect(row).to_contain_text(report["metrics"]["ctr"]["comparisons"]["treatment"]["summary"])
+    expect(row.locator(".pill")).to_have_text("Ship")
+    expect(page.locator("#experiment-drafted")).to_contain_text("Has never run")
+    expect(page.locator("#pipeline")).to_contain_text("Current")
+
+
+def test_an_experiment_draws_the_numbers_of_its_report(page, visit, site):
+    visit("/experiments/tower")
+    report = report_of(site, "tower")
+    expect(page.locator("#verdict .reason")).to_have_text(report["verdict"]["reason"])
+    primary, guardrail = (page.locator("#metrics .comparison").nth(index) for index in (0, 1))
+
+    def x(row, selector, attribute="x1"):
+        return float(row.locator(selector).get_attribute(attribute).rstrip("%"))
+
+    # The margin, at +50%, gives the scale that the other row must share.
+    zero, per_lift = x(primary, ".zero"), (x(guardrail, ".margin") - x(guardrail, ".zero")) / 0.5
+    compared = report["metrics"]["ctr"]["comparisons"]["treatment"]
+    assert (x(primary, ".range") - zero) / per_lift == pytest.approx(compared["lift_interval"][0], abs=0.001)
+    assert (x(primary, "circle", "cx") - zero) / per_lift == pytest.approx(compared["lift"], abs=0.001)
+    expect(primary).to_contain_class("good")
+    expect(primary.locator(".pill")).to_have_text("Better")
+    expect(page.locator(".plot h3")).to_have_text(["Lift in ctr", "Exposures", "Latency, ms"])
+    expect(page.locator(".plot .mark text")).to_have_text(["v2", "v2"])
+
+
+def test_breakdowns_and_earlier_phases_are_a_click_away(page, visit):
+    visit("/experiments/tower")
+    page.get_by_role("link", name="country").click()
+    assert set(page.locator("#breakdown h4 bdi").all_text_contents()) == {"DE", MARKUP}
+    page.get_by_role("link", name="Phase 1").click()
+    expect(page.locator("h1")).to_contain_text("Stopped")
+    expect(page.locator(".heading .actions")).to_have_count(0)
+
+
+def test_an_interleaving_shows_preference_and_offers_no_shipping(page, visit, site):
+    visit("/experiments/merged")
+    expect(page.locator("#verdict h2")).to_have_text("A/B test next")
+    expect(page.locator("#preference")).to_contain_text(
+        f"Preferred treatment {report_of(site, 'merged')['interleaving']['won']}"
+    )
+    expect(page.locator("#verdict")).to_contain_text("Preference is not lift")
+    expect(page.locator(".heading .actions a")).to_have_text(["Halt", "Ramp"])
+
+
+def test_an_experiment_with_no_units_says_what_it_waits_for(page, visit):
+    visit(QUIET)
+    expect(page.locator("#waiting")).to_contain_text('{"units": {"device": "u1"}}')
+    expect(page.locator(".plot")).to_have_count(0)
+
+
+def test_every_page_fits_a_phone_and_keeps_users_text_as_text(page, visit):
+    page.set_viewport_size({"width": 360, "height": 700})
+    for path in WITH_MARKUP + OTHERS:
+        assert visit(path).status < 500, path
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        assert page.locator("#injected").count() == 0, path
+        assert ("<img id=injected src=x>{{7*7}}" in page.inner_text("main")) == (path in WITH_MARKUP), path
+
+
+def test_text_has_enough_contrast_in_light_and_in_dark(page, visit):
+    weakest = """() => {
+        const pen = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
+        const light = (colour) => {
+            pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1);
+            const { data } = pen.getImageData(0, 0, 1, 1);
+            const [r, g, b] = [...data].map((c) => ((c / 255 + .055) / 1.055) ** 2.4);
+            return .2126 * r + .7152 * g + .0722 * b + .05;
+        };
+        const behind = (node, colour = getComputedStyle(node).backgroundColor) =>
+            colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : colour;
+        const ratios = [...document.querySelectorAll("body *:not(svg *)")].filter((node) => node.innerText)
+            .map((node) => light(getComputedStyle(node).color) / light(behind(node)));
+        return [light(behind(document.body)), Math.min(...ratios.map((r) => Math.max(r, 1 / r)))];
+    }"""
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        for path in ("/", "/experiments/tower", "/experiments/halted", "/experiments/tower/halt"):
+            visit(path)
+            background, contrast = page.evaluate(weakest)
+            assert (background > 0.5, contrast >= 4.5) == (scheme == "light", True), (scheme, path, contrast)
+
+
+def test_a_look_up_gives_the_answer_of_assign(page, visit, site):
+    visit("/units")
+    page.get_by_label("User id").fill("u7")
+    page.keyboard.press("Enter")
+    answer = site.client.post("/v1/assign", json={"unit": "u7", "expose": False}).json()["layers"]["ranking"]
+    expect(page.locator(".layer").first).to_contain_text(f"Arm {answer['arm']} of tower, phase 2")
+    page.get_by_label("Attributes").fill("country=DE")
+    page.get_by_role("button", name="Look up").click()
+    expect(page.locator(".notice")).to_contain_text("not JSON")
+
+
+def test_the_calculator_answers_as_you_type(page, visit):
+    visit("/size")
+    effect = page.get_by_label("Effect to detect")
+    effect.fill("")
+    expect(page.locator("#answer .notice")).to_contain_text("Effect to detect")
+    effect.press_sequentially("12")
+    size = size_for_effect(Baseline(0.1), 0.12, Design())
+    expect(page.locator("#answer .tiles")).to_contain_text(f"{size.sequential_total:,}")
+    expect(page.locator("#answer .mark text")).to_have_text("12%")
+    expect(effect).to_be_focused()
+
+
+def test_a_report_in_a_file_needs_nothing_else_and_matches_the_dashboard(page, visit, site, tmp_path):
+    command = [
+        EVENHAND,
+        "results",
+        "tower",
+        "--by",
+        "country",
+        "--html",
+        tmp_path / "r.html",
+        "--url",
+        site.url,
+    ]
+    subprocess.run(command, env={"EVENHAND_ADMIN_TOKEN": ADMIN_TOKEN}, check=True, capture_output=True)
+    visit("/experiments/tower")
+    served = page.inner_text("#metrics")
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(address := (tmp_path / "r.html").as_uri())
+    assert (page.inner_text("#metrics"), asked) == (served, [address])
+    expect(page.locator("#verdict")).to_have_css("border-radius", "12px")
+    expect(page.locator("#breakdown")).to_contain_text(MARKUP)
+    expect(page.locator("a, form, script")).to_have_count(0)

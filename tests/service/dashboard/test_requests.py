@@ -1,0 +1,118 @@
+"""Access and bad input, over plain HTTP."""
+
+import time
+
+import pytest
+
+from evenhand_service.dashboard.session_tokens import LIFE_S, SessionTokens
+from tests.service.api.harness import KEY, TOKEN, running_worker
+from tests.support.evenhand import Server
+
+PAGES = ["/", "/experiments/grid", "/experiments/grid/halt", "/history", "/history/1", "/units", "/size"]
+WRITES = [*(f"/experiments/grid/{verb}" for verb in ("halt", "ramp", "ship")), "/history/1/rollback"]
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    with running_worker(tmp_path_factory.mktemp("worker")) as running:
+        yield running
+        assert running.admin.get("/v1/config").json()["version"] == 1
+
+
+@pytest.fixture
+def stranger(worker):
+    worker.anonymous.cookies.clear()
+    return worker.anonymous
+
+
+def test_a_pass_serves_one_purpose_one_token_and_a_limited_time():
+    passes = SessionTokens("token")
+    code = passes.issue("code", 1000)
+    assert passes.admits(code, 1000 + LIFE_S["code"] - 1)
+    assert not passes.admits(code, 1000 + LIFE_S["code"])
+    assert not passes.admits("9" + code, 1000)
+    assert not passes.accepts("session", code, 1000)
+    assert not passes.admits(passes.issue("session", 1000), 1000)
+    assert not SessionTokens("another").admits(code, 1000)
+
+
+@pytest.mark.parametrize("path", [*PAGES, "/experiments/unknown", "/history/0"])
+def test_only_the_admin_token_opens_a_page(worker, stranger, path):
+    for client in (stranger, worker.client):
+        reply = client.get(path)
+        assert (reply.status_code, "Sign in" in reply.text, "grid" in reply.text) == (401, True, False)
+    reply = worker.admin.get(path)
+    assert (reply.status_code == 200) == (path in PAGES)
+    policy = reply.headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+
+
+@pytest.mark.parametrize(
+    "secret", ["", KEY, "é", SessionTokens(TOKEN).issue("code", time.time() - 601)], ids=range(4)
+)
+def test_a_wrong_or_old_secret_gets_no_cookie(stranger, secret):
+    assert stranger.post("/sign-in", data={"secret": secret}).status_code == 401
+    assert not stranger.cookies
+
+
+def test_the_cookie_is_hidden_from_scripts_and_opens_no_api_route(worker, stranger):
+    cookie = stranger.post("/sign-in", data={"secret": TOKEN}).headers["set-cookie"]
+    assert (
+        "HttpOnly" in cookie and "SameSite=lax" in cookie and "Secure" not in cookie and TOKEN not in cookie
+    )
+    assert stranger.get("/").status_code == 200
+    assert stranger.get("/v1/config").status_code == stranger.post("/v1/sign-in-code").status_code == 401
+    proxied = {"origin": f"https://127.0.0.1:{worker.port}"}
+    assert (
+        "Secure" in stranger.post("/sign-in", data={"secret": TOKEN}, headers=proxied).headers["set-cookie"]
+    )
+
+
+@pytest.mark.parametrize("path", WRITES)
+def test_a_write_needs_its_own_sessions_key_and_its_own_origin(stranger, path):
+    earlier, key = (stranger.post("/sign-in", data={"secret": TOKEN}).json()["key"] for _ in range(2))
+    assert key not in stranger.get(path).text
+    assert stranger.post(path, data={"version": 1, "key": earlier}).status_code == 401
+    for foreign in ({"origin": "http://127.0.0.1:1"}, {"origin": "null"}, {"sec-fetch-site": "same-site"}):
+        assert stranger.post(path, data={"version": 1, "key": key}, headers=foreign).status_code == 403
+    assert stranger.post(path, data={"version": 9, "key": key}).status_code == 409
+    for unplanned in ({}, {"version": "*"}):
+        assert stranger.post(path, data={"key": key} | unplanned).status_code == 412
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "words"),
+    [
+        ("/experiments/gird", 404, "Did you mean"),
+        ("/experiments/gird/halt", 404, "Did you mean"),
+        ("/experiments/grid?phase=7", 404, "has no phase 7"),
+        ("/experiments/grid?phase=x", 422, "phase"),
+        ("/experiments/grid/launch", 422, "halt"),
+        ("/experiments/grid/ship?arm=wid", 200, "is not an arm"),
+        ("/experiments/grid/ramp?traffic=nan", 200, "is not a percentage"),
+        ("/experiments/grid/ramp?traffic=0.0001", 200, "less than one bucket"),
+        ("/experiments/grid/ramp", 200, "the layer is full"),
+        ("/history/" + "9" * 30, 404, "There is no version"),
+        ("/history?before=" + "9" * 30, 200, "Version 1"),
+        ("/units?unit.user=" + "u" * 300, 422, "1 to 256 bytes"),
+        ("/units?unit.user=%ff&attributes=[]", 422, "must be an object"),
+        ("/units?unit.user=u&attributes=" + "[" * 500 + "]" * 500, 422, "not JSON"),
+        ("/size?baseline=3", 422, "standard deviation"),
+        ("/size?baseline=0.9&effect=50", 422, "cannot rise"),
+        ("/size?baseline=0.9&effect=11", 200, "Units needed"),
+        ("/size?baseline=inf&arms=1", 422, "Arms is"),
+        ("/size?baseline=1e-9&sd=1e15&effect=0.001&triggered=0.001&daily=0.001", 200, "Units needed"),
+        ("/size?baseline=1e15&sd=1e-9&effect=1000&power=50", 200, "Units needed"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_odd_input_gets_a_page_that_explains(worker, path, status, words):
+    reply = worker.admin.get(path)
+    assert (reply.status_code, reply.headers["content-type"]) == (status, "text/html; charset=utf-8")
+    assert words in reply.text
+
+
+def test_a_deployed_server_logs_no_link_that_signs_in(tmp_path):
+    with Server(tmp_path / "data", api_key=KEY) as server:
+        assert "evenhand dashboard" in server.log
+        assert "code=" not in server.log

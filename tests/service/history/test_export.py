@@ -1,0 +1,212 @@
+"""Exports count as reports do, and hold all that was acknowledged."""
+
+import csv
+import io
+import random
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from evenhand.errors import InvalidInput
+from evenhand_analysis.aggregates.moments import OVER_CAP, sum_moments
+from evenhand_service.history import scan
+from evenhand_service.history.export import Request, tables
+from evenhand_service.history.export_files import write_standard_output
+from evenhand_service.offline.ope import evaluate_policies
+from evenhand_service.pipeline.archive import parquet
+from evenhand_service.pipeline.archive.compaction import compact
+from evenhand_service.pipeline.archive.files import Archive, EventFile
+from evenhand_service.pipeline.rollup import Rollup
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.tables.analyze import analyze
+from tests.service.pipeline.rollup import world
+from tests.service.tables.helpers import exposure, send, settled_report
+from tests.support.evenhand import Consumer, Server, evenhand
+
+CONFIG = """
+dimensions: [country]
+metrics: {revenue: {sum: purchase}}
+layers: {ranking: {experiments: {tower: {traffic: 1, arms: [{name: old}, {name: new}]}}}}
+"""
+
+
+def archived(tmp_path, records, version, files=9):
+    """One partition, in files that overlap as they do after a consumer is killed."""
+    archive = Archive(settings := Settings(data_dir=tmp_path))
+    archive.pin(1)
+    archive.keep_versions([version])
+    table = world.table([record | {"source": "s", "seq": seq} for seq, record in enumerate(records)])
+    edges = np.linspace(0, len(table), files + 1).astype(int).tolist()
+    for start, end in pairwise(edges):
+        cursor = parquet.Cursor(latest_ms=max(record["time"] for record in records[:end]))
+        archive.write(
+            EventFile(0, start := max(0, start - 5), end), parquet.encode([table[start:end]], cursor)
+        )
+    return archive, scan.Scan(settings, 0, lambda _: None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_exports_equal_the_rollups_sums_in_every_phase_and_view(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(scan, "SHARD_RECORDS", 300)
+    records, version = world.records(random.Random(seed), 800, 40), world.versions()[-1]
+    rollup = Rollup(tmp_path / "rollup")
+    rollup.configure(version)
+    rollup.fold(world.table(records))
+    rollup.refresh(world.NOW_MS)
+    published, shards = rollup.documents(whole=True), list(archived(tmp_path, records, version)[1].shards())
+    assert len(shards) == 3
+    for phase in version.phases:
+        summary = world.summary_of([published], version, phase)
+        for triggered in {False, bool(phase.definition.trigger)}:
+            events, units = (
+                pa.concat_tables(tables(shards, version, Request(shape, phase, triggered), world.NOW_MS))
+                for shape in ("events", "units")
+            )
+            for name, arm in (summary.triggered if triggered else summary.exposed).arms.items():
+                own = [row for row in units.to_pylist() if row["arm"] == name]
+                assert (len(own), sum(row["mixed"] for row in own)) == (arm.units, arm.mixed_units)
+                counts = Counter(row["type"] for row in events.to_pylist() if row["arm"] == name)
+                assert counts == {kind: tally.count for kind, tally in arm.events.items()}
+                for label, metric in version.metrics_of(phase).items():
+                    if metric.key in arm.moments:
+                        assert sums_of(own, label) == pytest.approx(
+                            arm.moments[metric.key].sums[: OVER_CAP.start], abs=1e-6
+                        )
+
+
+def sums_of(rows, name):
+    top = "numerator" if f"numerator:{name}" in rows[0] else "metric"
+    columns = [f"{top}:{name}", f"denominator:{name}", f"earlier_{top}:{name}", f"earlier_denominator:{name}"]
+    closed = [row for row in rows if row[columns[0]] is not None]
+    variables = [[row.get(c, c == columns[1]) or 0 for row in closed] for c in columns]
+    variables.append([row[columns[2]] is not None for row in closed])
+    nobody = np.zeros(len(closed), int)
+    return sum_moments(nobody, 1, list(np.array(variables, float)), nobody > 0)[0, : OVER_CAP.start]
+
+
+def test_a_compaction_during_a_scan_loses_nothing_and_a_gap_or_damage_is_told(tmp_path):
+    archive, scan = archived(tmp_path, world.records(random.Random(0), 90, 9), world.versions()[-1])
+    reading = next(scan.partitions())
+    first = next(reading)
+    compact(archive, 0)
+    assert len(archive.files(0)) == 1
+    assert (pa.concat_tables([first, *reading])["seq"].to_pylist(), scan.gaps) == (list(range(90)), {})
+    archive.write(EventFile(0, 97, 98), parquet.encode([], parquet.Cursor()))
+    assert (sum(map(len, scan.shards())), list(scan.gaps.values())) == (90, [7])
+    archive.write(EventFile(0, 98, 99), b"rubbish")
+    with pytest.raises(InvalidInput, match="is damaged"):
+        list(scan.shards())
+
+
+def traffic():
+    rng, time, events = random.Random(0), now_ms() - 1000, []
+    for unit in range(400):
+        arm, appetite = ["old", "new"][unit % 2], rng.uniform(1, 50)
+        events += [exposure(unit, "tower", arm, time=time, id="e", attributes={"country": "DE"})] * 2
+        bought = {"type": "purchase", "unit": unit, "value": appetite + rng.random(), "id": "o"}
+        events += [bought, bought, bought | {"value": appetite, "id": "before", "time": time - 10**7}]
+    return events
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("export") / "data", partitions=2) as running:
+        running.apply(CONFIG)
+        yield running
+
+
+def printed(*arguments):
+    return list(csv.DictReader(io.StringIO(evenhand("export", *arguments).stdout)))
+
+
+def test_an_export_made_at_once_gives_the_live_report_when_analysed(server, tmp_path):
+    send(server, traffic())
+    evenhand("export", "tower", "--units", "-o", path := tmp_path / "u.csv.gz", "--data-dir", server.data_dir)
+    live = settled_report(server, "tower")["metrics"]["revenue"]["comparisons"]["new"]
+    asked = {"metrics": ["metric:revenue"], "covariate": "earlier_metric:revenue", "by": "dimension:country"}
+    report = analyze(path, arm="arm", control="old", **asked)
+    found = report.metrics["metric:revenue"].comparisons["new"]
+    assert found.cuped.variance_removed > 0.9
+    assert (found.difference, *found.lift_interval) == pytest.approx(
+        (live["difference"], *live["lift_interval"])
+    )
+    assert report.breakdown.segments["DE"].units == {"old": 200, "new": 200}
+
+
+def test_choices_are_joined_to_their_rewards_and_text_stays_text(server, tmp_path):
+    def event(kind, item, **more):
+        return {"type": kind, "units": {"user": "=1+1", "device": "d"}, "request": "r", "item": item, **more}
+
+    events = [event("click", "a", id="c")] * 2 + [event("shown", "a", propensity=0.25)] * 2
+    events += [event("shown", "'b", propensity=1), event("click", "c"), event("click", "'b", request="other")]
+    send(server, [*events, event("shown", "old", propensity=0.5, time=now_ms() - 10**8)])
+    rows = printed("--ope", "--since", "1h", "--data-dir", server.data_dir)
+    found = sorted((row["unit"], row["item"], row["propensity"], row["reward"]) for row in rows)
+    assert found == [("'=1+1", "''b", "1", "0"), ("'=1+1", "a", "0.25", "1")]
+    with_target = pa.Table.from_pylist([row | {"target_propensity": 0.5} for row in rows])
+    pq.write_table(with_target, path := tmp_path / "choices.parquet")
+    assert evaluate_policies(path).estimates["ips"].value == pytest.approx(1 * 0.5 / 0.25 / 2)
+
+
+@pytest.mark.parametrize("more", [{"propensity": 0}, {"propensity": 1.5}, {"propensity": 0.5, "item": None}])
+def test_a_propensity_must_be_a_chance_of_an_item_in_a_request(server, more):
+    event = {"type": "shown", "unit": "u", "request": "r", "item": "i"} | more
+    reply = server.client.post(
+        "/v1/events", json={"events": [{k: v for k, v in event.items() if v is not None}]}
+    )
+    assert (reply.status_code, "propensity" in reply.json()["errors"][0]["field"]) == (422, True)
+
+
+def test_a_stopped_server_is_exported_whole_and_a_killed_one_is_not_passed_off_as_whole(tmp_path):
+    with Server(tmp_path / "data", partitions=1) as stopped:
+        stopped.apply(CONFIG)
+        send(stopped, [{"type": "click", "unit": "u"}])
+        settled_report(stopped, "tower")
+        stopped.stop()
+        assert len(printed("--data-dir", stopped.data_dir)) == 1
+        stopped.start()
+        send(stopped, [{"type": "click", "unit": "u"}])
+    refusal = evenhand("export", "--data-dir", stopped.data_dir, "--wait", 0.5, status=1).stderr
+    assert "have not read every acknowledged event" in refusal
+    assert "may lack" in evenhand("export", "--data-dir", stopped.data_dir, "--wait", 0).stderr
+
+
+def test_a_clusters_export_holds_what_was_just_acknowledged(tmp_path, cluster):
+    settings = cluster | {"partitions": 2}
+    with Server(tmp_path / "node", **settings) as node, Consumer(tmp_path / "consumer", **settings):
+        node.apply(CONFIG)
+        settled_report(node, "tower")
+        send(node, traffic())
+        options = [f"--{name}={value}" for name, value in cluster.items()]
+        evenhand("export", "-o", tmp_path / "e.parquet", "--archive", tmp_path / "consumer/archive", *options)
+    assert Counter(pq.read_table(tmp_path / "e.parquet")["type"].to_pylist()) == {
+        "exposure": 400,
+        "purchase": 800,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("towel", 'Did you mean "tower"'),
+        ("--units", "need an experiment"),
+        ("--since yesterday", "Give a span"),
+        ("-o x.xlsx", "ends in .parquet"),
+        ("--namespace other", "no archive"),
+    ],
+)
+def test_a_mistaken_export_says_what_to_do(server, arguments, cause):
+    assert cause in evenhand("export", *arguments.split(), "--data-dir", server.data_dir, status=1).stderr
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_only_a_terminal_is_spared_the_escapes_in_users_text(terminal, capsysbinary, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    write_standard_output(iter([pa.table({"item": ["\x1b[2J\x9bé"]})]))
+    shown = "\ufffd[2J\ufffdé" if terminal else "\x1b[2J\x9bé"
+    assert capsysbinary.readouterr().out.decode() == f'"item"\n"{shown}"\n'

@@ -1,0 +1,224 @@
+"""Results depend only on the set of events and the config: not on order, batching or when the config came."""
+
+import math
+import random
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+from evenhand_analysis.aggregates.histogram import BUCKETS, bucket_of
+from evenhand_analysis.aggregates.outliers import size_band, unit_band
+from evenhand_analysis.aggregates.summary import NO_VALUE
+from evenhand_analysis.aggregates.unit_variables import observation_rate, warm_key
+from evenhand_analysis.stats.estimates import NO_UNITS
+from evenhand_analysis.stats.quantiles import NO_OBSERVATIONS
+from evenhand_service.pipeline.rollup import (
+    Rollup,
+    attribution,
+    enrolment,
+    event_index,
+    incremental,
+    members,
+    outlier_ids,
+    rollup,
+    units,
+)
+from tests.service.pipeline.rollup import world
+from tests.support.oracle import Oracle
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    """Blocks and runs so small that a few hundred events take the paths that millions do."""
+    for module in (attribution, enrolment, incremental, members, units):
+        monkeypatch.setattr(module, "BLOCK_EVENTS", 24)
+    for name, size in (("_SMALL_RUN", 4), ("_DISK_RUN", 32), ("_FINAL_RUN", 128)):
+        monkeypatch.setattr(event_index, name, size)
+    monkeypatch.setattr(outlier_ids, "_FILE_IDS", 8)
+    monkeypatch.setattr(rollup, "_BREAKDOWN_REST", 0)
+
+
+def run(directory, rng, records, versions):
+    """Two partitions, with batches, config versions, surveys, restarts and publications in a random order."""
+    published = []
+    for partition in range(2):
+        own = [record for record in records if int(record["unit"][1:]) % 2 == partition]
+        steps = []
+        while own:
+            size = rng.choice([1, 3, 20, 60])
+            steps.append(own[:size])
+            own = own[size:]
+        # A consumer reads only the newest version, so it may never see some.
+        seen = [version for version in versions if version is versions[-1] or rng.random() < 0.7]
+        for index, version in zip(
+            sorted(rng.choices(range(len(steps)), k=len(seen)), reverse=True), seen[::-1], strict=True
+        ):
+            steps.insert(index, version)
+        under_test, latest = Rollup(directory / str(partition)), {}
+        for index, step in enumerate(steps):
+            under_test.fold(world.table(step)) if isinstance(step, list) else under_test.configure(step)
+            now_ms = world.START_MS + (world.NOW_MS - world.START_MS) * index // len(steps)
+            if rng.random() < 0.4 and under_test.refresh_due(now_ms):
+                under_test.refresh(now_ms)
+            if rng.random() < 0.1:
+                under_test.save(saved := directory / f"saved-{partition}-{index}", None)
+                under_test.close()
+                under_test, _ = Rollup.load(saved, directory / f"loaded-{partition}-{index}")
+            if rng.random() < 0.7:
+                latest |= under_test.documents(whole=False)
+        if under_test.refresh_due(world.NOW_MS):
+            under_test.refresh(world.NOW_MS)
+        published.append(latest | under_test.documents(whole=False))
+    return published
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_rollup_equals_plain_sql_over_shuffled_repeated_late_and_rebatched_events(tmp_path, seed):
+    rng = random.Random(seed)
+    records = world.records(rng, rng.choice([60, 300, 600]), units=rng.choice([4, 25, 80]))
+    records += [record for record in rng.sample(records, 40) if record["id"]]
+    # From wholly shuffled to nearly in order, which takes the quick paths.
+    disorder_ms = rng.choice([1, 3, 1000]) * world.MINUTE_MS
+    records.sort(key=lambda record: record["time"] + rng.random() * disorder_ms)
+    versions = world.versions(world.TWISTS[seed // 3 % len(world.TWISTS)] if seed % 3 == 0 else None)
+    published = run(tmp_path, rng, records, versions)
+
+    version = versions[-1]
+    oracle = Oracle(records, version.config.exclude_units)
+    for phase in version.phases:
+        summary = world.summary_of(published, version, phase)
+        named = version.metrics_of(phase)
+        metrics = (
+            [*named.values(), observation_rate(named["latency_p95"])]
+            if "latency_p95" in named
+            else named.values()
+        )
+        assert (summary.events, summary.unmatched_events) == oracle.select(phase).traffic()
+        assert {
+            kind: (n, summary.lacking_unassigned[kind]) for kind, n in summary.lacking.items()
+        } == oracle.lacking()
+        assert summary.shared_events == oracle.shared_events()
+        if phase.definition.kind == "interleaving":
+            assert_preference(summary.preference, oracle)
+        assert_early(summary.early, oracle.select(phase, "early"), metrics)
+        populations = [
+            "linked",
+            "exposed",
+            *(["untriggered", "triggered"] if phase.definition.trigger else []),
+        ]
+        for name in populations:
+            if name != "linked" and (warmup_ms := phase.definition.warmup_ms):
+                oracle.select(phase, name, after_ms=phase.started_ms + warmup_ms)
+                guarded = [named[each] for each in phase.definition.guardrails]
+                assert_metrics(getattr(summary, name), oracle, guarded, warmup_ms)
+            assert_population(getattr(summary, name), oracle.select(phase, name), metrics)
+        assert_breakdowns(summary.breakdowns, oracle, named["revenue"])
+
+
+def assert_early(population, oracle, metrics):
+    for name, counts in oracle.arms().items():
+        found = {kind: tally.count for kind, tally in population.arms[name].events.items()}
+        assert found == {kind: count for kind, (count, _) in counts["events"].items()}
+    plain = [metric for metric in metrics if not metric.window]
+    assert_metrics(population, oracle, [metric for metric in plain if metric.quantile])
+    for metric in (each for each in plain if not each.quantile):
+        rows = oracle.units(metric, world.NOW_MS)
+        for name, arm in population.arms.items():
+            y = np.array([row[2] for row in rows if row[0] == name])
+            products = arm.moments.get(metric.key, NO_UNITS).products
+            np.testing.assert_allclose(products[:2, 1], [y.sum(), y @ y], atol=1e-7, err_msg=metric.key)
+
+
+def assert_population(population, oracle, metrics):
+    expected = oracle.arms()
+    assert {name for name, arm in population.arms.items() if arm.units} == set(expected)
+    latencies = oracle.values("latency")
+    for name, counts in expected.items():
+        arm = population.arms[name]
+        assert (arm.units, arm.mixed_units) == (counts["units"], counts["mixed_units"])
+        assert {kind: (tally.count, tally.sum) for kind, tally in arm.events.items()} == {
+            kind: (count, pytest.approx(total, abs=1e-6)) for kind, (count, total) in counts["events"].items()
+        }
+        buckets = bucket_of(np.array([value for own, _, value in latencies if own == name]))
+        assert arm.latency.dense().tolist() == np.bincount(buckets, minlength=BUCKETS).tolist()
+    assert_metrics(population, oracle, metrics)
+
+
+def assert_metrics(population, oracle, metrics, warmup_ms=0):
+    for metric in metrics:
+        quantile = metric.kind == "quantile"
+        rows = (
+            oracle.values("latency", metric.window, world.NOW_MS)
+            if quantile
+            else oracle.units(metric, world.NOW_MS)
+        )
+        for name in population.arms:
+            check = assert_quantiles if quantile else assert_moments
+            check(
+                population.arms[name],
+                metric,
+                warm_key(metric, warmup_ms),
+                [row for row in rows if row[0] == name],
+            )
+
+
+def assert_moments(arm, metric, key, rows):
+    variables = np.array([(1, *row[2:7]) for row in rows], dtype=float).reshape(-1, 6)
+    if (moments := arm.moments.get(key)) is None:
+        assert not rows
+        return
+    y, d = variables[:, 1], variables[:, 2]
+    np.testing.assert_allclose(moments.products, variables.T @ variables, atol=1e-7, err_msg=metric.key)
+    np.testing.assert_allclose(moments.cubes, [sum(y ** (3 - k) * d**k) for k in range(4)], atol=1e-6)
+    assert moments.affected_units == np.count_nonzero(abs(y) > 1e-9)
+    raw = np.array([(1, *row[7:]) for row in rows], dtype=float).reshape(-1, 3)
+    np.testing.assert_allclose(moments.uncapped().products[:3, :3], raw.T @ raw, atol=1e-3, err_msg=key)
+    by_size, bands = arm.moments_by_size[key], unit_band(raw[:, 1], raw[:, 2], counts=metric.kind != "sum")
+    assert Counter(np.repeat(by_size.bands, by_size.sums[:, 0].astype(int)).tolist()) == Counter(
+        bands.tolist()
+    )
+
+
+def assert_quantiles(arm, metric, key, rows):
+    by_unit = defaultdict(list)
+    for _, unit, value in rows:
+        by_unit[unit].append(value)
+    expected = np.zeros((4, BUCKETS))
+    for values in by_unit.values():
+        weight = min(1, metric.limit / len(values))
+        below = weight * np.cumsum(np.bincount(bucket_of(np.array(values)), minlength=BUCKETS))
+        expected += [below, below**2, below * below[-1], below == below[-1]]
+    sums = sum(arm.quantiles.get(key, {}).values(), NO_OBSERVATIONS)
+    found = [each.dense().cumsum() for each in (sums.observations, sums.squares, sums.products, sums.maxima)]
+    np.testing.assert_allclose(found, expected, atol=1e-7, err_msg=metric.key)
+    assert sums.uncapped().observations.total == pytest.approx(len(rows))
+    bands = Counter(size_band(np.array([len(values) for values in by_unit.values()]), counts=True).tolist())
+    assert {int(band): each.maxima.total for band, each in arm.quantiles.get(key, {}).items()} == bands
+    assert sums.capped_units == sum(len(values) > metric.limit for values in by_unit.values())
+
+
+def assert_preference(preference, oracle):
+    control, treatment = np.array(oracle.credits()).reshape(-1, 2).T
+    assert preference.clicks == (control.sum(), treatment.sum())
+    assert preference.preferring == ((control > treatment).sum(), (treatment > control).sum())
+    assert preference.coins == (oracle.coins().get("z", 0), oracle.coins().get("a", 0))
+    short = oracle.short_lists()
+    assert (preference.empty_lists, preference.short_lists) == tuple(zip(short["z"], short["a"], strict=True))
+    assert preference.moments.units == len(control)
+    assert preference.moments.products[1, 1] == ((treatment - control) ** 2).sum()
+
+
+def assert_breakdowns(breakdowns, oracle, metric):
+    for dimension, breakdown in breakdowns.items():
+        counts, sums = Counter(), Counter()
+        for arm, pairs, y, *_ in oracle.units(metric, world.NOW_MS):
+            value = dict(pair.split("=", 1) for pair in pairs or ()).get(dimension, NO_VALUE)
+            counts[value, arm] += 1
+            sums[value, arm] += y
+        found = {
+            (value, name): arm for value, each in breakdown.values.items() for name, arm in each.arms.items()
+        }
+        assert {key: arm.units for key, arm in found.items()} == counts
+        for key, arm in found.items():
+            assert math.isclose(arm.moments[metric.key].products[0, 1], sums[key], abs_tol=1e-7)

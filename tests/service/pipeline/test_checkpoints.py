@@ -1,0 +1,57 @@
+"""A saved rollup shortens a restart, and never changes what is counted."""
+
+import shutil
+
+import pytest
+
+from evenhand_service.pipeline.consumer import checkpoints
+from tests.service.pipeline.test_embedded import by_hand
+from tests.service.pipeline.traffic import Site
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """With 2,000 records archived and saved."""
+    monkeypatch.setattr(checkpoints, "WORTH_RECORDS", 300)
+    with Site(tmp_path) as site:
+        site.journal(range(2000))
+        assert restart(site, 2000) == 0
+        yield site
+
+
+def restart(site, exposures):
+    """Runs a consumer until it has counted so many. Returns the records that it took from saves."""
+    resumed, resume = [], checkpoints.Partition.resume
+    with pytest.MonkeyPatch.context() as patch, by_hand(site) as until:
+        patch.setattr(
+            checkpoints.Partition, "resume", lambda self, at: (resumed.append(at.position), resume(self, at))
+        )
+        began = [status.as_of_ms if status else 0 for status in site.statuses()]
+        until(
+            lambda: all(
+                now and (now.as_of_ms or 0) > then for now, then in zip(site.statuses(), began, strict=True)
+            )
+        )
+        assert (site.counted(), site.coverage().lost_events) == (exposures, 0)
+    return sum(resumed)
+
+
+def test_a_restart_goes_on_from_the_save_through_what_was_archived_since(site):
+    site.journal(range(2000, 2400))
+    assert restart(site, 2400) == 2000
+    assert restart(site, 2400) == 2000
+
+
+def test_a_damaged_save_is_passed_over(site):
+    for state in (site.directory / "saves").rglob("*.pickle"):
+        state.write_bytes(state.read_bytes()[:100])
+    assert restart(site, 2000) == 0
+
+
+def test_a_save_of_another_archive_is_passed_over(site, tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("other")) as other:
+        other.journal(range(2400))
+        restart(other, 2400)
+        shutil.rmtree(other.directory / "saves")
+        shutil.copytree(site.directory / "saves", other.directory / "saves")
+        assert restart(other, 2400) == 0

@@ -1,1 +1,0 @@
-from tests.analysis.conftest import rng, show  # noqa: F401
