@@ -7,6 +7,7 @@ from typing import Any
 from mmh3 import mmh3_x64_128_digest
 
 from evenhand.assign.engine import Reason, Snapshot
+from evenhand.config.kinds import kind_of
 from evenhand.errors import ErrorDetail, InvalidMessage
 from evenhand.formatting import show
 from evenhand.interleaving import Page, coin, length, merge
@@ -85,7 +86,12 @@ def _arms(snapshot: Snapshot, request: InterleaveRequest) -> tuple[str, ...]:
 def _standing(snapshot: Snapshot, request: InterleaveRequest) -> tuple[Phase | None, Reason, str | None]:
     """The phase, if the unit is to get a merged list; the reason; and any arm that it is overridden to."""
     phase = snapshot.version.phase(request["experiment"])
-    if phase is None or phase.layer is None or not phase.definition.interleaves or phase.status == "stopped":
+    if (
+        phase is None
+        or phase.layer is None
+        or not kind_of(phase.definition).merges_rankings
+        or phase.status == "stopped"
+    ):
         return None, "no_experiment", None
     if phase.status == "halted":
         return None, "halted", None

@@ -13,6 +13,7 @@ import orjson
 
 from evenhand.bucketing import BUCKETS, arm_salt, holdout_salt, layer_salt, murmur
 from evenhand.config.fields import canonical
+from evenhand.config.kinds import kind_of
 from evenhand.config.model import Arm, Experiment, Params
 from evenhand.config.targeting import Attributes, Test, compile_rules
 from evenhand.errors import NotFound
@@ -100,7 +101,7 @@ class _Layer:
             salt=arm_salt(phase.experiment, phase.phase).encode(),
             arm_table=shared.arm_table(experiment),
             arms=[self._interleaved(phase)] * 2
-            if experiment.interleaves
+            if kind_of(experiment).merges_rankings
             else [self._inside("assigned", phase, arm) for arm in experiment.arms],
         )
 

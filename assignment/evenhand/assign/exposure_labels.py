@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from evenhand.bucketing import bucket, holdout_salt
+from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Phase, Version
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ def of_arms(version: Version, units: Mapping[str, str], arms: Sequence[str], tim
 
 def of_arm(version: Version, units: Mapping[str, str], phase: Phase, arm: str, time_ms: int) -> Labels:
     """For one layer's answer, which says nothing of the unit types that it does not concern."""
-    if phase.definition.interleaves:  # it comes on top of an assignment, which told the holdout
+    if kind_of(phase.definition).merges_rankings:  # it comes on top of an assignment, which told the holdout
         return {phase.unit_type: [phase.label(arm)]}
     found = of_arms(version, units, [phase.label(arm)], time_ms)
     return {unit_type: labels for unit_type, labels in found.items() if labels}

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import canonical
-from evenhand.config.model import Config, Entry, Experiment, Layer
+from evenhand.config.kinds import kind_of
+from evenhand.config.model import Config, Entry, Layer
 from evenhand.errors import ErrorDetail, FieldPath
 from evenhand.formatting import show, suggest
 
@@ -27,7 +28,7 @@ def check(config: Config) -> Iterator[ErrorDetail]:
             owner = f"an experiment in layer {other.layer}" if other.layer else "the holdout"
             yield ErrorDetail(entry.path, f"{show(entry.name)} already names {owner}. Rename one of them.")
         yield from _arms(entry)
-        yield from _interleaving(entry) if entry.definition.interleaves else _metrics(entry, config)
+        yield from kind_of(entry.definition).check(entry, config)
         yield from _durations(entry)
     for name, layer in config.layers.items():
         yield from _overrides(name, layer)
@@ -60,56 +61,6 @@ def _arms(entry: Entry) -> Iterator[ErrorDetail]:
             yield ErrorDetail(
                 (*entry.path, "overrides", unit), f"{show(arm)} is not an arm. {suggest(arm, names)}"
             )
-
-
-def _metrics(entry: Entry, config: Config) -> Iterator[ErrorDetail]:
-    experiment = entry.definition
-    named: list[tuple[FieldPath, str]] = [(("primary",), experiment.primary)]
-    named += [(("metrics", index), name) for index, name in enumerate(experiment.metrics or ())]
-    named += [(("guardrails", name), name) for name in experiment.guardrails]
-    for path, name in named:
-        if name not in config.metrics:
-            yield ErrorDetail(
-                entry.path + path, f"{show(name)} is not a metric. {suggest(name, config.metrics)}"
-            )
-    for name, guardrail in experiment.guardrails.items():
-        path = (*entry.path, "guardrails", name)
-        if (metric := config.metrics.get(name)) is None:
-            continue
-        if metric.better is None:
-            yield ErrorDetail(
-                path,
-                f"a guardrail needs a direction. Add `better: higher` or `lower` to metrics.{name}.",
-            )
-        elif metric.higher_is_better and guardrail.margin >= 1:
-            yield ErrorDetail(
-                path,
-                f"a margin of {guardrail.margin:g} tolerates losing all of {name}. "
-                "Write a share below 1, such as 0.05 for 5%.",
-            )
-
-
-def _interleaving(entry: Entry) -> Iterator[ErrorDetail]:
-    experiment = entry.definition
-    if len(experiment.arms) != 2:
-        message = f"an interleaving compares two rankers, not {len(experiment.arms)}. Run one for each pair."
-        yield ErrorDetail((*entry.path, "arms"), message)
-    elif experiment.arms[0].weight != experiment.arms[1].weight:
-        message = "an interleaving gives every unit both rankers, in equal parts. Remove the weights."
-        yield ErrorDetail((*entry.path, "arms"), message)
-    for field in ("trigger", "primary", "metrics", "guardrails"):
-        if (value := getattr(experiment, field)) and value != Experiment.model_fields[field].default:
-            yield ErrorDetail(
-                (*entry.path, field),
-                "an interleaving gives every unit both rankers, so it can compare only the clicks on their "
-                f"items. Remove `{field}`, and keep it for the A/B test that follows.",
-            )
-    if experiment.mde is not None and experiment.mde >= 1:
-        yield ErrorDetail(
-            (*entry.path, "mde"),
-            f"{experiment.mde:g} is not a preference. Write the lead to detect as a share of credited "
-            "clicks, such as 0.04 for 52% against 48%.",
-        )
 
 
 def _durations(entry: Entry) -> Iterator[ErrorDetail]:

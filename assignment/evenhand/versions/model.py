@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, field_validator
 
 from evenhand.bucketing import BUCKETS, bucket_count
 from evenhand.config.fields import OMITTED_IF_EMPTY, Model
+from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
 from evenhand.config.model import Config, Experiment
 from evenhand.versions.allocation import Allocation, Ranges
@@ -109,7 +110,7 @@ class Version(Model):
     @cached_property
     def phases_by_label(self) -> dict[str, Phase]:
         """The labels that an assignment can have, and so none of an interleaving's."""
-        split = (phase for phase in self.phases if not phase.definition.interleaves)
+        split = (phase for phase in self.phases if not kind_of(phase.definition).merges_rankings)
         return {phase.label(arm.name): phase for phase in split for arm in phase.definition.arms}
 
     @cached_property
@@ -118,7 +119,9 @@ class Version(Model):
         started = [(phase.experiment, phase.definition) for phase in self.phases]
         waiting = [(entry.name, entry.definition) for entry in self.config.entries()]
         return {
-            name: tuple(arm.name for arm in each.arms) for name, each in waiting + started if each.interleaves
+            name: tuple(arm.name for arm in each.arms)
+            for name, each in waiting + started
+            if kind_of(each).merges_rankings
         }
 
     @cached_property

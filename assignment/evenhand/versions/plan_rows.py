@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from evenhand.config.kinds import KINDS
 from evenhand.formatting import percent
 
 
 def phase_row(phase: Mapping[str, Any]) -> list[object]:
-    interleaves = phase["kind"] == "interleaving"
     change = {
-        "start": "starts: callers run both rankers" if interleaves else "starts, with arms drawn afresh",
+        "start": KINDS[phase["kind"]].start_summary,
         "update": f"{phase['summary']}; nobody in it is redrawn",
         "stop": "ends for good, and releases its units",
     }.get(phase["action"], phase["summary"])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Version
 
 FORMAT = 1
@@ -29,7 +30,7 @@ def for_callers(version: Version) -> bytes:
     phases = [
         phase
         for phase in version.phases
-        if phase.definition.interleaves
+        if kind_of(phase.definition).merges_rankings
         or (phase.experiment in named and phase is version.latest_phases[phase.experiment])
     ]
     shown = version.model_copy(update={"format": FORMAT, "author": "", "note": "", "phases": phases})

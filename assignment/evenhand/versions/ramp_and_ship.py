@@ -4,6 +4,7 @@ Both go through `edits.apply`, so they are refused wherever the same change in a
 """
 
 from evenhand.config.fields import canonical
+from evenhand.config.kinds import kind_of
 from evenhand.config.loading import from_tree
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
 from evenhand.formatting import show, suggest
@@ -28,10 +29,8 @@ def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_
 def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: int) -> Version:
     """Makes an arm's params its layer's defaults, and stops the experiment. The holdout keeps its own."""
     phase = _phase_in_layer(current, experiment)
-    if phase.definition.interleaves:
-        raise _refusal(
-            f"{experiment} is an interleaving: it shows preference, not lift. Run an A/B test first."
-        )
+    if reason := kind_of(phase.definition).why_not_shippable:
+        raise _refusal(f"{experiment} {reason}")
     arms = {each.name: each.params for each in phase.definition.arms}
     if arm not in arms:
         raise InvalidConfig(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from evenhand.bucketing import bucket_count
 from evenhand.config.fields import canonical
+from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
 from evenhand.config.model import Config, Entry, Experiment, Holdout
 from evenhand.config.targeting import meaning
@@ -32,7 +33,7 @@ def unsafe_changes(phase: Phase, old: Config, entry: Entry, new: Config) -> Iter
     for field in ("kind", "trigger", "mde", "primary"):
         if (was := getattr(before, field)) != (now := getattr(after, field)):
             yield ErrorDetail((*entry.path, field), f"{_change(was, now)} changes the question")
-    judged_alike = before.primary == after.primary and not before.interleaves
+    judged_alike = before.primary == after.primary and kind_of(before).uses_metrics
     if judged_alike and _question(old.metrics[before.primary]) != _question(new.metrics[after.primary]):
         yield ErrorDetail(("metrics", after.primary), "redefining the primary metric changes the question")
 

@@ -11,6 +11,7 @@ import orjson
 
 from evenhand.assign import exposure_labels
 from evenhand.assign.engine import Decision, Snapshot
+from evenhand.config.kinds import kind_of
 from evenhand.errors import ErrorDetail, InvalidMessage
 from evenhand.interleaving import Page
 from evenhand.pages import serve_page
@@ -135,7 +136,7 @@ def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, s
             )
             phase = version.phase(experiment, number) if experiment else None
             # Only a merged page enrols in an interleaving. Being told to merge does not.
-            if phase and ("pairs" in event or not phase.definition.interleaves):
+            if phase and ("pairs" in event or not kind_of(phase.definition).merges_rankings):
                 labels = exposure_labels.of_arm(version, units, phase, arm, time_ms)
             elif kind == records.EXPOSURE:
                 labels = exposure_labels.of_arms(version, units, event.pop("arms", ()), time_ms)

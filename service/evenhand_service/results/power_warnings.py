@@ -7,6 +7,7 @@ from itertools import pairwise
 from operator import add
 
 from evenhand.config.fields import canonical
+from evenhand.config.kinds import kind_of
 from evenhand.errors import InvalidInput
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis import formatting
@@ -36,7 +37,7 @@ def power_warnings(
         experiment, touched = phase.definition, phase.changes[-1].version > current.version
         if not (touched and phase.status == "running" and experiment.mde and experiment.max_duration_ms):
             continue
-        if experiment.interleaves:  # its mde is a preference, which no metric's variance says anything about
+        if not kind_of(experiment).uses_metrics:
             continue
         key = proposed.metrics_of(phase)[experiment.primary].key
         alike = [index for index, other in enumerate(current.phases) if _alike(phase, other, key, current)]

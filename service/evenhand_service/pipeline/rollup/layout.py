@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
 from evenhand.config.model import DEFAULT_UNIT_TYPE
 from evenhand.versions.model import Phase, Version
@@ -176,7 +177,7 @@ class Layout:
         self.is_linked: Flags = ~self.is_exposed & ~self.is_triggered
         self.has_triggered: Flags = np.append(self.is_triggered, False)[1:]
         self.interleaves = self.is_exposed & np.array(
-            [phase.definition.interleaves for phase, _ in views], bool
+            [kind_of(phase.definition).merges_rankings for phase, _ in views], bool
         )
         self.untriggered = np.isin(
             np.arange(len(view_of_cell)), [c for each in self.phases for c in each.untriggered]
