@@ -212,8 +212,8 @@ def _unlogged_check(probability: float) -> Check:
     return Check(
         title="unlogged actions",
         status="pass" if rare else "warn",
-        detail=f"The policy puts {formatting.percent(round(probability, 6))} of its probability on actions that "
-        "were never logged in their context.",
+        detail=f"The policy puts {formatting.percent(round(probability, 6))} of its probability on actions "
+        "that were never logged in their context.",
         advice=None if rare else "That is harmless only if the logging policy could have chosen them.",
         observed={"probability": probability},
     )

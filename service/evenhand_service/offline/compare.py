@@ -15,6 +15,7 @@ from evenhand_analysis.offline.model import PairedReport, ScoreReport
 from evenhand_analysis.offline.paired import TIE, Pairs
 from evenhand_analysis.offline.paired_report import paired_report
 from evenhand_service.offline import LARGEST, Progress, silent, trec
+from evenhand_service.offline.score import Scorer
 from evenhand_service.offline.sheet import Sheet
 from evenhand_service.tables.reader import Files
 from evenhand_service.tables.source import folded
@@ -40,8 +41,6 @@ def compare_runs(
     `min_effect` is the smallest gain worth having, and sizes the sample. `mechanism` is your account of why
     the change should have helped, which a null result quotes.
     """
-    from evenhand_service.offline.score import Scorer
-
     _check(min_effect, seed)
     scorer = Scorer(qrels, metrics, relevance_level, progress)
     arms = [scorer.score(run, skip_missing) for run in (control, treatment)]

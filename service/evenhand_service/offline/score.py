@@ -1,30 +1,21 @@
-"""A run's relevance, from trec_eval's own code by way of ir-measures."""
+"""`evenhand offline score`: a run's ranking metrics against relevance judgements (qrels)."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
-from typing import Any
-
-import ir_measures
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_analysis import formatting
+from evenhand_analysis.offline import ranking_metrics
 from evenhand_analysis.offline.model import ScoreReport
 from evenhand_service.offline import Progress, silent, trec
 
 DEFAULT_METRICS = ("ndcg@10", "precision@10", "recall@100", "mrr")
-_FAMILIES = {"ndcg": "nDCG", "precision": "P", "p": "P", "recall": "R", "r": "R"}
-_FAMILIES |= {"mrr": "RR", "rr": "RR", "map": "AP", "ap": "AP"}
 _TOPICS_NAMED = 5
 
-
-@dataclass(frozen=True)
-class _Metric:
-    measure: Any
-    floor: float = 0.0
-    """trec_eval has no cut for the reciprocal rank: a value under 1/k becomes 0 instead."""
+_Metric = Callable[[Sequence[float], Collection[float]], float]
+"""A topic's value, from the grades of its ranked documents and of all its judged documents."""
 
 
 class Scorer:
@@ -37,14 +28,8 @@ class Scorer:
             raise InvalidInput(f"--relevance-level is {relevance_level}. Give 1 to {trec.MAX_GRADE}.")
         self._metrics = {name: _metric(name, relevance_level) for name in metrics}
         self._qrels, self._progress = qrels, progress
-        # A negative grade scores as 0 does, and the C code misbehaves on a topic that has only those.
-        grades = {
-            topic: {document: max(int(grade), 0) for document, grade in documents.items()}
-            for topic, documents in trec.read(qrels, trec.QRELS, progress).items()
-        }
-        self.topics = sorted(grades)
-        measures = list({metric.measure for metric in self._metrics.values()})
-        self._evaluator = ir_measures.pytrec_eval.evaluator(measures, grades)
+        self._grades = trec.read(qrels, trec.QRELS, progress)
+        self.topics = sorted(self._grades)
 
     def score(self, run: trec.File, skip_missing: bool) -> ScoreReport:
         ranked = trec.read(run, trec.RUN, self._progress)
@@ -55,12 +40,8 @@ class Scorer:
                 f" {show(self.topics[0])}. Give the judgements that were made for this run's topics."
             )
         self._progress("Scoring", None)
-        values = {(each.query_id, each.measure): each.value for each in self._evaluator.iter_calc(ranked)}
         per_topic = {
-            topic: {
-                name: value if (value := values[topic, metric.measure]) >= metric.floor else 0.0
-                for name, metric in self._metrics.items()
-            }
+            topic: self._score_topic(self._grades[topic], ranked.get(topic, {}))
             for topic in self.topics
             if topic in ranked or not skip_missing
         }
@@ -80,6 +61,10 @@ class Scorer:
             notes=notes,
         )
 
+    def _score_topic(self, grades: dict[str, float], scores: dict[str, float]) -> dict[str, float]:
+        ranked = [grades.get(document, 0.0) for document in ranking_metrics.rank(scores)]
+        return {name: metric(ranked, grades.values()) for name, metric in self._metrics.items()}
+
 
 def score_run(
     qrels: trec.File,
@@ -98,18 +83,23 @@ def score_run(
     return Scorer(qrels, metrics, relevance_level, progress).score(run, skip_missing)
 
 
-def _metric(name: str, relevance_level: int) -> _Metric:
-    match = re.fullmatch(r"([a-z]+)(?:@([1-9][0-9]{0,6}))?", name.lower())
-    family = _FAMILIES.get(match[1]) if match else None
-    if not match or not family or (family in ("P", "R") and not match[2]):
-        raise InvalidInput(
-            f"--metric is {show(name)}. Give precision@K, recall@K, or ndcg, mrr or map with or without @K."
-        )
-    measure = getattr(ir_measures, family)
-    measure = measure if family == "nDCG" else measure(rel=relevance_level)
-    if not match[2]:
-        return _Metric(measure)
-    return _Metric(measure, 1 / int(match[2])) if family == "RR" else _Metric(measure @ int(match[2]))
+def _metric(name: str, level: float) -> _Metric:
+    parts = re.fullmatch(r"([a-z]+)(?:@([1-9][0-9]{0,6}))?", name.lower())
+    k = int(parts[2]) if parts and parts[2] else None
+    match parts and parts[1]:
+        case "precision" | "p" if k:
+            return lambda ranked, _: ranking_metrics.precision(ranked, k, level)
+        case "recall" | "r" if k:
+            return lambda ranked, judged: ranking_metrics.recall(ranked, judged, k, level)
+        case "mrr" | "rr":
+            return lambda ranked, _: ranking_metrics.reciprocal_rank(ranked, k, level)
+        case "map" | "ap":
+            return lambda ranked, judged: ranking_metrics.average_precision(ranked, judged, k, level)
+        case "ndcg":
+            return lambda ranked, judged: ranking_metrics.ndcg(ranked, judged, k)
+    raise InvalidInput(
+        f"--metric is {show(name)}. Give precision@K, recall@K, or ndcg, mrr or map with or without @K."
+    )
 
 
 def _some(topics: Sequence[str]) -> str:

@@ -45,8 +45,8 @@ QRELS = Kind(
     widths=range(4, 5),
     value_field=3,
     columns=("grade", "relevance", "rel", "label", "score"),
-    accepts=lambda grade: abs(grade) <= MAX_GRADE and grade.is_integer(),
-    rule=f"Give a whole number from -{MAX_GRADE} to {MAX_GRADE}.",
+    accepts=lambda grade: abs(grade) <= MAX_GRADE,
+    rule=f"Give a number from -{MAX_GRADE} to {MAX_GRADE}.",
 )
 # trec_eval ignores whatever follows a run's tag.
 RUN = Kind(

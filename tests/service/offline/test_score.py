@@ -1,6 +1,10 @@
 import csv
 import gzip
 import json
+import math
+import platform
+import random
+import sys
 
 import pytest
 from pytest import approx
@@ -65,6 +69,68 @@ def test_trec_dl19_matches_its_references_topic_by_topic(level):
             assert scores == approx({name: float(topics[topic][theirs]) for name, theirs in names.items()})
 
 
+def random_topics(rng):
+    """Grades and scores by topic and document. Some topics and documents are in only one of the two."""
+    names = ["a", "B", "b", "d1", "d10", "d2", "é", "日", "\uff5e", "😀", *map(str, range(20))]
+    qrels, run = {}, {}
+    for topic in map(str, range(12)):
+        if topic == "0" or rng.random() < 0.8:
+            documents = rng.sample(names, rng.randint(1, 20))
+            qrels[topic] = {document: rng.choice([-2, -1, 0, 0, 1, 1, 2, 3]) for document in documents}
+            # trec_eval's C code misbehaves on a topic whose grades are all negative.
+            qrels[topic]["never-ranked"] = rng.choice([0, 0, 1])
+        if topic == "0" or rng.random() < 0.8:
+            documents, spread = rng.sample(names, rng.randint(1, 30)), rng.choice([0, 2, 1000])
+            # Quarters are exact in the 32-bit floats that trec_eval compares.
+            run[topic] = {document: rng.randint(-spread, spread) / 4 for document in documents}
+    return qrels, run
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) == ("linux", "aarch64"), reason="pytrec-eval-terrier has no wheel here"
+)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_runs_score_as_trec_eval_scores_them(tmp_path, seed):
+    import ir_measures
+    from ir_measures import AP, RR, P, R, nDCG
+
+    rng = random.Random(seed)
+    qrels, run = random_topics(rng)
+    level, k = rng.randint(1, 3), rng.choice([1, 2, 5, 10, 50])
+    measures = {"ndcg": nDCG, "map": AP(rel=level), "mrr": RR(rel=level)}
+    measures |= {f"ndcg@{k}": nDCG @ k, f"map@{k}": AP(rel=level) @ k}
+    measures |= {f"precision@{k}": P(rel=level) @ k, f"recall@{k}": R(rel=level) @ k}
+    results = ir_measures.pytrec_eval.evaluator(measures.values(), qrels).iter_calc(run)
+    reference = {(each.query_id, each.measure): each.value for each in results}
+
+    def write(name, line, values):
+        lines = [line.format(topic, *pair) for topic, pairs in values.items() for pair in pairs.items()]
+        (tmp_path / name).write_text("\n".join(rng.sample(lines, len(lines))), encoding="utf-8")
+        return tmp_path / name
+
+    files = write("qrels", "{} 0 {} {}", qrels), write("run", "{} Q0 {} 1 {} tag", run)
+    report = score_run(*files, [*measures, f"mrr@{k}"], relevance_level=level)
+    assert report.per_topic.keys() == qrels.keys()
+    for topic, scores in report.per_topic.items():
+        expected = {name: reference[topic, measure] for name, measure in measures.items()}
+        # trec_eval has no cut-off for the reciprocal rank.
+        expected[f"mrr@{k}"] = expected["mrr"] if expected["mrr"] >= 1 / k else 0
+        assert scores == approx(expected, abs=1e-12)
+
+
+def test_scores_that_differ_only_in_double_precision_do_not_tie(tmp_path):
+    qrels = text(tmp_path / "qrels", "1 0 a 1\n")
+    run = text(tmp_path / "run", "1 Q0 a 1 0.30000000000000004 tag\n1 Q0 b 2 0.3 tag\n")
+    assert score_run(qrels, run, ["mrr"]).scores == {"mrr": 1}
+
+
+def test_a_fractional_grade_is_its_own_gain_and_is_relevant_from_the_relevance_level(tmp_path):
+    qrels = text(tmp_path / "qrels", "1 0 a 0.5\n1 0 b 1.5\n1 0 c -0.5\n")
+    run = text(tmp_path / "run", "1 Q0 a 1 3 tag\n1 Q0 b 2 2 tag\n1 Q0 c 3 1 tag\n")
+    ndcg = (0.5 + 1.5 / math.log2(3)) / (1.5 + 0.5 / math.log2(3))
+    assert score_run(qrels, run, ["ndcg", "mrr"]).scores == approx({"ndcg": ndcg, "mrr": 0.5})
+
+
 def test_scores_decide_the_order_and_a_tie_goes_to_the_later_name(files):
     report = score_run(*files, ["mrr", "mrr@1", "MRR@2", "p@10"])
     assert report.per_topic == {
@@ -101,7 +167,7 @@ def test_gzip_windows_text_and_tables_give_the_same_scores(tmp_path, files):
     ("name", "content", "message"),
     [
         ("qrels", "1 0 a 1\n# note\n1 0 b\n", "line 3: .* is not `topic 0 document grade`"),
-        ("qrels", "1 0 a 0.5\n", "line 1: the grade is 0.5"),
+        ("qrels", "1 0 a nan\n", "line 1: the grade is nan"),
         ("qrels", "1 0 a 99999999999\n", "line 1: the grade is 1e"),
         ("qrels", RUN, "line 1: .* judgements first"),
         ("run", "1 Q0 a 1 2 t\n1 Q0 b 2 high t\n", 'line 2: the score is "high"'),
