@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from evenhand.client import Assignment, AsyncClient, Client, InvalidMessage, Stats
 
+__version__ = "0.1.0"  # Both distributions read their version from this line.
 __all__ = ["Assignment", "AsyncClient", "Client", "InvalidMessage", "Stats"]
 
 

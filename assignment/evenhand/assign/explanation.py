@@ -1,12 +1,11 @@
 """Why a unit got a decision. The decision is the engine's own; this puts the steps to it into words."""
 
 from collections.abc import Iterator, Mapping, Sequence
-
-from pydantic import Field
+from typing import Annotated
 
 from evenhand.assign.engine import Decision, Snapshot
 from evenhand.bucketing import arm_salt, bucket, holdout_salt, layer_salt
-from evenhand.config.fields import Model
+from evenhand.config.fields import OMITTED_IF_EMPTY, Model
 from evenhand.config.model import Params
 from evenhand.config.targeting import Attributes, compile_rules
 from evenhand.formatting import show
@@ -19,7 +18,7 @@ class LayerExplanation(Model):
     arm: str | None
     params: Params
     reason: str
-    rankers: dict[str, Params] | None = Field(None, exclude_if=lambda rankers: rankers is None)
+    rankers: Annotated[dict[str, Params] | None, OMITTED_IF_EMPTY] = None
     steps: list[str]
 
 

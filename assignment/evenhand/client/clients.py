@@ -2,7 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from concurrent import futures
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from evenhand.client import encoding
 from evenhand.client.assignment import Assignment, Interleaved
@@ -70,7 +73,7 @@ class Client(Core):
             return step  # type: ignore[return-value]
         try:
             outcome = step.future.result(self._options.deadline_s)
-        except TimeoutError:
+        except futures.TimeoutError:
             step.future.cancel()
             outcome = None
         return step.settle(outcome)
@@ -127,9 +130,9 @@ class AsyncClient(Core):
     async def _wait(self, step: T | Question[T]) -> T:
         if type(step) is not Question:
             return step  # type: ignore[return-value]
+        future = asyncio.wrap_future(step.future)
         try:
-            async with asyncio.timeout(self._options.deadline_s):
-                outcome = await asyncio.wrap_future(step.future)
-        except TimeoutError:
-            outcome = None
-        return step.settle(outcome)
+            done, _ = await asyncio.wait([future], timeout=self._options.deadline_s)
+        finally:
+            future.cancel()
+        return step.settle(future.result() if done else None)

@@ -5,10 +5,12 @@ travels in a faster batch. A round trip bounds the offset on both sides, as in N
 exposures by the lower bound and outcomes by the upper, which keeps them in order whatever the delays.
 """
 
-from time import monotonic, time_ns
+from math import ceil
+from time import get_clock_info, monotonic, time_ns
 
 TOLERANCE_MS = 100
 REMEASURE_S = 60.0
+_TICK_MS = ceil(1000 * get_clock_info("time").resolution)  # 16 on Windows before Python 3.13, otherwise 1
 
 
 def now_ms() -> int:
@@ -33,8 +35,8 @@ class ClockOffset:
     def measure(self, sent_ms: int, received_ms: int) -> None:
         """A reply has just come. The server received its request at `received_ms`, by its own clock."""
         self._measured_at, self._measured_ms = monotonic(), now_ms()
-        # Both clocks are read in whole milliseconds.
-        low, high = received_ms - self._measured_ms - 1, received_ms - sent_ms + 1
+        # A reading lags its clock by up to one tick here, and by up to a millisecond on the server.
+        low, high = received_ms - self._measured_ms - _TICK_MS, received_ms - sent_ms + 1
         known = self._bounds
         if known and low <= known[1] and known[0] <= high:
             low, high = max(low, known[0]), min(high, known[1])

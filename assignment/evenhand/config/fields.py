@@ -5,6 +5,7 @@ from typing import Annotated
 
 import orjson
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from evenhand.formatting import show
@@ -16,7 +17,8 @@ MAX_UNIT_BYTES = 256
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)(ms|s|m|h|d|w)")
 _MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 
-OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value)
+# `exclude_if` needs pydantic 2.12. The server requires that, and the client never writes a version.
+OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value) if "exclude_if" in dir(FieldInfo) else Field()
 """For each field added since format 1, so that an older version is written to the same bytes and digest."""
 
 

@@ -76,8 +76,8 @@ class Interleaving(ExperimentKind):
             if (value := getattr(experiment, field)) and value != Experiment.model_fields[field].default:
                 yield ErrorDetail(
                     (*entry.path, field),
-                    "an interleaving gives every unit both rankers, so it can compare only the clicks on their "
-                    f"items. Remove `{field}`, and keep it for the A/B test that follows.",
+                    "an interleaving gives every unit both rankers, so it can compare only the clicks on "
+                    f"their items. Remove `{field}`, and keep it for the A/B test that follows.",
                 )
         if experiment.mde is not None and experiment.mde >= 1:
             yield ErrorDetail(

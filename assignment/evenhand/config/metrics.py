@@ -1,8 +1,9 @@
 """How a config defines metrics and guardrails."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, model_validator
+from typing_extensions import Self
 
 from evenhand.config.fields import Duration, Model, Name, Number, duration_ms
 

@@ -9,9 +9,10 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, TypeAdapter, model_validator
+from typing_extensions import Self
 
 from evenhand.config.fields import Model, canonical
 from evenhand.formatting import show

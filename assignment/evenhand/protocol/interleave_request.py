@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from itertools import chain
-from typing import Annotated, Any, Required
+from typing import Annotated, Any
 
 import orjson
 from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, TypeAdapter, with_config
-from typing_extensions import TypedDict
+from typing_extensions import Required, TypedDict
 
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
 from evenhand.protocol.messages import (
@@ -17,6 +17,7 @@ from evenhand.protocol.messages import (
     SentAt,
     Time,
     Units,
+    documented_as,
     identifier,
     with_units,
 )
@@ -47,7 +48,7 @@ def _rankings_of(item: Any) -> Any:
 
 
 _AnyRankings: Any = Annotated[
-    _rankings_of(Annotated[Item, PlainValidator(_item, json_schema_input_type=Item)]),
+    _rankings_of(Annotated[Item, PlainValidator(_item), documented_as(Item)]),
     AfterValidator(_of_one_type),
 ]
 _PlainRankings: Any = Annotated[

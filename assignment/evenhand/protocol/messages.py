@@ -7,9 +7,9 @@ server's clock. Fields are validated in the order declared, so those that correc
 
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from itertools import islice
-from typing import Annotated, Any, NotRequired, Required
+from typing import Annotated, Any
 
 import orjson
 from pydantic import (
@@ -20,9 +20,10 @@ from pydantic import (
     PlainValidator,
     TypeAdapter,
     ValidationInfo,
+    WithJsonSchema,
     with_config,
 )
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, Required, TypedDict
 
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
 from evenhand.config.kinds import kind_of
@@ -46,8 +47,8 @@ MAX_DROPPED = 10**9
 _LATEST_MS = 2**48
 _DISPROOF_MS = 1_000
 _LISTED_LAYERS = 10
-_RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
-_EPOCH = datetime.fromtimestamp(0, UTC)
+_RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d)", re.ASCII)
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
 STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
@@ -62,8 +63,11 @@ def identifier(value: object) -> str:
 def _epoch_ms(value: object) -> int | float:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value
-    if isinstance(value, str) and _RFC_3339.fullmatch(text := value.upper()):
-        return (datetime.fromisoformat(text) - _EPOCH) // timedelta(milliseconds=1)
+    if isinstance(value, str) and (match := _RFC_3339.fullmatch(value.upper())):
+        # Python 3.10 reads neither "Z" nor fractions of any length.
+        seconds, fraction, offset = match.groups("")
+        time = datetime.fromisoformat(seconds + offset.replace("Z", "+00:00"))
+        return (time - _EPOCH) // timedelta(milliseconds=1) + int(fraction[:3].ljust(3, "0"))
     raise InvalidField("must be epoch milliseconds, or RFC 3339 with an offset, as in 2027-01-02T10:00:00Z")
 
 
@@ -126,14 +130,20 @@ def _scalar(source: Any, handler: Any) -> Any:
     return schema
 
 
+def documented_as(input_type: Any) -> WithJsonSchema:
+    """The JSON Schema of what a `PlainValidator` accepts, which pydantic cannot infer."""
+    return WithJsonSchema(TypeAdapter(input_type).json_schema(), mode="validation")
+
+
 _IdentifierInput = Annotated[str, Field(min_length=1, max_length=MAX_UNIT_BYTES)] | int
-Identifier = Annotated[str, PlainValidator(identifier, json_schema_input_type=_IdentifierInput)]
+Identifier = Annotated[str, PlainValidator(identifier), documented_as(_IdentifierInput)]
 Time = Annotated[
     int,
-    PlainValidator(_time_ms, json_schema_input_type=int | datetime),
+    PlainValidator(_time_ms),
+    documented_as(int | datetime),
     Field(description="From 7 days before arrival to 5 minutes after. Arrival by default."),
 ]
-_Clock = Annotated[int, PlainValidator(_clock_ms, json_schema_input_type=int | datetime)]
+_Clock = Annotated[int, PlainValidator(_clock_ms), documented_as(int | datetime)]
 SentAt = Annotated[
     _Clock,
     Field(description="The sender's clock as it sends. Times move by its difference from the server's."),

@@ -1,9 +1,9 @@
 """Which experiment holds which of a layer's buckets."""
 
 from collections.abc import Iterable, Mapping
-from typing import Self
 
 from pydantic import Field
+from typing_extensions import Self
 
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import Model

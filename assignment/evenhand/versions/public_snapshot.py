@@ -1,6 +1,11 @@
 """A version as `GET /v1/snapshot` gives it: what deciding needs, and nothing that is the admin's."""
 
+from functools import reduce
+from operator import getitem
 from typing import Any
+
+import orjson
+from pydantic import ValidationError
 
 from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Version
@@ -38,5 +43,16 @@ def for_callers(version: Version) -> bytes:
 
 
 def read(body: bytes) -> Version:
-    """Passes over the fields of a later server, which raises `format` if one bears on decisions."""
-    return Version.model_validate_json(body, extra="ignore")
+    """Ignores the fields that a newer server has added, except for an unknown targeting operator."""
+    try:
+        return Version.model_validate_json(body)
+    except ValidationError as error:
+        unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
+        if not unknown:
+            raise
+    # Passing `extra="ignore"` instead would need pydantic 2.12.
+    snapshot = orjson.loads(body)
+    for *parents, field in unknown:
+        if parents[-3:-1] != ["definition", "targeting"]:
+            del reduce(getitem, parents, snapshot)[field]
+    return Version.model_validate(snapshot)
