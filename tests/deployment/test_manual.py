@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and it names the gauges that exist."""
+"""The manual's links and source paths lead somewhere, and it names the gauges that exist."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,14 @@ import pytest
 from evenhand_analysis.render.prometheus import HELP
 
 ROOT = Path(__file__).parents[2]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+SOURCE_PATH = re.compile(
+    r"(?<![\w/.`])`?((?:assignment|analysis|service|tests|loadtest|docs|\.ci)/[\w/.-]*\w)"
+)
+CONFIG_PATH = re.compile(r"(?<![\w/.])config/[\w/-]+\.(?:yml|yaml|json)\b")
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def prose(page):
@@ -19,14 +27,39 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+def links(page):
+    """The file and the anchor of each relative link."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
+
+
+@every_page
 def test_every_link_leads_to_a_file_and_heading_that_exist(page):
-    broken = []
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-        target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(f"{name}#{anchor}")
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
     assert not broken
+
+
+@every_page
+def test_every_source_path_exists(page):
+    text = page.read_text()
+    assert not [
+        path for path in SOURCE_PATH.findall(text) + CONFIG_PATH.findall(text) if not (ROOT / path).exists()
+    ]
+
+
+@every_page
+def test_a_link_that_shows_a_path_leads_to_that_path(page):
+    shown = re.findall(r"\[`([\w./]+(?:\.py|/))`\]\(([^)]*)\)", page.read_text())
+    assert not [path for path, target in shown if not f"/{target}".endswith(f"/{path}")]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert set(MANUAL) - {target for target, _ in links(index)} == {index}
 
 
 def test_every_gauge_of_a_report_is_documented():
