@@ -3,20 +3,10 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from mmh3 import mmh3_32_uintdigest as murmur
-
-__all__ = [
-    "BUCKETS",
-    "arm_limits",
-    "arm_salt",
-    "bucket",
-    "bucket_count",
-    "holdout_salt",
-    "layer_salt",
-    "murmur",
-]
+import mmh3
 
 BUCKETS = 10_000
+murmur = mmh3.mmh3_32_uintdigest
 
 
 def bucket(text: str) -> int:

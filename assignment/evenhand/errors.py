@@ -76,6 +76,11 @@ class InvalidConfig(InvalidInput):
         self.details = list(islice(details, MAX_DETAILS))
         super().__init__("\n".join(map(str, self.details)))
 
+    @classmethod
+    def of(cls, message: str, line: int | None = None) -> "InvalidConfig":
+        """An error with one detail, which names no field."""
+        return cls([ErrorDetail((), message, line)])
+
 
 class UnsafeEdit(InvalidConfig):
     """The config is valid, but applying it would move units, overfill a layer or undo a launch."""

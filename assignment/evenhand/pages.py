@@ -86,12 +86,7 @@ def _arms(snapshot: Snapshot, request: InterleaveRequest) -> tuple[str, ...]:
 def _standing(snapshot: Snapshot, request: InterleaveRequest) -> tuple[Phase | None, Reason, str | None]:
     """The phase, if the unit is to get a merged list; the reason; and any arm that it is overridden to."""
     phase = snapshot.version.phase(request["experiment"])
-    if (
-        phase is None
-        or phase.layer is None
-        or not kind_of(phase.definition).merges_rankings
-        or phase.status == "stopped"
-    ):
+    if not (phase and phase.layer and kind_of(phase.definition).merges_rankings) or phase.status == "stopped":
         return None, "no_experiment", None
     if phase.status == "halted":
         return None, "halted", None

@@ -33,15 +33,7 @@ def explain(
     """What `Snapshot.decide` answers, with the steps that lead there."""
     version = snapshot.version
     explained = {
-        each.layer: LayerExplanation(
-            experiment=each.experiment,
-            phase=each.phase,
-            arm=each.arm,
-            params=each.params,
-            reason=each.reason,
-            rankers=each.rankers,
-            steps=list(_steps(version, each, units, attributes)),
-        )
+        each.layer: LayerExplanation(**each.as_reply(), steps=list(_steps(version, each, units, attributes)))
         for each in snapshot.decide(units, attributes, layers)
     }
     return Explanation(config_version=version.version, layers=explained)

@@ -1,13 +1,11 @@
 """What an exposure sent as an event enrols its units in: the same as if assign had logged it."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from evenhand.bucketing import bucket, holdout_salt
 from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Phase, Version
 
-T = TypeVar("T")
 Labels = dict[str, list[str]]
 """By unit type. Each gets one record."""
 
@@ -37,6 +35,6 @@ def of_arm(version: Version, units: Mapping[str, str], phase: Phase, arm: str, t
     return {unit_type: labels for unit_type, labels in found.items() if labels}
 
 
-def linked(labels: Mapping[str, Sequence[T]], unit_type: str) -> list[T]:
+def linked(labels: Labels, unit_type: str) -> list[str]:
     """The labels of the other unit types."""
     return [label for other, own in labels.items() if other != unit_type for label in own]

@@ -27,28 +27,19 @@ class LayerAssignment:
         return cls(experiment, phase, arm, dict(answer["params"]), answer["reason"], answer.get("rankers"))
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Assignment(Mapping[str, Any]):
-    """The parameters to serve, by name: the client's defaults, overlaid with each layer's answer."""
+    """The parameters to serve, by name: the client's defaults, overlaid with each layer's params."""
 
-    __slots__ = ("_layers", "_params", "config_version", "exposure", "fallback", "id")
-
-    def __init__(
-        self,
-        params: dict[str, Any],
-        layers: list[Decision] | dict[str, LayerAssignment],
-        config_version: int | None = None,
-        exposure: bytes | None = None,
-        fallback: str | None = None,
-        id: str = "",
-    ) -> None:
-        self._params, self._layers = params, layers
-        self.id = id
-        """The exposure's id. Pass it to `track` as `request`, with the events that this answer leads to."""
-        self.config_version = config_version
-        self.exposure = exposure
-        """The event that logs this assignment, as JSON."""
-        self.fallback = fallback
-        """Why there are only the defaults, or None if Evenhand decided."""
+    _params: dict[str, Any]
+    _layers: list[Decision] | dict[str, LayerAssignment]
+    config_version: int | None = None
+    exposure: bytes | None = None
+    """The event that logs this assignment, as JSON."""
+    fallback: str | None = None
+    """Why only the defaults are served, or None if Evenhand decided."""
+    id: str = ""
+    """The exposure's id. Pass it to `track` as `request`, with the events that this assignment leads to."""
 
     def __getitem__(self, name: str) -> Any:
         value = self._params[name]

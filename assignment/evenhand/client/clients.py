@@ -45,9 +45,8 @@ class Client(Core):
         expose: bool = True,
     ) -> Interleaved:
         """A page merged from each arm's ranking. If Evenhand cannot decide, it is from the first alone."""
-        message = encoding.about(unit, units, attributes) | encoding.page(
-            experiment, request, rankings, k, offset
-        )
+        message = encoding.optional(unit=unit, units=units, attributes=attributes, k=k)
+        message.update(experiment=experiment, request=request, rankings=rankings, offset=offset)
         return self._wait(self._interleave(message, expose))
 
     def wait_until_ready(self, timeout_s: float = 5.0) -> bool:
@@ -107,9 +106,8 @@ class AsyncClient(Core):
         attributes: Mapping[str, Any] | None = None,
         expose: bool = True,
     ) -> Interleaved:
-        message = encoding.about(unit, units, attributes) | encoding.page(
-            experiment, request, rankings, k, offset
-        )
+        message = encoding.optional(unit=unit, units=units, attributes=attributes, k=k)
+        message.update(experiment=experiment, request=request, rankings=rankings, offset=offset)
         return await self._wait(self._interleave(message, expose))
 
     async def wait_until_ready(self, timeout_s: float = 5.0) -> bool:

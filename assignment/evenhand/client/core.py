@@ -106,14 +106,12 @@ class Core:
     ) -> None:
         """Queue an event, without waiting. An invalid one counts as dropped, and raises `InvalidMessage`."""
         event_queue, now_ms = self._threads().event_queue, clock_offset.now_ms()
-        event = encoding.about(unit, units, None)
+        event = encoding.optional(
+            unit=unit, units=units, value=value, request=request, item=item, propensity=propensity
+        )
         event["type"] = type
         event["id"] = event_queue.new_id() if id is None else id
         event["time"] = now_ms if time is None else time
-        optional = (("value", value), ("request", request), ("item", item), ("propensity", propensity))
-        for field, given in optional:
-            if given is not None:
-                event[field] = given
         try:
             body = encoding.encode(event)
             EVENT.parse(body, Arrival(now_ms, encoding.ANY_CONFIG))
@@ -176,22 +174,16 @@ class Core:
     ) -> Question[Assignment]:
         def read(reply: Any) -> Assignment:
             answers = {name: LayerAssignment.of(answer) for name, answer in reply["layers"].items()}
-            labels = [
-                orjson.dumps(f"{each.experiment}:{each.phase}:{each.arm}")
-                for each in answers.values()
-                if each.reason == "assigned"
-            ]
+            assigned = (each for each in answers.values() if each.reason == "assigned")
+            labels = [f"{each.experiment}:{each.phase}:{each.arm}" for each in assigned]
             # Only the server knows which attributes are dimensions.
             exposure = encoding.exposure(request, id, request.get("attributes", {}), labels)
             params = {name: value for each in answers.values() for name, value in each.params.items()}
-            assignment = Assignment(
-                self._defaults | params, answers, reply["config_version"], exposure, id=id
-            )
             if expose:
-                self.expose(assignment)
-            return assignment
+                threads.event_queue.offer(exposure)
+            return Assignment(self._defaults | params, answers, reply["config_version"], exposure, id=id)
 
-        body = {**request, "expose": False} | ({} if layers is None else {"layers": layers})
+        body = encoding.optional(**request, expose=False, layers=layers)
         future = threads.request_pool.post("/v1/assign", encoding.encode(body))
         return Question(future, read, partial(self._only_defaults, id))
 

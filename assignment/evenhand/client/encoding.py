@@ -39,25 +39,15 @@ def _plain(value: object) -> object:
     raise TypeError
 
 
-def about(unit: object, units: object, attributes: object) -> dict[str, Any]:
-    """The fields that every message starts with."""
-    message = {} if unit is None else {"unit": unit}
-    if units is not None:
-        message["units"] = units
-    if attributes is not None:
-        message["attributes"] = attributes
-    return message
+def optional(**fields: object) -> dict[str, Any]:
+    """The fields that the caller gave, which are those that are not None."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def request(unit: object, units: object, attributes: object, id: object) -> AssignRequest:
+def request(unit: Any, units: object, attributes: object, id: object) -> AssignRequest:
     """As the server would read it. The commonest call needs no JSON to show that it is valid."""
-    if (
-        type(unit) is str
-        and units is None
-        and id is None
-        and unit.isascii()
-        and 0 < len(unit) <= MAX_UNIT_BYTES
-    ):
+    is_plain = type(unit) is str and unit.isascii() and 0 < len(unit) <= MAX_UNIT_BYTES
+    if is_plain and units is None and id is None:
         if attributes is None:
             return {"units": {DEFAULT_UNIT_TYPE: unit}}
         if type(attributes) is dict and len(attributes) <= MAX_ATTRIBUTES:
@@ -66,19 +56,13 @@ def request(unit: object, units: object, attributes: object, id: object) -> Assi
                     break
             else:
                 return {"units": {DEFAULT_UNIT_TYPE: unit}, "attributes": attributes.copy()}
-    message = about(unit, units, attributes)
-    return ASSIGN_REQUEST.parse(encode(message if id is None else message | {"id": id}))
+    return ASSIGN_REQUEST.parse(encode(optional(unit=unit, units=units, attributes=attributes, id=id)))
 
 
 def layer_names(layers: object) -> list[str]:
     if not isinstance(layers, list | tuple | set | frozenset) or not all(isinstance(x, str) for x in layers):
         raise InvalidMessage([ErrorDetail.at(["layers"], "must be a list of layers' names", layers)])
     return list(dict.fromkeys(layers))
-
-
-def page(experiment: str, request: object, rankings: object, k: int | None, offset: int) -> dict[str, Any]:
-    message = {"experiment": experiment, "request": request, "rankings": rankings, "offset": offset}
-    return message if k is None else message | {"k": k}
 
 
 def as_given(items: list[Any], rankings: Mapping[str, Sequence[Any]], parsed: InterleaveRequest) -> list[Any]:
@@ -90,12 +74,10 @@ def as_given(items: list[Any], rankings: Mapping[str, Sequence[Any]], parsed: In
     return [originals[item] for item in items]
 
 
-def exposure(
-    request: AssignRequest, id: str, attributes: Mapping[str, Any], labels: Sequence[bytes]
-) -> bytes:
-    """`labels` are already JSON."""
-    fields = orjson.dumps({"units": request["units"], "id": id, "time": now_ms(), "attributes": attributes})
-    return b'{"type":"exposure","arms":[%b],%b' % (b",".join(labels), fields[1:])
+def exposure(request: AssignRequest, id: str, attributes: Mapping[str, Any], labels: Sequence[str]) -> bytes:
+    event = {"type": "exposure", "arms": labels, "units": request["units"], "id": id, "time": now_ms()}
+    event["attributes"] = attributes
+    return compact(orjson.dumps(event))
 
 
 def compact(body: bytes) -> bytes:

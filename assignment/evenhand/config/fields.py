@@ -54,10 +54,8 @@ def _unit(text: str) -> str:
 
 Name = Annotated[StrictStr, Field(pattern=NAME_PATTERN, max_length=MAX_NAME_LENGTH)]
 Key = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
-Prose = Annotated[StrictStr, Field(max_length=10_000)]
 Unit = Annotated[StrictStr, AfterValidator(_unit)]
 Duration = Annotated[
     str, BeforeValidator(_duration), WithJsonSchema({"type": "string", "pattern": f"^{_DURATION.pattern}$"})
 ]
 Number = Annotated[float, Field(strict=True)]
-Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]

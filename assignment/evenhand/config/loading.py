@@ -14,7 +14,7 @@ from evenhand.config.metrics import Guardrail, Metric, Window
 from evenhand.config.model import Arm, Config, Experiment, Holdout, Layer
 from evenhand.config.targeting import Comparison
 from evenhand.config.validation import check
-from evenhand.config.yaml_reader import Document, check_size, refusal
+from evenhand.config.yaml_reader import Document, check_size
 from evenhand.errors import MAX_DETAILS, MAX_ERRORS_READ, ErrorDetail, FieldPath, InvalidConfig
 from evenhand.formatting import show, suggest
 
@@ -35,7 +35,7 @@ def decode(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise refusal("this is not UTF-8. Save the config as UTF-8.", line) from None
+        raise InvalidConfig.of("this is not UTF-8. Save the config as UTF-8.", line) from None
 
 
 def load_config(text: str) -> Config:
@@ -47,7 +47,7 @@ def load_file(text: str) -> ConfigFile:
     document = Document(text)
     if document.root is None:
         # Most likely a truncated file, which must not read as "stop everything".
-        raise refusal("the config is empty. To run no experiments, write `layers: {}`.")
+        raise InvalidConfig.of("the config is empty. To run no experiments, write `layers: {}`.")
     _check_definition_count(document.root)
     version = _take_applied_state(document.root)
     config, errors = _validate(document.root)
@@ -95,7 +95,7 @@ def _validate(root: object) -> tuple[Config | None, list[ErrorDetails]]:
         return Config.model_validate(root), []
     except ValidationError as error:
         if (count := error.error_count()) > MAX_ERRORS_READ:
-            raise refusal(
+            raise InvalidConfig.of(
                 f"there are {count:,} problems, too many to list. Check a part of the file."
             ) from None
         # A list is also called too short when its items merely failed.
@@ -109,11 +109,8 @@ def _validate(root: object) -> tuple[Config | None, list[ErrorDetails]]:
 
 def _maps(parent: object, key: str) -> list[dict[str, Any]]:
     children = parent.get(key) if isinstance(parent, dict) else None
-    return (
-        [child for child in children.values() if isinstance(child, dict)]
-        if isinstance(children, dict)
-        else []
-    )
+    values = children.values() if isinstance(children, dict) else ()
+    return [child for child in values if isinstance(child, dict)]
 
 
 def _check_definition_count(root: object) -> None:
@@ -124,7 +121,7 @@ def _check_definition_count(root: object) -> None:
     groups += [layer.get("experiments") for layer in layers]
     groups += [experiment.get(key) for experiment in experiments for key in ("targeting", "guardrails")]
     if (count := sum(len(each) for each in groups if isinstance(each, dict))) > MAX_DEFINITIONS:
-        raise refusal(
+        raise InvalidConfig.of(
             f"layers, metrics, experiments, targeting rules and guardrails come to {count:,}; "
             f"the limit is {MAX_DEFINITIONS:,}. Delete stopped experiments."
         )

@@ -4,21 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue, StrictStr, field_validator
 
 from evenhand.bucketing import BUCKETS, arm_limits, bucket_count
-from evenhand.config.fields import (
-    OMITTED_IF_EMPTY,
-    Count,
-    Duration,
-    Key,
-    Model,
-    Name,
-    Number,
-    Prose,
-    Unit,
-    duration_ms,
-)
+from evenhand.config.fields import OMITTED_IF_EMPTY, Duration, Key, Model, Name, Number, Unit, duration_ms
 from evenhand.config.metrics import BUILT_IN, Guardrail, Metric
 from evenhand.config.targeting import Rule
 from evenhand.errors import FieldPath
@@ -40,6 +29,8 @@ def _share(share: float) -> float:
 
 Share = Annotated[Number, AfterValidator(_share), Field(json_schema_extra={"minimum": 0, "maximum": 1})]
 Effect = Annotated[Number, Field(gt=0, le=1000)]
+Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]
+Prose = Annotated[StrictStr, Field(max_length=10_000)]
 Params = dict[Key, JsonValue]
 Kind = Literal["ab", "interleaving"]
 

@@ -130,12 +130,10 @@ def _choices(rule: tuple[Scalar, ...] | Scalar) -> tuple[Scalar, ...]:
 
 
 def _compile(name: str, rule: Rule) -> Test:
-    if isinstance(rule, Comparison):
-        checks = [_comparison(kind, operand) for kind, operand in rule if operand is not None]
-    elif all(isinstance(choice, str) and _as_number(choice) is None for choice in _choices(rule)):
-        return _text_in(name, frozenset(_choices(rule)))
-    else:
-        checks = [_one_of(_choices(rule))]
+    if not isinstance(rule, Comparison):
+        is_listed = _one_of(_choices(rule))
+        return lambda attributes: is_listed(attributes.get(name))
+    checks = [_comparison(kind, operand) for kind, operand in rule if operand is not None]
 
     def test(attributes: Attributes) -> bool:
         value = attributes.get(name)
@@ -143,18 +141,6 @@ def _compile(name: str, rule: Rule) -> Test:
             if not check(value):
                 return False
         return True
-
-    return test
-
-
-def _text_in(name: str, texts: frozenset[Scalar]) -> Test:
-    """The commonest rule, in one call."""
-
-    def test(attributes: Attributes) -> bool:
-        try:
-            return attributes.get(name) in texts
-        except TypeError:  # a list or a map, which equals no text
-            return False
 
     return test
 
@@ -167,10 +153,10 @@ def _one_of(choices: Iterable[Scalar]) -> _Check:
     numbers_and_numeric_texts = numbers | set(map(_as_number, texts)) - {None}
 
     def check(value: object) -> bool:
-        if isinstance(value, bool):
-            return value in flags
         if isinstance(value, str):
             return value in texts or (bool(numbers) and _as_number(value) in numbers)
+        if isinstance(value, bool):
+            return value in flags
         return _as_number(value) in numbers_and_numeric_texts
 
     return check

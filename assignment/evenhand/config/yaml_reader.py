@@ -29,10 +29,6 @@ class Token(NamedTuple):
     anchor: str | None = None
 
 
-def refusal(message: str, line: int | None = None) -> InvalidConfig:
-    return InvalidConfig([ErrorDetail((), message, line)])
-
-
 def tokens(text: str) -> Iterator[Token]:
     # The YAML parser reads most JSON, but not the surrogate pairs in which JSON escapes an emoji.
     try:
@@ -60,7 +56,9 @@ def _yaml(text: str) -> Iterator[Token]:
         for event in parse(data, CBaseLoader):
             line = event.start_mark.line + 1 if event.start_mark else 1
             if tag := getattr(event, "tag", None):
-                raise refusal(f"the tag {show(tag)} is not supported. Remove it, and quote text.", line)
+                raise InvalidConfig.of(
+                    f"the tag {show(tag)} is not supported. Remove it, and quote text.", line
+                )
             if isinstance(event, events.ScalarEvent):
                 yield Token("text" if event.style else "bare", line, event.value, event.anchor)
             elif isinstance(event, events.CollectionStartEvent):
@@ -75,14 +73,16 @@ def _yaml(text: str) -> Iterator[Token]:
         at, context = error.problem_mark, error.context_mark
         column = f" at column {at.column + 1}" if at else ""
         start = f" {error.context} from line {context.line + 1}" if context else ""
-        raise refusal(
+        raise InvalidConfig.of(
             f"this is not YAML or JSON: {error.problem}{column}{start}. "
             "Check brackets, quotes and indentation, which takes spaces and no tabs.",
             at.line + 1 if at else None,
         ) from None
     except ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
-        raise refusal(f"{error.reason}. Remove the character, or save the file as UTF-8.", line) from None
+        raise InvalidConfig.of(
+            f"{error.reason}. Remove the character, or save the file as UTF-8.", line
+        ) from None
 
 
 MAX_CONFIG_BYTES = 4 * 2**20
@@ -106,7 +106,9 @@ _NUMBER = re.compile(
 
 def check_size(data: bytes) -> None:
     if len(data) > MAX_CONFIG_BYTES:
-        raise refusal(f"the config is over {MAX_CONFIG_BYTES >> 20} MiB. Delete stopped experiments.")
+        raise InvalidConfig.of(
+            f"the config is over {MAX_CONFIG_BYTES >> 20} MiB. Delete stopped experiments."
+        )
 
 
 class Document:
@@ -123,7 +125,7 @@ class Document:
         first = next(self._tokens, None)
         self.root: Any = first and self._value(first, ())
         if extra := next(self._tokens, None):
-            raise refusal("a second document starts here. Keep one config in a file.", extra.line)
+            raise InvalidConfig.of("a second document starts here. Keep one config in a file.", extra.line)
 
     def line(self, path: FieldPath) -> int | None:
         """Where the path was written, or else the nearest thing that holds it."""
@@ -164,7 +166,7 @@ class Document:
 
     def _alias(self, token: Token, path: FieldPath) -> object:
         if token.text not in self._anchors:
-            raise refusal(
+            raise InvalidConfig.of(
                 f"the alias {show(token.text)} has no complete anchor above it. Add one.", token.line
             )
         value, values, characters, depth = self._anchors[token.text]
@@ -178,9 +180,9 @@ class Document:
         if depth > self._deepest:
             self._deepest = depth
             if depth > MAX_DEPTH:
-                raise refusal(f"values nest more than {MAX_DEPTH} deep. Flatten them.", token.line)
+                raise InvalidConfig.of(f"values nest more than {MAX_DEPTH} deep. Flatten them.", token.line)
         if self._values > MAX_VALUES or self._characters > MAX_CONFIG_BYTES:
-            raise refusal(
+            raise InvalidConfig.of(
                 f"with its aliases expanded, the config passes {MAX_VALUES:,} values or "
                 f"{MAX_CONFIG_BYTES >> 20} MiB here. Make it smaller.",
                 token.line,
@@ -205,13 +207,15 @@ class Document:
         items: dict[str, object] = {}
         while (key := next(self._tokens)).kind != "end":
             if key.kind not in ("text", "bare"):
-                raise refusal("a key must be text, not a list, a map or an alias. Write it out.", key.line)
+                raise InvalidConfig.of(
+                    "a key must be text, not a list, a map or an alias. Write it out.", key.line
+                )
             self._spend(key, 0, len(key.text), 0)
             token = next(self._tokens)
             value = self._value(token, (*path, key.text))
             if len(key.text) > MAX_PARENT_KEY_LENGTH and isinstance(value, dict | list):
                 limit = f"the key of a map or list may have {MAX_PARENT_KEY_LENGTH} characters"
-                raise refusal(f"{show(key.text)} is too long: {limit}. Shorten it.", key.line)
+                raise InvalidConfig.of(f"{show(key.text)} is too long: {limit}. Shorten it.", key.line)
             if key.text in items:
                 first = self._sources[id(items), key.text][1]
                 message = f"{show(key.text)} was already given on line {first}. Keep one of them."
@@ -229,7 +233,7 @@ class Document:
         for base in bases if isinstance(bases, list) else [bases]:
             if not isinstance(base, dict):
                 line = self._sources[id(items), "<<"][1]
-                raise refusal(f"`<<` cannot merge {show(base)}. Give it the alias of a map.", line)
+                raise InvalidConfig.of(f"`<<` cannot merge {show(base)}. Give it the alias of a map.", line)
             for key, value in base.items():
                 if key not in items:
                     items[key] = value

@@ -9,18 +9,8 @@ from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, TypeAdap
 from typing_extensions import Required, TypedDict
 
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
-from evenhand.protocol.messages import (
-    MAX_RANKING,
-    STRICT,
-    Attributes,
-    Identifier,
-    SentAt,
-    Time,
-    Units,
-    documented_as,
-    identifier,
-    with_units,
-)
+from evenhand.protocol import messages
+from evenhand.protocol.messages import MAX_RANKING, STRICT, Identifier, documented_as, identifier, with_units
 from evenhand.protocol.parsing import MAX_JSON_VALUES, Parser
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
@@ -67,15 +57,15 @@ _EXAMPLE: Any = {
 
 class _Fields(TypedDict, total=False):
     unit: Identifier
-    units: Units
-    attributes: Attributes
+    units: messages.Units
+    attributes: messages.Attributes
     experiment: Required[Name]
     request: Required[Annotated[Identifier, Field(description="The same on all pages, and on their clicks.")]]
     k: Annotated[int, Field(ge=1, description="The page's length. The longer ranking's by default.")]
     offset: Annotated[int, Field(ge=0, description="How many items the earlier pages held.")]
     expose: Annotated[bool, Field(description="If false, the reply holds the exposure, and none is logged.")]
-    sent_at: SentAt
-    time: Time
+    sent_at: messages.SentAt
+    time: messages.Time
 
 
 @with_config(STRICT | ConfigDict(json_schema_extra={"examples": [_EXAMPLE]}))

@@ -29,26 +29,22 @@ def body(kind: str, unit_type: str, unit: str, time_ms: int, details: Mapping[st
 
 
 def exposure(
-    unit_type: str,
-    unit: str,
-    time_ms: int,
-    id: str | None,
-    labels: Sequence[bytes],
-    dimensions: Sequence[str],
+    unit_type: str, unit: str, time_ms: int, id: str | None, labels: Sequence[str], dimensions: Sequence[str]
 ) -> bytes:
-    """The body for an assignment, whose `labels` the engine has already written as JSON."""
+    """The body of the record that logs an assignment."""
     fields = {"type": EXPOSURE, "unit_type": unit_type, "unit": unit, "time": time_ms}
     if id is not None:
         fields["id"] = id
     if dimensions:
         fields["dimensions"] = dimensions
-    text = orjson.dumps(fields)
-    return b'%b,"arms":[%b]}' % (text[1:-1], b",".join(labels)) if labels else text[1:]
+    if labels:
+        fields["arms"] = labels
+    return orjson.dumps(fields)[1:]
 
 
-def with_linked_arms(body: bytes, labels: Sequence[bytes]) -> bytes:
-    """An exposure's body, with the labels that the same request gave its other unit types."""
-    return b'%b,"linked_arms":[%b]}' % (body[:-1], b",".join(labels)) if labels else body
+def with_linked_arms(body: bytes, labels: Sequence[str]) -> bytes:
+    """Adds to an exposure's body the labels that the same request gave its other unit types."""
+    return b'%b,"linked_arms":%b}' % (body[:-1], orjson.dumps(labels)) if labels else body
 
 
 def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:

@@ -7,7 +7,6 @@ read from, is that version. Applying a copy is itself a change made outside the 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from evenhand.config.fields import canonical
 from evenhand.config.loading import ConfigFile
 from evenhand.config.model import Config
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
@@ -21,6 +20,7 @@ History = Callable[[int], Iterable[Version]]
 """The versions from that number on, less any that have been lost."""
 
 _LISTED = 3
+_COPY_AGAIN = "Edit what `evenhand config show` prints now."
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,7 @@ def apply_file(
     copied = _copied_version(current, file) if may_be_copy else None
     base = _base_of_copy(current, copied, history, author) if copied else _last_file(current, history)
     version = _merged(current, base, file.config, copied, author, now_ms)
-    if (
-        version is current
-        and not copied
-        and canonical(drift.config_of(base, current)) != canonical(file.config)
-    ):
+    if version is current and not copied and not same(drift.config_of(base, current), file.config):
         # The file has caught up. Were that not recorded, its next change to the value would go unseen.
         version = edits.reapply(current, author=author, now_ms=now_ms)
     after = drift.after_apply(base, file.config, file.version, version)
@@ -106,10 +102,7 @@ def _base_of_copy(current: Version, number: int, history: History, author: str) 
     """That version, with what the same author has already applied from a copy of it."""
     versions = iter([current] if number == current.version else history(number))
     if (start := next(versions, None)) is None or start.version != number:
-        message = (
-            f"version {number} is no longer in the history. Edit what `evenhand config show` prints now."
-        )
-        raise UnsafeEdit([ErrorDetail((), message)])
+        raise UnsafeEdit.of(f"version {number} is no longer in the history. {_COPY_AGAIN}")
     return _replay(
         start, versions, current, lambda _, after: (after.edited_from, after.author) == (number, author)
     )
@@ -165,7 +158,7 @@ def _conflicts(
     for path in paths:
         theirs, ours = value_at(now, path), value_at(wanted, path)
         if copied:
-            advice = f"This is a copy of version {copied}. Edit what `evenhand config show` prints now."
+            advice = f"This is a copy of version {copied}. {_COPY_AGAIN}"
         else:
             keep = "Remove it from the file" if theirs is ABSENT else f"Write {show(theirs)} in the file"
             advice = f"{keep} to keep that. Once that is applied, the file can change it again."

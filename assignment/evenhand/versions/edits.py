@@ -4,7 +4,7 @@ Each of the three returns the current version itself when it would change nothin
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from pydantic import JsonValue
 
@@ -87,19 +87,14 @@ def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) ->
     return edit.finish("rollback", f"to version {earlier.version}")
 
 
-@dataclass
 class _Edit:
-    """The next version while it is being worked out."""
+    """Builds the next version."""
 
-    current: Version
-    config: Config
-    author: str
-    now_ms: int
-    started: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
+    def __init__(self, current: Version, config: Config, author: str, now_ms: int) -> None:
+        self.current, self.config, self.author = current, config, author
         # Nodes' clocks differ, and a phase must not end before it starts.
-        self.now_ms = max(self.now_ms, self.current.time_ms)
+        self.now_ms = max(now_ms, current.time_ms)
+        self.started: set[str] = set()
         self.entries = {entry.name: entry for entry in self.config.entries()}
         self.phases = {phase.key: phase for phase in self.current.phases}
         self.allocations = dict(self.current.allocations)

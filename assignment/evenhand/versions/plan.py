@@ -7,7 +7,7 @@ from pydantic import Field
 
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import Model, canonical
-from evenhand.config.model import Kind
+from evenhand.config.model import Config, Kind
 from evenhand.formatting import show
 from evenhand.versions import change_notes
 from evenhand.versions.allocation import size
@@ -114,20 +114,14 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
                 yield f"Layer {name} goes from randomising by {was.unit_type} to {layer.unit_type}."
             for key, first, second in change_notes.changed_values(was.defaults, layer.defaults):
                 yield f"Default {key} of layer {name} goes from {first} to {second}."
-    idle = (
-        {
-            entry.name: entry.definition
-            for entry in version.config.entries()
-            if _is_idle(entry.name, before, after)
-        }
-        for version in (before, after)
-    )
-    for name, verb in _differences(*idle):
-        yield f"Experiment {name} {verb}, and is not running."
+    for name, verb in _differences(_definitions(old), _definitions(new)):
+        phases = (version.phase(name) for version in (before, after))
+        if not any(phase and phase.status == "running" for phase in phases):
+            yield f"Experiment {name} {verb}, and is not running."
 
 
-def _is_idle(experiment: str, *versions: Version) -> bool:
-    return not any((phase := each.phase(experiment)) and phase.status == "running" for each in versions)
+def _definitions(config: Config) -> dict[str, object]:
+    return {entry.name: entry.definition for entry in config.entries()}
 
 
 def _warnings(version: Version) -> Iterator[str]:

@@ -6,7 +6,7 @@ Both go through `edits.apply`, so they are refused wherever the same change in a
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
 from evenhand.config.loading import from_tree
-from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
+from evenhand.errors import InvalidConfig, UnsafeEdit
 from evenhand.formatting import show, suggest
 from evenhand.versions import edits
 from evenhand.versions.model import Phase, Version
@@ -20,7 +20,9 @@ def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_
     """Gives a running experiment a larger share of its layer."""
     phase = _phase_in_layer(current, experiment)
     if phase.status != "running":
-        raise _refusal(f"{experiment} is {phase.status}. Raise its `phase` in the config to start afresh.")
+        raise UnsafeEdit.of(
+            f"{experiment} is {phase.status}. Raise its `phase` in the config to start afresh."
+        )
     file = current.config.model_dump()
     file["layers"][phase.layer]["experiments"][experiment]["traffic"] = traffic
     return edits.apply(current, from_tree(file), author=author, now_ms=now_ms)
@@ -30,12 +32,10 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
     """Makes an arm's params its layer's defaults, and stops the experiment. The holdout keeps its own."""
     phase = _phase_in_layer(current, experiment)
     if reason := kind_of(phase.definition).why_not_shippable:
-        raise _refusal(f"{experiment} {reason}")
+        raise UnsafeEdit.of(f"{experiment} {reason}")
     arms = {each.name: each.params for each in phase.definition.arms}
     if arm not in arms:
-        raise InvalidConfig(
-            [ErrorDetail((), f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")]
-        )
+        raise InvalidConfig.of(f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")
     file = current.config.model_dump()
     layer = file["layers"][phase.layer]
     if current.holdout:
@@ -51,10 +51,8 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
 
 def plan_edit(current: Version, proposed: Version) -> Plan:
     """The plan of one small edit, without the warnings that the config had before it."""
-    planned, standing = plan(current, proposed), set(plan(current, current).warnings)
-    return planned.model_copy(
-        update={"warnings": [each for each in planned.warnings if each not in standing]}
-    )
+    planned, old = plan(current, proposed), set(plan(current, current).warnings)
+    return planned.model_copy(update={"warnings": [each for each in planned.warnings if each not in old]})
 
 
 def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
@@ -79,11 +77,9 @@ def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
 def _phase_in_layer(current: Version, experiment: str) -> Phase:
     phase = edits.latest_phase(current, experiment)
     if phase.layer is None:
-        raise _refusal(f"{experiment} is the holdout, which is not launched. Edit it in the config.")
+        raise UnsafeEdit.of(f"{experiment} is the holdout, which is not launched. Edit it in the config.")
     if phase.layer not in current.config.layers:
-        raise _refusal(f"{experiment} ran in layer {phase.layer}, which is gone. Add that to the config.")
+        raise UnsafeEdit.of(
+            f"{experiment} ran in layer {phase.layer}, which is gone. Add that to the config."
+        )
     return phase
-
-
-def _refusal(message: str) -> UnsafeEdit:
-    return UnsafeEdit([ErrorDetail((), message)])

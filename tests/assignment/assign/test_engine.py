@@ -103,14 +103,14 @@ def test_params_are_the_defaults_overlaid_and_the_bytes_say_the_same():
             "reason": "no_experiment",
         }
     }
-    assert (by_arm["treatment"].label, by_arm[None].label) == (b'"e:1:treatment"', b"")
+    assert (by_arm["treatment"].label, by_arm[None].label) == ("e:1:treatment", "")
 
 
 def test_an_override_beats_buckets_and_targeting_but_is_not_analysed_and_yields_to_a_halt():
     forced = experiment(0, arms=ARMS, targeting={"country": "DE"}, overrides={"qa": "treatment"})
     version = apply(None, one_layer(DEFAULTS, e=forced))
     got = decide(version, "qa")
-    assert (got.reason, got.arm, got.params["model"], got.label) == ("override", "treatment", "new", b"")
+    assert (got.reason, got.arm, got.params["model"], got.label) == ("override", "treatment", "new", "")
     assert decide(halt(version, "e"), "qa").params == DEFAULTS
 
 

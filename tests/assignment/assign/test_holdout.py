@@ -18,7 +18,7 @@ def held(version):
 def test_held_out_units_join_nothing_and_get_each_layers_share_of_the_params():
     version = apply(None, config(params={"model": "v1", "colour": "blue"}))
     got = Snapshot(version).decide({"user": min(held(version)), "device": "d"}, {})
-    assert [(each.reason, each.arm, each.label) for each in got] == [("holdout", None, b"")] * 2
+    assert [(each.reason, each.arm, each.label) for each in got] == [("holdout", None, "")] * 2
     assert [each.params for each in got] == [{"model": "v1", "size": 10}, {"colour": "blue"}]
 
 
@@ -30,11 +30,9 @@ def test_the_holdout_is_a_phase_that_sets_the_held_out_against_everyone_else():
         ("holdout", 2000),
         ("everyone_else", 8000),
     ]
-    assert {snapshot.holdout_label({"user": unit}) for unit in held(version)} == {b'"h:1:holdout"'}
-    assert {snapshot.holdout_label({"user": unit}) for unit in members(version, "e")} == {
-        b'"h:1:everyone_else"'
-    }
-    assert snapshot.holdout_label({"device": "d"}) == b""
+    assert {snapshot.holdout_label({"user": unit}) for unit in held(version)} == {"h:1:holdout"}
+    assert {snapshot.holdout_label({"user": unit}) for unit in members(version, "e")} == {"h:1:everyone_else"}
+    assert snapshot.holdout_label({"device": "d"}) == ""
 
 
 def test_launches_change_defaults_while_the_holdout_pins_what_it_had():
@@ -74,7 +72,7 @@ def test_a_holdout_cannot_take_units_from_a_running_phase(before, after):
 def test_removing_or_halting_the_holdout_releases_its_units_and_moves_no_others():
     first = apply(None, config())
     for ended in (apply(first, config() | {"holdout": None}), halt(first, "h")):
-        assert (held(ended), Snapshot(ended).holdout_label({"user": "u1"})) == (set(), b"")
+        assert (held(ended), Snapshot(ended).holdout_label({"user": "u1"})) == (set(), "")
         assert members(ended, "e").items() > members(first, "e").items()
         with pytest.raises(UnsafeEdit, match="takes units"):
             apply(ended, config(phase=2))

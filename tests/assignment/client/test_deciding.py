@@ -216,7 +216,8 @@ def test_the_shortcut_for_plain_calls_agrees_with_the_servers_rules(unit, attrib
             return str(error)
         return request["units"], request.get("attributes")
 
-    in_full = outcome(lambda: ASSIGN_REQUEST.parse(encoding.encode(encoding.about(unit, None, attributes))))
+    message = encoding.optional(unit=unit, attributes=attributes)
+    in_full = outcome(lambda: ASSIGN_REQUEST.parse(encoding.encode(message)))
     assert outcome(lambda: encoding.request(unit, None, attributes, None)) == in_full
 
 

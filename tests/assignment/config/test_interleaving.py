@@ -30,7 +30,7 @@ def test_assign_names_both_rankers_and_gives_the_controls_params_to_a_caller_tha
         "reason": "interleave",
         "rankers": {"old": old, "new": new},
     }
-    assert decision.label == b""
+    assert decision.label == ""
     assert set(members(version, "merged").values()) == {"old"}
 
 

@@ -82,7 +82,7 @@ def arms_by_phase(version):
     for number, unit in enumerate(UNITS[:150]):
         labels = [each.label for each in snapshot.decide({"user": unit}, {"even": number % 2 == 0})]
         for label in filter(None, [*labels, snapshot.holdout_label({"user": unit})]):
-            key, _, arm = label.decode().strip('"').rpartition(":")
+            key, _, arm = label.rpartition(":")
             arms.setdefault(key, {})[unit] = arm
     return arms
 
