@@ -1,4 +1,4 @@
-"""What a recommender server imports: the client, and the config and engine behind it."""
+"""Evenhand's Python client, with the config model and assignment engine that the server also uses."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ __all__ = ["Assignment", "AsyncClient", "Client", "InvalidMessage", "Stats"]
 
 
 def __getattr__(name: str) -> object:
-    """The client loads on first use, because every command imports this package and few need it."""
+    """Imports the client on first use, because every command imports this package and few need it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("evenhand.client"), name)

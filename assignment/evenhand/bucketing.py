@@ -1,4 +1,4 @@
-"""Bucketing. Frozen: any change here moves every unit of every running experiment."""
+"""Hashes units into buckets. This is frozen: any change moves the units of every running experiment."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -33,5 +33,5 @@ def arm_limits(weights: Sequence[int]) -> list[int]:
 
 
 def bucket_count(share: float) -> int:
-    """Rounds down, so that six sixths fit in a layer; the slack keeps 0.0003 from becoming 2 buckets."""
+    """Rounds down, so that six sixths fit in a layer. The epsilon keeps 0.0003 from becoming 2 buckets."""
     return int(share * BUCKETS + 1e-6)

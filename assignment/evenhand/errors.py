@@ -1,4 +1,4 @@
-"""The two kinds of error: `InvalidInput`, which the user can put right, and `Unavailable`, which may pass.
+"""The two kinds of error: `InvalidInput`, which the user can correct, and `Unavailable`, often temporary.
 
 Anything else is a bug. A subclass exists only where some handler must tell it from the rest.
 """
@@ -11,13 +11,13 @@ from evenhand.formatting import clip, show
 
 MAX_DETAILS = 100
 MAX_ERRORS_READ = 60_000
-"""Pydantic gives a validation's errors all at once, at about a kilobyte each."""
+"""Above this count, errors are not listed, because pydantic builds all at once, at about a kilobyte each."""
 
 FieldPath = tuple[str | int, ...]
 
 
 class InvalidInput(ValueError):
-    """The message names the value and the way forward. Commands print it without a traceback."""
+    """The message names the bad value and how to correct it. Commands print it without a traceback."""
 
 
 class Unavailable(Exception):
@@ -40,7 +40,7 @@ class ErrorDetail:
     def at(
         cls, path: Sequence[str | int], phrase: str, *sent: object, config_may_lag: bool = False
     ) -> "ErrorDetail":
-        """For a message. `phrase` completes a sentence that begins with the field's name."""
+        """A detail for a request or event. `phrase` completes a sentence that begins with the field."""
         place, value = cls(tuple(path) or ("body",), phrase), _shown(*sent) if sent else None
         sentence = f"{place.field} {phrase}." + ("" if value is None else f" Got {value}.")
         return cls(place.path, sentence, None, value, config_may_lag)

@@ -26,7 +26,7 @@ def percent(share: float) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The way forward from an unknown name: the nearest known one, or else the choices."""
+    """A hint for an unknown name: the closest known name, or else a list of the choices."""
     names, typed = list(islice(known, _COMPARED_NAMES)), name[:_SHOWN_CHARACTERS].lower()
     # difflib is slow, so it sees only the names with the most pairs of letters in common.
     pairs = set(pairwise(typed))

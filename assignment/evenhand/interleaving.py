@@ -27,7 +27,7 @@ class Page(Generic[Item]):
 
 
 def coin(experiment: str, phase: int, unit: str, request: str) -> int:
-    """The index of the arm that goes first. Frozen: a request's later pages must toss the same."""
+    """The index of the arm that goes first. It is frozen, as a request's later pages must get the same."""
     return int(bucket(f"coin:{experiment}:{phase}:{unit}:{request}") >= BUCKETS // 2)
 
 

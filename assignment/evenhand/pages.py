@@ -1,4 +1,4 @@
-"""From a snapshot and an interleave request to the page that answers it, and what is logged of that page."""
+"""Serves an interleave request: checks enrolment, merges the rankings and builds the page's exposure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def serve_page(snapshot: Snapshot, request: InterleaveRequest, now_ms: int) -> S
     """Answers a request that `INTERLEAVE_REQUEST` has parsed. Raises `InvalidMessage`."""
     name, rankings, arms = request["experiment"], request["rankings"], _arms(snapshot, request)
     offset, k = request.get("offset", 0), request.get("k") or max(map(len, rankings.values()))
-    phase, reason, arm = _standing(snapshot, request)
+    phase, reason, arm = _enrolment(snapshot, request)
     if phase is None:
         return Served(unmerged(rankings[arm or arms[0]], k, offset), reason)
 
@@ -83,8 +83,8 @@ def _arms(snapshot: Snapshot, request: InterleaveRequest) -> tuple[str, ...]:
     return arms
 
 
-def _standing(snapshot: Snapshot, request: InterleaveRequest) -> tuple[Phase | None, Reason, str | None]:
-    """The phase, if the unit is to get a merged list; the reason; and any arm that it is overridden to."""
+def _enrolment(snapshot: Snapshot, request: InterleaveRequest) -> tuple[Phase | None, Reason, str | None]:
+    """Returns the phase if the unit gets a merged list, the reason, and the arm of any override."""
     phase = snapshot.version.phase(request["experiment"])
     if not (phase and phase.layer and kind_of(phase.definition).merges_rankings) or phase.status == "stopped":
         return None, "no_experiment", None

@@ -25,19 +25,19 @@ def measure(bench: Bench) -> Iterator[Row]:
         evenhand.Client(server.url, API_KEY, deadline_s=5) as remote,
     ):
         local.wait_until_ready()
-        rivals, targets = {}, {}
+        sdks, targets = {}, {}
         for job, experiments in (("the same layers", EXPERIMENTS), ("ten plain flags", 1)):
             eppo, growthbook = f"Eppo's SDK, {job}", f"GrowthBook's SDK, {job}"
-            rivals[eppo], targets[eppo] = peers.eppo(log, experiments, server.url), 2
-            rivals[growthbook], targets[growthbook] = peers.growthbook(log, experiments), 20
-        for name, decide in rivals.items():
+            sdks[eppo], targets[eppo] = peers.eppo(log, experiments, server.url), 2
+            sdks[growthbook], targets[growthbook] = peers.growthbook(log, experiments), 20
+        for name, decide in sdks.items():
             log.clear()
             decide("first")
             if len(log) != LAYERS:
                 raise WrongAnswer(f"{name} logged {len(log)} exposures for {LAYERS} layers")
         for number in range(bench.rounds):
             units = [f"unit-{number}-{index}" for index in range(UNITS)]
-            for name, decide in rivals.items():
+            for name, decide in sdks.items():
                 costs_us[name].append(_caller_us(name, decide, units))
             others_s = _other_threads_s()
             costs_us["local"].append(_caller_us("Evenhand", _decider(local), units))
@@ -86,5 +86,5 @@ def _other_threads_s() -> float:
 
 
 def _exposures(server: Any) -> int:
-    """As the results count them, in the first layer."""
+    """The exposures that the results count in the first layer."""
     return sum(arm["exposures"] for n in range(EXPERIMENTS) for arm in arms_of(server, f"exp-0-{n}"))

@@ -1,6 +1,6 @@
-"""Deciding: a version compiled into tables, so that a decision is two hashes and some look-ups.
+"""The assignment engine: compiles a config version into lookup tables, and assigns units to arms.
 
-Every possible answer is built here once. `decide` only chooses among them.
+Every possible decision is built in advance, so `decide` needs only two hashes for each layer.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ Reason = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """Shared by every request that gets it, so `params` must not be changed."""
+    """One layer's outcome. Every request that gets it shares the object, so `params` must not be changed."""
 
     layer: str
     unit_type: str
@@ -50,7 +50,7 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
-class _Running:
+class _RunningPhase:
     tests: tuple[Test, ...]
     salt: bytes
     arm_table: bytes
@@ -59,7 +59,7 @@ class _Running:
 
 @lru_cache(maxsize=256)
 def _arm_table(*limits: int) -> bytes:
-    """The arm's index for each bucket. It makes a local client's call 7% faster than bisection does."""
+    """The arm's index for each bucket. Bisection makes a local client's call 7% slower."""
     return b"".join(bytes([arm]) * (end - start) for arm, (start, end) in enumerate(pairwise((0, *limits))))
 
 
@@ -78,14 +78,14 @@ class _Layer:
         pinned = {key: value for key, value in held_params.items() if key in own}
         self.holdout = decision("holdout", layer.defaults | pinned)
         self.overrides: dict[str, Decision] = {}
-        self.table: list[_Running | Decision] = [decision("no_experiment", layer.defaults)] * BUCKETS
+        self.table: list[_RunningPhase | Decision] = [decision("no_experiment", layer.defaults)] * BUCKETS
         for experiment, ranges in version.allocations[name].held.items():
             phase = version.latest_phases[experiment]
             owner = self._running(phase) if phase.status == "running" else decision("halted", layer.defaults)
             for start, end in ranges:
                 self.table[start:end] = [owner] * (end - start)
 
-    def _running(self, phase: Phase) -> _Running:
+    def _running(self, phase: Phase) -> _RunningPhase:
         experiment = phase.definition
         params = {arm.name: self.defaults | arm.params for arm in experiment.arms}
 
@@ -102,11 +102,11 @@ class _Layer:
         if (targeting := canonical(experiment.targeting)) not in self._tests:
             self._tests[targeting] = compile_rules(experiment.targeting)
         salt = arm_salt(phase.experiment, phase.phase).encode()
-        return _Running(self._tests[targeting], salt, _arm_table(*experiment.arm_limits), arms)
+        return _RunningPhase(self._tests[targeting], salt, _arm_table(*experiment.arm_limits), arms)
 
 
 class Snapshot:
-    """Immutable, and so safe to share between threads. A new version gets a new snapshot."""
+    """A compiled config version. It is immutable, so threads can share it."""
 
     def __init__(self, version: Version) -> None:
         self.version = version
@@ -131,7 +131,7 @@ class Snapshot:
         decisions = []
         unit_type = tests = None
         # This loop inlines `bucket`, and reuses the previous layer's unit and targeting result when they are
-        # the same. That saves 9% of an assign request over calling a function for each layer.
+        # the same. Calling a function for each layer makes an assign request 9% slower.
         for layer in chosen:
             if layer.unit_type is not unit_type:
                 unit_type = layer.unit_type
@@ -143,7 +143,7 @@ class Snapshot:
                 decisions.append(layer.holdout)
             elif not unit:
                 decisions.append(layer.missing)
-            elif type(owner := layer.table[murmur(layer.salt + data) % BUCKETS]) is _Running:
+            elif type(owner := layer.table[murmur(layer.salt + data) % BUCKETS]) is _RunningPhase:
                 if owner.tests is not tests:
                     tests, targeted = owner.tests, True
                     for test in tests:
@@ -159,7 +159,7 @@ class Snapshot:
         return decisions
 
     def holdout_label(self, units: Mapping[str, str]) -> str:
-        """The holdout arm's label, for the exposure of `holdout_unit_type`. Empty if there is none."""
+        """The label of the unit's holdout arm, or "" if there is no holdout or no unit of its type."""
         if self.holdout_unit_type is None or not (unit := units.get(self.holdout_unit_type)):
             return ""
         held = murmur(self._holdout_salt + unit.encode()) % BUCKETS < self._holdout_limit

@@ -1,4 +1,4 @@
-"""Why a unit got a decision. The decision is the engine's own; this puts the steps to it into words."""
+"""Explains an assignment: takes the engine's own decision, and describes each step that led to it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What an exposure sent as an event enrols its units in: the same as if assign had logged it."""
+"""Finds the arms that an exposure event enrols its units in, the same as if assign had logged it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,15 +7,15 @@ from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Phase, Version
 
 Labels = dict[str, list[str]]
-"""By unit type. Each gets one record."""
+"""Arm labels by unit type. Each unit type gets one record."""
 
 
 def of_arms(version: Version, units: Mapping[str, str], arms: Sequence[str], time_ms: int) -> Labels:
-    """For a whole assignment. Its arms are believed as sent, and the holdout's is worked out here."""
+    """Labels for a whole assignment. Its arms are trusted as sent, and the holdout's arm is computed."""
     found: Labels = {unit_type: [] for unit_type in units}
     for label in arms:
         found[version.phases_by_label[label].unit_type].append(label)
-    # By the exposure's own time, so that how late it arrives does not matter.
+    # The exposure's own time selects the holdout, so a late delivery does not change the result.
     for holdout in version.holdouts:
         running = holdout.started_ms <= time_ms and (holdout.ended_ms is None or time_ms < holdout.ended_ms)
         if running and holdout.unit_type in units:
@@ -28,8 +28,8 @@ def of_arms(version: Version, units: Mapping[str, str], arms: Sequence[str], tim
 
 
 def of_arm(version: Version, units: Mapping[str, str], phase: Phase, arm: str, time_ms: int) -> Labels:
-    """For one layer's answer, which says nothing of the unit types that it does not concern."""
-    if kind_of(phase.definition).merges_rankings:  # it comes on top of an assignment, which told the holdout
+    """Labels for an exposure to one experiment. Unit types that get no label are left out."""
+    if kind_of(phase.definition).merges_rankings:  # the preceding assignment logged the holdout
         return {phase.unit_type: [phase.label(arm)]}
     found = of_arms(version, units, [phase.label(arm)], time_ms)
     return {unit_type: labels for unit_type, labels in found.items() if labels}

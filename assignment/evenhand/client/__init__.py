@@ -1,8 +1,8 @@
 """The Python client.
 
-`Client` and `AsyncClient` differ only in how they wait. `Core` holds the logic for both: it checks a call,
-and then decides from the polled snapshot or asks the server. All I/O is on background threads, so nothing
-that the network does, a slow name look-up included, can hold a caller past its deadline.
+`Client` and `AsyncClient` differ only in how they wait. `Core` has the logic of both: it validates a call,
+and then decides from the polled snapshot or asks the server. All I/O is on background threads, so no
+network delay, not even a slow DNS lookup, can block a caller past its deadline.
 """
 
 from evenhand.client.assignment import Assignment

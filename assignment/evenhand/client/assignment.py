@@ -1,4 +1,4 @@
-"""What a call returns."""
+"""The results of the client's `assign` and `interleave` calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -22,7 +22,7 @@ class LayerAssignment:
 
     @classmethod
     def of(cls, answer: Mapping[str, Any]) -> "LayerAssignment":
-        """From a reply, passing over whatever a newer server has added."""
+        """Reads one layer of a reply, ignoring any field that a newer server has added."""
         experiment, phase, arm = answer["experiment"], answer["phase"], answer["arm"]
         return cls(experiment, phase, arm, dict(answer["params"]), answer["reason"], answer.get("rankers"))
 
@@ -57,8 +57,9 @@ class Assignment(Mapping[str, Any]):
 
     @property
     def layers(self) -> dict[str, LayerAssignment]:
-        """By name. Empty after a fallback."""
+        """Each layer's assignment, by the layer's name. It is empty after a fallback."""
         if isinstance(self._layers, list):
+            # Decoding the JSON gives the caller its own copy of the params, which the snapshot shares.
             answers = orjson.loads(b"{%b}" % b",".join([each.json for each in self._layers]))
             self._layers = {name: LayerAssignment.of(answer) for name, answer in answers.items()}
         return self._layers

@@ -1,4 +1,4 @@
-"""The two ways to wait for an answer: blocking, and with asyncio."""
+"""The public clients: `Client`, which blocks, and `AsyncClient`, for asyncio."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -9,14 +9,14 @@ from typing_extensions import Self
 
 from evenhand.client import encoding
 from evenhand.client.assignment import Assignment, Interleaved
-from evenhand.client.core import Core, Id, Question
+from evenhand.client.core import Core, Id, PendingRequest
 from evenhand.client.process_state import EXIT_TIMEOUT_S
 
 T = TypeVar("T")
 
 
 class Client(Core):
-    """Safe to share between threads, and across `fork`. Only a mistake in a call's own arguments raises."""
+    """The blocking client. It is thread-safe and fork-safe, and a call raises only for invalid arguments."""
 
     def assign(
         self,
@@ -28,7 +28,7 @@ class Client(Core):
         id: Id | None = None,
         expose: bool = True,
     ) -> Assignment:
-        """The parameters to serve a unit. Its exposure is queued, unless they are only the defaults."""
+        """Returns the parameters to serve a unit, and queues the exposure unless the call fell back."""
         return self._wait(self._assign(encoding.request(unit, units, attributes, id), layers, expose))
 
     def interleave(
@@ -44,21 +44,21 @@ class Client(Core):
         attributes: Mapping[str, Any] | None = None,
         expose: bool = True,
     ) -> Interleaved:
-        """A page merged from each arm's ranking. If Evenhand cannot decide, it is from the first alone."""
+        """Merges the arms' rankings into a page. On a fallback, the page is from the first ranking alone."""
         message = encoding.optional(unit=unit, units=units, attributes=attributes, k=k)
         message.update(experiment=experiment, request=request, rankings=rankings, offset=offset)
         return self._wait(self._interleave(message, expose))
 
     def wait_until_ready(self, timeout_s: float = 5.0) -> bool:
-        """Whether a local client got its first config in time. A remote one is always ready."""
+        """Waits for a local client's first config, and returns whether it came. Remote clients need none."""
         return self._wait_until_ready(timeout_s)
 
     def flush(self, timeout_s: float = EXIT_TIMEOUT_S) -> bool:
-        """Whether the server answered in time for all events so far. Those that are left stay queued."""
+        """Sends the queued events, and returns whether that finished in time. Unsent ones stay queued."""
         return self._threads().event_queue.flush(timeout_s)
 
     def close(self, timeout_s: float = EXIT_TIMEOUT_S) -> None:
-        """Flush, and stop. It happens by itself at exit."""
+        """Flushes the queue and stops the threads. This also happens automatically at exit."""
         self._close(timeout_s)
 
     def __enter__(self) -> Self:
@@ -67,19 +67,19 @@ class Client(Core):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wait(self, step: T | Question[T]) -> T:
-        if type(step) is not Question:
-            return step  # type: ignore[return-value]
+    def _wait(self, call: T | PendingRequest[T]) -> T:
+        if type(call) is not PendingRequest:
+            return call  # type: ignore[return-value]
         try:
-            outcome = step.future.result(self._options.deadline_s)
+            outcome = call.future.result(self._options.deadline_s)
         except futures.TimeoutError:
-            step.future.cancel()
+            call.future.cancel()
             outcome = None
-        return step.settle(outcome)
+        return call.result(outcome)
 
 
 class AsyncClient(Core):
-    """`Client`, with coroutines for the methods that can wait. It is tied to no one event loop."""
+    """Like `Client`, with coroutines for the methods that can wait. It works on any event loop."""
 
     async def assign(
         self,
@@ -125,12 +125,12 @@ class AsyncClient(Core):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _wait(self, step: T | Question[T]) -> T:
-        if type(step) is not Question:
-            return step  # type: ignore[return-value]
-        future = asyncio.wrap_future(step.future)
+    async def _wait(self, call: T | PendingRequest[T]) -> T:
+        if type(call) is not PendingRequest:
+            return call  # type: ignore[return-value]
+        future = asyncio.wrap_future(call.future)
         try:
             done, _ = await asyncio.wait([future], timeout=self._options.deadline_s)
         finally:
             future.cancel()
-        return step.settle(future.result() if done else None)
+        return call.result(future.result() if done else None)

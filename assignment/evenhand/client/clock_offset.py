@@ -1,4 +1,4 @@
-"""How far this machine's clock is from the server's.
+"""Estimates the offset between this machine's clock and the server's.
 
 `sent_at` alone cannot tell a slow clock from a slow delivery, so it could move an exposure past a click that
 travels in a faster batch. A round trip bounds the offset on both sides, as in NTP. The server moves
@@ -33,7 +33,7 @@ class ClockOffset:
         return self._bounds is None or age_s > REMEASURE_S
 
     def measure(self, sent_ms: int, received_ms: int) -> None:
-        """A reply has just come. The server received its request at `received_ms`, by its own clock."""
+        """Call this when a reply arrives. `received_ms` is the server's time on receiving the request."""
         self._measured_at, self._measured_ms = monotonic(), now_ms()
         # A reading lags its clock by up to one tick here, and by up to a millisecond on the server.
         low, high = received_ms - self._measured_ms - _TICK_MS, received_ms - sent_ms + 1
@@ -44,7 +44,7 @@ class ClockOffset:
 
     @property
     def bounds(self) -> tuple[int, int] | None:
-        """Zero for a clock that is near enough and is not shown to be slow, so its times stay as they are."""
+        """The lowest and highest offset. Small ones become zero, unless this clock is certainly slow."""
         known = self._bounds
         if known and -TOLERANCE_MS <= known[0] <= 0:
             return 0, 0 if known[1] <= TOLERANCE_MS else known[1]

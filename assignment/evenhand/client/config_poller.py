@@ -1,4 +1,4 @@
-"""The snapshot that a local client decides from, kept current by a thread."""
+"""Polls the server for the config snapshot that a local client decides from."""
 
 import threading
 from contextlib import closing
@@ -16,11 +16,11 @@ from evenhand.versions.model import Version
 
 
 class Poller:
-    """Whatever goes wrong, the last good snapshot stays."""
+    """Keeps the last good snapshot when a poll fails."""
 
-    def __init__(self, endpoint: Endpoint, interval_s: float, earlier: "Poller | None") -> None:
-        self.snapshot: Snapshot | None = earlier.snapshot if earlier else None
-        self.confirmed_at: float | None = earlier.confirmed_at if earlier else None
+    def __init__(self, endpoint: Endpoint, interval_s: float, parent: "Poller | None") -> None:
+        self.snapshot: Snapshot | None = parent.snapshot if parent else None
+        self.confirmed_at: float | None = parent.confirmed_at if parent else None
         self.ready = threading.Event()
         if self.snapshot:
             self.ready.set()
@@ -39,7 +39,7 @@ class Poller:
             while not self._closed.is_set():
                 try:
                     self._poll()
-                except Exception as error:  # were the thread to end, no halt would ever arrive
+                except Exception as error:  # if the thread ended, no halt would ever arrive
                     self._failures.add(error)
                 self._closed.wait(self._interval_s)
 
@@ -52,7 +52,7 @@ class Poller:
                 return
             self.snapshot, self._etag = Snapshot(version), reply.etag
         elif reply.status != 304 or not self._etag:
-            raise reply.refusal()
+            raise reply.error()
         self.confirmed_at = monotonic()
         self.ready.set()
 
@@ -68,6 +68,6 @@ def _read(body: bytes) -> Version:
         ) from None
 
 
-def _is_older(version: Version, held: Version) -> bool:
-    """A node that lags must not undo a halt. A server that began afresh has low numbers but later times."""
-    return version.version < held.version and version.time_ms <= held.time_ms
+def _is_older(version: Version, current: Version) -> bool:
+    """Keeps a lagging node from undoing a halt. A server that was reset has later times, so is not older."""
+    return version.version < current.version and version.time_ms <= current.time_ms

@@ -1,4 +1,4 @@
-"""All that the blocking and the asyncio client share, which is all but the waiting."""
+"""The logic that the blocking and asyncio clients share: everything except waiting for the server."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -28,34 +28,34 @@ _NO_CONFIG = "there is no config: none has arrived yet, or the client is closed"
 
 @dataclass(frozen=True)
 class Stats:
-    """Of this process."""
+    """The client's counters in this process."""
 
     queued: int
     sent: int
     dropped: int
     fallbacks: int
     config_version: int | None
-    """The snapshot's, in local mode."""
+    """The version of the config snapshot, in local mode."""
     config_age_s: float | None
-    """Since the server last confirmed that snapshot."""
+    """The time since the server last confirmed that snapshot."""
 
 
 @dataclass(slots=True)
-class Question(Generic[T]):
-    """A request on its way to the server. It logs nothing there, so it can be abandoned."""
+class PendingRequest(Generic[T]):
+    """A request in flight. The server logs no exposure for it, so it is safe to abandon."""
 
     future: Future[Reply | Unavailable]
     read: Callable[[Any], T]
     fall_back: Callable[[object], T]
 
-    def settle(self, outcome: Reply | Unavailable | None) -> T:
-        """None means that the deadline came first."""
+    def result(self, outcome: Reply | Unavailable | None) -> T:
+        """Reads the reply, or falls back. An `outcome` of None means that the deadline expired."""
         if outcome is None:
             return self.fall_back("no answer came within deadline_s")
         if isinstance(outcome, Unavailable):
             return self.fall_back(outcome)
         if outcome.status != 200:
-            return self.fall_back(outcome.refusal())
+            return self.fall_back(outcome.error())
         try:
             return self.read(orjson.loads(outcome.body))
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -75,7 +75,7 @@ class Core:
         flush_interval_s: float = 0.5,
         max_queue_bytes: int = 64 * 2**20,
     ) -> None:
-        """Make one for the life of the process. It does not wait for the server.
+        """Create one client for the life of the process. This does not wait for the server.
 
         `api_key` is `EVENHAND_API_KEY` unless given. `defaults` are served when Evenhand cannot decide,
         and for any parameter that it does not set. With `local`, decisions are made in this process.
@@ -121,7 +121,7 @@ class Core:
         event_queue.offer(encoding.compact(body))
 
     def expose(self, answer: Assignment | Interleaved) -> None:
-        """Log an answer that was asked for with `expose=False`, as of when it was decided. It counts once."""
+        """Logs a result of `expose=False`, with the time of its decision. Duplicates count once."""
         if answer.exposure is not None:
             self._threads().event_queue.offer(answer.exposure)
 
@@ -141,20 +141,20 @@ class Core:
 
     def _assign(
         self, request: AssignRequest, layers: Sequence[str] | None, expose: bool
-    ) -> Assignment | Question[Assignment]:
+    ) -> Assignment | PendingRequest[Assignment]:
         if layers is not None:
             layers = encoding.layer_names(layers)
         threads = self._threads()
         id = request.get("id") or threads.event_queue.new_id()
         if threads.poller is None:
-            return self._ask_to_assign(threads, request, id, layers, expose)
+            return self._assign_remotely(threads, request, id, layers, expose)
         if (snapshot := threads.poller.snapshot) is None or self._closed:
-            return self._only_defaults(id, _NO_CONFIG)
+            return self._fall_back(id, _NO_CONFIG)
         attributes, version = request.get("attributes", {}), snapshot.version
         try:
             decisions = snapshot.decide(request["units"], attributes, layers)
         except NotFound as error:
-            return self._only_defaults(id, error)
+            return self._fall_back(id, error)
         logged = {}
         for name in version.config.dimensions:
             if name in attributes:
@@ -169,9 +169,9 @@ class Core:
             threads.event_queue.offer(exposure)
         return Assignment(params, decisions, version.version, exposure, None, id)
 
-    def _ask_to_assign(
+    def _assign_remotely(
         self, threads: Threads, request: AssignRequest, id: str, layers: Sequence[str] | None, expose: bool
-    ) -> Question[Assignment]:
+    ) -> PendingRequest[Assignment]:
         def read(reply: Any) -> Assignment:
             answers = {name: LayerAssignment.of(answer) for name, answer in reply["layers"].items()}
             assigned = (each for each in answers.values() if each.reason == "assigned")
@@ -185,19 +185,19 @@ class Core:
 
         body = encoding.optional(**request, expose=False, layers=layers)
         future = threads.request_pool.post("/v1/assign", encoding.encode(body))
-        return Question(future, read, partial(self._only_defaults, id))
+        return PendingRequest(future, read, partial(self._fall_back, id))
 
-    def _only_defaults(self, id: str, why: object) -> Assignment:
-        self._threads().fallbacks.add(why)
-        return Assignment(self._defaults, {}, fallback=str(why), id=id)
+    def _fall_back(self, id: str, reason: object) -> Assignment:
+        self._threads().fallbacks.add(reason)
+        return Assignment(self._defaults, {}, fallback=str(reason), id=id)
 
-    def _interleave(self, message: dict[str, Any], expose: bool) -> Interleaved | Question[Interleaved]:
+    def _interleave(self, message: dict[str, Any], expose: bool) -> Interleaved | PendingRequest[Interleaved]:
         body, now_ms = encoding.encode(message | {"expose": False}), clock_offset.now_ms()
         request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, encoding.ANY_CONFIG))
         threads = self._threads()
 
-        def show(items: list[Any], arms: list[str | None], reason: str, event: Any) -> Interleaved:
-            # On this process's clock, as the page's clicks will be.
+        def finish(items: list[Any], arms: list[str | None], reason: str, event: Any) -> Interleaved:
+            # The exposure uses this process's clock, because the page's clicks will.
             exposure = encoding.compact(encoding.encode(event | {"time": now_ms})) if event else None
             page = Interleaved(encoding.as_given(items, message["rankings"], request), arms, reason, exposure)
             if expose:
@@ -206,22 +206,22 @@ class Core:
 
         def read(reply: Any) -> Interleaved:
             items, arms = ([each[field] for each in reply["items"]] for field in ("item", "arm"))
-            return show(items, arms, reply["reason"], reply["exposure"])
+            return finish(items, arms, reply["reason"], reply["exposure"])
 
-        def fall_back(why: object) -> Interleaved:
-            threads.fallbacks.add(why)
+        def fall_back(reason: object) -> Interleaved:
+            threads.fallbacks.add(reason)
             items = encoding.as_given(_first_ranking(request), message["rankings"], request)
-            return Interleaved(items, [None] * len(items), None, fallback=str(why))
+            return Interleaved(items, [None] * len(items), None, fallback=str(reason))
 
         if threads.poller is None:
-            return Question(threads.request_pool.post("/v1/interleave", body), read, fall_back)
+            return PendingRequest(threads.request_pool.post("/v1/interleave", body), read, fall_back)
         if (snapshot := threads.poller.snapshot) is None or self._closed:
             return fall_back(_NO_CONFIG)
         try:
             served = serve_page(snapshot, request, now_ms)
         except InvalidMessage as error:
             return fall_back(error)
-        return show(served.page.items, served.page.arms, served.reason, served.exposure)
+        return finish(served.page.items, served.page.arms, served.reason, served.exposure)
 
     def _wait_until_ready(self, timeout_s: float) -> bool:
         poller = self._threads().poller
@@ -233,11 +233,11 @@ class Core:
         OPEN.pop(self._threads, None)
 
     def _threads(self) -> Threads:
-        """By process id, because a server written in C can fork without telling Python."""
+        """This process's threads. It checks the pid, because a C server can fork without Python's hooks."""
         if (threads := self._by_process.get(os.getpid())) is None:
             new = Threads(self._options, self._latest)
             threads = self._latest = self._by_process.setdefault(os.getpid(), new)
-            self._by_process = {os.getpid(): threads}  # an ancestor's id can come round again
+            self._by_process = {os.getpid(): threads}  # an ancestor's pid can be reused
             if self._closed:
                 threads.close(0)
             elif threads is new:

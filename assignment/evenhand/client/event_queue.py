@@ -1,6 +1,6 @@
-"""The events that wait to be sent, and the thread that sends them.
+"""The client's bounded event queue, and the thread that sends it in batches, with retries.
 
-Each is queued as finished JSON with an id and a time, so sending it again or late changes no result.
+Each event is queued as JSON with an id and a time, so a retry or a delay changes no result.
 Every event that is offered ends up counted as sent or as dropped, and the server is told of those dropped.
 """
 
@@ -22,11 +22,11 @@ from evenhand.errors import Unavailable
 from evenhand.protocol.messages import MAX_DROPPED
 
 BATCH_BYTES = 256 * 1024
-"""Under the usual limits of proxies, and a few milliseconds of a server's time."""
-_FIRST_PAUSE_S = 0.1
-_LONGEST_PAUSE_S = 5.0
+"""This is under the usual body limits of proxies, and takes a server a few milliseconds."""
+_MIN_BACKOFF_S = 0.1
+_MAX_BACKOFF_S = 5.0
 _LAST_REPORT_S = 1.0
-"""The most of its time that closing keeps back, to tell the server what it could not deliver."""
+"""The longest time that `close` reserves for reporting dropped events to the server."""
 
 
 class EventQueue:
@@ -38,12 +38,12 @@ class EventQueue:
         self._offset, self._losses = ClockOffset(), Losses()
         self._reporting = False
         self._interval_s, self._limit_bytes = interval_s, limit_bytes
-        self._hurry_bytes = min(BATCH_BYTES, limit_bytes // 2)
+        self._trigger_bytes = min(BATCH_BYTES, limit_bytes // 2)
         self._id_prefix, self._numbers = token_urlsafe(9), count()
-        # An event leaves only once the server has answered for it.
+        # An event stays in the queue until the server has accepted or rejected it.
         self._events: deque[bytes] = deque()
         self._bytes = 0
-        self._settled = 0
+        self._completed = 0
         self._flush_to = self._flush_losses_to = 0
         self._closed = False
         # Reentrant, because a signal handler may close the client in the middle of `offer`.
@@ -58,34 +58,34 @@ class EventQueue:
         return f"{self._id_prefix}{next(self._numbers)}"
 
     def offer(self, event: bytes) -> None:
-        """Never waits for the network."""
+        """Queues an event, or drops it if the queue is full or closed. It never waits for the network."""
         with self._lock:
             before, after = self._bytes, self._bytes + len(event)
             if after <= self._limit_bytes and not self._closed:
                 self._events.append(event)
                 self._bytes = after
-                if before < self._hurry_bytes <= after:
+                if before < self._trigger_bytes <= after:
                     self._changed.notify_all()
                 return
         self.drop("the client is closed" if self._closed else "the queue is at max_queue_bytes")
 
-    def drop(self, why: object) -> None:
+    def drop(self, reason: object) -> None:
         """Count an event that will never be sent."""
         with self._lock:
-            self._lose(why, 1)
+            self._lose(reason, 1)
         self.dropped.report()
 
     def flush(self, timeout_s: float) -> bool:
-        """Whether the server answered in time for every event that was queued or dropped before now."""
+        """Waits until the server has confirmed the events and losses so far. Returns False on timeout."""
         with self._lock:
             if self._closed:
                 return False
-            self._flush_to = goal = self._settled + len(self._events)
+            self._flush_to = goal = self._completed + len(self._events)
             self._flush_losses_to = lost = self._losses.total
             self._changed.notify_all()
 
             def answered() -> bool:
-                return self._settled >= goal and self._losses.confirmed >= lost
+                return self._completed >= goal and self._losses.confirmed >= lost
 
             self._changed.wait_for(lambda: answered() or self._closed, timeout_s)
             return answered()
@@ -103,9 +103,9 @@ class EventQueue:
             self._changed.wait_for(self._has_reported, min(_LAST_REPORT_S, deadline - monotonic()))
         self.dropped.report(at_once=True)
 
-    def _lose(self, why: object, count: int) -> None:
+    def _lose(self, reason: object, count: int) -> None:
         self._losses.add(count)
-        self.dropped.note(why, count)
+        self.dropped.note(reason, count)
         if self._closed:
             self._report_after_closing()
 
@@ -113,7 +113,7 @@ class EventQueue:
         return self._losses.confirmed == self._losses.total
 
     def _report_after_closing(self) -> None:
-        """From a thread of its own, since the usual one has ended, or may be stuck in a request."""
+        """Reports losses from a new thread, since the sending thread has ended or may be stuck."""
         if not self._reporting and not self._has_reported():
             self._reporting = True
             with suppress(RuntimeError):  # The interpreter is shutting down.
@@ -131,26 +131,26 @@ class EventQueue:
                     return
 
     def _run(self) -> None:
-        pause_s = _FIRST_PAUSE_S
+        backoff_s = _MIN_BACKOFF_S
         with closing(self._connection):
             while not self._closed:
                 self.dropped.report()
                 try:
                     batch = self._next_batch()
-                    # An empty batch measures the clock's offset, and says what was dropped.
+                    # An empty batch measures the clock offset, and reports dropped events.
                     if not self._closed and (self._offset.is_stale() if batch else not self._has_reported()):
                         reply = self._post(self._connection, [])
                         if reply.status != 202:
-                            raise reply.refusal()
+                            raise reply.error()
                     self._send(batch)
-                    pause_s = _FIRST_PAUSE_S
+                    backoff_s = _MIN_BACKOFF_S
                 except Unavailable as failure:
                     self._failures.add(failure)
-                    # At random, so that a fleet does not return all at once. A flush ends the pause.
+                    # Jitter keeps clients from all retrying at once. A flush ends the backoff.
                     with self._lock:
-                        self._changed.wait(pause_s * random.uniform(0.5, 1))
-                    longest_s = _LONGEST_PAUSE_S / 10 if self._is_flushing() else _LONGEST_PAUSE_S
-                    pause_s = min(2 * pause_s, longest_s)
+                        self._changed.wait(backoff_s * random.uniform(0.5, 1))
+                    longest_s = _MAX_BACKOFF_S / 10 if self._is_flushing() else _MAX_BACKOFF_S
+                    backoff_s = min(2 * backoff_s, longest_s)
 
     def _next_batch(self) -> list[bytes]:
         batch: list[bytes] = []
@@ -165,18 +165,18 @@ class EventQueue:
         return batch
 
     def _is_due(self) -> bool:
-        return self._closed or self._bytes >= self._hurry_bytes or self._is_flushing()
+        return self._closed or self._bytes >= self._trigger_bytes or self._is_flushing()
 
     def _is_flushing(self) -> bool:
-        return self._flush_to > self._settled or self._flush_losses_to > self._losses.confirmed
+        return self._flush_to > self._completed or self._flush_losses_to > self._losses.confirmed
 
     def _post(self, connection: Connection, events: list[bytes]) -> Reply:
-        """One attempt. Raises `Unavailable`."""
+        """Posts a batch once. Raises `Unavailable`."""
         with self._lock:
             losses = self._losses.fields()
-        joined, sent_ms = b",".join(events), now_ms()
-        head = orjson.dumps({"sent_at": sent_ms, "clock_offset": self._offset.bounds} | losses)
-        reply = connection.request("POST", "/v1/events", b'%b,"events":[%b]}' % (head[:-1], joined))
+        encoded, sent_ms = [*map(orjson.Fragment, events)], now_ms()
+        batch = {"sent_at": sent_ms, "clock_offset": self._offset.bounds, **losses, "events": encoded}
+        reply = connection.request("POST", "/v1/events", orjson.dumps(batch))
         if reply.status == 202:
             with self._lock:
                 with suppress(ValueError, LookupError, TypeError):
@@ -186,41 +186,41 @@ class EventQueue:
         return reply
 
     def _send(self, batch: list[bytes]) -> None:
-        """The server takes all of a batch or none, so it goes again without those that were refused."""
-        good, reasons = batch, list[object]()
-        while good and not self._closed:
-            reply = self._post(self._connection, good)
+        """The server accepts all of a batch or none, so this resends it without the rejected events."""
+        valid, reasons = batch, list[object]()
+        while valid and not self._closed:
+            reply = self._post(self._connection, valid)
             if reply.status == 202:
                 break
             if reply.status not in (413, 422):
-                raise reply.refusal()
-            bad = _named_events(reply, len(good)) or ({0} if len(good) == 1 else set())
-            if not bad:
+                raise reply.error()
+            rejected = _rejected_indexes(reply, len(valid)) or ({0} if len(valid) == 1 else set())
+            if not rejected:
                 self._send(batch[: len(batch) // 2])
                 self._send(batch[len(batch) // 2 :])
                 return
-            good = [event for index, event in enumerate(good) if index not in bad]
-            reasons.append(reply.refusal())
+            valid = [event for index, event in enumerate(valid) if index not in rejected]
+            reasons.append(reply.error())
         with self._lock:
             if self._closed:
                 return
             for _ in batch:
                 self._bytes -= len(self._events.popleft())
-            self.sent += len(good)
-            self._settled += len(batch)
+            self.sent += len(valid)
+            self._completed += len(batch)
             if reasons:
-                self._lose(reasons[0], len(batch) - len(good))
+                self._lose(reasons[0], len(batch) - len(valid))
             self._changed.notify_all()
 
 
-def _named_events(reply: Reply, size: int) -> set[int]:
+def _rejected_indexes(reply: Reply, size: int) -> set[int]:
     with suppress(ValueError, LookupError, TypeError):
         return {error["index"] for error in orjson.loads(reply.body)["errors"]} & set(range(size))
     return set()
 
 
 class Losses:
-    """Its owner holds a lock around each use."""
+    """Counts dropped events, and how many of them the server knows of. The caller must hold a lock."""
 
     def __init__(self) -> None:
         self.total = 0
@@ -235,7 +235,7 @@ class Losses:
         self.total += count
 
     def fields(self) -> dict[str, Any]:
-        """What the next batch says. The running total lets the server count a repeat once."""
+        """The loss fields of the next batch. The running total lets the server deduplicate a retry."""
         dropped = min(self.total - self.confirmed, MAX_DROPPED)
         if not dropped:
             return {"dropped": 0}
@@ -246,6 +246,6 @@ class Losses:
         }
 
     def confirm(self, fields: dict[str, Any]) -> None:
-        """The server has taken a batch with these fields."""
-        if (said := fields.get("losses")) and said["total"] > self.confirmed:
-            self.confirmed, self._since_ms = said["total"], said["until"]
+        """Records that the server has accepted a batch with these fields."""
+        if (losses := fields.get("losses")) and losses["total"] > self.confirmed:
+            self.confirmed, self._since_ms = losses["total"], losses["until"]

@@ -1,4 +1,4 @@
-"""Blocking HTTP to the server. The standard library's client costs the caller's process the least CPU."""
+"""Blocking HTTP requests to the server. The standard library's client uses the least CPU."""
 
 import ssl
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ import orjson
 from evenhand.errors import Unavailable
 from evenhand.formatting import show
 
-PATIENCE_S = 5.0
-"""For each step of a request. Past a caller's deadline it goes on, so that the connection is kept."""
+SOCKET_TIMEOUT_S = 5.0
+"""The socket timeout. A request continues after its caller's deadline, so that the connection is kept."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Reply:
     body: bytes
     etag: str | None
 
-    def refusal(self) -> Unavailable:
+    def error(self) -> Unavailable:
         with suppress(ValueError, LookupError, TypeError):
             detail = orjson.loads(self.body)["detail"]
             return Unavailable(f"the server answered {self.status}: {detail!r:.500}")
@@ -30,7 +30,7 @@ class Reply:
 
 
 class Endpoint:
-    """Where the server is. Mistakes in that are raised here, at start-up."""
+    """The server's address and credentials, which are validated when the client is created."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         parts = urlsplit(url)
@@ -49,14 +49,14 @@ class Endpoint:
 
 
 class Connection:
-    """Kept alive, and used by one thread."""
+    """A keep-alive connection, for use by one thread."""
 
-    def __init__(self, endpoint: Endpoint, patience_s: float = PATIENCE_S) -> None:
+    def __init__(self, endpoint: Endpoint, timeout_s: float = SOCKET_TIMEOUT_S) -> None:
         self._endpoint = endpoint
         self._http = (
-            HTTPSConnection(endpoint.host, endpoint.port, timeout=patience_s, context=endpoint.tls)
+            HTTPSConnection(endpoint.host, endpoint.port, timeout=timeout_s, context=endpoint.tls)
             if endpoint.tls
-            else HTTPConnection(endpoint.host, endpoint.port, timeout=patience_s)
+            else HTTPConnection(endpoint.host, endpoint.port, timeout=timeout_s)
         )
 
     def request(
@@ -70,7 +70,7 @@ class Connection:
             return Reply(response.status, response.read(), response.getheader("etag"))
         except (OSError, HTTPException, ValueError) as error:
             self.close()
-            # Only using an idle connection shows that the server has closed it.
+            # The server may have closed the idle connection, so retry once on a new one.
             if reused and not isinstance(error, TimeoutError):
                 return self.request(method, path, body, headers)
             raise Unavailable(f"{endpoint.host}:{endpoint.port} gave no answer: {error!r:.200}") from None

@@ -1,4 +1,4 @@
-"""All of a client that belongs to one process. A forked child makes its own, and leaves its parent's."""
+"""A client's options and per-process threads, with the hooks for fork and exit. A child starts its own."""
 
 import atexit
 import os
@@ -66,7 +66,7 @@ def _close_all() -> None:
 
 
 def _start_all() -> None:
-    """At once, so that a worker's config stays current while it waits for its first request."""
+    """Runs just after a fork, so that a worker's config stays current before its first request."""
     for start in list(OPEN):
         start()
 

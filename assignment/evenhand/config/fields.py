@@ -19,7 +19,7 @@ _MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 60
 
 # `exclude_if` needs pydantic 2.12. The server requires that, and the client never writes a version.
 OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value) if "exclude_if" in dir(FieldInfo) else Field()
-"""For each field added since format 1, so that an older version is written to the same bytes and digest."""
+"""Marks each field added since format 1, so that an older version keeps the same bytes and digest."""
 
 
 class Model(BaseModel):
@@ -37,7 +37,7 @@ def duration_ms(text: object) -> int:
 
 
 def canonical(value: object) -> bytes:
-    """Equal only for values that mean the same, where `==` would take `true` for 1."""
+    """Canonical JSON, for comparing values. Unlike `==`, it tells `true` from 1."""
     return orjson.dumps(value, default=to_jsonable_python, option=orjson.OPT_SORT_KEYS)
 
 

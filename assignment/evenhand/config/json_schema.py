@@ -1,4 +1,4 @@
-"""A JSON Schema of the config file, for editors: the model's own, and what the loader takes besides."""
+"""The config file's JSON Schema, for editors: the model's schema, plus the shorthands that load too."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ class _ForEditors(GenerateJsonSchema):
         return False
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
-        """pydantic lets a key that is not a name pass, and its value go unchecked."""
+        """Forbids keys that are not names, which pydantic's schema would accept with any value."""
         found = super().dict_schema(schema)
         return found | {"additionalProperties": False} if "patternProperties" in found else found
 

@@ -17,7 +17,7 @@ class ExperimentKind(Protocol):
     uses_metrics: bool
     """Whether the config's metrics decide it."""
     start_summary: str
-    """For a plan."""
+    """How a plan describes the start of a phase."""
     why_not_shippable: str | None
 
     def check(self, entry: Entry, config: Config) -> Iterator[ErrorDetail]: ...

@@ -1,4 +1,4 @@
-"""A config file's text to a `Config`, or to every problem in it, each with its line."""
+"""Loads a config file's text into a `Config`, or reports all of its errors with their line numbers."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -29,7 +29,7 @@ class ConfigFile:
 
 
 def decode(data: bytes) -> str:
-    """A config file's text. Raises `InvalidConfig`."""
+    """Decodes a config file as UTF-8. Raises `InvalidConfig`."""
     check_size(data)
     try:
         return data.decode()
@@ -51,17 +51,19 @@ def load_file(text: str) -> ConfigFile:
     _check_definition_count(document.root)
     version = _take_applied_state(document.root)
     config, errors = _validate(document.root)
-    # Where text belongs, an unquoted 1.10 or 007 means what it says.
+    # Where the model expects text, an unquoted 1.10 or 007 is read as it was written.
     if sum(document.take_as_text(error["loc"]) for error in errors if error["type"] == "string_type"):
         config, errors = _validate(document.root)
 
-    told = {(problem.path, problem.line) for problem in document.problems}
-    shape = (reword(error) for error in errors if (error["loc"], document.line(error["loc"])) not in told)
-    problems = _placed(chain(document.problems, shape), document)
-    if sound := config or _sound_part(document.root, errors):
-        problems += _placed(check(sound), document)
-    if config is None or problems:
-        raise InvalidConfig(sorted(problems, key=lambda problem: problem.line or 0))
+    reported = {(detail.path, detail.line) for detail in document.errors}
+    invalid = (
+        reword(error) for error in errors if (error["loc"], document.line(error["loc"])) not in reported
+    )
+    details = _add_lines(chain(document.errors, invalid), document)
+    if valid := config or _valid_part(document.root, errors):
+        details += _add_lines(check(valid), document)
+    if config is None or details:
+        raise InvalidConfig(sorted(details, key=lambda detail: detail.line or 0))
     return ConfigFile(config, version)
 
 
@@ -75,18 +77,18 @@ def from_tree(tree: object) -> Config:
 
 @contextmanager
 def with_lines(text: str) -> Iterator[None]:
-    """Gives the problems raised inside, by an edit for instance, their lines in the config's text."""
+    """Adds line numbers from the config's text to any `InvalidConfig` that is raised in the block."""
     try:
         yield
     except InvalidConfig as error:
-        if any(problem.path and problem.line is None for problem in error.details):
-            raise type(error)(_placed(error.details, Document(text))) from None
+        if any(detail.path and detail.line is None for detail in error.details):
+            raise type(error)(_add_lines(error.details, Document(text))) from None
         raise
 
 
-def _placed(problems: Iterable[ErrorDetail], document: Document) -> list[ErrorDetail]:
+def _add_lines(details: Iterable[ErrorDetail], document: Document) -> list[ErrorDetail]:
     return [
-        replace(each, line=each.line or document.line(each.path)) for each in islice(problems, MAX_DETAILS)
+        replace(each, line=each.line or document.line(each.path)) for each in islice(details, MAX_DETAILS)
     ]
 
 
@@ -98,7 +100,7 @@ def _validate(root: object) -> tuple[Config | None, list[ErrorDetails]]:
             raise InvalidConfig.of(
                 f"there are {count:,} problems, too many to list. Check a part of the file."
             ) from None
-        # A list is also called too short when its items merely failed.
+        # pydantic also reports a list as too short when its items are invalid, so drop those errors.
         errors = error.errors(include_url=False)
         return None, [
             each
@@ -114,7 +116,7 @@ def _maps(parent: object, key: str) -> list[dict[str, Any]]:
 
 
 def _check_definition_count(root: object) -> None:
-    """Before validation, where each misshapen definition costs kilobytes."""
+    """Limits the definitions before validation, in which each invalid one costs kilobytes of memory."""
     layers = _maps(root, "layers")
     experiments = [experiment for layer in layers for experiment in _maps(layer, "experiments")]
     groups = [root.get("layers"), root.get("metrics")] if isinstance(root, dict) else []
@@ -136,8 +138,8 @@ def _take_applied_state(root: object) -> int | None:
     return version if type(version) is int and version > 0 else None
 
 
-def _sound_part(root: Any, errors: list[ErrorDetails]) -> Config | None:
-    """The config less its misshapen experiments, so that they do not hide the others' problems."""
+def _valid_part(root: Any, errors: list[ErrorDetails]) -> Config | None:
+    """The config without its malformed experiments, so that they do not hide errors in the others."""
     places = {error["loc"][:4] for error in errors}
     if any(len(place) < 4 or place[0::2] != ("layers", "experiments") for place in places):
         return None
@@ -148,7 +150,7 @@ def _sound_part(root: Any, errors: list[ErrorDetails]) -> Config | None:
     for _, layer, _, experiment in places:
         del layers[layer]["experiments"][experiment]
     with suppress(ValidationError):
-        # The holdout goes too, as its params may be known only from the experiments that went.
+        # The holdout is removed too, since only the removed experiments may define its params.
         return Config.model_validate(root | {"layers": layers, "holdout": None})
     return None
 
@@ -177,7 +179,7 @@ _MESSAGES = {
     "value_error": "{error}",
 }
 
-# The model at each kind of place, with None for a name or an index.
+# The model at each path, where None stands for any name or index.
 _EXPERIMENT = ("layers", None, "experiments", None)
 _MODELS: Mapping[tuple[str | None, ...], type[Model]] = {
     (): Config,

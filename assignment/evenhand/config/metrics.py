@@ -14,7 +14,7 @@ _KINDS: tuple[Kind, ...] = ("ratio", "sum", "count", "any", "quantile")
 
 
 class Window(Model):
-    """A span of time, measured from each unit's own first exposure."""
+    """A time window, measured from each unit's own first exposure."""
 
     start: Duration = Field("0s", alias="from")
     to: Duration
@@ -56,7 +56,7 @@ class Metric(Model):
 
     @property
     def limit(self) -> float | None:
-        """The cap in force."""
+        """The metric's cap, or the default cap for its kind."""
         return self.cap or (DEFAULT_CAP if self.kind in ("ratio", "quantile") else None)
 
     @property
@@ -65,7 +65,7 @@ class Metric(Model):
 
     @property
     def key(self) -> str:
-        """All that decides the numbers gathered, so metrics with one key can share them."""
+        """Identifies the aggregates that the metric needs. Metrics with the same key share them."""
         window = f"{self.window.from_ms}-{self.window.to_ms}" if self.window else ""
         return f"{self.kind}:{'/'.join(self.events)}:{self.limit or ''}:{window}"
 

@@ -1,4 +1,4 @@
-"""The config as a file states it. Rules that span several fields are in `checks`."""
+"""The config's models: layers, experiments, arms and the holdout. `validation` has cross-field rules."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -122,7 +122,7 @@ class Holdout(Model):
 
 @dataclass(frozen=True)
 class Entry:
-    """An experiment with its place in a config. The holdout is one too, in no layer."""
+    """An experiment with its name and layer. The holdout is an entry too, with no layer."""
 
     name: str
     layer: str | None

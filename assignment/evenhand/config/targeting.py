@@ -36,7 +36,7 @@ def _as_number(value: object) -> float | None:
 
 
 def _as_version(value: object) -> tuple[object, ...] | None:
-    # A float is no version: 1.10 and 1.1 arrive as the same one.
+    # A float is not accepted as a version, because 1.10 and 1.1 are the same float.
     text = str(value) if type(value) is int else value
     return _version_order(text) if isinstance(text, str) and len(text) <= _LONGEST_NUMBER else None
 
@@ -95,7 +95,7 @@ _CHOICES = TypeAdapter[tuple[Scalar, ...]](Annotated[tuple[Scalar, ...], Field(m
 
 
 def _rule(value: object) -> object:
-    """Picks the form by shape, so that an error speaks of that form alone."""
+    """Chooses the rule's form from its type, so that an error describes only that form."""
     if isinstance(value, dict | Comparison):
         return Comparison.model_validate(value)
     return _CHOICES.validate_python(value) if isinstance(value, list | tuple) else _scalar(value)
@@ -114,12 +114,12 @@ _ORDERINGS: dict[str, tuple[Callable[[Any, Any], bool], Callable[[object], objec
 
 
 def compile_rules(rules: Mapping[str, Rule]) -> tuple[Test, ...]:
-    """One test a rule, in order. A unit is targeted if its attributes pass them all."""
+    """Compiles each rule to a predicate, in order. A unit is targeted if its attributes pass them all."""
     return tuple(_compile(name, rule) for name, rule in rules.items())
 
 
 def meaning(rule: Rule) -> object:
-    """Equal for rules that differ only in the order of a list, or in `DE` against `[DE]`."""
+    """A rule's normal form, which ignores the order of a list and equates `DE` with `[DE]`."""
     if isinstance(rule, Comparison):
         return rule.model_dump() | {"not_in": None if rule.not_in is None else meaning(rule.not_in)}
     return set(map(canonical, _choices(rule)))
@@ -146,7 +146,7 @@ def _compile(name: str, rule: Rule) -> Test:
 
 
 def _one_of(choices: Iterable[Scalar]) -> _Check:
-    # Apart, because one set would hold True and 1 as the same member.
+    # The sets are separate, because one set would treat True and 1 as the same member.
     texts, flags, numbers = set[Scalar](), set[Scalar](), set[Scalar]()
     for choice in choices:
         (texts if isinstance(choice, str) else flags if isinstance(choice, bool) else numbers).add(choice)
@@ -166,6 +166,6 @@ def _comparison(kind: str, operand: Any) -> _Check:
     if kind == "not_in":
         listed = _one_of(operand)
         return lambda value: isinstance(value, str | int | float) and not listed(value)
-    holds, read = _ORDERINGS[kind]
+    compare, read = _ORDERINGS[kind]
     bound = read(operand)
-    return lambda value: (found := read(value)) is not None and holds(found, bound)
+    return lambda value: (found := read(value)) is not None and compare(found, bound)

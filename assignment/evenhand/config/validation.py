@@ -1,6 +1,6 @@
-"""The rules of a config that span several fields.
+"""Validates the rules of a config that span several fields.
 
-They stand apart from the models, so that a stored version still loads after a rule has been tightened.
+They are separate from the models, so that a stored version still loads after a rule has been tightened.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,12 +13,12 @@ from evenhand.errors import ErrorDetail, FieldPath
 from evenhand.formatting import show, suggest
 
 MAX_METRICS = 200
-# Each arm's answer is built ahead of time with its layer's defaults in it, in every worker.
+# Every worker builds each arm's reply in advance, with a copy of its layer's defaults.
 MAX_ANSWER_BYTES = 32 * 2**20
 
 
 def check(config: Config) -> Iterator[ErrorDetail]:
-    yield from _repeats(config.dimensions, ("dimensions",))
+    yield from _duplicates(config.dimensions, ("dimensions",))
     if len(config.metrics) > MAX_METRICS:
         message = f"there are {len(config.metrics)}, with the built-in ones. Keep at most {MAX_METRICS}."
         yield ErrorDetail(("metrics",), message)
@@ -36,7 +36,7 @@ def check(config: Config) -> Iterator[ErrorDetail]:
     yield from _answer_size(config)
 
 
-def _repeats(names: Iterable[str], path: FieldPath) -> Iterator[ErrorDetail]:
+def _duplicates(names: Iterable[str], path: FieldPath) -> Iterator[ErrorDetail]:
     seen = set()
     for index, name in enumerate(names):
         if name in seen:
@@ -47,7 +47,7 @@ def _repeats(names: Iterable[str], path: FieldPath) -> Iterator[ErrorDetail]:
 def _arms(entry: Entry) -> Iterator[ErrorDetail]:
     experiment = entry.definition
     names = [arm.name for arm in experiment.arms]
-    yield from _repeats(names, (*entry.path, "arms"))
+    yield from _duplicates(names, (*entry.path, "arms"))
     limits = experiment.arm_limits
     for index, (start, end) in enumerate(zip([0, *limits], limits, strict=False)):
         if start == end:

@@ -1,4 +1,4 @@
-"""YAML 1.2 and JSON text as one stream of tokens, each with its line.
+"""Parses YAML 1.2 or JSON into plain values, keeping each value's line number for error messages.
 
 libyaml only parses here: PyYAML's loaders drop duplicate keys silently, and read dates and `NO` by the
 rules of YAML 1.1. (ruamel.yaml's pure parser is slow, and its C parser refuses `{model: s3://a}`.)
@@ -39,7 +39,7 @@ def tokens(text: str) -> Iterator[Token]:
 
 
 def _json(text: str) -> Iterator[Token]:
-    """The text is known to be JSON, so commas and colons say nothing."""
+    """Tokenizes text that is known to be valid JSON, so commas and colons can be skipped."""
     line = 1
     for match in _JSON_TOKEN.finditer(text):
         if (token := match[0]) == "\n":
@@ -89,7 +89,7 @@ MAX_CONFIG_BYTES = 4 * 2**20
 MAX_VALUES = 250_000
 MAX_DEPTH = 32
 MAX_PARENT_KEY_LENGTH = 256
-"""Validation copies a key into every problem that it finds beneath it."""
+"""The limit exists because validation copies a key into the path of every error beneath it."""
 
 # YAML 1.2's core schema, of which JSON's literals are a part. Everything else is text.
 _WORDS = {
@@ -112,12 +112,12 @@ def check_size(data: bytes) -> None:
 
 
 class Document:
-    """Keys are always text, as written: an override for unit 007 is for "007"."""
+    """A parsed file. Keys are always text, as written: an override for unit 007 is for "007"."""
 
     def __init__(self, text: str) -> None:
         check_size(text.encode(errors="surrogatepass"))
-        self.problems: list[ErrorDetail] = []
-        # By a container's id, for each key: the container (so that the id stays its own), line and value.
+        self.errors: list[ErrorDetail] = []
+        # Maps (container id, key) to the container, which keeps its id in use, the line and the token.
         self._sources: dict[tuple[int, str | int], tuple[object, int, Token]] = {}
         self._anchors: dict[str, tuple[object, int, int, int]] = {}
         self._values = self._characters = self._deepest = 0
@@ -128,7 +128,7 @@ class Document:
             raise InvalidConfig.of("a second document starts here. Keep one config in a file.", extra.line)
 
     def line(self, path: FieldPath) -> int | None:
-        """Where the path was written, or else the nearest thing that holds it."""
+        """The line of the value at `path`, or else of its closest existing parent."""
         lines = [line for _, line, _ in self._follow(path)]
         return lines[-1] if lines else None
 
@@ -170,11 +170,11 @@ class Document:
                 f"the alias {show(token.text)} has no complete anchor above it. Add one.", token.line
             )
         value, values, characters, depth = self._anchors[token.text]
-        # An alias costs what it stands for, which is what defuses a bomb.
-        self._spend(token, values, characters, len(path) + depth)
+        # An alias counts at its expanded size, which stops a "billion laughs" file.
+        self._check_limits(token, values, characters, len(path) + depth)
         return value
 
-    def _spend(self, token: Token, values: int, characters: int, depth: int) -> None:
+    def _check_limits(self, token: Token, values: int, characters: int, depth: int) -> None:
         self._values += values
         self._characters += characters
         if depth > self._deepest:
@@ -189,7 +189,7 @@ class Document:
             )
 
     def _build(self, token: Token, path: FieldPath) -> object:
-        self._spend(token, 1, len(token.text), len(path))
+        self._check_limits(token, 1, len(token.text), len(path))
         if token.kind == "map":
             return self._map(path)
         if token.kind == "list":
@@ -210,7 +210,7 @@ class Document:
                 raise InvalidConfig.of(
                     "a key must be text, not a list, a map or an alias. Write it out.", key.line
                 )
-            self._spend(key, 0, len(key.text), 0)
+            self._check_limits(key, 0, len(key.text), 0)
             token = next(self._tokens)
             value = self._value(token, (*path, key.text))
             if len(key.text) > MAX_PARENT_KEY_LENGTH and isinstance(value, dict | list):
@@ -219,7 +219,7 @@ class Document:
             if key.text in items:
                 first = self._sources[id(items), key.text][1]
                 message = f"{show(key.text)} was already given on line {first}. Keep one of them."
-                self._note(ErrorDetail((*path, key.text), message, key.line))
+                self._add_error(ErrorDetail((*path, key.text), message, key.line))
             else:
                 items[key.text] = value
                 self._sources[id(items), key.text] = items, key.line, token
@@ -253,9 +253,9 @@ class Document:
             if -(2**63) <= whole < 2**64:
                 return whole
         message = f"{show(text)} is not a finite 64-bit number. Use one, or quote it to mean text."
-        self._note(ErrorDetail(path, message, token.line))
+        self._add_error(ErrorDetail(path, message, token.line))
         return text
 
-    def _note(self, problem: ErrorDetail) -> None:
-        if len(self.problems) < MAX_DETAILS:
-            self.problems.append(problem)
+    def _add_error(self, detail: ErrorDetail) -> None:
+        if len(self.errors) < MAX_DETAILS:
+            self.errors.append(detail)

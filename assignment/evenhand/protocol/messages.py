@@ -45,7 +45,7 @@ MAX_LEAD_MS = 5 * 60_000
 MAX_DROPPED = 10**9
 
 _LATEST_MS = 2**48
-_DISPROOF_MS = 1_000
+_CLOCK_STEP_MS = 1_000
 _LISTED_LAYERS = 10
 _RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
@@ -79,7 +79,7 @@ def _clock_ms(value: object) -> int:
 
 def _time_ms(value: object, info: ValidationInfo) -> int:
     time_ms, arrival = _epoch_ms(value), _arrival(info)
-    # By the sender's clock.
+    # This is the present time on the sender's clock.
     now_ms: int = info.data.get("sent_at", arrival.time_ms - arrival.offset_ms)
     if not now_ms - MAX_AGE_MS <= time_ms <= now_ms + MAX_LEAD_MS:
         now = "arrival" if now_ms == arrival.time_ms else "sent_at"
@@ -101,8 +101,8 @@ def _bound_offset(bounds: list[int] | None, info: ValidationInfo) -> list[int] |
     if len(bounds) != 2 or bounds[0] > bounds[1] or "sent_at" not in info.data:
         raise InvalidField("must be [lowest, highest] in milliseconds, in a batch with sent_at")
     (low, high), arrival = bounds, _arrival(info)
-    # No delay makes a batch arrive sooner, so one that does was sent by a clock that has been set since.
-    if arrival.offset_ms >= low - _DISPROOF_MS:
+    # A delay cannot put the offset below its lower bound, so that means the clock was set since.
+    if arrival.offset_ms >= low - _CLOCK_STEP_MS:
         arrival.offset_ms, arrival.uncertainty_ms = high, min(high - low, MAX_LEAD_MS)
     return bounds
 
@@ -123,7 +123,7 @@ def fitting_a_record(pairs: list[str]) -> list[str]:
 
 
 def _scalar(source: Any, handler: Any) -> Any:
-    """One error for a union, where pydantic would give one for each member."""
+    """Gives the union a single error, where pydantic would give one for each member."""
     message = "Input should be a string, a finite number, a boolean or null"
     schema = handler(source)
     schema["schema"] |= {"custom_error_type": "scalar", "custom_error_message": message}
@@ -206,14 +206,14 @@ class Event(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Arrival:
-    """What a message is checked against."""
+    """The context for validating a message: its arrival time and the current config."""
 
     time_ms: int
     version: Version
     offset_ms: int = 0
-    """What a batch's times move by: the most that the server's clock can be ahead of the sender's."""
+    """The correction to a batch's times: the upper bound on the server's clock minus the sender's."""
     uncertainty_ms: int = 0
-    """Exposures move by this much less, so that none passes an outcome that followed it."""
+    """Exposures are corrected by this much less, so that none moves past an outcome that followed it."""
 
 
 def _arrival(info: ValidationInfo) -> Arrival:
@@ -295,7 +295,7 @@ def _check_exposure(event: Event, version: Version) -> None:
             raise InvalidField("is required of an exposure: send it as assign gave it", field)
     experiment, number, arm = event["experiment"], event["phase"], event["arm"]
     if experiment is None and number is None and arm is None:
-        return  # The unit was in no experiment, and its history still serves later ones.
+        return  # The unit was in no experiment, but later experiments use its history.
     if experiment is None or number is None or arm is None:
         raise InvalidField(
             "must be null only together with phase and arm, as assign gives them", "experiment"
@@ -346,7 +346,7 @@ def _check_losses(losses: Losses, info: ValidationInfo) -> Losses:
         raise InvalidField("must be at least dropped, which it includes", "total")
     arrival = _arrival(info)
     now_ms, offset_ms = arrival.time_ms, arrival.offset_ms
-    # Clamped, because refusing a time here would hide the loss.
+    # The times are clamped, because rejecting one would hide the loss.
     losses["until"] = max(now_ms - MAX_AGE_MS, min(now_ms, losses["until"] + offset_ms))
     losses["since"] = max(now_ms - MAX_AGE_MS, min(losses["until"], losses["since"] + offset_ms))
     return losses

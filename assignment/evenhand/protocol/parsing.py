@@ -1,4 +1,4 @@
-"""Turning a JSON body into a valid message, or into faults that name field, value and remedy."""
+"""Parses a JSON body into a valid message, or into errors that name the field, value and remedy."""
 
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -11,7 +11,7 @@ from evenhand.errors import MAX_ERRORS_READ, ErrorDetail, InvalidMessage
 T = TypeVar("T")
 
 MAX_JSON_VALUES = 600_000
-"""More than the largest valid batch holds. Parsing costs memory for each, however short it is."""
+"""This exceeds the largest valid batch. Parsing costs memory for each value, however short it is."""
 _DETAILS_IN_FULL = 100
 _PHRASES = {
     "missing": "is required",
@@ -53,16 +53,16 @@ class Parser(Generic[T]):
 
 
 def details_of(errors: Iterable[ErrorDetails]) -> list[ErrorDetail]:
-    """Every fault at first, and then one an index, so that the answer stays small."""
-    faults: list[ErrorDetail] = []
+    """Keeps the first errors in full, and then one for each batch index, so that the reply stays small."""
+    details: list[ErrorDetail] = []
     for error in errors:
         index = error["loc"][1] if len(error["loc"]) > 1 else None
-        if len(faults) < _DETAILS_IN_FULL or (isinstance(index, int) and index != faults[-1].index):
-            faults.append(_fault(error))
-    return faults
+        if len(details) < _DETAILS_IN_FULL or (isinstance(index, int) and index != details[-1].index):
+            details.append(_detail(error))
+    return details
 
 
-def _fault(error: ErrorDetails) -> ErrorDetail:
+def _detail(error: ErrorDetails) -> ErrorDetail:
     path = [step for step in error["loc"] if step != "[key]"]
     context, sent = error.get("ctx", {}), [error["input"]]
     cause = context.get("error")

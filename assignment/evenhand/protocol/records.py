@@ -20,7 +20,7 @@ MAX_DIMENSION_CHARACTERS = 64
 
 
 def unit_hash(unit: str) -> int:
-    """A record's partition is this modulo their number. Frozen: archives are split by it."""
+    """A record's partition is this modulo the partition count. It is frozen, as archives depend on it."""
     return murmur(unit.encode())
 
 
@@ -48,17 +48,17 @@ def with_linked_arms(body: bytes, labels: Sequence[str]) -> bytes:
 
 
 def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:
-    """The declared attributes as `name=value`, with long values cut short. No other is ever logged."""
+    """The declared attributes as `name=value`, with long values truncated. No others are ever logged."""
     found = []
     for name in declared:
         value = attributes.get(name)
         if type(value) is str:
             found.append(f"{name}={value[:MAX_DIMENSION_CHARACTERS]}")
         elif value is not None:
-            found.append(f"{name}={_spell(value)[:MAX_DIMENSION_CHARACTERS]}")
+            found.append(f"{name}={_as_text(value)[:MAX_DIMENSION_CHARACTERS]}")
     return found
 
 
-def _spell(value: bool | int | float) -> str:
+def _as_text(value: bool | int | float) -> str:
     # JSON has one kind of number, so 3 and 3.0 are one group.
     return str(value).lower().removesuffix(".0")

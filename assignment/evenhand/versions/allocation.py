@@ -1,4 +1,4 @@
-"""Which experiment holds which of a layer's buckets."""
+"""Allocates a layer's buckets to its experiments."""
 
 from collections.abc import Iterable, Mapping
 
@@ -19,7 +19,7 @@ class Allocation(Model):
     """Every bucket is in exactly one range, `[start, end)`, of `held` or `free`."""
 
     held: dict[str, Ranges] = Field(default_factory=dict)
-    # A queue with the longest unused first, so that one experiment's after-effects fade before the next.
+    # A queue, least recently used first, so that one experiment's carryover fades before the next.
     free: Ranges = ((0, BUCKETS),)
 
     def keeping(self, experiments: Iterable[str]) -> Self:

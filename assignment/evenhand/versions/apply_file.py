@@ -1,4 +1,4 @@
-"""Applying a user's config: only what it changes from its base is laid over the current config.
+"""Applies a user's config by a three-way merge: only its changes from its base reach the current config.
 
 The base of a file is the file last applied. The base of a copy, which states the `version` that it was
 read from, is that version. Applying a copy is itself a change made outside the file.
@@ -17,7 +17,7 @@ from evenhand.versions.model import AppliedFile, OutsideChange, Version
 from evenhand.versions.ramp_and_ship import SHIPPED
 
 History = Callable[[int], Iterable[Version]]
-"""The versions from that number on, less any that have been lost."""
+"""Returns the versions from that number on, without any that have been lost."""
 
 _LISTED = 3
 _COPY_AGAIN = "Edit what `evenhand config show` prints now."
@@ -26,11 +26,11 @@ _COPY_AGAIN = "Edit what `evenhand config show` prints now."
 @dataclass(frozen=True)
 class Applied:
     version: Version
-    """The current one itself, if there is nothing to change."""
+    """This is the current version itself if nothing changes."""
     standing: list[str]
-    """A sentence for each change that stands although the file differs."""
+    """A sentence for each change made outside the file that remains in effect."""
     settled: list[str]
-    """A sentence for each change that stood, and that the file now agrees with or replaces."""
+    """A sentence for each change made outside the file that the file now agrees with or replaces."""
 
 
 def apply_file(
@@ -50,13 +50,13 @@ def apply_file(
     base = _base_of_copy(current, copied, history, author) if copied else _last_file(current, history)
     version = _merged(current, base, file.config, copied, author, now_ms)
     if version is current and not copied and not same(drift.config_of(base, current), file.config):
-        # The file has caught up. Were that not recorded, its next change to the value would go unseen.
+        # The file now matches the config. Record that, or its next change to the value would be missed.
         version = edits.reapply(current, author=author, now_ms=now_ms)
     after = drift.after_apply(base, file.config, file.version, version)
-    standing = _standing(after, version)
+    standing = _describe_drift(after, version)
     if version is current:
         return Applied(current, standing, [])
-    settled = list(_settled(base, after, current, version))
+    settled = list(_resolved_drift(base, after, current, version))
     listed = settled[:_LISTED] + [f"{len(settled) - _LISTED} more"] * (len(settled) > _LISTED)
     updates = {"edited_from": copied} if copied else {"file": after}
     return Applied(
@@ -68,7 +68,7 @@ def apply_file(
 
 def standing_changes(version: Version) -> list[str]:
     """A sentence for each recorded difference from the file last applied."""
-    return _standing(version.file, version) if version.file else []
+    return _describe_drift(version.file, version) if version.file else []
 
 
 def _merged(
@@ -82,9 +82,9 @@ def _merged(
     try:
         return edits.apply(current, merged, author=author, now_ms=now_ms)
     except InvalidConfig as error:
-        # The problems may speak of values that are nowhere in the file.
+        # The errors may mention values that are not in the file, so say where those came from.
         unmerged = current.model_copy(update={"config": merged})
-        standing = _standing(drift.after_apply(base, config, None, unmerged), unmerged)
+        standing = _describe_drift(drift.after_apply(base, config, None, unmerged), unmerged)
         context = [
             ErrorDetail((), f"This counts a change made outside the file: {each}") for each in standing
         ]
@@ -92,14 +92,14 @@ def _merged(
 
 
 def _copied_version(current: Version, file: ConfigFile) -> int | None:
-    """None for a file whose `version` is from another server, even once this one reaches that number."""
+    """The version that the file is a copy of. None if it has no `version`, or has another server's."""
     if file.version is None or file.version > current.version:
         return None
     return None if current.file and current.file.stated_version == file.version else file.version
 
 
 def _base_of_copy(current: Version, number: int, history: History, author: str) -> AppliedFile:
-    """That version, with what the same author has already applied from a copy of it."""
+    """The merge base of a copy: its version, plus what the same author has already applied from it."""
     versions = iter([current] if number == current.version else history(number))
     if (start := next(versions, None)) is None or start.version != number:
         raise UnsafeEdit.of(f"version {number} is no longer in the history. {_COPY_AGAIN}")
@@ -109,7 +109,7 @@ def _base_of_copy(current: Version, number: int, history: History, author: str) 
 
 
 def _last_file(current: Version, history: History) -> AppliedFile:
-    """Format 1 did not keep the file, so it is worked out from the history."""
+    """The file last applied. Format 1 did not store it, so it is then reconstructed from the history."""
     if current.file:
         return current.file
     versions = iter(history(1))
@@ -139,7 +139,7 @@ def _is_ramp(before: Version, after: Version) -> bool:
 def _replay(
     before: Version, later: Iterable[Version], current: Version, from_file: Callable[[Version, Version], bool]
 ) -> AppliedFile:
-    """The record at `current` of a file that equalled the config of `before`."""
+    """Replays the history up to `current`, starting from a file that equals the config of `before`."""
     file = AppliedFile()
     for after in later:
         if after.version > current.version:
@@ -168,7 +168,7 @@ def _conflicts(
         )
 
 
-def _standing(file: AppliedFile, version: Version) -> list[str]:
+def _describe_drift(file: AppliedFile, version: Version) -> list[str]:
     if not file.outside_changes:
         return []
     now, stated = tree(version.config), tree(drift.config_of(file, version))
@@ -179,7 +179,9 @@ def _standing(file: AppliedFile, version: Version) -> list[str]:
     ]
 
 
-def _settled(base: AppliedFile, after: AppliedFile, current: Version, version: Version) -> Iterator[str]:
+def _resolved_drift(
+    base: AppliedFile, after: AppliedFile, current: Version, version: Version
+) -> Iterator[str]:
     if not base.outside_changes:
         return
     remaining, old, new = drift.by_path(after), tree(current.config), tree(version.config)

@@ -1,4 +1,4 @@
-"""The changes that reach beyond any one experiment, worded for the history and the plan."""
+"""Describes changes to layer defaults and excluded units, for the config history and the plan."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ _LISTED_UNITS = 5
 
 
 def clauses(old: Config, new: Config) -> Iterator[str]:
-    """For a version's note. Every changed default is named, however many there are."""
+    """The clauses of a version's note. Every changed default is named, however many there are."""
     for name, layer in old.layers.items():
         defaults = new.layers[name].defaults if name in new.layers else {}
         for key, before, after in changed_values(layer.defaults, defaults):

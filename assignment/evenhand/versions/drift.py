@@ -25,7 +25,7 @@ def origin(changes: Mapping[ValuePath, OutsideChange], path: ValuePath) -> Outsi
 
 
 def after_edit(file: AppliedFile, before: Version, after: Version) -> AppliedFile:
-    """The record for `after`, whose changes were made outside the file."""
+    """Updates the drift for `after`, a version whose changes were made outside the file."""
     if before.config is after.config:
         return file
     edited = {
@@ -38,12 +38,12 @@ def after_edit(file: AppliedFile, before: Version, after: Version) -> AppliedFil
 def after_apply(
     file: AppliedFile, applied: Config, stated_version: int | None, after: Version
 ) -> AppliedFile:
-    """The record for `after`, which merged `applied`."""
+    """Updates the drift for `after`, a version that merged the file `applied`."""
     return _record(applied, stated_version, after, by_path(file))
 
 
 def after_unrecorded_apply(file: AppliedFile, before: Version, after: Version) -> AppliedFile:
-    """As `after_apply`, where the file was not kept. It is credited with only the values that changed."""
+    """Like `after_apply`, for a file that was not stored. Only the changed values are attributed to it."""
     applied, _ = merge(before.config, config_of(file, before), after.config)
     return after_apply(file, applied, file.stated_version, after)
 
@@ -51,7 +51,7 @@ def after_unrecorded_apply(file: AppliedFile, before: Version, after: Version) -
 def _record(
     applied: Config, stated_version: int | None, version: Version, *known: Mapping[ValuePath, OutsideChange]
 ) -> AppliedFile:
-    """Each difference is credited to the first of `known` that accounts for it."""
+    """Attributes each difference to the first of `known` that has a change for its path."""
     changes = []
     for path in differing(tree(applied), tree(version.config)):
         source = next(filter(None, (origin(each, path) for each in known)), None) or version

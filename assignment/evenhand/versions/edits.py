@@ -31,7 +31,7 @@ def latest_phase(current: Version, experiment: str) -> Phase:
 
 
 def apply(current: Version | None, config: Config, *, author: str, now_ms: int, note: str = "") -> Version:
-    """Replaces the whole config. A user's file goes through `applying.apply_file`, which merges it first.
+    """Replaces the whole config. A user's file goes through `apply_file`, which merges it first.
 
     Raises `UnsafeEdit`, or `InvalidConfig` if the config is invalid in itself.
     """
@@ -40,9 +40,9 @@ def apply(current: Version | None, config: Config, *, author: str, now_ms: int, 
     if current is not None and canonical(current.config) == canonical(config):
         return current
     edit = _Edit(current or NOTHING, config, author, now_ms)
-    problems = [*edit.carry_on(), *edit.start(), *edit.allocate()]
-    if problems:
-        raise UnsafeEdit(problems)
+    errors = [*edit.update_running(), *edit.start(), *edit.allocate()]
+    if errors:
+        raise UnsafeEdit(errors)
     return edit.finish("apply", note)
 
 
@@ -71,7 +71,7 @@ def halt(
 
 
 def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) -> Version:
-    """Restores the earlier config. Never refused: it starts nothing, and halts what it cannot carry on."""
+    """Restores the earlier config. It never fails: it starts nothing, and halts what cannot continue."""
     if canonical(current.config) == canonical(earlier.config):
         return current
     edit = _Edit(current, earlier.config, author, now_ms)
@@ -111,28 +111,28 @@ class _Edit:
         else:
             yield from unsafe_changes(phase, self.current.config, entry, self.config)
 
-    def carry_on(self) -> Iterator[ErrorDetail]:
+    def update_running(self) -> Iterator[ErrorDetail]:
         """Ends or updates each running phase."""
         for phase, entry in self.running():
             if entry is None or entry.definition.status == "stopped" or entry.definition.phase > phase.phase:
                 self.end(phase)
                 continue
-            problems = list(self.conflicts(phase, entry))
+            errors = list(self.conflicts(phase, entry))
             if entry.definition.status == "draft":
-                problems.append(ErrorDetail((*entry.path, "status"), "going back to draft drops its units"))
+                errors.append(ErrorDetail((*entry.path, "status"), "going back to draft drops its units"))
             stop = "remove it" if phase.layer is None else "`status: stopped`"
-            for problem in problems:
+            for error in errors:
                 yield replace(
-                    problem,
-                    message=f"{problem.message} while phase {phase.phase} of {phase.experiment} is running. "
+                    error,
+                    message=f"{error.message} while phase {phase.phase} of {phase.experiment} is running. "
                     f"Undo that, or give {phase.experiment} `phase: {phase.phase + 1}` or {stop}.",
                 )
-            if not problems:
+            if not errors:
                 self.update(phase, entry.definition)
 
     def start(self) -> Iterator[ErrorDetail]:
         """Starts each phase that is new."""
-        asked_before = {
+        already_listed = {
             (entry.name, entry.definition.phase)
             for entry in self.current.config.entries()
             if entry.definition.status == "running"
@@ -144,23 +144,23 @@ class _Edit:
             if latest is None or number > latest.phase:
                 self.begin(entry)
                 if entry.layer is None:
-                    yield from self.taken_by_holdout()
-            # A file that has not caught up with a halt still applies. The phase just stays ended.
-            elif latest.status != "running" and (name, number) not in asked_before:
+                    yield from self.check_new_holdout()
+            # A file that still lists a halted phase as running is accepted, and the phase stays ended.
+            elif latest.status != "running" and (name, number) not in already_listed:
                 yield ErrorDetail(
                     (*entry.path, "phase"),
                     f"phase {latest.phase} of {name} has ended, so phase {number} cannot run. "
                     f"Set `phase: {latest.phase + 1}` to start afresh.",
                 )
 
-    def taken_by_holdout(self) -> Iterator[ErrorDetail]:
+    def check_new_holdout(self) -> Iterator[ErrorDetail]:
         before = self.current.config.holdout if self.current.holdout else None
         after = self.config.holdout
-        robbed = [phase.experiment for phase, _ in self.running() if phase.experiment not in self.started]
-        if after and robbed and holds_out_more(before, after):
+        affected = [phase.experiment for phase, _ in self.running() if phase.experiment not in self.started]
+        if after and affected and holds_out_more(before, after):
             yield ErrorDetail(
                 ("holdout",),
-                f"a new or larger holdout takes units out of running experiments: {show(robbed)}. "
+                f"a new or larger holdout takes units out of running experiments: {show(affected)}. "
                 "Raise the `phase` of each, or stop them, in the same apply.",
             )
 
@@ -218,11 +218,11 @@ class _Edit:
         if canonical(before) == canonical(definition):
             return
         edited = [name for name, value in definition if canonical(value) != canonical(getattr(before, name))]
-        spelled_out = {
+        details = {
             "traffic": f"{percent(before.traffic)} → {percent(definition.traffic)}",
             "warmup": f"{before.warmup or 'none'} → {definition.warmup or 'none'}",
         }
-        summary = ", ".join(f"{name} {spelled_out.get(name, 'edited')}" for name in edited)
+        summary = ", ".join(f"{name} {details.get(name, 'edited')}" for name in edited)
         overridden = tuple(sorted({*phase.overridden, *definition.overrides}))
         self.record(phase, summary, definition=definition, overridden=overridden)
 

@@ -84,7 +84,7 @@ class _Merger:
         if shape == ("holdout",):
             return self._holdout(base, current, file, path)
         if shape == _LAYER and file is ABSENT:
-            # Its experiments end with it, but a default or an experiment that the file never had does not.
+            # Deleting a layer ends its experiments, but conflicts with outside defaults or experiments.
             self.conflicts += [
                 each
                 for each in differing(base, current, path)
@@ -105,7 +105,7 @@ class _Merger:
         return self._members(base, current, file, path)
 
     def _holdout(self, base: Any, current: Any, file: Any, path: ValuePath) -> Any:
-        """A holdout of another name is another holdout, and the params that a ship kept go with theirs."""
+        """A renamed holdout is a new one, so it does not inherit the params that a ship pinned."""
         was, now, wanted = (value_at(each, ("name",)) for each in (base, current, file))
         if now == wanted:
             return self._members(base, current, file, path)

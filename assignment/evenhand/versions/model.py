@@ -1,4 +1,4 @@
-"""A version: a config as applied, with its buckets and every phase so far. One is enough to decide from."""
+"""A config version: the applied config, its bucket allocations and every phase so far."""
 
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -35,7 +35,7 @@ class Phase(Model):
     phase: int
     layer: str | None  # None for the holdout
     unit_type: str
-    definition: Experiment  # the latest while it ran
+    definition: Experiment  # the latest definition while it ran
     started_ms: int
     ended_ms: int | None = None
     status: Literal["running", "stopped", "halted"] = "running"
@@ -50,7 +50,7 @@ class Phase(Model):
 
     @property
     def share(self) -> float:
-        """Of its layer; for the holdout, the share of all units that is held out."""
+        """The phase's share of its layer, or for the holdout, the share of all units that is held out."""
         held = bucket_count(self.definition.traffic) if self.layer else self.definition.arms[0].weight
         return held / BUCKETS
 
@@ -100,7 +100,7 @@ class Version(Model):
 
     @cached_property
     def latest_phases(self) -> dict[str, Phase]:
-        """By experiment. Only these can be running."""
+        """Each experiment's latest phase. Only these can be running."""
         return {phase.experiment: phase for phase in self.phases}
 
     @cached_property
@@ -109,13 +109,13 @@ class Version(Model):
 
     @cached_property
     def phases_by_label(self) -> dict[str, Phase]:
-        """The labels that an assignment can have, and so none of an interleaving's."""
+        """Phases by their arm labels. Interleavings are left out, because assign never labels them."""
         split = (phase for phase in self.phases if not kind_of(phase.definition).merges_rankings)
         return {phase.label(arm.name): phase for phase in split for arm in phase.definition.arms}
 
     @cached_property
     def interleavings(self) -> dict[str, tuple[str, ...]]:
-        """The arms of each that is or was one, so that starting or ending it fails no caller's request."""
+        """The arms of every past, present or draft interleaving, so a start or a stop fails no request."""
         started = [(phase.experiment, phase.definition) for phase in self.phases]
         waiting = [(entry.name, entry.definition) for entry in self.config.entries()]
         return {

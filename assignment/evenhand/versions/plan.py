@@ -1,4 +1,4 @@
-"""What going from one version to the next does to traffic, for a person to read before it happens."""
+"""The plan of a config change: a preview of its effect on traffic and settings."""
 
 from collections.abc import Iterator, Mapping
 from typing import Literal

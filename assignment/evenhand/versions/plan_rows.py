@@ -1,4 +1,4 @@
-"""A plan's rows, as the terminal and the dashboard both word them."""
+"""Formats a plan's table rows, for both the terminal and the dashboard."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A version as `GET /v1/snapshot` gives it: what deciding needs, and nothing that is the admin's."""
+"""The config snapshot of `GET /v1/snapshot`: what local clients need, without the admin's private fields."""
 
 from functools import reduce
 from operator import getitem
@@ -11,7 +11,7 @@ from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Version
 
 FORMAT = 1
-"""A client refuses a higher one, so it rises only for a field that bears on decisions."""
+"""A client rejects a higher format, so raise this only for a new field that affects decisions."""
 
 _PROSE = {"description": True, "hypothesis": True}
 _LEFT_OUT: dict[str, Any] = {
@@ -30,7 +30,7 @@ _LEFT_OUT: dict[str, Any] = {
 
 
 def for_callers(version: Version) -> bytes:
-    """Past phases go too, but for interleavings: a request may still name one that has ended."""
+    """Leaves out past phases too, except interleavings, since a request may name one that has ended."""
     named = {entry.name for entry in version.config.entries()} | set(version.interleavings)
     phases = [
         phase

@@ -13,7 +13,7 @@ from evenhand.versions.model import Phase, Version
 from evenhand.versions.plan import Plan, plan
 
 SHIPPED = ": shipped arm "
-"""In a ship's note, which is all that tells it from another apply in format 1."""
+"""Marks a ship's note. In format 1, nothing else distinguishes a ship from another apply."""
 
 
 def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_ms: int) -> Version:
@@ -56,7 +56,7 @@ def plan_edit(current: Version, proposed: Version) -> Plan:
 
 
 def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
-    """The plan, with a warning wherever the launch reaches units that the experiment does not speak for."""
+    """The plan of a ship, with a warning wherever it reaches units that the experiment did not cover."""
     shipped = ship(current, experiment, arm, author="", now_ms=0)
     planned, phase = plan_edit(current, shipped), current.latest_phases[experiment]
     warnings = list(planned.warnings)

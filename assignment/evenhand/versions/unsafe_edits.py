@@ -1,4 +1,4 @@
-"""What a running phase does not allow to change: who is in which arm, what they get, and the question."""
+"""Finds the edits that a running phase forbids: to its units, its arms' params or what it measures."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,7 +14,7 @@ from evenhand.versions.model import Phase
 
 
 def unsafe_changes(phase: Phase, old: Config, entry: Entry, new: Config) -> Iterator[ErrorDetail]:
-    """Why `entry` of the new config cannot carry on the running `phase`. Messages are clauses."""
+    """Why `entry` of the new config cannot continue the running `phase`. Each message is a clause."""
     before, after = phase.definition, entry.definition
     if entry.layer != phase.layer:
         yield ErrorDetail(
@@ -33,8 +33,8 @@ def unsafe_changes(phase: Phase, old: Config, entry: Entry, new: Config) -> Iter
     for field in ("kind", "trigger", "mde", "primary"):
         if (was := getattr(before, field)) != (now := getattr(after, field)):
             yield ErrorDetail((*entry.path, field), f"{_change(was, now)} changes the question")
-    judged_alike = before.primary == after.primary and kind_of(before).uses_metrics
-    if judged_alike and _question(old.metrics[before.primary]) != _question(new.metrics[after.primary]):
+    same_primary = before.primary == after.primary and kind_of(before).uses_metrics
+    if same_primary and _estimand(old.metrics[before.primary]) != _estimand(new.metrics[after.primary]):
         yield ErrorDetail(("metrics", after.primary), "redefining the primary metric changes the question")
 
 
@@ -51,7 +51,7 @@ def _change(was: object, now: object) -> str:
     return f"going from {show(was)} to {show(now)}"
 
 
-def _question(metric: Metric) -> object:
+def _estimand(metric: Metric) -> object:
     return metric.key, metric.quantile, metric.higher_is_better
 
 

@@ -1,4 +1,4 @@
-"""A proxy before a real worker, which can misbehave as networks and proxies do."""
+"""A proxy in front of a real worker, which can misbehave as networks and proxies do."""
 
 import threading
 from collections import deque

@@ -118,7 +118,7 @@ def test_a_page_is_logged_with_the_lengths_of_a_short_list(worker, connect, loca
     assert logged == {("blend:1:sparse", 2, 0), ("blend:1:dense", 0, 2)}
 
 
-def test_every_kind_of_loss_is_told_with_no_further_event(editable, worker, connect):
+def test_every_kind_of_loss_is_reported_with_no_further_event(editable, worker, connect):
     client = connect(max_queue_bytes=200, flush_interval_s=0.01)
     client.track("click", "u1", item="too large for the queue" * 10)
     eventually(lambda: dropped(worker) == 1)
@@ -144,7 +144,7 @@ def test_lost_replies_do_not_inflate_the_count(editable, worker, relay, connect)
     assert client.flush(30) and dropped(worker) == 2
 
 
-def test_closing_tells_of_what_it_could_not_deliver(editable, worker, relay, connect):
+def test_closing_reports_what_it_could_not_deliver(editable, worker, relay, connect):
     relay.behaviour = lambda handler: (hold if json.loads(handler.body)["events"] else forward)(handler)
 
     def hold(handler):
@@ -157,7 +157,7 @@ def test_closing_tells_of_what_it_could_not_deliver(editable, worker, relay, con
     eventually(lambda: dropped(worker) == 3)
 
 
-def test_closing_tells_of_the_events_that_its_last_batch_lost(editable, worker, connect):
+def test_closing_reports_the_events_that_its_last_batch_lost(editable, worker, connect):
     client = connect()
     client.track("purchase", "lacks-a-value")
     client.close(30)
@@ -199,3 +199,11 @@ def test_a_fast_clock_loses_nothing_and_a_full_queue_fails_health(tmp_path, set_
         eventually(lambda: report()["health"]["dropped_events"]["observed"] == {"events": lost})
         assert report()["health"]["dropped_events"]["status"] == "fail"
         eventually(lambda: counted() == (5000, 10_000 - lost))
+
+
+def test_a_correct_clock_with_the_coarse_ticks_of_windows_is_not_taken_for_a_slow_one(monkeypatch):
+    monkeypatch.setattr(clock_offset, "_TICK_MS", 16)
+    monkeypatch.setattr(clock_offset, "now_ms", lambda: 1600)
+    offset = clock_offset.ClockOffset()
+    offset.measure(sent_ms=1600, received_ms=1615)
+    assert offset.bounds == (0, 0)

@@ -1,4 +1,4 @@
-"""No fault of the network or the server reaches the caller, and only an answer that was used is logged."""
+"""No network or server failure reaches the caller, and only an answer that was used is logged."""
 
 import asyncio
 import socket
@@ -28,9 +28,9 @@ def done(result):
 
 
 @pytest.mark.parametrize("kind", [Client, AsyncClient])
-@pytest.mark.parametrize("fault", [stall, drip])
-def test_a_late_answer_gives_the_defaults_and_is_never_logged(worker, relay, connect, kind, fault):
-    client, relay.behaviour = connect(kind, deadline_s=0.05), fault
+@pytest.mark.parametrize("failure", [stall, drip])
+def test_a_late_answer_gives_the_defaults_and_is_never_logged(worker, relay, connect, kind, failure):
+    client, relay.behaviour = connect(kind, deadline_s=0.05), failure
     params = done(client.assign("qa-1"))
     assert params == DEFAULTS and params.layers == {} and "deadline" in params.fallback
     page = done(client.interleave("blend", "u5", request="r", rankings=RANKINGS, k=2, offset=1))
@@ -67,11 +67,11 @@ def test_a_cancelled_task_logs_nothing(worker, relay, connect):
 
 @pytest.mark.parametrize("local", [False, True])
 @pytest.mark.parametrize(
-    "fault",
+    "failure",
     [hang_up, answer(502, b"<html>"), answer(304), answer(200, b"<html>"), answer(200, b'{"layers": [1]}')],
 )
-def test_an_outage_gives_the_defaults_until_it_ends(relay, connect, caplog, local, fault):
-    relay.behaviour = fault
+def test_an_outage_gives_the_defaults_until_it_ends(relay, connect, caplog, local, failure):
+    relay.behaviour = failure
     client = connect(local=local, ready=False)
     assert all(client.assign("qa-1") == DEFAULTS for _ in range(5))
     assert client.interleave("blend", "u5", request="r", rankings=RANKINGS).items == ["a", "b", "c"]
@@ -208,7 +208,7 @@ many = st.sampled_from([100, 101]).map(lambda size: dict.fromkeys(map(str, range
 
 
 @given(texts, st.none() | many | st.dictionaries(texts | st.just(1), texts | st.just([]), max_size=2))
-def test_the_shortcut_for_plain_calls_agrees_with_the_servers_rules(unit, attributes):
+def test_the_fast_path_for_plain_calls_agrees_with_the_servers_rules(unit, attributes):
     def outcome(read):
         try:
             request = read()
@@ -233,6 +233,6 @@ def test_the_shortcut_for_plain_calls_agrees_with_the_servers_rules(unit, attrib
     ],
 )
 def test_a_bad_option_is_refused_at_once(relay, options, words):
-    with pytest.raises(ValueError, match=words) as refusal:
+    with pytest.raises(ValueError, match=words) as raised:
         Client(**{"url": relay.url, "api_key": KEY} | options)
-    assert "secret" not in str(refusal.value)
+    assert "secret" not in str(raised.value)

@@ -100,7 +100,7 @@ def test_a_bad_body_is_a_400_in_the_protocols_terms(worker, body, code):
     assert single.json() == {"key": "model"} | bulk.json()
 
 
-def test_the_lane_answers_plain_requests_and_the_app_the_rest_alike(worker, monkeypatch):
+def test_the_fast_path_answers_plain_requests_and_the_app_the_rest_alike(worker, monkeypatch):
     through_app, answer_with = [], openfeature.answer_with
     monkeypatch.setattr(openfeature, "answer_with", lambda *a: through_app.append(1) or answer_with(*a))
     counted = scrape(worker.client).get(("evenhand_http_requests_total", "ofrep", "2xx"), 0)

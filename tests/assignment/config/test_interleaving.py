@@ -62,9 +62,9 @@ def test_an_overridden_unit_gets_one_ranker():
 def test_options_that_need_separate_groups_are_refused_with_a_way_forward(field, value, remedy):
     with pytest.raises(InvalidConfig) as refused:
         load_config(json.dumps(config(**{field: value})))
-    (problem,) = refused.value.details
-    assert problem.path[-1] == field
-    assert remedy in problem.message
+    (error,) = refused.value.details
+    assert error.path[-1] == field
+    assert remedy in error.message
 
 
 def test_the_applied_config_loads_again():

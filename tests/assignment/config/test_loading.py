@@ -27,7 +27,7 @@ def with_field(line):
     return BASE.replace(f" {line.partition(':')[0]}:", " #") + f"        {line}\n"
 
 
-def problems(text):
+def errors_in(text):
     with pytest.raises(InvalidConfig) as refused:
         load_config(text)
     return refused.value.details
@@ -87,10 +87,10 @@ def test_the_example_file_and_the_examples_in_the_docs_apply():
         ("targeting: {a: {version_lt: new}}", "targeting.a.version_lt", '"new" is not a version'),
     ],
 )
-def test_a_bad_field_gets_one_problem_with_its_path_line_value_and_remedy(line, field, words):
-    (problem,) = problems(with_field(line))
-    assert (problem.field, problem.line) == (f"layers.ranking.experiments.e.{field}", 7)
-    assert words in problem.message
+def test_a_bad_field_gets_one_error_with_its_path_line_value_and_remedy(line, field, words):
+    (error,) = errors_in(with_field(line))
+    assert (error.field, error.line) == (f"layers.ranking.experiments.e.{field}", 7)
+    assert words in error.message
 
 
 @pytest.mark.parametrize(
@@ -129,14 +129,14 @@ def test_a_bad_field_gets_one_problem_with_its_path_line_value_and_remedy(line, 
     ],
 )
 def test_a_bad_json_config_is_refused_as_clearly(file, field, words):
-    (problem,) = problems(json.dumps(file))
-    assert problem.field.endswith(field)
-    assert words in problem.message
+    (error,) = errors_in(json.dumps(file))
+    assert error.field.endswith(field)
+    assert words in error.message
 
 
-def test_problems_of_every_kind_come_at_once_in_file_order():
+def test_errors_of_every_kind_come_at_once_in_file_order():
     other = "      f:\n        traffic: 2\n        traffic: 3\n        arms: 4\n"
-    assert [each.line for each in problems(with_field("primary: nope") + other)] == [7, 9, 10, 11]
+    assert [each.line for each in errors_in(with_field("primary: nope") + other)] == [7, 9, 10, 11]
 
 
 def test_an_unsafe_edit_is_given_its_line():
@@ -148,7 +148,7 @@ def test_an_unsafe_edit_is_given_its_line():
 
 @pytest.mark.parametrize("text", ["layers: {}\n\nlayers: {}", '{"layers": {},\n\n\t"l\\u0061yers": {}}'])
 def test_a_duplicate_key_names_both_lines(text):
-    assert list(map(str, problems(text))) == [
+    assert list(map(str, errors_in(text))) == [
         'line 3: layers: "layers" was already given on line 1. Keep one of them.'
     ]
 
@@ -222,12 +222,12 @@ REFUSED_WHOLE = {
 @pytest.mark.parametrize("name", REFUSED_WHOLE)
 def test_text_that_is_no_config_is_refused_with_the_cause(name):
     text, words = REFUSED_WHOLE[name]
-    (problem,) = problems(text)
-    assert words in str(problem)
+    (error,) = errors_in(text)
+    assert words in str(error)
 
 
 def test_messages_are_few_short_and_free_of_escapes():
-    found = problems(json.dumps({f"\x1b[2J\x9b{n}{'x' * 1000}": 1 for n in range(500)}))
+    found = errors_in(json.dumps({f"\x1b[2J\x9b{n}{'x' * 1000}": 1 for n in range(500)}))
     assert len(found) == 100
     assert all(str(each).isprintable() and len(str(each)) < 300 for each in found)
 

@@ -1,4 +1,4 @@
-"""A change made outside the file stands until the file changes that same value."""
+"""A change made outside the file stays in effect until the file changes that same value."""
 
 import json
 import random
@@ -137,7 +137,7 @@ def test_a_layer_goes_with_its_ramp_but_not_with_its_shipped_default():
         Store(file()).ship().apply({"layers": {"renamed": file()["layers"]["ranking"]}})
 
 
-def test_a_refusal_that_an_outside_change_causes_names_it():
+def test_an_error_that_an_outside_change_causes_names_it():
     crowded = file()
     crowded["layers"]["ranking"]["experiments"]["other"] = experiment(0.5)
     with pytest.raises(UnsafeEdit, match=r"(?s)oversubscribes.*version 2, by di, set it to 0\.6"):

@@ -45,9 +45,9 @@ def test_an_unsafe_edit_needs_a_new_phase_or_a_stop(field, edit):
     first = apply(None, config())
     with pytest.raises(UnsafeEdit) as refused:
         apply(first, config(**edit))
-    (problem,) = refused.value.details
-    assert problem.field.endswith(field)
-    assert "`phase: 2`" in problem.message
+    (error,) = refused.value.details
+    assert error.field.endswith(field)
+    assert "`phase: 2`" in error.message
 
     restarted = apply(first, config(**edit, phase=2))
     assert [(each.phase, each.status) for each in restarted.phases] == [(1, "stopped"), (2, "running")]

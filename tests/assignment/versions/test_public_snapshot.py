@@ -53,7 +53,7 @@ def test_it_decides_alike_without_authors_prose_or_past_phases(version):
     assert shown.interleavings == version.interleavings == {"merged": ("c", "t")}
 
 
-def test_a_later_servers_fields_are_passed_over_but_not_its_targeting_rules(version):
+def test_a_newer_servers_fields_are_ignored_but_not_its_targeting_rules(version):
     body = public_snapshot.for_callers(version)
     later = body.replace(b'"phase":', b'"new":1,"phase":').replace(b'"format":', b'"new":1,"format":')
     assert public_snapshot.read(later) == public_snapshot.read(body)
