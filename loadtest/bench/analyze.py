@@ -1,4 +1,4 @@
-"""`evenhand analyze` beside tea-tasting on 10 million rows: whole processes, on one core."""
+"""`evenhand analyze` compared with tea-tasting on 10 million rows, as whole processes on one core."""
 
 import json
 import math
@@ -42,7 +42,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         bench.say(f"analyze: {kind}")
         write(table, path := bench.scratch / f"customers.{kind.lower()}")
         # The first round only warms the caches.
-        rounds = [race(path) for _ in range(1 + bench.rounds)][1:]
+        rounds = [time_both(path) for _ in range(1 + bench.rounds)][1:]
         ours_s, theirs_s = map(median, zip(*rounds, strict=True))
         yield Row(
             f"`analyze`, 10 million {kind} rows, three metrics with CUPED, against tea-tasting on Polars",
@@ -53,7 +53,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         path.unlink()
 
 
-def race(path: Path) -> tuple[float, float]:
+def time_both(path: Path) -> tuple[float, float]:
     options = ["--arm=arm", "--control=control", "--covariate=earlier", *(f"--metric={m}" for m in METRICS)]
     ours = evenhand("analyze", path, *options)
     began = time.monotonic()

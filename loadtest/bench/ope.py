@@ -1,4 +1,4 @@
-"""`evenhand ope` on 100 million Parquet rows, and beside vw-estimators, all on one core."""
+"""`evenhand ope` on 100 million Parquet rows, and compared with vw-estimators, on one core."""
 
 import math
 import time
@@ -24,7 +24,7 @@ TRUTH = 0.3
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    yield beside_peer(bench)
+    yield compare_with_vw(bench)
     bench.say("ope: writing 100 million rows")
     log = write_log(bench.scratch / "log.parquet", ROWS)
     for name, options in (("", ()), (f", {UNITS:,} shuffled text units", ("--unit", "user"))):
@@ -42,7 +42,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     log.unlink()
 
 
-def beside_peer(bench: Bench) -> Row:
+def compare_with_vw(bench: Bench) -> Row:
     """Both read the same file. Evenhand also checks each row, and gives more estimates and intervals."""
     bench.say("ope: beside vw-estimators")
     log = write_log(bench.scratch / "peer.parquet", PEER_ROWS, ["propensity", "reward", "target_propensity"])
@@ -52,7 +52,7 @@ def beside_peer(bench: Bench) -> Row:
         estimates = evaluate_policies(log).estimates
         ours_s.append(time.monotonic() - began)
         began = time.monotonic()
-        theirs = peer(log)
+        theirs = vw_estimates(log)
         theirs_s.append(time.monotonic() - began)
         ours = [estimates["ips"].value, estimates["snips"].value, *estimates["ips"].interval]
         if not all(math.isclose(a, b, rel_tol=1e-8) for a, b in zip(ours, theirs, strict=True)):
@@ -66,7 +66,7 @@ def beside_peer(bench: Bench) -> Row:
     )
 
 
-def peer(log: Path) -> list[float]:
+def vw_estimates(log: Path) -> list[float]:
     estimators = ips.Estimator(), snips.Estimator(), gaussian.Interval()
     add_ips, add_snips, add_interval = (each.add_example for each in estimators)
     for batch in pq.ParquetFile(log).iter_batches():

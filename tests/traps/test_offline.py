@@ -1,7 +1,7 @@
 """Files on which `ope`, `offline compare` and `analyze` could find a gain that is not there.
 
-A family draws its sizes, splits and strengths from a seed, or with `fixed` takes its plainest case. In none
-is the treatment truly better.
+Each family of cases draws its sizes, splits and effects from a seed, or with `fixed` uses its simplest case.
+The treatment is never truly better.
 """
 
 from collections import Counter

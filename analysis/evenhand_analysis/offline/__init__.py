@@ -1,1 +1,1 @@
-"""Statistics for judging a ranker before it meets users: off-policy estimates and paired comparisons."""
+"""Statistics for offline evaluation: ranking metrics, paired comparisons and off-policy estimates."""

@@ -1,4 +1,4 @@
-"""Estimates and intervals as the offline reports word them."""
+"""Formatting estimates and their confidence intervals for the offline reports."""
 
 from evenhand_analysis.formatting import number
 from evenhand_analysis.report.model import Interval

@@ -1,4 +1,4 @@
-"""Several judges of the same inputs: their mean scores, and how far they agree."""
+"""Pooling the scores of several relevance judges, and their agreement (Krippendorff's alpha)."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,16 @@ import numpy as np
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.model import Agreement, JudgeResult
-from evenhand_analysis.offline.paired import EmptyScores, Judging, Pairs, empty_scores, signs, tally
+from evenhand_analysis.offline.paired import EmptyScores, Judging, Pairs, count_outcomes, empty_scores, signs
 
 _WEAK_ALPHA = 2 / 3
 _MAX_ITERATIONS = 500
 
 
 def pool_judges(rows: Pairs, inputs: Ints, judges: Ints, names: Sequence[str]) -> Pairs:
-    """`rows` has a pair for each input and judge. The result has one an input, so judges add no sample.
+    """Averages each input's judges into one pair, so that more judges do not inflate the sample size.
 
-    A row with one score would tilt its pair by the judge's severity, so only rows with both count.
+    Only rows with both scores count, because a lone score would bias its pair by the judge's severity.
     """
     _, first, inputs = np.unique(inputs, return_index=True, return_inverse=True)
     differences = rows.treatment - rows.control
@@ -30,12 +30,10 @@ def pool_judges(rows: Pairs, inputs: Ints, judges: Ints, names: Sequence[str]) -
     results, p_values = {}, []
     order = np.argsort(judges, kind="stable")
     present, starts = np.unique(judges[order], return_index=True)
-    for judge, own in zip(present, np.split(order, starts[1:]), strict=True):
-        scored, empty = (
-            differences[own][both[own]],
-            empty_scores(Pairs(rows.control[own], rows.treatment[own])),
-        )
-        wins, losses, ties = tally(scored)
+    for judge, judged in zip(present, np.split(order, starts[1:]), strict=True):
+        scored = differences[judged][both[judged]]
+        empty = empty_scores(Pairs(rows.control[judged], rows.treatment[judged]))
+        wins, losses, ties = count_outcomes(scored)
         results[names[judge]] = JudgeResult(
             difference=scored.mean() if len(scored) else None,
             wins=wins,
@@ -63,9 +61,9 @@ def pool_judges(rows: Pairs, inputs: Ints, judges: Ints, names: Sequence[str]) -
 def _weights(inputs: Ints, judges: Ints, both: Flags) -> tuple[Floats, Floats]:
     """Calibration weights: each judge gets the share of the mean that it would have with no empty score.
 
-    Otherwise the result leans towards the tastes of the judges who scored most. The first are the inputs',
-    and make up for a judge's inputs that nobody scored. The second are those of the rows with `both` scores,
-    and make up for a judge's empty scores on inputs that others scored. They add up to 1 in each input.
+    Otherwise the judges who scored most would dominate. The input weights, returned first, make up for inputs
+    that nobody scored. The row weights cover the rows with `both` scores and add up to 1 in each input. They
+    make up for a judge's empty scores on inputs that others scored.
     """
 
     def shares(rows: Flags) -> Floats:

@@ -1,4 +1,4 @@
-"""The offline reports' shapes. Every judgement and sentence is in them, so that all renderings agree."""
+"""The models of the offline reports. They hold every verdict and sentence, so all renderings agree."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ PairedOutcome = Literal["better", "worse", "unclear"]
 
 
 class PolicyEstimate(Part):
-    """The mean reward a row. `difference` is from the logging policy's. Null where it cannot be estimated."""
+    """The mean reward per row, and its `difference` from the logging policy's. Null if not estimable."""
 
     value: float | None = None
     se: float | None = None
@@ -24,7 +24,7 @@ class PolicyResult(Part):
     summary: str
     reliable: bool
     estimator: Estimator
-    """The one to quote."""
+    """The estimator that the summary uses."""
     estimates: dict[Estimator, PolicyEstimate]
     """`dr` is there only with a reward model."""
     ess: float
@@ -60,7 +60,7 @@ class ScoreReport(Part):
 
 
 class Null(Part):
-    """The four parts of an honest null."""
+    """A result that is not significant: its estimate, ties, required sample size and stated mechanism."""
 
     estimate: str
     ties: str
@@ -105,9 +105,9 @@ class PairedFigures(Part):
     p_value: float
     """Two-sided, from the sign-flip test of the mean difference. Where units repeat, it flips whole units."""
     sign_p_value: float
-    """The exact sign test of units won against units lost. It ignores their sizes, so decides nothing."""
+    """The exact sign test of units won against units lost. It ignores sizes, and does not set `outcome`."""
     dropped: dict[str, int]
-    """The empty scores of each arm: one an input, or with judges one for each input and judge."""
+    """The number of empty scores in each arm, counted by input, or by input and judge."""
     dropped_unevenly: bool
     """One arm has significantly more empty scores, in all or from one judge."""
     withheld: bool

@@ -1,4 +1,4 @@
-"""Two arms' scores on the same inputs. Ties are kept: they are evidence of no difference."""
+"""The paired comparison of two arms' scores. Ties are kept, because they are evidence of no difference."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import numpy as np
 from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_analysis.offline.bootstrap import resampled_totals
 from evenhand_analysis.offline.model import Agreement, PairedFigures, PairedOutcome
-from evenhand_analysis.offline.policy_sums import Spread
+from evenhand_analysis.offline.policy_sums import CentredMoments
 from evenhand_analysis.offline.sign_flips import sign_flip_test, sign_test
 from evenhand_analysis.stats.estimates import Effect
 from evenhand_analysis.stats.sequential import ALPHA, POWER, critical_z, normal_quantile
@@ -23,12 +23,12 @@ _OUTCOMES: dict[int, PairedOutcome] = {1: "better", -1: "worse", 0: "unclear"}
 
 @dataclass(frozen=True)
 class Pairs:
-    """A score an input, higher being better, or NaN where an arm has none. At least one input has both."""
+    """Each input's scores, higher being better, with NaN for an empty one. At least one input has both."""
 
     control: Floats
     treatment: Floats
     units: Ints | None = None
-    """Whose input each is, where that repeats."""
+    """The unit of each input, where a unit can have several."""
     judging: "Judging | None" = None
 
 
@@ -38,17 +38,17 @@ class EmptyScores:
     imbalance_p_value: float
     """McNemar's exact test that the arms are equally likely to lack a score."""
     worst_case: Callable[[int], Pairs]
-    """The pairs with each half-empty one filled in, by the extreme score that tells against +1 or -1."""
+    """Fills in each lone empty score with the extreme least favourable to a direction, +1 or -1."""
 
 
 @dataclass(frozen=True)
 class Judging:
-    """What is lost when several judges' scores become one pair an input."""
+    """What the comparison needs to know about the judges, once their scores are pooled by input."""
 
     agreement: Agreement
     empty: EmptyScores
     weights: Floats
-    """Of each input."""
+    """The calibration weight of each input."""
     differences: Floats
     """The plain mean over an input's judges, which makes it a win, a loss or a tie."""
 
@@ -57,7 +57,7 @@ def signs(differences: Floats) -> Ints:
     return (differences > TIE).astype(np.int64) - (differences < -TIE)
 
 
-def tally(differences: Floats) -> tuple[int, int, int]:
+def count_outcomes(differences: Floats) -> tuple[int, int, int]:
     """Wins, losses and ties."""
     losses, ties, wins = np.bincount(signs(differences) + 1, minlength=3).tolist()
     return wins, losses, ties
@@ -80,10 +80,6 @@ def _worst_case(pairs: Pairs, direction: int) -> Pairs:
     return replace(pairs, control=control, treatment=treatment)
 
 
-def needed_pairs(sd: float, effect: float) -> int:
-    return math.ceil(((critical_z(ALPHA) + normal_quantile(POWER)) * sd / effect) ** 2)
-
-
 def compare_pairs(
     pairs: Pairs,
     min_effect: float | None = None,
@@ -101,8 +97,8 @@ def compare_pairs(
         totals = np.array([np.bincount(units, row) for row in totals])
     _, control_mean, treatment_mean, difference = (totals.sum(axis=1) / len(control)).tolist()
 
-    wins, losses, ties = tally(judging.differences[kept] if judging else differences)
-    units_won, units_lost, _ = tally(totals[3])
+    wins, losses, ties = count_outcomes(judging.differences[kept] if judging else differences)
+    units_won, units_lost, _ = count_outcomes(totals[3])
     p_value = sign_flip_test(totals[3][np.abs(totals[3]) > TIE], seed)
     direction = int(np.sign(difference)) if p_value < ALPHA else 0
     figures: dict[str, Any] = {}
@@ -141,24 +137,22 @@ def _intervals(
 ) -> dict[str, Any]:
     """`totals` are each unit's inputs, control scores, treatment scores and differences."""
     sizes, differences = totals[0], totals[3]
-    if (sizes == sizes[0]).all():
-        means = resampled_totals(differences, seed, advance) / sizes.sum()
-    else:
-        both = resampled_totals(differences + 1j * sizes, seed, advance)
-        means = both.real / both.imag
-    spread = Spread.of(totals)
-    control, treatment, paired = (spread.ratio((row, 0)) for row in (1, 2, 3))
+    resampled = resampled_totals(differences + 1j * sizes, seed, advance)
+    means = resampled.real / resampled.imag
+    moments = CentredMoments.of(totals)
+    control, treatment, paired = (moments.ratio((row, 0)) for row in (1, 2, 3))
     unpaired = Effect(paired.estimate, math.hypot(control.se, treatment.se))
-    # Where units repeat, this is the deviation of independent pairs that would be as precise.
+    # Where units repeat, this is the standard deviation of independent pairs with the same precision.
     sd = paired.se * math.sqrt(sizes.sum())
     effect = min_effect or abs(paired.estimate)
+    z_sum = critical_z(ALPHA) + normal_quantile(POWER)
     sizable = sd > TIE and effect >= TIE
     return {
         "interval": tuple(np.quantile(means, [ALPHA / 2, 1 - ALPHA / 2]).tolist()),
         "unpaired_interval": unpaired.interval(critical_z(ALPHA)),
         "sd": sd,
         "pairing_gain": (unpaired.se / paired.se) ** 2 if sd > TIE else None,
-        "needed_pairs": needed_pairs(sd, effect) if sizable else None,
+        "needed_pairs": math.ceil((z_sum * sd / effect) ** 2) if sizable else None,
         "needed_for": effect if sizable else None,
         "illustrative": sizable and min_effect is None,
     }

@@ -1,4 +1,4 @@
-"""A paired comparison in words, with the four parts of an honest null where nothing is shown."""
+"""The report of a paired comparison: its verdict, and the sentences that explain each result."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -9,9 +9,6 @@ from evenhand_analysis.offline.model import Firing, Null, PairedFigures, PairedR
 from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs
 from evenhand_analysis.stats.sequential import ALPHA, POWER
 
-Progress = Callable[[float], None]
-"""Hears the share of the work that is done."""
-
 
 def paired_report(
     metrics: Mapping[str, Pairs],
@@ -21,9 +18,12 @@ def paired_report(
     mechanism: str | None = None,
     seed: int = 0,
     notes: Sequence[str] = (),
-    progress: Progress = lambda _: None,
+    progress: Callable[[float], None] = lambda _: None,
 ) -> PairedReport:
-    """`fired` is 1 or 0 for each input and arm. `mechanism` is the author's account of a null."""
+    """Compares the arms on each metric, and calls `progress` with the share of the work that is done.
+
+    `fired` is 1 or 0 for each input and arm. `mechanism` says why the change should have helped.
+    """
     total, done = sum(len(pairs.control) for pairs in metrics.values()), 0
 
     def advance(count: int) -> None:
@@ -42,9 +42,8 @@ def paired_report(
             remarks=list(_remarks(figures, min_effect, judged=bool(pairs.judging))),
         )
     better, worse = ([name for name, r in results.items() if r.outcome == way] for way in ("better", "worse"))
-    method = [
-        f"Intervals are 95%, from {DRAWS:,} bootstrap draws with seed {seed}. Higher scores are better."
-    ]
+    resampling = f"{DRAWS:,} bootstrap draws with seed {seed}"
+    method = [f"Intervals are 95%, from {resampling}. Higher scores are better."]
     if len(results) > 1:
         method.append(f"They are not corrected for looking at {len(results)} metrics.")
     summary = _verdict(better, worse, len(results))

@@ -1,9 +1,9 @@
-"""Intervals that allow for rewards which the log could have held and does not.
+"""Score intervals for off-policy estimates, which keep their coverage when rewards are rare.
 
 The delta method takes its variance from the rewards that were seen. If a few rows carry much of the weight
 and rewards are rare, most logs have no reward on those rows, so the estimate and its variance are too low
 together. A score interval, as Wilson's is for a proportion, uses the variance that the estimate would have if
-the truth were at the bound. The worst case is taken: that the gap lies in the rows with the most influence.
+the truth were at the bound. It assumes the worst case, in which the gap lies in the most influential rows.
 """
 
 import math
@@ -14,7 +14,7 @@ from evenhand_analysis.stats.estimates import Effect
 from evenhand_analysis.stats.sequential import ALPHA, critical_z
 
 _NEGLIGIBLE = 0.1
-"""The influence, in standard errors, that the normal approximation bears: one event among a hundred."""
+"""The normal approximation is adequate up to this influence, in standard errors: one event in a hundred."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Off-policy estimates, and the checks that say whether to believe them."""
+"""The report of off-policy evaluation: IPS, SNIPS and doubly robust estimates, and reliability checks."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,19 +6,7 @@ from evenhand_analysis import formatting
 from evenhand_analysis.offline.intervals import change, level
 from evenhand_analysis.offline.model import Estimator, PolicyEstimate, PolicyReport, PolicyResult
 from evenhand_analysis.offline.policy_intervals import Influence, score_interval
-from evenhand_analysis.offline.policy_sums import (
-    CLIPPED,
-    DEFAULT_CLIP,
-    REWARD,
-    ROBUST,
-    ROWS,
-    WEIGHT,
-    WEIGHTED,
-    PolicySums,
-    Ratio,
-    Spread,
-    slot,
-)
+from evenhand_analysis.offline.policy_sums import DEFAULT_CLIP, LOGGING, ROWS, PolicySums, Ratio, slots
 from evenhand_analysis.report.model import Check, Interval
 from evenhand_analysis.stats.estimates import MIN_UNITS, Effect
 
@@ -29,7 +17,6 @@ ESTIMATORS: dict[Estimator, str] = {
     "snips": "SNIPS",
     "dr": "Doubly robust",
 }
-_LOGGING = (REWARD, ROWS)
 _WEIGHT_ROUNDING = 1e-6
 """Propensities stored as 32-bit floats move the mean weight by less than this."""
 _UNLOGGED_WARNING = 0.01
@@ -57,43 +44,45 @@ def policy_report(
     return PolicyReport(
         **dict(policies[names[0]]),
         rows=sums.rows,
-        units=sums.spread.units,
+        units=sums.moments.units,
         clip=clip,
-        logging=_estimate(sums.spread, _LOGGING, _row_influence(sums), Influence(0, 0)),
+        logging=_estimate(sums, LOGGING, _row_influence(sums), Influence(0, 0)),
         policies=policies,
         notes=[method, *several, *notes],
     )
 
 
 def _result(sums: PolicySums, policy: int, name: str, modelled: bool, unlogged: float | None) -> PolicyResult:
-    spread = sums.spread
+    weight, weighted, clipped, robust = slots(policy)
     ratios: dict[Estimator, Ratio] = {
-        "ips": (slot(policy, WEIGHTED), ROWS),
-        "clipped": (slot(policy, CLIPPED), ROWS),
-        "snips": (slot(policy, WEIGHTED), slot(policy, WEIGHT)),
+        "ips": (weighted, ROWS),
+        "clipped": (clipped, ROWS),
+        "snips": (weighted, weight),
     }
     if modelled:
-        ratios["dr"] = (slot(policy, ROBUST), ROWS)
+        ratios["dr"] = (robust, ROWS)
     influences = _influences(sums, policy)
-    estimates = {key: _estimate(spread, ratio, *influences) for key, ratio in ratios.items()}
+    estimates = {key: _estimate(sums, ratio, *influences) for key, ratio in ratios.items()}
     estimates["clipped"] = _allowing_for_bias(estimates["clipped"], estimates["ips"])
     estimator: Estimator = "dr" if modelled else "snips"
 
-    mean_weight = spread.ratio((slot(policy, WEIGHT), ROWS))
+    mean_weight = sums.moments.ratio((weight, ROWS))
     squares, largest = float(sums.weights.squares[policy]), float(sums.weights.largest[policy])
     ess = (mean_weight.estimate * sums.rows) ** 2 / squares if squares else 0.0
     clipped_share = float(sums.weights.clipped[policy]) / sums.rows
     checks = {
         "ess": _ess_check(ess, sums.rows, largest, clipped_share),
         "support": _support_check(mean_weight),
-        "evidence": _evidence_check(spread.units, estimates["snips"]),
+        "evidence": _evidence_check(sums.moments.units, estimates["snips"]),
     }
     if unlogged is not None:
         checks["unlogged"] = _unlogged_check(unlogged)
     failed = [check for check in checks.values() if check.status == "fail"]
     return PolicyResult(
         policy=name,
-        summary=_doubt(failed) if failed else _finding(estimates[estimator], ESTIMATORS[estimator]),
+        summary=_unreliable_summary(failed)
+        if failed
+        else _summary(estimates[estimator], ESTIMATORS[estimator]),
         reliable=not failed,
         estimator=estimator,
         estimates=estimates,
@@ -107,27 +96,29 @@ def _result(sums: PolicySums, policy: int, name: str, modelled: bool, unlogged: 
 
 
 def _row_influence(sums: PolicySums, reward: float | None = None) -> Influence:
-    """Of a row of weight 1 whose expected reward is `reward`, or else the log's mean."""
+    """The influence of a row of weight 1 whose expected reward is `reward`, by default the log's mean."""
     if reward is None:
-        reward = sums.spread.ratio(_LOGGING).estimate
+        reward = sums.moments.ratio(LOGGING).estimate
     return Influence(reward - sums.lowest_reward, sums.highest_reward - reward) * (1 / sums.rows)
 
 
 def _influences(sums: PolicySums, policy: int) -> tuple[Influence, Influence]:
-    """On a policy's value, and on its difference from logging, in which a row's weight is less by 1."""
+    """The influence on a policy's value, and on its difference from logging, where weights are 1 less."""
     weights = sums.weights
     squares, largest = float(weights.squares[policy]), float(weights.largest[policy])
     heavy = _row_influence(sums, float(weights.squares_by_reward[policy]) / squares if squares else None)
-    return heavy * largest, heavy * (largest - 1) | _row_influence(sums) * (
-        float(weights.smallest[policy]) - 1
-    )
+    light = _row_influence(sums) * (float(weights.smallest[policy]) - 1)
+    return heavy * largest, heavy * (largest - 1) | light
 
 
-def _estimate(spread: Spread, ratio: Ratio, on_value: Influence, on_difference: Influence) -> PolicyEstimate:
-    if spread.means[ratio[1]] < 1e-100:
+def _estimate(
+    sums: PolicySums, ratio: Ratio, on_value: Influence, on_difference: Influence
+) -> PolicyEstimate:
+    moments = sums.moments
+    if moments.means[ratio[1]] < 1e-100:
         return PolicyEstimate()
-    value, difference = spread.ratio(ratio), spread.ratio(ratio, minus=_LOGGING)
-    if spread.units < 2:
+    value, difference = moments.ratio(ratio), moments.ratio(ratio, minus=LOGGING)
+    if moments.units < 2:
         return PolicyEstimate(value=value.estimate, difference=difference.estimate)
     return PolicyEstimate(
         value=value.estimate,
@@ -139,7 +130,7 @@ def _estimate(spread: Spread, ratio: Ratio, on_value: Influence, on_difference: 
 
 
 def _allowing_for_bias(clipped: PolicyEstimate, ips: PolicyEstimate) -> PolicyEstimate:
-    """Only the unclipped weights can tell how much clipping took away."""
+    """Widens the clipped intervals to include those of IPS, which has no clipping bias."""
 
     def spanning(one: Interval | None, other: Interval | None) -> Interval | None:
         return (min(one[0], other[0]), max(one[1], other[1])) if one and other else None
@@ -152,12 +143,12 @@ def _allowing_for_bias(clipped: PolicyEstimate, ips: PolicyEstimate) -> PolicyEs
     )
 
 
-def _doubt(failed: Sequence[Check]) -> str:
+def _unreliable_summary(failed: Sequence[Check]) -> str:
     titles = formatting.listed(check.title for check in failed)
     return f"Do not act on this estimate. It is unreliable, because it fails the check of {titles}."
 
 
-def _finding(estimate: PolicyEstimate, method: str) -> str:
+def _summary(estimate: PolicyEstimate, method: str) -> str:
     low, high = estimate.difference_interval or (0, 0)
     if low <= 0 <= high:
         verdict = "This does not show an improvement on the logging policy"
@@ -184,14 +175,14 @@ def _ess_check(ess: float, rows: int, largest: float, clipped_share: float) -> C
 
 
 def _support_check(mean: Effect) -> Check:
-    sound = abs(mean.estimate - 1) <= 3 * mean.se + _WEIGHT_ROUNDING
+    supported = abs(mean.estimate - 1) <= 3 * mean.se + _WEIGHT_ROUNDING
     cause = "The policy takes actions that the log lacks, or the" if mean.estimate < 1 else "The"
     return Check(
         title="support",
-        status="pass" if sound else "fail",
-        detail=f"The mean weight is {mean.estimate:.6g}, {'within' if sound else 'more than'} three "
-        f"standard errors ({mean.se:.2g} each) {'of' if sound else 'from'} 1.",
-        advice=None if sound else f"{cause} propensities are wrong. More rows will not cure that.",
+        status="pass" if supported else "fail",
+        detail=f"The mean weight is {mean.estimate:.6g}, {'within' if supported else 'more than'} three "
+        f"standard errors ({mean.se:.2g} each) {'of' if supported else 'from'} 1.",
+        advice=None if supported else f"{cause} propensities are wrong. More rows will not cure that.",
         observed={"mean_weight": mean.estimate, "se": mean.se},
         expected={"mean_weight": 1},
     )

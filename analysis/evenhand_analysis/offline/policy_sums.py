@@ -1,7 +1,7 @@
-"""The streaming reduction behind off-policy estimates.
+"""Sufficient statistics for off-policy estimates, accumulated in one pass over a log.
 
 Every estimate is a ratio of two of a unit's totals, so their means and co-moments over units are all
-that is needed. Sums of shards add, provided that no unit is in two shards.
+that is needed. The sums of shards can be added, provided that no unit is in two shards.
 """
 
 import math
@@ -16,37 +16,39 @@ from evenhand_analysis.stats.estimates import ROUNDING, Effect
 
 DEFAULT_CLIP = 10.0
 ROWS, REWARD = range(2)
-"""The totals that policies share. Each policy's own follow them."""
+"""The indices of the totals that all policies share. Each policy's own four follow them."""
 WEIGHT, WEIGHTED, CLIPPED, ROBUST = range(4)
 _SLICE = 1 << 16
 
 Ratio = tuple[int, int]
+"""The indices of a numerator and a denominator among the totals."""
+LOGGING: Ratio = (REWARD, ROWS)
 
 
-def slot(policy: int, total: int) -> int:
-    return 2 + 4 * policy + total
+def slots(policy: int) -> range:
+    return range(2 + 4 * policy, 6 + 4 * policy)
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Centred, so that rewards far from zero lose no precision."""
+class CentredMoments:
+    """Means and co-moments of units' totals. Centring keeps precision when rewards are far from zero."""
 
     units: int
     means: Floats
     comoments: Floats
 
     @classmethod
-    def of(cls, totals: Floats) -> "Spread":
-        """`totals` has a row a total and a column a unit."""
+    def of(cls, totals: Floats) -> "CentredMoments":
+        """`totals` has one row for each total and one column for each unit."""
         means = totals.mean(axis=1)
         centred = totals - means[:, None]
         return cls(totals.shape[1], means, centred @ centred.T)
 
-    def __add__(self, other: "Spread") -> "Spread":
+    def __add__(self, other: "CentredMoments") -> "CentredMoments":
         units, gap = self.units + other.units, other.means - self.means
         share = other.units / units
         between = np.outer(gap, gap) * self.units * share
-        return Spread(units, self.means + gap * share, self.comoments + other.comoments + between)
+        return CentredMoments(units, self.means + gap * share, self.comoments + other.comoments + between)
 
     def ratio(self, ratio: Ratio, minus: Ratio | None = None) -> Effect:
         """ΣY/ΣD, or the difference of two, with the delta method's standard error."""
@@ -66,14 +68,14 @@ class Spread:
 
 @dataclass(frozen=True)
 class Weights:
-    """Over rows, with an entry a policy."""
+    """Statistics of the importance weights over rows, with one entry for each policy."""
 
     squares: Floats
     largest: Floats
     smallest: Floats
     clipped: Floats
     squares_by_reward: Floats
-    """Σw²·reward. Over `squares`, it is the mean reward of the rows that the variance comes from."""
+    """Σw²·reward. Divided by `squares`, it is the mean reward of the rows that dominate the variance."""
 
     def __add__(self, other: "Weights") -> "Weights":
         return Weights(
@@ -88,7 +90,7 @@ class Weights:
 @dataclass(frozen=True)
 class PolicySums:
     rows: int
-    spread: Spread
+    moments: CentredMoments
     weights: Weights
     lowest_reward: float
     highest_reward: float
@@ -96,7 +98,7 @@ class PolicySums:
     def __add__(self, other: "PolicySums") -> "PolicySums":
         return PolicySums(
             self.rows + other.rows,
-            self.spread + other.spread,
+            self.moments + other.moments,
             self.weights + other.weights,
             min(self.lowest_reward, other.lowest_reward),
             max(self.highest_reward, other.highest_reward),
@@ -105,7 +107,7 @@ class PolicySums:
 
 @dataclass(frozen=True)
 class Rows:
-    """Logged rows. `targets` and `q_targets` have an entry a policy."""
+    """Logged rows. `targets` and `q_targets` have one entry for each policy."""
 
     reward: Floats
     propensity: Floats
@@ -117,12 +119,12 @@ class Rows:
 
 
 class Reduction:
-    """Memory is constant without units. With them it holds each unit's totals until `sums`."""
+    """Accumulates batches of rows. Memory is constant without units, and grows with their number."""
 
     def __init__(self, policies: int, clip: float = DEFAULT_CLIP) -> None:
-        self._clip, self._width = clip, slot(policies, 0)
+        self._clip, self._width = clip, slots(policies).start
         self._rows = 0
-        self._spread = Spread(0, np.zeros(self._width), np.zeros((self._width, self._width)))
+        self._moments = CentredMoments(0, np.zeros(self._width), np.zeros((self._width, self._width)))
         zeros = np.zeros(policies)
         self._weights = Weights(zeros, zeros, zeros + math.inf, zeros, zeros)
         self._lowest, self._highest = math.inf, -math.inf
@@ -132,31 +134,31 @@ class Reduction:
         terms = np.zeros((self._width, len(rows.reward)))
         terms[ROWS], terms[REWARD] = 1, rows.reward
         for policy, target in enumerate(rows.targets):
-            own = terms[slot(policy, 0) :]
+            own = terms[slots(policy).start :]
             weight = np.divide(target, rows.propensity, out=own[WEIGHT])
             np.multiply(weight, rows.reward, out=own[WEIGHTED])
             np.multiply(np.minimum(weight, self._clip), rows.reward, out=own[CLIPPED])
             if rows.q_logged is not None:
                 np.add(rows.q_targets[policy], weight * (rows.reward - rows.q_logged), out=own[ROBUST])
-        weights = terms[slot(0, WEIGHT) :: 4]
+        weights = terms[slots(0)[WEIGHT] :: 4]
         clipped = np.array([np.count_nonzero(each > self._clip) for each in weights], dtype=float)
         self._weights += Weights(
             squares=np.einsum("pr,pr->p", weights, weights),
             largest=weights.max(axis=1),
             smallest=weights.min(axis=1),
             clipped=clipped,
-            squares_by_reward=np.einsum("pr,pr->p", weights, terms[slot(0, WEIGHTED) :: 4]),
+            squares_by_reward=np.einsum("pr,pr->p", weights, terms[slots(0)[WEIGHTED] :: 4]),
         )
         self._lowest = min(self._lowest, float(rows.reward.min()))
         self._highest = max(self._highest, float(rows.reward.max()))
         self._rows += len(rows.reward)
         if rows.units is None:
-            self._spread += Spread.of(terms)
+            self._moments += CentredMoments.of(terms)
         else:
             self._by_unit.add(rows.units, terms)
 
     def sums(self) -> PolicySums:
-        spread, totals = self._spread, self._by_unit.table
+        moments, totals = self._moments, self._by_unit.table
         for start in range(0, len(totals), _SLICE):
-            spread += Spread.of(np.ascontiguousarray(totals[start : start + _SLICE].T))
-        return PolicySums(self._rows, spread, self._weights, self._lowest, self._highest)
+            moments += CentredMoments.of(np.ascontiguousarray(totals[start : start + _SLICE].T))
+        return PolicySums(self._rows, moments, self._weights, self._lowest, self._highest)

@@ -1,8 +1,7 @@
 """A cross-fitted reward model: the mean reward of each cell, which is an action in a context.
 
 A cell shrinks towards its context's mean, and that towards the overall mean. A cell that was never logged
-so gets exactly its context's mean, which makes a policy's expected reward computable without a list of
-all actions.
+gets exactly its context's mean, so a policy's expected reward can be computed without a list of all actions.
 """
 
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ class RewardModel:
         return np.asarray(self.contexts + [np.bincount(self.context_of, gain) for gain in gains])
 
 
-class RewardTally:
+class RewardSums:
     def __init__(self) -> None:
         self._totals = Totals(3)
 
@@ -55,7 +54,7 @@ class RewardTally:
 
 
 def _shrunk(rows: Floats, rewards: Floats, prior: Floats | float, noise: float) -> Floats:
-    """Empirical Bayes: groups move from the prior only as far as they differ by more than noise."""
+    """Empirical Bayes shrinkage of group means towards the prior, given the rewards' variance `noise`."""
     surplus, seen = rewards - rows * prior, rows > 0
     signal = (np.sum(surplus[seen] ** 2 / rows[seen]) - noise * seen.sum()) / max(rows.sum(), 1)
     if signal <= 0 or not noise:

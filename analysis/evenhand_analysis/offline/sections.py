@@ -19,7 +19,7 @@ OfflineReport = PolicyReport | ScoreReport | PairedReport
 
 @dataclass(frozen=True)
 class Section:
-    """Drawn in the order of its fields. Any of them may be empty."""
+    """A renderer draws the fields in this order. Any of them may be empty."""
 
     title: str
     verdict: str = ""
@@ -33,7 +33,7 @@ class Section:
 
 
 def sections_of(report: OfflineReport, per_topic: bool = False) -> list[Section]:
-    """The report's `notes` go below these."""
+    """A renderer puts the report's `notes` below these sections."""
     if isinstance(report, PolicyReport):
         return [_policy(result, report) for result in report.policies.values()]
     if isinstance(report, ScoreReport):

@@ -1,4 +1,4 @@
-"""Tests on paired differences: of their mean, by flipping their signs, and of the signs alone."""
+"""Significance tests on paired differences: the sign-flip (permutation) test and the sign test."""
 
 import math
 import sys
@@ -10,7 +10,7 @@ from evenhand_analysis.offline.bootstrap import DRAWS
 
 _ENUMERATED = 19
 _FLIPPED = 256
-"""The largest magnitudes are flipped. The sum of any smaller ones is as good as normal."""
+"""This many of the largest magnitudes are flipped. The sum of the rest is approximated as normal."""
 
 
 def sign_test(wins: int, losses: int) -> float:

@@ -31,13 +31,9 @@ def _section(canvas: Canvas, section: Section) -> None:
     for check in section.checks:
         canvas.prose(f"{check.detail} {check.advice or ''}", 8, f"  {check.status}", STYLES.get(check.status))
     for table in section.tables:
-        _table(canvas, [[one_line(cell) for cell in row] for row in table])
+        header, *rows = (f"  {line}" for line in aligned([list(map(one_line, row)) for row in table]))
+        canvas.lines += ["", canvas.paint(header, DIM), *rows]
     if section.remarks:
         canvas.lines.append("")
     for remark in section.remarks:
         canvas.prose(remark)
-
-
-def _table(canvas: Canvas, table: list[list[str]]) -> None:
-    header, *rows = (f"  {line}" for line in aligned(table))
-    canvas.lines += ["", canvas.paint(header, DIM), *rows]

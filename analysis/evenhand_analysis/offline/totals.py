@@ -1,4 +1,4 @@
-"""Running totals for a growing set of numbered things."""
+"""Running totals by group, such as by unit, in a table that grows as new group groups appear."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from evenhand_analysis.aggregates.arrays import Floats, Ints
 
 
 class Totals:
-    """A row a thing, so that adding to it costs one cache miss however many totals it has."""
+    """Each group's totals are adjacent in memory, so that adding to them costs one cache miss."""
 
     def __init__(self, width: int) -> None:
         self._width, self._size = width, 0
@@ -19,11 +19,11 @@ class Totals:
         """A view that the next `add` makes invalid."""
         return self._cells[: self._size * self._width].reshape(-1, self._width)
 
-    def add(self, numbers: Ints, columns: Iterable[Floats]) -> None:
-        self._size = max(self._size, int(numbers.max()) + 1)
+    def add(self, groups: Ints, columns: Iterable[Floats]) -> None:
+        self._size = max(self._size, int(groups.max()) + 1)
         if self._size * self._width > len(self._cells):
             # In place: growing by a copy would double the peak.
             self._cells.resize((self._size + self._size // 16) * self._width, refcheck=False)
-        starts = numbers * self._width
+        starts = groups * self._width
         for offset, column in enumerate(columns):
             np.add.at(self._cells[offset:], starts, column)

@@ -1,1 +1,1 @@
-"""Reading the archive for people: events, units and logged choices, counted as reports count them."""
+"""Reading the archive for exports and sizing, with the same counting rules as the reports."""

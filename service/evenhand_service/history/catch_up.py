@@ -1,4 +1,4 @@
-"""Waiting until the archive holds every event acknowledged so far. Left alone it is minutes behind."""
+"""Waiting until the archive, which normally lags by minutes, holds every event acknowledged so far."""
 
 import secrets
 import time
@@ -19,12 +19,12 @@ _STARTING_S = 20
 _CONFIG_MS = 300
 """How long a consumer takes to learn of a new config."""
 _BACKLOG_MS = 2500
-"""How long a cluster's node takes to ship what it has acknowledged, or else to say that it has not."""
+"""How long a cluster's node takes to ship the events that it has acknowledged, or to report a backlog."""
 _AS_IS = "Or give --wait 0 to read the archive as it is."
 
 
 def count_partitions(settings: Settings, archive: Archive, wait_s: float) -> int:
-    """A server that has only just started gets a moment to make its archive."""
+    """Waits briefly for the archive, in case the server has only just started."""
     expected = settings.cluster or settings.journal_root.is_dir()
     deadline = time.monotonic() + min(wait_s, _STARTING_S) * expected
     while (partitions := archive.partitions()) is None:
@@ -44,13 +44,13 @@ def catch_up(settings: Settings, archive: Archive, partitions: int, wait_s: floa
                 f"No server has used {settings.data_dir}, so what the archive lacks is unknown. "
                 f"Give its --data-dir, or a cluster's --redis and --kafka. {_AS_IS}"
             )
-        # A source is deleted only once it is archived, so a server that stopped cleanly leaves none.
+        # Journal sources are deleted once archived, so a server that stopped cleanly leaves none.
         if not any(claimable(journal)):
             return
     deadline = time.monotonic() + wait_s
     with closing(open_store(settings)) as store:
         try:
-            for awaited in _steps(
+            for awaited in _pending(
                 store, archive, partitions, _BACKLOG_MS if settings.cluster else _CONFIG_MS
             ):
                 if time.monotonic() > deadline:
@@ -62,7 +62,7 @@ def catch_up(settings: Settings, archive: Archive, partitions: int, wait_s: floa
             raise InvalidInput(f"{error} {_AS_IS}") from None
 
 
-def _steps(store: Store, archive: Archive, partitions: int, margin_ms: int) -> Iterator[str]:
+def _pending(store: Store, archive: Archive, partitions: int, margin_ms: int) -> Iterator[str]:
     """Yields what is still awaited, until nothing is."""
     target_ms = now_ms() + margin_ms
     while True:

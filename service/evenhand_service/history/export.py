@@ -1,4 +1,4 @@
-"""From a request for an export to its tables."""
+"""`evenhand export`: building the requested tables from shards of the archive."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,26 +18,28 @@ from evenhand_service.pipeline.archive.schema import SCHEMA
 class Request:
     shape: Literal["events", "units", "choices"] = "events"
     phase: Phase | None = None
-    """Units need one."""
+    """Required for an export of units."""
     triggered: bool = False
     since_ms: int = 0
     reward: str = "click"
     unit_type: str = DEFAULT_UNIT_TYPE
-    """Of choices, where no phase decides it: an event is logged once for each of its units."""
+    """Selects the choices if there is no phase, since an event is logged once for each of its units."""
 
 
-def tables(shards: Iterable[pa.Table], version: Version, asked: Request, now_ms: int) -> Iterator[pa.Table]:
-    """At least one, so that an export with no rows still has its columns."""
-    yield _rows(SCHEMA.empty_table(), version, asked, now_ms)
+def tables(shards: Iterable[pa.Table], version: Version, request: Request, now_ms: int) -> Iterator[pa.Table]:
+    """Yields at least one table, so that an export with no rows still has its columns."""
+    yield _rows(SCHEMA.empty_table(), version, request, now_ms)
     for records in shards:
-        yield _rows(records, version, asked, now_ms)
+        yield _rows(records, version, request, now_ms)
 
 
-def _rows(records: pa.Table, version: Version, asked: Request, now_ms: int) -> pa.Table:
+def _rows(records: pa.Table, version: Version, request: Request, now_ms: int) -> pa.Table:
     shard = Shard(records, version)
-    view = View(shard, asked.phase, asked.triggered, now_ms) if asked.phase else None
-    rows = unit_rows(shard, view) if view and asked.shape == "units" else event_rows(shard, view)
-    if asked.shape == "choices":
-        rows = choice_rows(rows, asked.phase.unit_type if asked.phase else asked.unit_type, asked.reward)
-    # Last of all: an earlier event may be the one that a later repeats, or the exposure that it counts for.
-    return rows.filter(pc.greater_equal(rows["time"].cast(pa.int64()), asked.since_ms))
+    view = View(shard, request.phase, request.triggered, now_ms) if request.phase else None
+    rows = unit_rows(shard, view) if view and request.shape == "units" else event_rows(shard, view)
+    if request.shape == "choices":
+        rows = choice_rows(
+            rows, request.phase.unit_type if request.phase else request.unit_type, request.reward
+        )
+    # Filter by time last, because deduplication and attribution need the earlier events.
+    return rows.filter(pc.greater_equal(rows["time"].cast(pa.int64()), request.since_ms))

@@ -1,4 +1,4 @@
-"""An export's tables to Parquet or CSV. A file appears whole or not at all."""
+"""Writing an export as Parquet or CSV. A file is renamed into place only once it is complete."""
 
 import os
 import sys
@@ -43,7 +43,7 @@ def write_standard_output(tables: Iterator[pa.Table]) -> int:
 def _write_csv(tables: Iterator[pa.Table], sink: object) -> int:
     first = next(tables)
     with pyarrow.csv.CSVWriter(sink, first.schema) as writer:
-        return _write(writer, map(_as_text, chain([first], tables)))
+        return _write(writer, map(_escape_formulas, chain([first], tables)))
 
 
 def _write(writer: pq.ParquetWriter | pyarrow.csv.CSVWriter, tables: Iterable[pa.Table]) -> int:
@@ -54,8 +54,8 @@ def _write(writer: pq.ParquetWriter | pyarrow.csv.CSVWriter, tables: Iterable[pa
     return rows
 
 
-def _as_text(table: pa.Table) -> pa.Table:
-    """An apostrophe before what a spreadsheet would run, and before an apostrophe, so ids stay distinct."""
+def _escape_formulas(table: pa.Table) -> pa.Table:
+    """Prefixes an apostrophe to formulas, against CSV injection, and to apostrophes, so ids stay distinct."""
     return _replaced(table, _FORMULA, r"'\1")
 
 

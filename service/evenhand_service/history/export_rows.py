@@ -44,7 +44,7 @@ def unit_rows(shard: Shard, view: View) -> pa.Table:
 
 
 def choice_rows(events: pa.Table, unit_type: str, reward: str) -> pa.Table:
-    """From `event_rows`. A choice that was logged twice counts once, and so does its reward."""
+    """Takes the result of `event_rows`. A choice logged twice counts once, and so does its reward."""
     events = events.filter(
         (pc.field("unit_type") == unit_type) & pc.field("request").is_valid() & pc.field("item").is_valid()
     ).sort_by([("time", "ascending"), ("propensity", "ascending")])
@@ -53,7 +53,7 @@ def choice_rows(events: pa.Table, unit_type: str, reward: str) -> pa.Table:
     )
     keys, chosen = ["unit", "request", "item"], events["propensity"].is_valid()
     described = [name for name in events.column_names if name in ("arm", "time", "propensity") or ":" in name]
-    # A group's `first` passes over nulls, so the rewards' own cells are blanked.
+    # A group's `first` skips nulls, so blanking the reward events' cells selects those of the choice.
     table = pa.table(
         {name: events[name] for name in (*keys, "reward")}
         | {name: pc.if_else(chosen, events[name], None) for name in described}
@@ -78,7 +78,7 @@ def _events(shard: Shard, events: Events, chosen: Ints) -> pa.Table:
 
 
 def _values(shard: Shard) -> pa.Array:
-    """Of dimensions, by 1 + their code."""
+    """The values of dimensions, indexed by their code plus 1. Index 0 is null."""
     return pa.array([None, *(pair.partition("=")[2] for pair in shard.vocabulary.values.names)], pa.string())
 
 

@@ -1,4 +1,4 @@
-"""The archive's records, each once. It only reads, so it is safe beside running consumers."""
+"""Scanning the archive's records without redeliveries. It only reads, so consumers may keep running."""
 
 import math
 import tempfile
@@ -20,7 +20,7 @@ from evenhand_service.runtime.settings import Settings
 
 SHARD_RECORDS = 500_000
 _MAX_SHARDS = 500
-"""Each is an open file."""
+"""Each shard is an open file while a partition is being split."""
 
 
 class Scan:
@@ -38,7 +38,7 @@ class Scan:
         """How many records are missing, by the partition and position that they would have had."""
 
     def partitions(self, since_ms: int = 0) -> Iterator[Iterator[pa.Table]]:
-        """Each one's records. Files with nothing from `since_ms` on are passed over."""
+        """Each partition's records. Files with nothing from `since_ms` on are skipped."""
         for partition in range(self._count):
             yield self._records(partition, since_ms)
             self._progress((partition + 1) / self._count)
@@ -65,7 +65,7 @@ class Scan:
             raise _damaged(error) from None
 
     def _records(self, partition: int, since_ms: int) -> Iterator[pa.Table]:
-        marks, position = HighWaterMarks(), 0
+        high_water, position = HighWaterMarks(), 0
         end = max((file.end for file in self._archive.files(partition)), default=0)
         while position < end and (files := chain(self._archive.files(partition), position)):
             for index, file in enumerate(files):
@@ -75,7 +75,7 @@ class Scan:
                 try:
                     contents = self._archive.read(file)
                     if contents.cursor.latest_ms >= since_ms:
-                        yield from filter(len, map(marks.admit, contents.tables()))
+                        yield from filter(len, map(high_water.admit, contents.tables()))
                 except VanishedFile:
                     break
                 except DamagedFile as error:

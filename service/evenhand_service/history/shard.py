@@ -1,4 +1,4 @@
-"""Some units' whole history, put through the rollup's own rules for repeats, enrolment and attribution."""
+"""The whole history of some units, put through the rollup's deduplication, enrolment and attribution."""
 
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 
 
-class _Unabridged(Vocabulary):
+class _UncappedVocabulary(Vocabulary):
     """A shard is small enough to keep every value of a dimension."""
 
     def value_code(self, pair: str) -> int:
@@ -28,7 +28,7 @@ class _Unabridged(Vocabulary):
 class Shard:
     def __init__(self, records: pa.Table, version: Version) -> None:
         self._records, self.version = records.combine_chunks(), version
-        self.vocabulary, self.units = _Unabridged(), Units()
+        self.vocabulary, self.units = _UncappedVocabulary(), Units()
         # As if each record had come in a batch of its own, so that an event's arrival is its row.
         rows: Any = np.arange(len(records))
         encoded = encode(self._records.drop_columns("linked_arms"), self.vocabulary, self.units, rows)
@@ -40,7 +40,7 @@ class Shard:
 
 
 class View:
-    """A shard's part in a phase: from each unit's first exposure, or else from its trigger."""
+    """A shard's units and events in one phase, from each unit's first exposure or from its trigger."""
 
     def __init__(self, shard: Shard, phase: Phase, triggered: bool, now_ms: int) -> None:
         layout = shard.layout
@@ -62,7 +62,7 @@ class View:
 
     @cached_property
     def rows(self) -> Ints:
-        """Of the members in this view."""
+        """The indices of the enrolled units that are in this view."""
         return np.flatnonzero(np.isin(self.members.cell, self._own))
 
     def arms(self, rows: Ints) -> pa.Array:
@@ -70,6 +70,6 @@ class View:
         return names.take(self.members.cell[rows] - self._own.start)
 
     def total(self, total: Total) -> Floats:
-        """For each of `rows`."""
+        """The value of this total for each of `rows`."""
         found = self._attribution.totals.get(total)
         return np.zeros(len(self.rows)) if found is None else found[self.rows]

@@ -1,16 +1,16 @@
-"""Users' files to offline reports: `ope.evaluate_policies`, `score.score_run` and `compare.compare_*`.
+"""Offline evaluation of users' files: `ope.evaluate_policies`, `score.score_run` and `compare.compare_*`.
 
-Each raises `tables.TableError`, with the place and the way forward, for input that it cannot use.
+For input that it cannot use, each raises `InvalidInput` with the line and the remedy.
 """
 
 from collections.abc import Callable
 
 Progress = Callable[[str, float | None], None]
-"""Hears what is being done, and the share of it that is finished where that is known."""
+"""Is called with the current stage, and the share of it that is finished if that is known."""
 
 LARGEST = 1e15
 """Rewards and scores stay within this, so that their squares cannot overflow."""
 
 
-def silent(doing: str, share: float | None) -> None:
-    """The progress of a caller that wants none."""
+def silent(stage: str, share: float | None) -> None:
+    """The default `Progress`, which reports nothing."""

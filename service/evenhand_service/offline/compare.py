@@ -1,4 +1,4 @@
-"""Paired comparisons of two runs, or of two arms' scores in a table."""
+"""`evenhand offline compare`: paired comparisons of two runs, or of two arms' scores in a table."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,12 @@ from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.judges import pool_judges
-from evenhand_analysis.offline.model import PairedReport, ScoreReport
+from evenhand_analysis.offline.model import PairedReport
 from evenhand_analysis.offline.paired import TIE, Pairs
 from evenhand_analysis.offline.paired_report import paired_report
 from evenhand_service.offline import LARGEST, Progress, silent, trec
 from evenhand_service.offline.score import Scorer
-from evenhand_service.offline.sheet import Sheet
+from evenhand_service.offline.score_table import ScoreTable
 from evenhand_service.tables.reader import Files
 from evenhand_service.tables.source import folded
 
@@ -29,7 +29,7 @@ def compare_runs(
     treatment: trec.File,
     metrics: Sequence[str] = ("ndcg@10",),
     *,
-    relevance_level: int = 1,
+    relevance_level: float = 1,
     skip_missing: bool = False,
     min_effect: float | None = None,
     mechanism: str | None = None,
@@ -38,18 +38,20 @@ def compare_runs(
 ) -> PairedReport:
     """Compare two runs topic by topic, each scored as by `score.score_run`.
 
-    `min_effect` is the smallest gain worth having, and sizes the sample. `mechanism` is your account of why
-    the change should have helped, which a null result quotes.
+    `min_effect` is the smallest gain worth having, and sizes the sample. `mechanism` says why the change
+    should have helped, and a null result quotes it.
     """
     _check(min_effect, seed)
     scorer = Scorer(qrels, metrics, relevance_level, progress)
     arms = [scorer.score(run, skip_missing) for run in (control, treatment)]
 
-    def scores(arm: ScoreReport, name: str) -> Floats:
-        return np.array([arm.per_topic.get(topic, {}).get(name, np.nan) for topic in scorer.topics])
+    def scores(name: str) -> Floats:
+        return np.array([[arm.per_topic.get(t, {}).get(name, np.nan) for t in scorer.topics] for arm in arms])
 
-    pairs = {name: Pairs(scores(arms[0], name), scores(arms[1], name)) for name in metrics}
-    return _report(pairs, None, min_effect, mechanism, seed, [*arms[0].notes, *arms[1].notes], progress)
+    pairs = {name: _require_a_pair(name, Pairs(*scores(name))) for name in metrics}
+    notes = list(dict.fromkeys([*arms[0].notes, *arms[1].notes]))
+    report = partial(paired_report, min_effect=min_effect, mechanism=mechanism, seed=seed, notes=notes)
+    return report(pairs, progress=partial(progress, "Resampling"))
 
 
 def compare_scores(
@@ -71,10 +73,10 @@ def compare_scores(
     """Compare the scores in the columns `control` and `treatment`. An empty score drops its pair.
 
     Several dimensions are several such columns, matched in order, or rows labelled by `dimension`. With a
-    `judge` column, `input_id` tells which rows judge the same input. `unit` names whose input a row is,
-    where that repeats. `pre_treatment` keeps the rows with these values: you declare that neither arm could
-    have changed them. `fired` names the control's and the treatment's column of 1 or 0. For `min_effect`
-    and `mechanism`, see `compare_runs`.
+    `judge` column, `input_id` tells which rows judge the same input. `unit` names the column of units,
+    if a unit can have several inputs. `pre_treatment` keeps the rows with these values: you declare that
+    neither arm could have changed them. `fired` names the control's and the treatment's column of 1 or 0.
+    For `min_effect` and `mechanism`, see `compare_runs`.
     """
     _check(min_effect, seed)
     scores = _score_columns(*([arm] if isinstance(arm, str) else arm for arm in (control, treatment)))
@@ -90,80 +92,80 @@ def compare_scores(
         )
     labels = [name for name in (unit, dimension, judge, input_id) if name]
     optional = {*score_columns, *selection} - {*labels, *(fired or ())}
-    sheet = Sheet(files, numbers, [*labels, *selection], optional, progress)
+    table = ScoreTable(files, numbers, [*labels, *selection], optional, progress)
     for columns in scores.values():
-        sheet.reject_total(columns)
-    inputs = _Inputs(sheet, unit, judge, input_id)
+        table.reject_total(columns)
+    inputs = _Inputs(table, unit, judge, input_id)
     inputs.check(dimension, fired or ())
 
-    kept, notes = np.ones(sheet.rows, dtype=bool), []
+    kept, notes = np.ones(table.rows, dtype=bool), []
     for column, value in selection.items():
-        kept &= sheet.equal(column, value)
+        kept &= table.equal(column, value)
         notes.append(f"Only rows whose {column} is {value} count, as that was declared pre-treatment.")
     if selection:
-        notes.append(f"That keeps {kept.sum():,} of {sheet.rows:,} rows.")
+        notes.append(f"That keeps {kept.sum():,} of {table.rows:,} rows.")
     metrics = {}
-    for value, rows in _dimensions(sheet, dimension, kept).items():
+    for value, rows in _dimensions(table, dimension, kept).items():
         for name, columns in scores.items():
             title = name if not dimension else value if len(scores) == 1 else f"{value}: {name}"
             metrics[title] = inputs.pairs(title, columns, rows)
     firing = inputs.firing(fired, kept) if fired else None
-    return _report(metrics, firing, min_effect, mechanism, seed, notes, progress)
+    report = partial(paired_report, min_effect=min_effect, mechanism=mechanism, seed=seed, notes=notes)
+    return report(metrics, fired=firing, progress=partial(progress, "Resampling"))
 
 
 @dataclass(frozen=True)
 class _Inputs:
-    sheet: Sheet
+    table: ScoreTable
     unit: str | None
     judge: str | None
     input_id: str | None
 
     def check(self, dimension: str | None, fired: Sequence[str]) -> None:
-        sheet = self.sheet
+        table = self.table
         for name in fired:
-            sheet.reject(~np.isin(sheet.numbers[name], (0, 1)), name, "Give 1 or 0, or TRUE or FALSE.")
+            table.reject(~np.isin(table.numbers[name], (0, 1)), name, "Give 1 or 0, or TRUE or FALSE.")
         if not self.input_id:
             if dimension and fired:
                 raise InvalidInput(
                     "Firing rates with --dimension need --input, so that an input counts once."
                 )
             return
-        repeats = sheet.repeats([name for name in (self.input_id, self.judge, dimension) if name])
+        duplicates = table.duplicates([name for name in (self.input_id, self.judge, dimension) if name])
         advice = "An earlier row scores it too. Remove one, or tell them apart by --judge or --dimension."
-        sheet.reject(repeats, self.input_id, advice)
-        inputs = sheet.codes(self.input_id)
+        table.reject(duplicates, self.input_id, advice)
+        inputs = table.codes(self.input_id)
         first = np.unique(inputs, return_index=True)[1][inputs]
-        constants = {name: sheet.numbers[name] for name in fired}
-        for name, values in (constants | ({self.unit: sheet.codes(self.unit)} if self.unit else {})).items():
-            sheet.reject(
+        constants = {name: table.numbers[name] for name in fired}
+        for name, values in (constants | ({self.unit: table.codes(self.unit)} if self.unit else {})).items():
+            table.reject(
                 values != values[first], name, "An earlier row of this input differs. Give it one value."
             )
 
     def pairs(self, name: str, columns: tuple[str, str], rows: Flags) -> Pairs:
-        pairs = self._rows(columns, rows)
-        _require_a_pair(name, pairs)
+        pairs = _require_a_pair(name, self._rows(columns, rows))
         if not (self.judge and self.input_id):
             return pairs
-        inputs, judges = (self.sheet.codes(column)[rows] for column in (self.input_id, self.judge))
-        return pool_judges(pairs, inputs, judges, self.sheet.names(self.judge))
+        inputs, judges = (self.table.codes(column)[rows] for column in (self.input_id, self.judge))
+        return pool_judges(pairs, inputs, judges, self.table.names(self.judge))
 
     def firing(self, columns: tuple[str, str], rows: Flags) -> Pairs:
         chosen = np.flatnonzero(rows)
         if self.input_id:
-            chosen = chosen[np.unique(self.sheet.codes(self.input_id)[chosen], return_index=True)[1]]
+            chosen = chosen[np.unique(self.table.codes(self.input_id)[chosen], return_index=True)[1]]
         return self._rows(columns, chosen)
 
     def _rows(self, columns: tuple[str, str], rows: Flags | Ints) -> Pairs:
-        control, treatment = (self.sheet.numbers[column][rows] for column in columns)
-        return Pairs(control, treatment, self.sheet.codes(self.unit)[rows] if self.unit else None)
+        control, treatment = (self.table.numbers[column][rows] for column in columns)
+        return Pairs(control, treatment, self.table.codes(self.unit)[rows] if self.unit else None)
 
 
-def _dimensions(sheet: Sheet, dimension: str | None, kept: Flags) -> dict[str, Flags]:
+def _dimensions(table: ScoreTable, dimension: str | None, kept: Flags) -> dict[str, Flags]:
     if not kept.any():
         raise InvalidInput("No row meets every --pre-treatment condition. Give fewer.")
     if not dimension:
         return {"": kept}
-    codes, names = sheet.codes(dimension), sheet.names(dimension)
+    codes, names = table.codes(dimension), table.names(dimension)
     if len(names) > MAX_METRICS:
         raise InvalidInput(
             f"{dimension} has {len(names):,} values, and --dimension takes {MAX_METRICS} at most."
@@ -172,7 +174,7 @@ def _dimensions(sheet: Sheet, dimension: str | None, kept: Flags) -> dict[str, F
 
 
 def _score_columns(controls: Sequence[str], treatments: Sequence[str]) -> dict[str, tuple[str, str]]:
-    """Each pair of columns under the words that they share: old_fluency and new_fluency are `fluency`."""
+    """Names each pair of columns by the words that they share: old_fluency and new_fluency are `fluency`."""
     if not controls or len(controls) != len(treatments):
         raise InvalidInput("Give a --control column and a --treatment column for each dimension.")
     pairs = list(zip(controls, treatments, strict=True))
@@ -196,28 +198,7 @@ def _check(min_effect: float | None, seed: int) -> None:
         raise InvalidInput(f"--seed is {seed}. Give 0 or more.")
 
 
-def _require_a_pair(name: str, pairs: Pairs) -> None:
+def _require_a_pair(name: str, pairs: Pairs) -> Pairs:
     if np.isnan(pairs.control + pairs.treatment).all():
         raise InvalidInput(f"No input has a score in both arms for {name}, so nothing can be paired.")
-
-
-def _report(
-    metrics: Mapping[str, Pairs],
-    fired: Pairs | None,
-    min_effect: float | None,
-    mechanism: str | None,
-    seed: int,
-    notes: Sequence[str],
-    progress: Progress,
-) -> PairedReport:
-    for name, pairs in metrics.items():
-        _require_a_pair(name, pairs)
-    return paired_report(
-        metrics,
-        fired=fired,
-        min_effect=min_effect,
-        mechanism=mechanism,
-        seed=seed,
-        notes=notes,
-        progress=partial(progress, "Resampling"),
-    )
+    return pairs

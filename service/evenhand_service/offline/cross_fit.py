@@ -1,11 +1,11 @@
-"""Fitting a reward model to a log in one pass, so that a second can score each row without its own fold."""
+"""Cross-fitting: one pass fits a reward model, and a second predicts each row from the other folds."""
 
 import numpy as np
 
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_analysis.aggregates.numbering import Numbering
-from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
+from evenhand_analysis.offline.reward_model import FOLDS, RewardSums
 from evenhand_analysis.offline.totals import Totals
 from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import Log, Policy
@@ -13,9 +13,9 @@ from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch
 
 MAX_CELLS = 2_000_000
-_SAME_PROBABILITY = 1e-6
+_TOLERANCE = 1e-6
 _ROUNDED_TOTAL = 1.01
-_UNEVEN = (
+_INCONSISTENT = (
     "An earlier row has another value for the same action and context, so the policy's other actions cannot"
     " be known. Name every column that it depends on with --context, or give its choices as"
     " --target-action, or your own model as --q-logged and --q-target."
@@ -23,24 +23,24 @@ _UNEVEN = (
 
 
 class CrossFit:
-    """Memory follows the cells: the distinct pairs of context and action."""
+    """Memory grows with the number of cells, which are the distinct pairs of context and action."""
 
     def __init__(self, log: Log, action: str, progress: Progress) -> None:
         self._log, self._action = log, action
         self._cells, self._contexts = Numbering(), Numbering()
-        self._spread = [policy for policy in log.policies if not policy.chooses]
-        self._facts = Totals(2 + len(self._spread))
-        """By cell: its context, whether it was logged, and each of `_spread`'s probability of it."""
-        tally, rows = RewardTally(), 0
+        self._stochastic = [policy for policy in log.policies if not policy.deterministic]
+        self._cell_table = Totals(2 + len(self._stochastic))
+        """For each cell: its context, whether it was logged, and its probability under `_stochastic`."""
+        sums, rows = RewardSums(), 0
         for batch in log.batches("Fitting the reward model", progress):
             folds = self._folds(batch, rows, log.unit_keys(batch))
-            tally.add(self._learn(batch), folds, batch.numbers[log.reward])
+            sums.add(self._register_cells(batch), folds, batch.numbers[log.reward])
             rows += batch.rows
-        facts = self._facts.table
-        self._model = tally.fit(facts[:, 0].astype(np.int64))
+        cell_table = self._cell_table.table
+        self._model = sums.fit(cell_table[:, 0].astype(np.int64))
         self._expected: dict[Policy, Floats] = {}
         self._unlogged_by_context: dict[Policy, Floats] = {}
-        for policy, probabilities in zip(self._spread, facts[:, 2:].T, strict=True):
+        for policy, probabilities in zip(self._stochastic, cell_table[:, 2:].T, strict=True):
             logged = np.bincount(self._model.context_of, probabilities)
             if logged.max() > _ROUNDED_TOTAL:
                 raise InvalidInput(
@@ -61,7 +61,7 @@ class CrossFit:
         contexts = self._model.context_of[logged]
         predictions = [self._model.cells[folds, logged]]
         for policy in self._log.policies:
-            if policy.chooses:
+            if policy.deterministic:
                 chosen = self._cell_numbers(batch, policy.name)
                 predictions.append(self._model.cells[folds, chosen])
                 unlogged = float(np.count_nonzero(~self._model.logged[chosen]))
@@ -71,25 +71,25 @@ class CrossFit:
             self.unlogged[policy.name] += unlogged / self._rows
         return predictions
 
-    def _learn(self, batch: Batch) -> Ints:
-        """Numbers the batch's cells, notes the facts of new ones, and returns the logged ones."""
+    def _register_cells(self, batch: Batch) -> Ints:
+        """Numbers the batch's cells, fills in `_cell_table` for new ones, and returns the logged cells."""
         contexts = self._contexts.numbers(keys([batch.texts[name] for name in self._log.context], batch.rows))
-        for column in (*(policy.name for policy in self._log.policies if policy.chooses), self._action):
+        for column in (*(policy.name for policy in self._log.policies if policy.deterministic), self._action):
             cells = self._cell_numbers(batch, column)
-            self._facts.add(cells, ())
-            self._facts.table[cells, 0] = contexts
+            self._cell_table.add(cells, ())
+            self._cell_table.table[cells, 0] = contexts
         if self._cells.size > MAX_CELLS:
             raise InvalidInput(
                 f"The log has over {MAX_CELLS:,} pairs of context and action. Give coarser --context columns."
             )
-        facts = self._facts.table
-        # Backwards, so that a new cell keeps its first row's value and a later row takes the blame.
-        new = np.flatnonzero(facts[cells, 1] == 0)[::-1]
-        facts[cells[new], 1] = 1
-        for index, policy in enumerate(self._spread, 2):
+        cell_table = self._cell_table.table
+        # In reverse, so that a new cell keeps its first row's value and an error names the later row.
+        new = np.flatnonzero(cell_table[cells, 1] == 0)[::-1]
+        cell_table[cells[new], 1] = 1
+        for index, policy in enumerate(self._stochastic, 2):
             target = self._log.target(policy, batch)
-            facts[cells[new], index] = target[new]
-            batch.reject(np.abs(facts[cells, index] - target) > _SAME_PROBABILITY, policy.name, _UNEVEN)
+            cell_table[cells[new], index] = target[new]
+            batch.reject(np.abs(cell_table[cells, index] - target) > _TOLERANCE, policy.name, _INCONSISTENT)
         return cells
 
     def _cell_numbers(self, batch: Batch, action: str) -> Ints:

@@ -1,4 +1,4 @@
-"""A log of decisions: which columns are what, and its rows once they are checked."""
+"""A log of decisions for off-policy evaluation: the role of each column, and validation of its rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from evenhand_service.tables.reader import Batch, Table
 
 _SMALLEST_PROPENSITY = 1e-30
 _PROPENSITY = "Give the logging policy's probability of the action that it took: above 0, and at most 1."
+_TARGET = "Give the target policy's probability of that action, from 0 to 1."
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,12 @@ class Policy:
     """A column of the logged action's probability, a column of chosen actions, or one probability for all."""
 
     name: str
-    chooses: bool = False
+    deterministic: bool = False
     probability: float | None = None
 
     @property
     def is_column_of_probabilities(self) -> bool:
-        return not self.chooses and self.probability is None
+        return not self.deterministic and self.probability is None
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ class Log:
     action: str | None
     context: Sequence[str]
 
-    def batches(self, doing: str, progress: Progress) -> Iterator[Batch]:
+    def batches(self, stage: str, progress: Progress) -> Iterator[Batch]:
         probabilities = [each.name for each in self.policies if each.is_column_of_probabilities]
-        choices = [each.name for each in self.policies if each.chooses]
+        choices = [each.name for each in self.policies if each.deterministic]
         needed = [name for name in (self.unit, self.action, *choices) if name]
         rows = 0
         for batch in self.table.batches(
@@ -52,14 +53,12 @@ class Log:
         ):
             _within(batch, self.propensity, _SMALLEST_PROPENSITY, 1, _PROPENSITY)
             for name in probabilities:
-                _within(
-                    batch, name, 0, 1, "Give the target policy's probability of that action, from 0 to 1."
-                )
+                _within(batch, name, 0, 1, _TARGET)
             for name in (self.reward, *self.predictions):
                 within_limit(batch, name)
             yield batch
             rows += batch.rows
-            progress(f"{doing}: {rows:,} rows", None)
+            progress(f"{stage}: {rows:,} rows", None)
 
     def unit_keys(self, batch: Batch) -> Ints | None:
         return keys([batch.texts[self.unit]], batch.rows) if self.unit else None
@@ -68,7 +67,7 @@ class Log:
         """The policy's probability of each logged action."""
         if policy.probability is not None:
             return np.full(batch.rows, policy.probability)
-        if policy.chooses and self.action:
+        if policy.deterministic and self.action:
             return np.asarray(pc.equal(batch.texts[policy.name], batch.texts[self.action]), dtype=float)
         return batch.numbers[policy.name]
 

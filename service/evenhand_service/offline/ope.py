@@ -1,4 +1,4 @@
-"""Off-policy evaluation of a log."""
+"""`evenhand ope`: off-policy evaluation of target policies on a log of decisions."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def evaluate_policies(
     clip: float = DEFAULT_CLIP,
     progress: Progress = silent,
 ) -> PolicyReport:
-    """Estimate the reward that other policies would have earned on a log with a row a decision.
+    """Estimate the reward that other policies would have earned on a log with one row per decision.
 
     A policy is one of `targets` (a column of its probability of the logged action), one of
     `target_actions` (a column of the action that it would take), or `uniform` over that many actions.
@@ -44,7 +44,7 @@ def evaluate_policies(
         raise InvalidInput("--target-action and --context need --action, the column of logged actions.")
     policies = _policies(targets, target_actions, uniform)
     table = Table(files, expected=[reward, propensity])
-    if not (action or uniform or q_targets) and _owns_default_model(table, targets):
+    if not (action or uniform or q_targets) and _has_default_model(table, targets):
         q_targets = ["q_target"]
     predictions = [q_logged or "q_logged", *q_targets] if q_logged or q_targets else []
     if predictions and len(q_targets) != len(policies):
@@ -60,7 +60,7 @@ def evaluate_policies(
 
 
 def _policies(targets: Sequence[str], target_actions: Sequence[str], uniform: int | None) -> list[Policy]:
-    policies = [*map(Policy, targets), *(Policy(name, chooses=True) for name in target_actions)]
+    policies = [*map(Policy, targets), *(Policy(name, deterministic=True) for name in target_actions)]
     if uniform is not None:
         if not 1 <= uniform <= LARGEST:
             raise InvalidInput(f"--uniform is {uniform}. Give the number of actions.")
@@ -70,8 +70,8 @@ def _policies(targets: Sequence[str], target_actions: Sequence[str], uniform: in
     return policies or [Policy("target_propensity")]
 
 
-def _owns_default_model(table: Table, targets: Sequence[str]) -> bool:
-    """Whether the log has a reward model under the default names, and it cannot be another policy's."""
+def _has_default_model(table: Table, targets: Sequence[str]) -> bool:
+    """Whether `q_logged` and `q_target` are in the log, and can only be meant for the evaluated policy."""
     others = [name for name in targets if name != "target_propensity"]
     lone = len(targets) <= 1 and not (others and table.has("target_propensity"))
     return lone and (table.has("q_logged") or table.has("q_target"))

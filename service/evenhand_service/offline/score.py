@@ -13,6 +13,7 @@ from evenhand_service.offline import Progress, silent, trec
 
 DEFAULT_METRICS = ("ndcg@10", "precision@10", "recall@100", "mrr")
 _TOPICS_NAMED = 5
+_LEVELS = f"Give a grade above 0 and at most {trec.MAX_GRADE}."
 
 _Metric = Callable[[Sequence[float], Collection[float]], float]
 """A topic's value, from the grades of its ranked documents and of all its judged documents."""
@@ -22,12 +23,12 @@ class Scorer:
     """Scores runs against one set of judgements."""
 
     def __init__(
-        self, qrels: trec.File, metrics: Sequence[str], relevance_level: int, progress: Progress
+        self, qrels: trec.File, metrics: Sequence[str], relevance_level: float, progress: Progress
     ) -> None:
-        if not 1 <= relevance_level <= trec.MAX_GRADE:
-            raise InvalidInput(f"--relevance-level is {relevance_level}. Give 1 to {trec.MAX_GRADE}.")
+        if not 0 < relevance_level <= trec.MAX_GRADE:
+            raise InvalidInput(f"--relevance-level is {relevance_level:g}. {_LEVELS}")
         self._metrics = {name: _metric(name, relevance_level) for name in metrics}
-        self._qrels, self._progress = qrels, progress
+        self._qrels, self._level, self._progress = qrels, relevance_level, progress
         self._grades = trec.read(qrels, trec.QRELS, progress)
         self.topics = sorted(self._grades)
 
@@ -47,6 +48,8 @@ class Scorer:
         }
         unjudged = sorted(ranked.keys() - self.topics)
         notes = []
+        if max(max(grades.values()) for grades in self._grades.values()) < self._level:
+            notes.append(f"No grade reaches --relevance-level {self._level:g}, so only nDCG can be above 0.")
         if missing:
             fate = "left out" if skip_missing else "scored 0 (--skip-missing leaves them out)"
             notes.append(f"Judged topics that {run} lacks are {fate}: {_some(missing)}.")
@@ -71,7 +74,7 @@ def score_run(
     run: trec.File,
     metrics: Sequence[str] = DEFAULT_METRICS,
     *,
-    relevance_level: int = 1,
+    relevance_level: float = 1,
     skip_missing: bool = False,
     progress: Progress = silent,
 ) -> ScoreReport:

@@ -1,4 +1,4 @@
-"""Relevance judgements and runs, from TREC files or from tables."""
+"""Reading relevance judgements (qrels) and runs, from TREC files or from tables."""
 
 import gzip
 import math
@@ -25,7 +25,7 @@ _DOCUMENT = ("document", "doc_id", "docid", "docno", "doc", "corpus_id", "item")
 _BINARY_SUFFIXES = (".parquet", ".pq", ".xlsx", ".xls", ".ods")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 
-# A topic, a document, a value, and the number that `place` turns into words.
+# A topic, a document, a value, and a line or row number, which a `_Place` formats for an error.
 _Entry = tuple[str, str, float, int]
 _Place = Callable[[int], str]
 
@@ -76,7 +76,7 @@ def read(file: File, kind: Kind, progress: Progress) -> ByTopic:
 
 
 def _is_table(path: Path, kind: Kind) -> bool:
-    """By its suffix, unless it starts with a TREC line: MS MARCO, for one, calls those files .tsv."""
+    """The suffix decides, unless the first line is a TREC line: MS MARCO names its TREC files .tsv."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _TEXT_SUFFIXES:
         return suffix in _BINARY_SUFFIXES

@@ -1,1 +1,1 @@
-"""The one reader of users' tables: CSV, TSV, JSON lines (each gzipped too) and Parquet."""
+"""Reading users' tables: Parquet, data frames, and CSV, TSV or JSON lines, which may be gzipped."""

@@ -1,7 +1,7 @@
-"""Finding the unit of randomisation in a table whose rows were about to be taken as independent.
+"""Detecting clustered rows: a column that looks like the randomisation unit when no unit was given.
 
 If rows were randomised one by one, those that share a value of any column fall into different arms as often
-as chance has it. A column whose repeated values keep to one arm each is what was randomised.
+as chance predicts. A column whose repeated values each stay in one arm is what was randomised.
 """
 
 import math
@@ -29,14 +29,14 @@ _SAMPLE_VALUES = 1 << 15
 _ARM_BITS = np.uint64(MAX_ARMS.bit_length())
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _LONGEST_ID = 200
-"""A column of more bytes a row than this is free text."""
+"""A column that averages more bytes per row than this is free text."""
 _FRACTION = r"^\s*-?\d*[.,]\d*[1-9]\d*\s*$"
-_CHANCE = 1e-6
-"""The most that a column which is independent of the arm may risk being named."""
+_FALSE_POSITIVE_RATE = 1e-6
+"""The highest false-positive rate allowed for a column that is independent of the arm."""
 _CONTAMINATION = 0.1
-"""Real units sometimes see two arms. They may cross this share as often as chance would have them."""
+"""Real units sometimes see two arms. This share of the crossings expected by chance is tolerated."""
 _MIN_DESIGN_EFFECT = 1.05
-"""Repeats that cannot raise the variance by this factor are harmless."""
+"""Clustering that cannot raise the variance by this factor is harmless."""
 _MIN_CLUSTERS = 6
 
 
@@ -53,13 +53,13 @@ class ClusterSearch:
             if pa.types.is_nested(values.type) or values.nbytes > _LONGEST_ID * len(values):
                 continue
             (sample := _Sample()).add(values, cells)
-            repeats = sample.repeats()
-            if not repeats.cross_freely and (repeats.clusters_by_arm.any() or not _is_measurement(values)):
+            found = sample.clustering()
+            if not found.cross_freely and (found.clusters_by_arm.any() or not _is_measurement(values)):
                 self._samples[name] = _Sample()
 
     @property
     def columns(self) -> list[str]:
-        """Those that `add` needs, unchecked."""
+        """The candidate columns, which `add` expects in `Batch.unchecked`."""
         return list(self._samples)
 
     def add(self, batch: Batch, cells: Ints) -> None:
@@ -67,36 +67,36 @@ class ClusterSearch:
             sample.add(batch.unchecked[name], cells)
 
     def reject_clusters(self) -> None:
-        repeats = {name: sample.repeats() for name, sample in self._samples.items()}
-        if not (found := [name for name in repeats if repeats[name].keep_to_arms]):
+        clustering = {name: sample.clustering() for name, sample in self._samples.items()}
+        if not (found := [name for name in clustering if clustering[name].keep_to_arms]):
             return
         # Sessions keep to an arm because their users do, so the unit is the coarsest column.
-        coarsest = max(repeats[name].rows_per_value for name in found)
-        unit = next(name for name in found if repeats[name].rows_per_value > 0.9 * coarsest)
+        coarsest = max(clustering[name].rows_per_value for name in found)
+        unit = next(name for name in found if clustering[name].rows_per_value > 0.9 * coarsest)
         others = [show(name) for name in found if name != unit][:5]
         also = f" The same holds for {formatting.listed(others)}." if others else ""
         raise InvalidInput(
             f"Rows that share a value of {show(unit)} keep to one arm, so it looks like the unit that was"
-            f" randomised, with about {repeats[unit].rows_per_value:,.1f} rows each.{also} Taking rows as"
+            f" randomised, with about {clustering[unit].rows_per_value:,.1f} rows each.{also} Taking rows as"
             f" independent would make the intervals too narrow. Give --unit {show(unit)}, or"
             " --independent-rows if each row was randomised by itself."
         )
 
 
 @dataclass(frozen=True)
-class _Repeats:
-    """Of one column's values. A cluster is a value with several rows, all in one arm."""
+class _Clustering:
+    """How one column's values fall across arms. A cluster is a value with several rows, all in one arm."""
 
     rows_per_value: float
     clusters_by_arm: Ints
     design_effect: float
     """The factor on the variance if the rows of each cluster were alike."""
     crossed: int
-    """The values that are in several arms."""
+    """The number of values that are in several arms."""
     crossed_share: float
-    """Of the rows."""
+    """The share of rows that have such a value."""
     chances: NDArray[np.float64]
-    """For each repeated value, that it would be in several arms if rows were randomised."""
+    """For each repeated value, the probability of being in several arms if rows were randomised."""
 
     @property
     def cross_freely(self) -> bool:
@@ -104,7 +104,7 @@ class _Repeats:
 
     @property
     def keep_to_arms(self) -> bool:
-        # A column that restates the arm, or describes one arm only, has at most one cluster in the others.
+        # A column that duplicates the arm, or describes one arm only, has at most one cluster in the others.
         several = self.clusters_by_arm.sum() >= _MIN_CLUSTERS and (self.clusters_by_arm > 1).sum() > 1
         # Chernoff's bound on so few crossings, which holds for any tilt below 1.
         tilt = 0.02
@@ -114,12 +114,12 @@ class _Repeats:
             and not self.cross_freely
             and self.design_effect >= _MIN_DESIGN_EFFECT
             and self.crossed <= _CONTAMINATION * self.chances.sum()
-            and log_chance < math.log(_CHANCE)
+            and log_chance < math.log(_FALSE_POSITIVE_RATE)
         )
 
 
 class _Sample:
-    """Every row of the values whose hash is under a limit, which falls so that memory stays flat.
+    """Counts every row of the values whose hash is under a limit, which falls to keep memory bounded.
 
     Sampling by value finds a unit's rows however far apart they lie. An entry is a hash with the arm in its
     lowest bits.
@@ -152,7 +152,7 @@ class _Sample:
         kept = entries < self._limit
         self._entries, self._counts = entries[kept], np.add.reduceat(counts[order], starts)[kept]
 
-    def repeats(self) -> _Repeats:
+    def clustering(self) -> _Clustering:
         self._merge()
         hashes = self._entries >> _ARM_BITS
         arms = (self._entries - (hashes << _ARM_BITS)).astype(np.intp)
@@ -160,7 +160,7 @@ class _Sample:
         sizes, crossed = np.add.reduceat(self._counts, starts), arm_counts > 1
         rows, clusters = max(int(sizes.sum()), 1), (sizes > 1) & ~crossed
         shares = np.bincount(arms, self._counts) / rows
-        return _Repeats(
+        return _Clustering(
             rows_per_value=rows / max(len(sizes), 1),
             clusters_by_arm=np.bincount(arms[starts][clusters]),
             design_effect=1 + float(sizes[clusters] @ (sizes[clusters] - 1.0)) / rows,
@@ -171,13 +171,14 @@ class _Sample:
 
 
 def _hashes(values: pa.Array) -> Hashes:
-    """An empty cell gets the highest, which no sample takes."""
+    """An empty cell gets the highest hash, so that it is never sampled."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if isinstance(values, pa.ExtensionArray):
         values = values.storage
     if pa.types.is_temporal(values.type) and values.type.bit_width <= 64:
         values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
+    # Hashing numbers as text instead makes `analyze` 40% slower on a Parquet file with integer ids.
     if pa.types.is_integer(values.type):
         hashes = as_numpy(values.fill_null(0) if values.null_count else values).astype(np.uint64)
         hashes *= _GOLDEN_RATIO
@@ -187,17 +188,13 @@ def _hashes(values: pa.Array) -> Hashes:
         hashes = (bits ^ bits >> np.uint64(32)) * _GOLDEN_RATIO
         hashes[np.isnan(numbers)] = 2**64 - 1
     else:
-        texts = _as_bytes(values)
+        needs_text = pa.types.is_decimal(values.type) or pa.types.is_boolean(values.type)
+        texts = (values.cast(pa.string()) if needs_text else values).cast(pa.binary())
         hashes = keys([texts], len(texts)).view(np.uint64)
         hashes[as_numpy(pc.binary_length(texts)) == 0] = 2**64 - 1
     if values.null_count:
         hashes[as_numpy(values.is_null().cast(pa.uint8())) > 0] = 2**64 - 1
     return hashes
-
-
-def _as_bytes(values: pa.Array) -> pa.Array:
-    spelled = pa.types.is_decimal(values.type) or pa.types.is_boolean(values.type)
-    return (values.cast(pa.string()) if spelled else values).cast(pa.binary())
 
 
 def _is_measurement(values: pa.Array) -> bool:

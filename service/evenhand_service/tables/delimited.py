@@ -1,6 +1,4 @@
-"""CSV and TSV. Arrow parses the rows; the standard library's parser names lines, and takes over
-at a row that Arrow refuses.
-"""
+"""Reading CSV and TSV with Arrow. The `csv` module finds line numbers, and rows that Arrow rejects."""
 
 import csv
 import io
@@ -68,7 +66,7 @@ class Delimited:
                     start += batch.num_rows
                     last_cell = batch[str(len(self.names) - 1)][-1].as_py()
         except pa.ArrowInvalid:
-            # Either there is a fault to name, or a blank row had the wrong width.
+            # Either a row is malformed and the error must name it, or a blank row had the wrong width.
             rest = islice(self._checked_rows(positions, unchecked), start, None)
             while rows := list(islice(rest, BATCH_ROWS)):
                 yield self._cells(list(map(pa.array, zip(*rows, strict=True))), len(positions), start)
@@ -79,9 +77,9 @@ class Delimited:
             deque(self._checked_rows(positions), maxlen=0)
 
     def _batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        """Arrow gets no Python object, such as a handler of bad rows.
+        """Passes Arrow no Python object, such as a handler of bad rows.
 
-        One of its threads may be the last to hold it, and letting go as Python exits aborts the process.
+        An Arrow thread may hold the last reference, and releasing it while Python exits aborts the process.
         """
         wanted = [str(i) for i in sorted({*positions, len(self.names) - 1})]
         stream = pa.input_stream(self.path)
@@ -98,7 +96,7 @@ class Delimited:
         )
 
     def _cells(self, columns: list[pa.Array], checked: int, start: int) -> Cells:
-        """Without the rows that are empty from end to end, which a spreadsheet leaves between others."""
+        """Trims the cells, and drops the wholly empty rows that a spreadsheet leaves between others."""
         columns[:checked] = map(_trimmed, columns[:checked])
         indices: Sequence[int] = range(start, start + len(columns[0]))
         if all(column.null_count for column in columns[:checked]):
@@ -113,7 +111,7 @@ class Delimited:
         return f"{self.path}, line {self._row(indices[row]).line}"
 
     def _row(self, index: int) -> _Row:
-        """The row that Arrow counts at this index. Rising indices share one pass over the file."""
+        """The row at this index in Arrow's numbering. Calls with rising indices share one pass."""
         if self._cursor is None or index < self._next_index:
             self._cursor, self._next_index = self._rows(strict=False), 0
         row = next(islice(self._cursor, index - self._next_index, None))
@@ -166,7 +164,7 @@ def _find_header(lines: list[str], expected: Sequence[str]) -> _Header | None:
     def rank(header: _Header) -> tuple[int, int, int]:
         if named := _named(header.names, expected):
             return named, -header.last_line, len(header.names)
-        # With no name to go by: the first of the fullest rows that hold no numbers.
+        # With no expected name, the header is the first row with the most cells that start with a letter.
         words = sum(cell.strip()[:1].isalpha() for cell in header.names)
         return 0, words, -header.last_line
 

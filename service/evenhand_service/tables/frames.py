@@ -1,4 +1,4 @@
-"""Data frames: whatever offers Arrow's stream interface, as pandas, Polars and DuckDB do."""
+"""Reading data frames that offer Arrow's stream interface, as pandas, Polars and DuckDB do."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

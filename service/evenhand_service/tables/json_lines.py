@@ -1,4 +1,4 @@
-"""JSON lines: an object a line. Arrow's own reader refuses a column that mixes 7 with "7"."""
+"""Reading JSON lines with orjson, because Arrow's reader rejects a column that mixes 7 with "7"."""
 
 import io
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Cells to numbers. TRUE and FALSE are 1 and 0, and a decimal comma is read once the file proves it one."""
+"""Parsing cells as numbers, including TRUE and FALSE, and decimal commas where they are unambiguous."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +12,7 @@ from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_service.tables.source import as_numpy
 
 Describe = Callable[[int], str]
-"""A row to the start of a message, such as `a.csv, line 3: price is "1,234"`."""
+"""Gives the start of a row's error message, such as `a.csv, line 3: price is "1,234"`."""
 
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 _COULD_BE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -20,12 +20,12 @@ _PLAIN = "Write a plain number, with no thousands separator, currency or percent
 
 
 class Numbers:
-    """One file's numbers. A file has one decimal mark, and any of its rows may show which."""
+    """Parses one file's numbers. A file has one decimal mark, and any of its rows may show which."""
 
     def __init__(self, point_is_decimal: bool) -> None:
         self._point_is_decimal = point_is_decimal
         self._first_use: dict[str, tuple[Describe, int]] = {}
-        self._proven = False
+        self._unambiguous = False
 
     def parse(self, cells: pa.Array, describe: Describe) -> Floats:
         """An empty cell becomes NaN."""
@@ -38,18 +38,19 @@ class Numbers:
         return values
 
     def finish(self) -> None:
-        """Refuses a file whose every marked number could be read in two ways."""
+        """Rejects a file in which every point or comma could mark either decimals or thousands."""
         for mark, (describe, row) in self._first_use.items():
-            if not self._proven:
+            if not self._unambiguous:
                 raise InvalidInput(
                     f"{describe(row)}, and nothing in the file shows whether {mark!r} marks decimals or"
                     " thousands. Save it comma-separated, with decimal points and no thousands separator."
                 )
 
     def _parse_text(self, text: pa.Array, describe: Describe) -> pa.Array:
+        # Trying the plain cast first halves the time of `analyze` on a large CSV file.
         with suppress(pa.ArrowInvalid):
             numbers = text.cast(pa.float64())
-            self._note(".", text, describe)
+            self._record_mark(".", text, describe)
             return numbers
         text = pc.ascii_lower(pc.utf8_trim_whitespace(text))
         for word, digit in (("true", "1"), ("false", "0")):
@@ -58,11 +59,11 @@ class Numbers:
         if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
             raise InvalidInput(f"{describe(row)}, which is not a number. {_PLAIN}")
         for mark in ".,":
-            self._note(mark, text, describe)
+            self._record_mark(mark, text, describe)
         return pc.replace_substring(text, ",", ".").cast(pa.float64())
 
-    def _note(self, mark: str, text: pa.Array, describe: Describe) -> None:
-        if mark in self._first_use and self._proven:
+    def _record_mark(self, mark: str, text: pa.Array, describe: Describe) -> None:
+        if mark in self._first_use and self._unambiguous:
             return
         marked = pc.match_substring(text, mark)
         if not marked.true_count:
@@ -71,6 +72,6 @@ class Numbers:
         if len(self._first_use) > 1:
             one, other = (describe(row) for describe, row in self._first_use.values())
             raise InvalidInput(f"{other}, but {one}. Use one decimal mark and no thousands separator.")
-        self._proven = (mark == "." and self._point_is_decimal) or bool(
+        self._unambiguous = (mark == "." and self._point_is_decimal) or bool(
             pc.match_substring_regex(text.filter(marked), _COULD_BE_THOUSANDS).false_count
         )

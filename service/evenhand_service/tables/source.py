@@ -1,4 +1,4 @@
-"""What the reader asks of one file, whatever its format, and how columns are found by name."""
+"""The interface that each file format implements, and the lookup of columns by name."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _NAMES_SHOWN = 30
 
 
 class Cells(NamedTuple):
-    """Some rows as the file holds them, an array a column. An empty cell is null."""
+    """Rows as the file holds them, with one array for each column. An empty cell is null."""
 
     columns: list[pa.Array]
     place: Callable[[int], str]
@@ -29,7 +29,7 @@ class Source(Protocol):
     path: Path
     names: list[str]
     point_is_decimal: bool
-    """Whether 1.234 is certainly not a thousand and more."""
+    """Whether the point in 1.234 is certainly a decimal mark, and not a thousands separator."""
 
     def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         """The `unchecked` columns come last, and nothing in them is an error. Text may be left as bytes."""
@@ -40,7 +40,7 @@ def numbered_row(path: Path, start: int, row: int) -> str:
 
 
 def folded(name: str) -> str:
-    """A column's name without what people vary: case, and spaces for underscores."""
+    """Normalises a column's name: case is ignored, and spaces and hyphens match underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -61,11 +61,11 @@ def position(source: Source, name: str) -> int:
 
 
 def without_empty(text: pa.Array) -> pa.Array:
-    """With null for each empty string."""
+    """Replaces each empty string with null."""
     lengths = pc.binary_length(text)
     return pc.if_else(lengths.cast(pa.bool_()), text, None) if pc.min(lengths).as_py() == 0 else text
 
 
 def as_numpy(numbers: pa.Array) -> NDArray[Any]:
-    """With NaN for null. Arrow's usual way first imports pandas, which takes as long as a large file."""
+    """Null becomes NaN. DLPack avoids Arrow's import of pandas, which adds about 0.2 s to a command."""
     return np.asarray(numbers) if numbers.null_count else np.from_dlpack(numbers)

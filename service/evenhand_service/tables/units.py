@@ -1,4 +1,4 @@
-"""A table's rows to units: as they come where a row is a unit, and otherwise added up by unit."""
+"""Aggregating a table's rows by unit, and numbering its arms and segments."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -35,10 +35,8 @@ class Labels:
         labels = batch.labels[self._column]
         if labels.null_count:
             labels = labels.dictionary_decode().fill_null(NO_VALUE).dictionary_encode()
-        indices, codes = (
-            as_numpy(labels.indices).astype(np.intp),
-            np.zeros(len(labels.dictionary), np.uint16),
-        )
+        indices = as_numpy(labels.indices).astype(np.intp)
+        codes = np.zeros(len(labels.dictionary), np.uint16)
         for index in np.flatnonzero(np.bincount(indices)).tolist():
             if (name := labels.dictionary[index].as_py()) not in self.names:
                 if len(self.names) == self._limit:
@@ -46,7 +44,7 @@ class Labels:
                     batch.reject(indices == index, self._column, advice)
                 self.names.append(name)
             codes[index] = self.names.index(name)
-        return codes.take(indices, mode="clip")
+        return codes[indices]
 
 
 class CellNumbers:
@@ -69,8 +67,8 @@ class CellNumbers:
 def by_unit(
     batches: Iterable[Batch], cells: CellNumbers, unit: str, summed: Sequence[str], covariates: Sequence[str]
 ) -> Iterator[Units]:
-    """Memory follows the units, not the rows. A unit has the arm and segment of its first row."""
-    # Each column's name ends in the way that it merges.
+    """Memory grows with units, not rows. A unit has the arm and segment of its first row."""
+    # Each column's name ends in its aggregate function.
     tables, held, units = [], 0, 0
     for batch in batches:
         cell = cells.of(batch)
@@ -101,7 +99,7 @@ def _merged(tables: list[pa.Table]) -> pa.Table:
 
 
 def _constant(part: pa.RecordBatch, index: int, name: str) -> np.ndarray:
-    """Adding it up would bring in the number of rows, which the treatment may have changed."""
+    """Each unit's one value of a covariate. A sum would depend on the row count, which treatment affects."""
     low, high = part[f"{index}_min"], part[f"{index}_max"]
     if (row := pc.index(pc.equal(low, high), False).as_py()) >= 0:
         raise InvalidInput(

@@ -71,7 +71,7 @@ def test_exports_equal_the_rollups_sums_in_every_phase_and_view(tmp_path, monkey
                 own = [row for row in units.to_pylist() if row["arm"] == name]
                 assert (len(own), sum(row["mixed"] for row in own)) == (arm.units, arm.mixed_units)
                 counts = Counter(row["type"] for row in events.to_pylist() if row["arm"] == name)
-                assert counts == {kind: tally.count for kind, tally in arm.events.items()}
+                assert counts == {kind: total.count for kind, total in arm.events.items()}
                 for label, metric in version.metrics_of(phase).items():
                     if metric.key in arm.moments:
                         assert sums_of(own, label) == pytest.approx(
@@ -89,7 +89,7 @@ def sums_of(rows, name):
     return sum_moments(nobody, 1, list(np.array(variables, float)), nobody > 0)[0, : OVER_CAP.start]
 
 
-def test_a_compaction_during_a_scan_loses_nothing_and_a_gap_or_damage_is_told(tmp_path):
+def test_a_compaction_during_a_scan_loses_nothing_and_a_gap_or_damage_is_reported(tmp_path):
     archive, scan = archived(tmp_path, world.records(random.Random(0), 90, 9), world.versions()[-1])
     reading = next(scan.partitions())
     first = next(reading)
@@ -128,8 +128,12 @@ def test_an_export_made_at_once_gives_the_live_report_when_analysed(server, tmp_
     send(server, traffic())
     evenhand("export", "tower", "--units", "-o", path := tmp_path / "u.csv.gz", "--data-dir", server.data_dir)
     live = settled_report(server, "tower")["metrics"]["revenue"]["comparisons"]["new"]
-    asked = {"metrics": ["metric:revenue"], "covariate": "earlier_metric:revenue", "by": "dimension:country"}
-    report = analyze(path, arm="arm", control="old", **asked)
+    options = {
+        "metrics": ["metric:revenue"],
+        "covariate": "earlier_metric:revenue",
+        "by": "dimension:country",
+    }
+    report = analyze(path, arm="arm", control="old", **options)
     found = report.metrics["metric:revenue"].comparisons["new"]
     assert found.cuped.variance_removed > 0.9
     assert (found.difference, *found.lift_interval) == pytest.approx(
@@ -154,7 +158,7 @@ def test_choices_are_joined_to_their_rewards_and_text_stays_text(server, tmp_pat
 
 
 @pytest.mark.parametrize("more", [{"propensity": 0}, {"propensity": 1.5}, {"propensity": 0.5, "item": None}])
-def test_a_propensity_must_be_a_chance_of_an_item_in_a_request(server, more):
+def test_a_propensity_must_be_a_probability_of_an_item_in_a_request(server, more):
     event = {"type": "shown", "unit": "u", "request": "r", "item": "i"} | more
     reply = server.client.post(
         "/v1/events", json={"events": [{k: v for k, v in event.items() if v is not None}]}
@@ -162,7 +166,7 @@ def test_a_propensity_must_be_a_chance_of_an_item_in_a_request(server, more):
     assert (reply.status_code, "propensity" in reply.json()["errors"][0]["field"]) == (422, True)
 
 
-def test_a_stopped_server_is_exported_whole_and_a_killed_one_is_not_passed_off_as_whole(tmp_path):
+def test_a_stopped_server_is_exported_whole_and_a_killed_one_is_reported_as_incomplete(tmp_path):
     with Server(tmp_path / "data", partitions=1) as stopped:
         stopped.apply(CONFIG)
         send(stopped, [{"type": "click", "unit": "u"}])
@@ -171,8 +175,8 @@ def test_a_stopped_server_is_exported_whole_and_a_killed_one_is_not_passed_off_a
         assert len(printed("--data-dir", stopped.data_dir)) == 1
         stopped.start()
         send(stopped, [{"type": "click", "unit": "u"}])
-    refusal = evenhand("export", "--data-dir", stopped.data_dir, "--wait", 0.5, status=1).stderr
-    assert "have not read every acknowledged event" in refusal
+    error = evenhand("export", "--data-dir", stopped.data_dir, "--wait", 0.5, status=1).stderr
+    assert "have not read every acknowledged event" in error
     assert "may lack" in evenhand("export", "--data-dir", stopped.data_dir, "--wait", 0).stderr
 
 
@@ -205,7 +209,9 @@ def test_a_mistaken_export_says_what_to_do(server, arguments, cause):
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_only_a_terminal_is_spared_the_escapes_in_users_text(terminal, capsysbinary, monkeypatch):
+def test_control_characters_in_users_text_are_replaced_only_for_a_terminal(
+    terminal, capsysbinary, monkeypatch
+):
     monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
     write_standard_output(iter([pa.table({"item": ["\x1b[2J\x9bé"]})]))
     shown = "\ufffd[2J\ufffdé" if terminal else "\x1b[2J\x9bé"

@@ -1,18 +1,14 @@
 import json
+from collections import Counter
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from pytest import approx
-from scipy import stats
 
 from evenhand.errors import InvalidInput
-from evenhand_analysis.offline.policy_report import policy_report
-from evenhand_analysis.offline.policy_sums import Reduction, Rows
-from evenhand_analysis.offline.reward_model import FOLDS, RewardTally
 from evenhand_service.offline.ope import evaluate_policies
-from evenhand_service.tables.keys import keys
-from tests.service.offline.given import MISSING, PAYS, TARGET, TRUTH, bandit, public, table, text
+from tests.analysis.offline.simulated import MISSING, PAYS, TARGET, TRUTH, bandit
+from tests.service.offline.given import public, table, text
 from tests.support.evenhand import evenhand
 
 HEADER = "reward,propensity,target_propensity\n"
@@ -101,29 +97,6 @@ def test_intervals_and_differences_are_over_units_whose_rows_span_files(tmp_path
     assert report.ess == approx(w.sum() ** 2 / (w**2).sum())
 
 
-def test_heavy_rows_with_no_reward_widen_the_interval_as_wilson_s_does():
-    """All the weight is on 600 rows, and the log's only rewards are on others."""
-    chosen, reduction = np.arange(60_000) < 600, Reduction(1)
-    reduction.add(Rows(1.0 * (np.arange(60_000) >= 59_900), np.where(chosen, 0.01, 0.99), [1.0 * chosen]))
-    estimate = policy_report(reduction.sums(), ["new"]).estimates["snips"]
-    wilson = stats.binomtest(0, 600).proportion_ci(method="wilson")
-    assert (estimate.se, estimate.interval) == (0, approx((wilson.low, wilson.high), rel=0.01))
-
-
-def test_sums_of_shards_add_up_even_for_rewards_far_from_zero(log):
-    def sums(rows, offset):
-        reduction = Reduction(1)
-        reward, logged, target = (log[name][rows] for name in ("reward", "propensity", "target_propensity"))
-        reduction.add(Rows(reward + offset, logged, [target]))
-        return reduction.sums()
-
-    whole = policy_report(sums(slice(None), 0), ["new"])
-    merged = policy_report(sums(slice(7), 1e4) + sums(slice(7, None), 1e4), ["new"])
-    assert merged.estimates["snips"].se == approx(whole.estimates["snips"].se, rel=1e-4)
-    assert merged.logging.se == approx(whole.logging.se)
-    assert (merged.rows, merged.ess, merged.max_weight) == approx((5000, whole.ess, whole.max_weight))
-
-
 def test_several_policies_in_one_pass_equal_each_alone(tmp_path, log):
     path = table(tmp_path / "log.parquet", same=log["propensity"], **log)
     both = evaluate_policies(path, targets=["target_propensity", "same"], q_targets=["q_target", "q_logged"])
@@ -153,7 +126,7 @@ def test_one_policy_s_reward_model_is_not_lent_to_another(tmp_path, log):
         ({"propensity": np.full(5000, 0.1)}, "support"),
     ],
 )
-def test_a_log_that_cannot_bear_an_estimate_is_unreliable(tmp_path, log, change, failed):
+def test_a_log_that_cannot_support_an_estimate_is_unreliable(tmp_path, log, change, failed):
     report = evaluate_policies(table(tmp_path / "log.parquet", **log | change))
     assert not report.reliable
     assert report.checks[failed].status == "fail"
@@ -183,17 +156,20 @@ def test_a_cross_fitted_model_does_nearly_as_well_as_the_true_one(tmp_path, log)
     assert report.policies["best"].unlogged_probability == 0
 
 
-def test_a_fold_s_predictions_owe_nothing_to_its_own_rewards(log):
-    cells, folds = log["context"] * 4 + log["action"], np.arange(5000) % FOLDS
-
-    def fit(reward):
-        tally = RewardTally()
-        tally.add(cells, folds, reward)
-        return tally.fit(np.arange(8) // 4).cells
-
-    before, after = fit(log["reward"]), fit(np.where(folds == 2, 9, log["reward"]))
-    assert after[2] == approx(before[2])
-    assert (after[0] > before[0] + 1).all()
+@pytest.mark.calibrate
+def test_a_cross_fitted_model_covers_when_users_repeat_and_ignoring_them_does_not(tmp_path):
+    rng, counts, runs = np.random.default_rng(0), Counter(), 1000
+    for _ in range(runs):
+        log, users = bandit(rng), rng.integers(250, size=5000)
+        log["reward"] += rng.normal(0, 0.5, 250)[users]
+        path = table(tmp_path / "log.parquet", user=users, **log)
+        for unit in ("user", None):
+            report = evaluate_policies(path, unit=unit, action="action", context=["context"])
+            low, high = report.estimates["dr"].interval
+            counts[unit] += low <= TRUTH <= high
+    print(counts)
+    assert counts["user"] / runs == approx(0.95, abs=0.021)
+    assert counts[None] / runs < 0.8
 
 
 def test_cross_fitting_finds_the_probability_on_an_action_that_is_never_logged(tmp_path):
@@ -228,15 +204,6 @@ def test_cross_fitting_finds_the_probability_on_an_action_that_is_never_logged(t
 def test_bad_input_is_named(tmp_path, rows, options, message):
     with pytest.raises(InvalidInput, match=message):
         evaluate_policies(text(tmp_path / "log.csv", HEADER + rows), **options)
-
-
-def test_keys_tell_texts_apart_wherever_they_lie_in_an_array():
-    texts = ["", "\0", "é", *("a" * n for n in range(1, 40)), *(f"user-{n:011d}" for n in range(100_000))]
-    whole = keys([pa.array(texts)], len(texts))
-    assert len(set(whole.tolist())) == len(texts)
-    assert (keys([pa.array(texts)[5:30]], 25) == whole[5:30]).all()
-    assert np.bincount(whole % FOLDS) / len(texts) == approx(0.2, abs=0.005)
-    assert len(set(keys([pa.array(["ab", "a", None]), pa.array(["", "b", "ab"])], 3).tolist())) == 3
 
 
 def test_the_command_prints_json_text_or_the_bad_line(tmp_path, log):

@@ -129,6 +129,16 @@ def test_a_fractional_grade_is_its_own_gain_and_is_relevant_from_the_relevance_l
     run = text(tmp_path / "run", "1 Q0 a 1 3 tag\n1 Q0 b 2 2 tag\n1 Q0 c 3 1 tag\n")
     ndcg = (0.5 + 1.5 / math.log2(3)) / (1.5 + 0.5 / math.log2(3))
     assert score_run(qrels, run, ["ndcg", "mrr"]).scores == approx({"ndcg": ndcg, "mrr": 0.5})
+    lenient, strict = (score_run(qrels, run, ["mrr"], relevance_level=level) for level in (0.5, 2))
+    assert (lenient.scores, lenient.notes) == ({"mrr": 1}, [])
+    assert strict.scores == {"mrr": 0}
+    assert strict.notes == ["No grade reaches --relevance-level 2, so only nDCG can be above 0."]
+
+
+@pytest.mark.parametrize("level", [0, -1, 1001, math.nan])
+def test_a_relevance_level_out_of_range_is_refused(files, level):
+    with pytest.raises(InvalidInput, match="Give a grade above 0"):
+        score_run(*files, relevance_level=level)
 
 
 def test_scores_decide_the_order_and_a_tie_goes_to_the_later_name(files):

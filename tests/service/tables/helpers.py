@@ -1,4 +1,4 @@
-"""Running commands, and feeding a real server."""
+"""Sending events to a real server, and waiting for its report."""
 
 import time
 from datetime import datetime

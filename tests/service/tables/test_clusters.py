@@ -13,7 +13,7 @@ from evenhand_service.tables.analyze import analyze
 from tests.service.offline.given import table
 from tests.support.evenhand import evenhand
 
-ASKED = {"arm": "arm", "control": "a", "metrics": ["y"]}
+OPTIONS = {"arm": "arm", "control": "a", "metrics": ["y"]}
 
 
 def rows_of(users, seed=0):
@@ -23,11 +23,11 @@ def rows_of(users, seed=0):
 
 def asks_about(data, column):
     with pytest.raises(InvalidInput, match=f'Give --unit "{column}", or --independent-rows'):
-        analyze(data, **ASKED)
+        analyze(data, **OPTIONS)
 
 
 @pytest.mark.parametrize(
-    "spell",
+    "convert",
     [
         lambda users: users,
         lambda users: users << 40,
@@ -43,9 +43,9 @@ def asks_about(data, column):
         lambda users: pa.array(users, mask=users % 3 > 0),
     ],
 )
-def test_an_id_of_any_type_gives_the_unit_away(spell):
+def test_an_id_of_any_type_is_detected_as_the_unit(convert):
     users = np.arange(600) % 200
-    asks_about(pa.table(rows_of(users) | {"who": spell(users)}), "who")
+    asks_about(pa.table(rows_of(users) | {"who": convert(users)}), "who")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -85,14 +85,14 @@ def test_one_row_a_unit_is_never_asked_about():
             "tags": [[1]] * size,
             "nothing": [None] * size,
         }
-        assert sum(analyze(pa.table(data), **ASKED).health["srm"].observed.values()) == size
+        assert sum(analyze(pa.table(data), **OPTIONS).health["srm"].observed.values()) == size
 
 
 @pytest.mark.parametrize("blank", [b"", b"  \n"])
 def test_nothing_in_another_column_is_an_error(tmp_path, blank):
     path = tmp_path / "a.csv"
     path.write_bytes(b"arm,y,note,twice,twice,\na,1,caf\xe9,1,1,\n" + blank + b",,,,,\nb,3,,1,1,\n")
-    assert analyze(path, **ASKED).metrics["y"].values == {"a": 1, "b": 3}
+    assert analyze(path, **OPTIONS).metrics["y"].values == {"a": 1, "b": 3}
 
 
 def test_the_command_asks_and_takes_either_answer(tmp_path):

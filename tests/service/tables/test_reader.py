@@ -103,12 +103,12 @@ def test_what_cannot_be_read_for_certain_is_named_with_its_line(saved, text, cau
         ("t.xlsx", "PK", "Save the sheet as CSV"),
     ],
 )
-def test_other_formats_name_their_faults_too(saved, name, text, cause):
+def test_other_formats_name_the_cause_of_an_error_too(saved, name, text, cause):
     with pytest.raises(InvalidInput, match=cause):
         read(saved(text, name))
 
 
-def test_a_cut_short_gzip_is_refused(saved):
+def test_a_truncated_gzip_is_refused(saved):
     path = saved(HEAD + "b,2,0\n" * 1000, "t.csv.gz")
     path.write_bytes(path.read_bytes()[:-12])
     with pytest.raises(InvalidInput, match="cannot be read"):

@@ -1,4 +1,4 @@
-"""Other people's experiments give their published answers, from a file and through a real server."""
+"""Public experiments give their published results, from a file and through a real server."""
 
 import csv
 import json
@@ -113,15 +113,15 @@ def test_hillstrom_through_a_server(server):
 
 
 def test_reddit_from_a_row_a_post_and_from_a_row_a_comment():
-    asked, folder = {"arm": "treatment", "control": "0"}, DATA / "reddit_science"
-    report = analyze(folder / "posts.csv", **asked, metrics=["removed/comments", "comments"])
+    options, folder = {"arm": "treatment", "control": "0"}, DATA / "reddit_science"
+    report = analyze(folder / "posts.csv", **options, metrics=["removed/comments", "comments"])
     check_reddit(report.model_dump(), "removed/comments")
-    by_post = analyze(folder / "comment_events_derived.csv", **asked, metrics=["removed"], unit="post")
+    by_post = analyze(folder / "comment_events_derived.csv", **options, metrics=["removed"], unit="post")
     check_removal(by_post.model_dump()["metrics"]["removed"])
     with pytest.raises(InvalidInput, match=r'Rows that share a value of "post" .* Give --unit "post"'):
-        analyze(folder / "comment_events_derived.csv", **asked, metrics=["removed"])
+        analyze(folder / "comment_events_derived.csv", **options, metrics=["removed"])
     by_comment = analyze(
-        folder / "comment_events_derived.csv", **asked, metrics=["removed"], independent_rows=True
+        folder / "comment_events_derived.csv", **options, metrics=["removed"], independent_rows=True
     )
     false_p = by_comment.metrics["removed"].comparisons["1"].fixed_horizon.p_value
     assert false_p == pytest.approx(expected("reddit_science")["removal_naive_wrong"]["p"])

@@ -1,4 +1,4 @@
-"""A table of judged scores, whole in memory, that can still name any row's line."""
+"""A table of judged scores, held in memory, whose validation errors name the row's line."""
 
 from collections.abc import Collection, Sequence
 
@@ -13,10 +13,10 @@ from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import within_limit
 from evenhand_service.tables.reader import Files, Table
 
-_TOO_FEW_TO_TELL = 5
+_MIN_ROWS_ABOVE_TOTAL = 5
 
 
-class Sheet:
+class ScoreTable:
     def __init__(
         self,
         files: Files,
@@ -55,17 +55,15 @@ class Sheet:
             start += batch.rows
 
     def reject_total(self, columns: Sequence[str]) -> None:
-        """A spreadsheet's closing row of sums would pass for one enormous input."""
+        """Rejects a spreadsheet's final row of sums, which would otherwise count as one enormous input."""
         scores = np.nan_to_num([self.numbers[name] for name in columns])
         others, last = scores[:, :-1], scores[:, -1]
-        stands_out = self.rows > _TOO_FEW_TO_TELL and (np.abs(last) > np.abs(others).max(axis=1)).all()
+        stands_out = self.rows > _MIN_ROWS_ABOVE_TOTAL and (np.abs(last) > np.abs(others).max(axis=1)).all()
         if stands_out and np.allclose(others.sum(axis=1), last, rtol=1e-3):
-            is_last = np.arange(self.rows) == self.rows - 1
-            self.reject(
-                is_last, columns[0], "That is the sum of the rows above it. Remove the row of totals."
-            )
+            advice = "That is the sum of the rows above it. Remove the row of totals."
+            self.reject(np.arange(self.rows) == self.rows - 1, columns[0], advice)
 
-    def repeats(self, columns: Sequence[str]) -> Flags:
+    def duplicates(self, columns: Sequence[str]) -> Flags:
         """The rows that equal an earlier one in all these columns."""
         codes = [self.codes(name) for name in columns]
         order = np.lexsort(codes)
@@ -74,7 +72,7 @@ class Sheet:
         return repeated
 
     def equal(self, column: str, value: str) -> Flags:
-        """Whatever its case, since spreadsheets turn true into TRUE."""
+        """The rows that have this value, ignoring case, since spreadsheets turn true into TRUE."""
         names = [name.casefold() for name in self.names(column)]
         if value.casefold() not in names:
             seen = ", ".join(map(show, self.names(column)[:10]))

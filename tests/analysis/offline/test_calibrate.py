@@ -9,8 +9,7 @@ from pytest import approx
 from evenhand_analysis.offline.paired import Pairs, compare_pairs
 from evenhand_analysis.offline.policy_report import policy_report
 from evenhand_analysis.offline.policy_sums import Reduction, Rows
-from evenhand_service.offline.ope import evaluate_policies
-from tests.service.offline.given import GOOD, MISSING, PAYS, POOR, TRUTH, bandit, table
+from tests.analysis.offline.simulated import GOOD, MISSING, PAYS, POOR, TRUTH, bandit
 
 RUNS = 2000
 
@@ -54,21 +53,6 @@ def test_a_missing_action_fools_every_estimator_and_the_ess_but_never_the_mean_w
     found = shares(MISSING)
     assert [found[name] for name in ("ips", "clipped", "snips", "dr")] == [0, 0, 0, 0]
     assert (found["ess fails"], found["support fails"]) == (0, 1)
-
-
-@pytest.mark.calibrate
-def test_a_cross_fitted_model_covers_when_users_repeat_and_ignoring_them_does_not(tmp_path):
-    rng, counts, runs = np.random.default_rng(0), Counter(), 1000
-    for _ in range(runs):
-        log, users = bandit(rng), rng.integers(250, size=5000)
-        log["reward"] += rng.normal(0, 0.5, 250)[users]
-        path = table(tmp_path / "log.parquet", user=users, **log)
-        for unit in ("user", None):
-            report = evaluate_policies(path, unit=unit, action="action", context=["context"])
-            counts[unit] += holds(report.estimates["dr"].interval, TRUTH)
-    print(counts)
-    assert counts["user"] / runs == approx(0.95, abs=0.021)
-    assert counts[None] / runs < 0.8
 
 
 def tied_pairs(rng, size):
