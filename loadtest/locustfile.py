@@ -26,7 +26,7 @@ def add_options(parser: ArgumentParser) -> None:
     )
 
 
-def flaw(answer: Any) -> str | None:
+def error_in(answer: Any) -> str | None:
     """What is wrong with an assignment, if anything."""
     if not isinstance(answer, dict) or "config_version" not in answer or not answer.get("layers"):
         return "the answer has no config_version, or no layers"
@@ -54,8 +54,8 @@ class Recommender(FastHttpUser):
         with self.post("/v1/assign", request) as reply:
             if reply.status_code != 200:
                 reply.failure(f"status {reply.status_code}")
-            elif problem := flaw(reply.json()):
-                reply.failure(problem)
+            elif error := error_in(reply.json()):
+                reply.failure(error)
         if random.random() < CLICK_RATE:
             with self.post("/v1/events", {"events": [{"type": "click", "unit": unit}]}) as reply:
                 if reply.status_code != 202 or reply.json() != {"accepted": 1}:

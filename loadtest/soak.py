@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from evenhand_service.runtime.clock import now_ms
-from loadtest.bench.rig import API_KEY, EXPERIMENTS, arms_of, is_whole, tally, ten_layers
+from loadtest.bench.rig import API_KEY, EXPERIMENTS, arms_of, counter, is_whole, ten_layers
 from tests.support.children import children
 from tests.support.evenhand import Server
 from tests.support.process import Process
@@ -91,8 +91,8 @@ def run_locust(server: Server, scratch: Path, seconds: int, rate: int) -> tuple[
 
 
 def served(server: Server) -> Counts:
-    assignments = tally(server, "assignments")
-    return Counts(assignments, assignments, tally(server, "events_accepted"))
+    assignments = counter(server, "assignments")
+    return Counts(assignments, assignments, counter(server, "events_accepted"))
 
 
 def counted(server: Server) -> Counts:

@@ -1,5 +1,5 @@
 # Every node reports the same figures about consumers and results, so those rules take the max.
-# Those series are absent while Redis is away, and `last_over_time` keeps a short gap from resetting an alert.
+# Those series are absent while Redis is down, and `last_over_time` keeps a short gap from resetting an alert.
 groups:
   - name: evenhand-serving
     rules:
@@ -64,7 +64,7 @@ groups:
         annotations:
           summary: A node serves assignments that it cannot log, because its journal or its disk is full.
       - alert: EvenhandEventsLost
-        # The count dips while an emptied Redis is filled again, and its return is no new loss.
+        # The count dips while an emptied Redis is filled again, and its recovery is not a new loss.
         expr: >
           delta(max_over_time(
           (max(evenhand_lost_events) unless max(evenhand_missing_partitions) > 0)

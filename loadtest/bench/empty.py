@@ -1,4 +1,4 @@
-"""The yardstick: an ASGI app that does nothing, with Evenhand's uvicorn options. Takes the port."""
+"""The baseline: an ASGI app that does nothing, with Evenhand's uvicorn options. Takes the port."""
 
 import sys
 

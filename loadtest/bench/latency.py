@@ -27,15 +27,19 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 
 def _rows(bench: Bench, server: Server, load: Load, who: str) -> Iterator[Row]:
-    for during, chore in (("", _rest), (", a config swap a second", _swap), (", dashboard open", _read)):
+    for during, background_job in (
+        ("", _do_nothing),
+        (", a config swap a second", _apply_config),
+        (", dashboard open", _read_dashboard),
+    ):
         bench.say(title := f"p99 at {RATE:,} requests/s, {who}{during}")
         # A process of its own, since a thread would hold up the spinning generator.
-        beside = multiprocessing.get_context("fork").Process(target=_repeat, args=(chore, server))
+        beside = multiprocessing.get_context("fork").Process(target=_repeat, args=(background_job, server))
         beside.start()
         try:
             runs = [paced.delays_ms(server.url, load, RATE, bench.seconds) for _ in range(bench.rounds)]
             if not beside.is_alive():
-                raise WrongAnswer(f"{chore.__name__} failed")
+                raise WrongAnswer(f"{background_job.__name__} failed")
         finally:
             beside.kill()
             beside.join()
@@ -43,22 +47,22 @@ def _rows(bench: Bench, server: Server, load: Load, who: str) -> Iterator[Row]:
         yield Row(title, f"{p99:.2f} ms (p50 {p50:.2f})", "2 ms", p99 <= 2)
 
 
-def _repeat(chore: Callable[[Server, int], None], server: Server) -> None:
+def _repeat(background_job: Callable[[Server, int], None], server: Server) -> None:
     for turn in count():
-        chore(server, turn)
+        background_job(server, turn)
         time.sleep(1)
 
 
-def _rest(server: Server, turn: int) -> None:
+def _do_nothing(server: Server, turn: int) -> None:
     pass
 
 
-def _swap(server: Server, turn: int) -> None:
+def _apply_config(server: Server, turn: int) -> None:
     config = ten_layers()
     config["layers"]["layer-0"]["experiments"]["exp-0-0"]["description"] = f"edit {turn}"
     server.apply(json.dumps(config))
 
 
-def _read(server: Server, turn: int) -> None:
+def _read_dashboard(server: Server, turn: int) -> None:
     for path in ("/", f"/experiments/exp-{turn % LAYERS}-0"):
         server.admin.get(path).raise_for_status()

@@ -1,4 +1,4 @@
-"""Requests at a fixed rate. Each is timed from when it was due, so a stall counts for all that it delays."""
+"""Requests at a fixed rate. Each is timed from when it was due, which avoids coordinated omission."""
 
 import select
 import socket
@@ -10,7 +10,7 @@ from loadtest.bench.rig import API_KEY, WrongAnswer
 from loadtest.bench.wrk import Load
 
 _CONNECTIONS = 64
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 
 
 def delays_ms(url: str, load: Load, rate: int, seconds: int) -> list[float]:
@@ -28,7 +28,7 @@ def delays_ms(url: str, load: Load, rate: int, seconds: int) -> list[float]:
         began = time.perf_counter()
         # It spins, since no timer is as fine as the gaps between requests.
         while len(delays) < rate * seconds:
-            if (now := time.perf_counter()) > began + seconds + _PATIENCE_S:
+            if (now := time.perf_counter()) > began + seconds + _TIMEOUT_S:
                 raise WrongAnswer(f"only {len(delays)} of {rate * seconds} requests were answered")
             if idle and sent < rate * seconds and now >= began + sent / rate:
                 connection = idle.popleft()

@@ -126,14 +126,14 @@ def counted(server: Server) -> int:
 
 
 def is_whole(server: Server, after_ms: int) -> bool:
-    """Do the results hold everything that was acknowledged by then?"""
+    """Whether the results include everything that was acknowledged by then."""
     return (server.admin.get("/v1/status").json()["consumers"]["as_of_ms"] or 0) > after_ms
 
 
 def journalled(server: Server) -> int:
-    return tally(server, "records_journalled")
+    return counter(server, "records_journalled")
 
 
-def tally(server: Server, name: str) -> int:
+def counter(server: Server, name: str) -> int:
     families = text_string_to_metric_families(server.client.get("/metrics").text)
     return next(int(each.samples[0].value) for each in families if each.name == f"evenhand_{name}")

@@ -96,7 +96,7 @@ def check(promtool, *tests):
     promtool("test", "rules", "document.yml", document={"rule_files": ["alerts.yml"], "tests": tests})
 
 
-def test_each_alert_fires_on_its_fault_and_is_quiet_without_it(promtool):
+def test_each_alert_fires_on_its_condition_and_is_quiet_without_it(promtool):
     tests = [
         case(name, {series: values[firing] for series, values in SCENARIOS[name].items()}, firing, [30])
         for name in (rule["alert"].removeprefix("Evenhand") for rule in alerts())
@@ -129,7 +129,7 @@ def test_old_losses_that_return_to_an_emptied_redis_are_not_new(promtool):
 
 
 def test_a_missed_scrape_does_not_end_an_alert(promtool):
-    faults = {
+    alerting = {
         "ResultsStale": AGE,
         "PartitionsMissing": MISSING,
         "HealthCheckFailed": FAILED,
@@ -137,7 +137,7 @@ def test_a_missed_scrape_does_not_end_an_alert(promtool):
     }
     check(
         promtool,
-        *(case(name, {series: "500x20 stale 500x9"}, 1, range(10, 30)) for name, series in faults.items()),
+        *(case(name, {series: "500x20 stale 500x9"}, 1, range(10, 30)) for name, series in alerting.items()),
     )
 
 

@@ -1,4 +1,4 @@
-"""An embedded server whose processes the kernel keeps from growing far."""
+"""An embedded server whose processes have a memory limit."""
 
 import json
 from contextlib import contextmanager

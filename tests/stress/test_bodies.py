@@ -50,7 +50,9 @@ def keys(count, value=1):
 JUNK_JSON = {
     "nested arrays": lambda: "[" * 500_000 + "]" * 500_000,
     "nested objects": lambda: '{"context":' * 300_000 + "1" + "}" * 300_000,
-    "nested, and short enough for the lane": lambda: '{"attributes":' + "[" * 30_000 + "]" * 30_000 + "}",
+    "nested, and short enough for the fast path": lambda: (
+        '{"attributes":' + "[" * 30_000 + "]" * 30_000 + "}"
+    ),
     "a million values": lambda: "[" + "{}," * 1_300_000 + "{}]",
     "a long number": lambda: '{"unit": %s}' % ("9" * 4_000_000),
     "a long key": lambda: json.dumps({"rankings": {"x" * MIB: [None] * 9000}, "units": {"x" * MIB: None}}),
@@ -58,7 +60,7 @@ JUNK_JSON = {
 
 
 @pytest.mark.parametrize("name", JUNK_JSON)
-def test_junk_within_the_size_limit_gets_a_short_refusal_from_every_route(server, name):
+def test_junk_within_the_size_limit_gets_a_short_error_from_every_route(server, name):
     body = JUNK_JSON[name]()
     assert len(body) <= MAX_BODY_BYTES
     for client, paths in ((server.client, JSON_ROUTES), (server.admin, ADMIN_ROUTES)):
@@ -67,7 +69,7 @@ def test_junk_within_the_size_limit_gets_a_short_refusal_from_every_route(server
             assert reply.status_code in (400, 422) and len(reply.content) < 5000, path
 
 
-def test_a_batch_whose_every_entry_has_a_hundred_faults_gets_a_short_refusal(server):
+def test_a_batch_whose_every_entry_has_a_hundred_errors_gets_a_short_error(server):
     body = json.dumps({"events": [keys(95)] * 5000}, separators=(",", ":"))
     assert "too many to list" in problem(server.client.post("/v1/events", content=body), 422)["detail"]
 
@@ -87,8 +89,8 @@ def test_a_form_is_refused_before_it_is_sent_since_anyone_may_send_one(server):
 JUNK_CONFIGS = {
     "an alias bomb": (lambda: bomb("x", 30), "aliases expanded"),
     "nested": (lambda: "[" * 4_000_000, "nest"),
-    "faults under a long key": (lambda: json.dumps({"layers": {"x" * MIB: keys(2000)}}), "too long"),
-    "faults by aliases": (
+    "errors under a long key": (lambda: json.dumps({"layers": {"x" * MIB: keys(2000)}}), "too long"),
+    "errors by aliases": (
         lambda: (
             f"layers:\n  a: &a {json.dumps(keys(1000))}\n"
             + "".join(f"  {number}{'x' * 250}: *a\n" for number in range(245))

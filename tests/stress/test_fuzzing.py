@@ -1,4 +1,4 @@
-"""Good bytes, spoiled at random, for the journal's reader, the config's loader and the protocol lane."""
+"""Mutation fuzzing of the journal reader, the config loader and the fast path."""
 
 import json
 import re
@@ -27,7 +27,7 @@ THOROUGH = settings(max_examples=3 * settings().max_examples)
 
 
 @st.composite
-def spoiled(draw, data, fragments):
+def mutated(draw, data, fragments):
     """Up to three stretches replaced by nothing, by noise, by a fragment or by another part of the data."""
     chance = draw(st.randoms(use_true_random=True))
     for _ in range(chance.randint(1, 3)):
@@ -51,10 +51,10 @@ class Losses(dict):
 
 @THOROUGH
 @given(
-    spoiled(b"".join(WRITTEN.values()), [frames.MAGIC, bytes(100), b"\xff" * 100, b'{"format":']),
+    mutated(b"".join(WRITTEN.values()), [frames.MAGIC, bytes(100), b"\xff" * 100, b'{"format":']),
     st.sampled_from([1, 50, 1 << 20]),
 )
-def test_a_spoiled_segment_gives_only_frames_that_were_written_and_each_other_record_is_reported_lost(
+def test_a_mutated_segment_gives_only_frames_that_were_written_and_each_other_record_is_reported_lost(
     data, limit_bytes
 ):
     written = WRITTEN | {RECORDS: frames.encode(RECORDS, [0], [b"{}"])}
@@ -84,8 +84,8 @@ SYNTAX = [
 
 
 @THOROUGH
-@given(spoiled(EXAMPLE, SYNTAX) | spoiled(json.dumps(APPLIED.as_file()).encode(), SYNTAX))
-def test_a_spoiled_config_is_refused_in_printable_words_or_can_be_stored_and_served(data):
+@given(mutated(EXAMPLE, SYNTAX) | mutated(json.dumps(APPLIED.as_file()).encode(), SYNTAX))
+def test_a_mutated_config_is_refused_in_printable_words_or_can_be_stored_and_served(data):
     try:
         version = edits.apply(APPLIED, load_config(decode(data)), author="test", now_ms=2)
     except InvalidConfig as error:
@@ -110,18 +110,18 @@ HTTP = [
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
     with (
-        patch.object(Connection, "patience_s", 1.0),
-        running_worker(tmp_path_factory.mktemp("lane")) as lane,
+        patch.object(Connection, "timeout_s", 1.0),
+        running_worker(tmp_path_factory.mktemp("fast-path")) as fast,
         running_worker(tmp_path_factory.mktemp("app"), http=Connection) as app,
     ):
-        yield lane, app
+        yield fast, app
 
 
 def statuses(worker, data):
     """Of every reply, until the server hangs up. The zeros end most unfinished requests at once."""
     received = b""
     with worker.connect() as (sock, _), suppress(ConnectionError):
-        # The first request makes the lane remember its head.
+        # The first request makes the fast path cache its head.
         sock.sendall(ASSIGN)
         received += sock.recv(65_536)
         sock.sendall(data + b"\0" * 2000)
@@ -131,11 +131,13 @@ def statuses(worker, data):
 
 
 @THOROUGH
-@given(spoiled(PIPELINE, HTTP))
-def test_spoiled_requests_get_no_server_error_and_the_same_answers_with_and_without_the_lane(workers, data):
-    lane, app = (
+@given(mutated(PIPELINE, HTTP))
+def test_mutated_requests_get_no_server_error_and_the_same_answers_with_and_without_the_fast_path(
+    workers, data
+):
+    fast, app = (
         (statuses(worker, data), [(each["type"], each["unit"]) for each in worker.new_records()])
         for worker in workers
     )
-    assert lane == app
-    assert lane[0][0] == 200 and max(lane[0]) < 500
+    assert fast == app
+    assert fast[0][0] == 200 and max(fast[0]) < 500

@@ -30,7 +30,7 @@ def listens(port):
 
 
 class Process:
-    """Leads its own process group, so that a fault reaches its children too. `with` starts and kills it."""
+    """Leads its own process group, so that a signal reaches its children too. `with` starts and kills it."""
 
     def __init__(self, command, log_path, *, env=None, cwd=None):
         self.command = [str(word) for word in command]

@@ -1,1 +1,1 @@
-"""The HTTP API that one worker runs. `serving.app` puts it together."""
+"""The HTTP API of one worker process. `serving.app` assembles it."""

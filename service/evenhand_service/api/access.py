@@ -1,4 +1,4 @@
-"""Who may call what. The lane and the routes both ask here."""
+"""Authentication and same-origin checks, for both the fast path and the FastAPI routes."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -26,17 +26,17 @@ class Access:
     """Each check returns, or raises the `HttpProblem` to answer with."""
 
     def __init__(self, settings: Settings) -> None:
-        self._api_key = _bytes(settings.api_key)
-        self._admin_token = _bytes(settings.admin_token)
+        self._api_key = _secret_bytes(settings.api_key)
+        self._admin_token = _secret_bytes(settings.admin_token)
 
     def check_caller(self, headers: Headers) -> None:
         if b"origin" in headers or b"sec-fetch-site" in headers:
             check_same_origin(headers)
         if self._api_key is not None:
-            if not _bears(headers, self._api_key):
+            if not _has_bearer_token(headers, self._api_key):
                 raise _unauthorized("the API key", "api_key")
-        elif not _names_loopback(headers.get(b"host", b"localhost")):
-            # A page whose own name was made to resolve to 127.0.0.1 is same-origin to its browser.
+        elif not _is_loopback_host(headers.get(b"host", b"localhost")):
+            # This stops DNS rebinding, where a page whose name resolves to 127.0.0.1 is same-origin.
             raise HttpProblem(
                 403,
                 "foreign_host",
@@ -50,16 +50,16 @@ class Access:
             raise _unauthorized("the admin token", "admin_token")
 
     def is_admin(self, headers: Headers) -> bool:
-        return _bears(headers, self._admin_token)
+        return _has_bearer_token(headers, self._admin_token)
 
     def may_scrape_results(self, headers: Headers) -> bool:
-        """Without an API key the server is on loopback, and no proxy can stand before it."""
-        local = self._api_key is None and _names_loopback(headers.get(b"host", b"localhost"))
+        """Per-arm results are open to the admin, and to local callers of a server that has no API key."""
+        local = self._api_key is None and _is_loopback_host(headers.get(b"host", b"localhost"))
         return local or self.is_admin(headers)
 
 
 def check_same_origin(headers: Headers) -> None:
-    """A browser marks every request that can write, whatever its content type, with where it came from."""
+    """Stops cross-site request forgery. Browsers send these headers with every request that can write."""
     origin = headers.get(b"origin")
     site = headers.get(b"sec-fetch-site")
     if site is not None:
@@ -74,13 +74,13 @@ def check_same_origin(headers: Headers) -> None:
         )
 
 
-def _bears(headers: Headers, secret: bytes | None) -> bool:
+def _has_bearer_token(headers: Headers, secret: bytes | None) -> bool:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     return secret is not None and scheme.lower() == b"bearer" and compare_digest(token.strip(), secret)
 
 
-@lru_cache(maxsize=16)
-def _names_loopback(host_header: bytes) -> bool:
+@lru_cache(maxsize=16)  # Saves 2 µs, an eighth of an assign request.
+def _is_loopback_host(host_header: bytes) -> bool:
     try:
         return is_loopback(urlsplit(f"//{host_header.decode()}").hostname or "")
     except ValueError:
@@ -92,5 +92,5 @@ def _unauthorized(secret: str, setting: str) -> HttpProblem:
     return HttpProblem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
 
 
-def _bytes(secret: SecretStr | None) -> bytes | None:
+def _secret_bytes(secret: SecretStr | None) -> bytes | None:
     return secret.get_secret_value().encode() if secret else None

@@ -1,7 +1,7 @@
-"""uvicorn's HTTP connection, with the limits that it lacks.
+"""uvicorn's HTTP connection, with timeouts and size limits added.
 
 No client can hold a connection or memory for ever by sending slowly, sending endless headers or not
-reading. This file and `lane.py` are all that depends on uvicorn's internals.
+reading. Only this file and `fast_path.py` depend on uvicorn's internals.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ MAX_HEAD_BYTES = 64 * 1024
 
 
 class _Flow(FlowControl):
-    """Reads no more while pipelined requests wait. uvicorn would read on after every reply."""
+    """Keeps reading paused while pipelined requests wait. uvicorn would resume after every reply."""
 
     def __init__(self, transport: asyncio.Transport, pipeline: deque[Any]) -> None:
         super().__init__(transport)
@@ -31,8 +31,8 @@ class _Flow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
-    patience_s = 10.0
-    """For a whole request to arrive, and for a client to take any of a reply."""
+    timeout_s = 10.0
+    """How long a request may take to arrive, and a client may go without reading its reply."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -45,8 +45,8 @@ class Connection(HttpToolsProtocol):
         self._bytes_outside_body = 0
         self._unsent_bytes = 0
         self._unanswered: deque[RequestResponseCycle] = deque()
-        self._refusal: HttpProblem | None = None
-        self._watch()
+        self._fatal_error: HttpProblem | None = None
+        self._check_timeouts()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -58,16 +58,16 @@ class Connection(HttpToolsProtocol):
         if self.timeout_keep_alive_task is not None:
             self._unset_keepalive_if_required()
         self._bytes_outside_body += len(data)
-        while data and self._refusal is None:
+        while data and self._fatal_error is None:
             try:
                 self.parser.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._decline_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
-                self.refuse(HttpProblem(400, "malformed_http", "The request is not valid HTTP/1.1."))
+                self.close_with(HttpProblem(400, "malformed_http", "The request is not valid HTTP/1.1."))
         if self._bytes_outside_body > MAX_HEAD_BYTES:
-            self.refuse(
+            self.close_with(
                 HttpProblem(431, "headers_too_large", f"Headers may take {MAX_HEAD_BYTES} bytes. Send fewer.")
             )
 
@@ -108,25 +108,25 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
-        if self._refusal is not None:
-            self.refuse(self._refusal)
+        if self._fatal_error is not None:
+            self.close_with(self._fatal_error)
         super().on_response_complete()
 
     def shutdown(self) -> None:
         if self._receiving and not self._with_app:
-            # A request that has begun is still answered, and past the deadline its reply says "close".
+            # A partly received request is still answered. The past deadline adds "Connection: close".
             self.deadline = 0
         else:
             super().shutdown()
 
-    def refuse(self, problem: HttpProblem) -> None:
-        """End the connection with this problem, once the requests before it are answered."""
-        self._refusal = self._refusal or problem
-        if self._owes_answers() or self.transport.is_closing():
+    def close_with(self, problem: HttpProblem) -> None:
+        """Send this error and close the connection, once the earlier requests have been answered."""
+        self._fatal_error = self._fatal_error or problem
+        if self._is_reply_pending() or self.transport.is_closing():
             return
         if not (self._receiving and self._with_app and self.cycle.response_started):
-            self._refusal.headers["connection"] = "close"
-            self.send_problem(self._refusal)
+            self._fatal_error.headers["connection"] = "close"
+            self.send_problem(self._fatal_error)
         for cycle in self._unanswered:
             cycle.disconnected = True
         self.transport.close()
@@ -141,7 +141,7 @@ class Connection(HttpToolsProtocol):
     def default_fields(self) -> bytes:
         return b"".join([b"%b: %b\r\n" % field for field in self.server_state.default_headers])
 
-    def _owes_answers(self) -> bool:
+    def _is_reply_pending(self) -> bool:
         """Whether a request that has wholly arrived awaits its reply."""
         return bool(self._unanswered) and not self._unanswered[0].more_body
 
@@ -152,26 +152,28 @@ class Connection(HttpToolsProtocol):
         """
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         if method == b"CONNECT":
-            self.refuse(HttpProblem(400, "malformed_http", "Evenhand is not a proxy, and takes no CONNECT."))
+            self.close_with(
+                HttpProblem(400, "malformed_http", "Evenhand is not a proxy, and takes no CONNECT.")
+            )
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
         fields = b"".join(b"%b: %b\r\n" % field for field in self._fields if field[0] != b"upgrade")
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, fields)
 
-    def _watch(self) -> None:
-        """One slow timer a connection costs less than one for each request."""
-        self._timer: asyncio.TimerHandle = self.loop.call_later(self.patience_s / 5, self._watch)
+    def _check_timeouts(self) -> None:
+        """Runs periodically, because one timer for each connection costs less than one for each request."""
+        self._timer: asyncio.TimerHandle = self.loop.call_later(self.timeout_s / 5, self._check_timeouts)
         unsent_bytes, waited_s = self.transport.get_write_buffer_size(), monotonic() - self._since
-        if unsent_bytes != self._unsent_bytes or (self._owes_answers() and not unsent_bytes):
+        if unsent_bytes != self._unsent_bytes or (self._is_reply_pending() and not unsent_bytes):
             self._unsent_bytes, self._since = unsent_bytes, monotonic()
         elif unsent_bytes:
-            if waited_s > self.patience_s:
+            if waited_s > self.timeout_s:
                 self.transport.abort()
         elif self._receiving:
-            if waited_s > self.patience_s:
+            if waited_s > self.timeout_s:
                 detail = (
-                    f"The request did not arrive within {self.patience_s:g} s. Send it faster, or in parts."
+                    f"The request did not arrive within {self.timeout_s:g} s. Send it faster, or in parts."
                 )
-                self.refuse(HttpProblem(408, "too_slow", detail))
+                self.close_with(HttpProblem(408, "too_slow", detail))
         elif waited_s > self.timeout_keep_alive:
             self.transport.close()

@@ -1,8 +1,8 @@
-"""A node's counters, in memory that its processes share.
+"""A node's request counters and gauges, in shared memory that all its processes map.
 
-Each worker alone writes its own row, so counting takes no lock and a twentieth of a microsecond, and
-any worker can answer a scrape exactly. A restarted worker goes on in its predecessor's row. The
-layout is fixed, so nothing that a caller sends can become a label.
+Each worker writes only its own row, so counting needs no lock, and any worker can answer a Prometheus
+scrape for the whole node. A restarted worker continues in the same row. The layout is fixed, so nothing
+that a caller sends can become a label.
 """
 
 import mmap
@@ -42,7 +42,7 @@ _ROW = _FIRST_ROUTE + len(ROUTES) * _BLOCK
 
 
 def allocate(directory: Path, workers: int) -> IO[bytes]:
-    """A file with no name, so that nothing is left to clear. Written out, so that a full disk is harmless."""
+    """An unnamed file leaves nothing to clean up. It is filled now, so a full disk cannot fail a write."""
     file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
     file.write(bytes(8 * _ROW * workers))
     file.flush()

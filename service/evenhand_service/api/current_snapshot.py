@@ -1,4 +1,4 @@
-"""The snapshot that this worker decides from, kept current by a thread."""
+"""The config snapshot that this worker assigns from, which a background thread refreshes."""
 
 import asyncio
 import threading
@@ -36,16 +36,16 @@ class LiveConfig:
         self._confirmed_at = max(self._confirmed_at, asked_at)
 
     def compile(self) -> None:
-        """Blocks. Swaps in the keeper's version, whole, if it is another."""
+        """Blocks. Compiles the config sync's current version if it is new, and swaps it in atomically."""
         with self._compiling:
             current = self._config_sync.current
             if current is not None and (self.snapshot is None or self.snapshot.version is not current):
                 self.snapshot = Snapshot(current)
 
     async def catch_up(self) -> None:
-        """Wait until the snapshot has all that was applied before now.
+        """Wait until the snapshot includes every version that was applied before this call.
 
-        It waits for the regular refresh, so that no flood of callers can load the store.
+        It waits for the periodic refresh, so that a flood of callers puts no extra load on the store.
         """
         asked_at = monotonic()
         while self._confirmed_at < asked_at:

@@ -1,4 +1,4 @@
-"""What routes take from a request: the runtime, the caller's right to be there, and a bounded body."""
+"""FastAPI dependencies: the worker's state, authentication, and request bodies with size limits."""
 
 from typing import Annotated
 
@@ -12,12 +12,12 @@ from evenhand_service.api.worker_state import WorkerState
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_ARRIVING_BYTES = 128 * 2**20
-"""For all of a worker's large bodies together. Small ones never wait on them."""
+"""The limit on all the large bodies that a worker is receiving at once. Small bodies do not count."""
 _SMALL_BODY_BYTES = 64 * 1024
 
 
-async def runtime_of(request: HTTPConnection) -> WorkerState:
-    return request.app.state.runtime  # type: ignore[no-any-return]
+async def worker_of(request: HTTPConnection) -> WorkerState:
+    return request.app.state.worker  # type: ignore[no-any-return]
 
 
 def headers_of(request: HTTPConnection) -> Headers:
@@ -26,16 +26,16 @@ def headers_of(request: HTTPConnection) -> Headers:
 
 class _Caller(HTTPBearer):
     async def __call__(self, request: HTTPConnection) -> None:
-        (await runtime_of(request)).access.check_caller(headers_of(request))
+        (await worker_of(request)).access.check_caller(headers_of(request))
 
 
 class _Admin(HTTPBearer):
     async def __call__(self, request: HTTPConnection) -> None:
-        (await runtime_of(request)).access.check_admin(headers_of(request))
+        (await worker_of(request)).access.check_admin(headers_of(request))
 
 
 async def read_body(request: Request) -> bytes:
-    """Whatever its content type says, so that `curl -d` works."""
+    """Ignores the content type, so that `curl -d` works."""
     return await read_up_to(request, MAX_BODY_BYTES)
 
 
@@ -45,20 +45,20 @@ async def read_up_to(request: Request, limit_bytes: int) -> bytes:
             415, "compressed_body", "The body must not have a Content-Encoding. Send it as it is."
         )
     _check_size(int(request.headers.get("content-length", 0)), limit_bytes)
-    runtime, body, held_bytes = await runtime_of(request), bytearray(), 0
+    worker, body, held_bytes = await worker_of(request), bytearray(), 0
     try:
         async for chunk in request.stream():
             body += chunk
             _check_size(len(body), limit_bytes)
             if len(body) > _SMALL_BODY_BYTES:
-                runtime.arriving_bytes += len(body) - held_bytes
+                worker.arriving_bytes += len(body) - held_bytes
                 held_bytes = len(body)
-                if runtime.arriving_bytes > MAX_ARRIVING_BYTES:
+                if worker.arriving_bytes > MAX_ARRIVING_BYTES:
                     detail = "Too many large bodies are arriving at once. Send this one again."
                     raise HttpProblem(503, "busy", detail, headers=RETRY_SOON)
         return bytes(body)
     finally:
-        runtime.arriving_bytes -= held_bytes
+        worker.arriving_bytes -= held_bytes
         # An exception's traceback would keep it until the next garbage collection.
         body.clear()
 
@@ -73,5 +73,5 @@ def _check_size(size_bytes: int, limit_bytes: int) -> None:
 
 CALLER = Depends(_Caller(scheme_name="apiKey", description="EVENHAND_API_KEY"))
 ADMIN = Depends(_Admin(scheme_name="adminToken", description="EVENHAND_ADMIN_TOKEN"))
-Service = Annotated[WorkerState, Depends(runtime_of)]
+Worker = Annotated[WorkerState, Depends(worker_of)]
 Body = Annotated[bytes, Depends(read_body)]

@@ -1,4 +1,4 @@
-"""The problem that each kind of exception stands for."""
+"""Turns exceptions into HTTP error responses, as RFC 9457 problem details."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -9,11 +9,18 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from evenhand.errors import InvalidConfig, InvalidMessage, NotFound, UnsafeEdit, VersionConflict
+from evenhand.errors import (
+    InvalidConfig,
+    InvalidInput,
+    InvalidMessage,
+    NotFound,
+    Unavailable,
+    UnsafeEdit,
+    VersionConflict,
+)
 from evenhand.formatting import show
 from evenhand.protocol.parsing import details_of
 from evenhand_service.runtime.format_versions import NewerFormat
-from evenhand_service.state.stores import StoreUnavailable
 
 MEDIA_TYPE = "application/problem+json"
 RETRY_SOON = {"retry-after": "1"}
@@ -37,7 +44,7 @@ class ProblemDetails(BaseModel):
 
 
 class HttpProblem(Exception):
-    """A refusal that the caller can act on."""
+    """An error response, with its status, a stable code and a message that says what to do."""
 
     def __init__(
         self,
@@ -61,22 +68,12 @@ class HttpProblem(Exception):
         self.body = self.details.model_dump_json(exclude_none=True).encode()
 
 
-EXPECTED = (
-    HttpProblem,
-    InvalidMessage,
-    RequestValidationError,
-    InvalidConfig,
-    NotFound,
-    VersionConflict,
-    StoreUnavailable,
-    NewerFormat,
-    HTTPException,
-    ClientDisconnect,
-)
+EXPECTED = (InvalidInput, Unavailable, HttpProblem, RequestValidationError, HTTPException, ClientDisconnect)
+"""Any other exception is a bug."""
 
 
-def answer_errors(app: FastAPI) -> None:
-    # Starlette answers an expected exception and is done. Any other it answers, and then logs.
+def add_error_handlers(app: FastAPI) -> None:
+    # Starlette logs only the exceptions that reach the handler for `Exception`.
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _respond)
 
@@ -91,9 +88,13 @@ def problem_of(request: Request, error: Exception) -> HttpProblem:
         case HttpProblem():
             return error
         case RequestValidationError():
-            return _invalid(InvalidMessage(details_of(error.errors())))
+            return problem_of(request, InvalidMessage(details_of(error.errors())))
         case InvalidMessage():
-            return _invalid(error)
+            errors = [
+                FieldError(field=each.field, detail=each.message, index=each.index, value=each.value)
+                for each in error.details
+            ]
+            return HttpProblem(422, "invalid_request", str(error), errors=errors)
         case InvalidConfig():
             status, code = (409, "unsafe_edit") if isinstance(error, UnsafeEdit) else (422, "invalid_config")
             errors = [
@@ -104,10 +105,12 @@ def problem_of(request: Request, error: Exception) -> HttpProblem:
             return HttpProblem(404, "not_found", str(error))
         case VersionConflict():
             return HttpProblem(412 if "if-match" in request.headers else 409, "version_conflict", str(error))
-        case StoreUnavailable():
-            return HttpProblem(503, "store_unavailable", str(error), headers=RETRY_SOON)
+        case InvalidInput():
+            return HttpProblem(422, "invalid_request", str(error))
         case NewerFormat():
             return HttpProblem(503, "newer_format", str(error))
+        case Unavailable():  # The store is the only server that a route waits for.
+            return HttpProblem(503, "store_unavailable", str(error), headers=RETRY_SOON)
         case HTTPException():
             path, allowed = show(request.scope["path"]), (error.headers or {}).get("Allow")
             other = f" That path takes {allowed}." if allowed else ""
@@ -117,11 +120,3 @@ def problem_of(request: Request, error: Exception) -> HttpProblem:
             return HttpProblem(400, "disconnected", "The connection ended before the body did.")
         case _:
             return HttpProblem(500, "internal", "Evenhand failed. The server's log has the cause.")
-
-
-def _invalid(error: InvalidMessage) -> HttpProblem:
-    errors = [
-        FieldError(field=each.field, detail=each.message, index=each.index, value=each.value)
-        for each in error.details
-    ]
-    return HttpProblem(422, "invalid_request", str(error), errors=errors)

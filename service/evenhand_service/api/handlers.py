@@ -1,6 +1,7 @@
-"""The hot routes: pure functions from a snapshot and a body to a reply and the records to journal.
+"""The handlers of the fast path's routes: assign, batch assign, events and interleave.
 
-A route added to `FAST_ROUTES` (and named in `tallies.ROUTES`) is served by both the app and the lane.
+Each is a pure function from a snapshot and a request body to a reply and the records for the journal.
+Both `fast_path` and the FastAPI app call them.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,26 +30,16 @@ from evenhand.protocol.messages import (
 from evenhand.protocol.parsing import Parser
 from evenhand.protocol.records import unit_hash
 from evenhand.versions.model import Version
-from evenhand_service.api import counters, schemas
+from evenhand_service.api.counters import ASSIGNMENTS, EVENTS_ACCEPTED, PAGES
+from evenhand_service.api.schemas import Accepted, Assignment, Assignments, Interleaved
 
 MAX_REPLY_BYTES = 64 * 2**20
-"""Each result repeats the params, so a small batch can ask for gigabytes."""
-_NO_ATTRIBUTES: dict[str, Any] = {}
-
-
-@dataclass(slots=True)
-class Answer:
-    reply: bytes
-    size: int
-    """How many requests or events it answers."""
-    hashes: list[int]
-    bodies: list[bytes]
-    dropped: "Dropped | None" = None
+"""Each result repeats the params, so without a limit a small batch could ask for gigabytes."""
 
 
 @dataclass(slots=True)
 class Dropped:
-    """What a batch says that its sender has lost."""
+    """The events that a batch's sender reports having dropped."""
 
     events: int
     losses: Losses | None
@@ -56,7 +47,38 @@ class Dropped:
     """When the config last changed. No phase has begun or ended since."""
 
 
+@dataclass(slots=True)
+class Answer:
+    """A reply, and the unit hash and body of each record to journal before it is sent."""
+
+    reply: bytes
+    size: int
+    """How many requests or events it answers."""
+    hashes: list[int]
+    bodies: list[bytes]
+    dropped: Dropped | None = None
+
+
+Handler = Callable[[Snapshot, bytes, int], Answer]
+
+
+@dataclass(slots=True)
+class FastRoute:
+    name: str
+    """Its label in Prometheus, which must be in `counters.ROUTES`."""
+    path: str
+    handle: Handler
+    request: Parser[Any]
+    reply: type
+    counter: int
+    """The counter that each answer's size is added to."""
+    status: int = 200
+    needs_journal: bool = False
+    """Whether a full journal rejects the request. Otherwise it is answered, and counted as unlogged."""
+
+
 def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    """Decide for a unit, and log its exposure."""
     request = ASSIGN_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
     answer = Answer(b"", 1, [], [])
     answer.reply = _assign(snapshot, request, now_ms, answer)
@@ -64,6 +86,7 @@ def assign(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 
 
 def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    """Decide for many units."""
     requests = ASSIGN_BATCH.parse(body, Arrival(now_ms, snapshot.version))["requests"]
     answer = Answer(b"", len(requests), [], [])
     results: list[bytes] = []
@@ -81,20 +104,21 @@ def assign_batch(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 
 
 def accept_events(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    """Log events, all or none."""
     version = snapshot.version
     batch = EVENT_BATCH.parse(body, Arrival(now_ms, version))
     events = batch["events"]
+    reply = {"accepted": len(events)}
     if "clock_offset" in batch:
-        reply = b'{"accepted":%d,"received_at":%d}' % (len(events), now_ms)
-    else:
-        reply = b'{"accepted":%d}' % len(events)
-    answer = _logging(version, events, now_ms, reply, len(events))
+        reply["received_at"] = now_ms
+    answer = _answer_with_records(version, events, now_ms, orjson.dumps(reply), len(events))
     if dropped := batch.get("dropped"):
         answer.dropped = Dropped(dropped, batch.get("losses"), version.time_ms)
     return answer
 
 
 def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
+    """Merge two rankers' lists, and log who gave what."""
     request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, snapshot.version))
     served = serve_page(snapshot, request, now_ms)
     reply: dict[str, Any] = {"items": _items(served.page, request["rankings"], body), "reason": served.reason}
@@ -102,13 +126,13 @@ def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     if not request.get("expose", True):
         reply["exposure"], events = served.exposure, []
         if served.exposure and "sent_at" in request:
-            # By the caller's clock again, as the batch that brings it back will be corrected.
+            # Convert back to the caller's clock, because /v1/events will correct the time again.
             served.exposure["time"] += request["sent_at"] - now_ms
-    return _logging(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
+    return _answer_with_records(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
 
 
 def _items(page: Page[Any], arms: Iterable[str], body: bytes) -> object:
-    """For orjson. Text that came with no escape needs none, and joining it takes a third of the time."""
+    """Joining strings that need no escaping is faster: with orjson, a page of 100 takes 7% longer."""
     if not page.items or type(page.items[0]) is int or b"\\" in body:
         return [{"item": item, "arm": arm} for item, arm in zip(page.items, page.arms, strict=True)]
     opening = ',{"item":"'
@@ -119,23 +143,22 @@ def _items(page: Page[Any], arms: Iterable[str], body: bytes) -> object:
     return orjson.Fragment(f'[{{"item":"{"".join(parts).removesuffix(opening)}]')
 
 
-def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, size: int) -> Answer:
-    """An answer with the records of these events, which are used up."""
+def _answer_with_records(
+    version: Version, events: list[Event], now_ms: int, reply: bytes, size: int
+) -> Answer:
+    """Builds one record for each unit of each event. It modifies the events."""
     hashes, bodies = [], []
-    # What is left of an event, once the fields below are taken out, goes into its records as it is.
+    # Fields that are not popped below are copied into the event's records unchanged.
     event: Any
     for event in events:
         kind, units, time_ms = event.pop("type"), event.pop("units"), event.pop("time", now_ms)
         event.pop("unit", None)
         labels = None
         if event:
-            experiment, number, arm = (
-                event.pop("experiment", None),
-                event.pop("phase", 0),
-                event.pop("arm", None),
-            )
+            experiment, arm = event.pop("experiment", None), event.pop("arm", None)
+            number = event.pop("phase", 0)
             phase = version.phase(experiment, number) if experiment else None
-            # Only a merged page enrols in an interleaving. Being told to merge does not.
+            # A unit enrols in an interleaving only when it is shown a merged page, which has `pairs`.
             if phase and ("pairs" in event or not kind_of(phase.definition).merges_rankings):
                 labels = exposure_labels.of_arm(version, units, phase, arm, time_ms)
             elif kind == records.EXPOSURE:
@@ -159,10 +182,10 @@ def _logging(version: Version, events: list[Event], now_ms: int, reply: bytes, s
 
 def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
     """Returns the request's result, and adds its exposures to the answer."""
-    attributes = request.get("attributes", _NO_ATTRIBUTES)
-    decisions = snapshot.decide(request["units"], attributes, request.get("layers"))
+    decisions = snapshot.decide(request["units"], request.get("attributes", {}), request.get("layers"))
     if request.get("expose", True):
         expose(snapshot, request, decisions, now_ms, answer)
+    # Prebuilt JSON: calling orjson instead makes a request 10% slower, and a batch 26%.
     members = b",".join([decision.json for decision in decisions])
     return b'{"config_version":%d,"layers":{%b}}' % (snapshot.version.version, members)
 
@@ -176,7 +199,7 @@ def expose(
     dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
     holdout_unit_type = snapshot.holdout_unit_type
     if "time" in request:
-        # For a phase that began later, the request is history.
+        # A request that is dated before a phase began does not enrol the unit in that phase.
         phases = snapshot.version.latest_phases
         decisions = [
             each for each in decisions if each.experiment and phases[each.experiment].started_ms <= time_ms
@@ -197,61 +220,11 @@ def expose(
         answer.bodies.append(body)
 
 
-@dataclass(slots=True)
-class FastRoute:
-    name: str
-    path: str
-    summary: str
-    handle: Callable[[Snapshot, bytes, int], Answer]
-    request: Parser[Any]
-    reply: type
-    status: int
-    counter: int
-    """The tally that each answer's size is added to."""
-    needs_journal: bool = False
-    """Whether a full journal refuses the request. Otherwise it is answered, and counted as unlogged."""
-
-
 FAST_ROUTES = (
+    FastRoute("assign", "/v1/assign", assign, ASSIGN_REQUEST, Assignment, ASSIGNMENTS),
+    FastRoute("assign_batch", "/v1/assign/batch", assign_batch, ASSIGN_BATCH, Assignments, ASSIGNMENTS),
     FastRoute(
-        "assign",
-        "/v1/assign",
-        "Decide for a unit, and log its exposure",
-        assign,
-        ASSIGN_REQUEST,
-        schemas.Assignment,
-        200,
-        counters.ASSIGNMENTS,
+        "events", "/v1/events", accept_events, EVENT_BATCH, Accepted, EVENTS_ACCEPTED, 202, needs_journal=True
     ),
-    FastRoute(
-        "assign_batch",
-        "/v1/assign/batch",
-        "Decide for many units",
-        assign_batch,
-        ASSIGN_BATCH,
-        schemas.Assignments,
-        200,
-        counters.ASSIGNMENTS,
-    ),
-    FastRoute(
-        "events",
-        "/v1/events",
-        "Log events, all or none",
-        accept_events,
-        EVENT_BATCH,
-        schemas.Accepted,
-        202,
-        counters.EVENTS_ACCEPTED,
-        needs_journal=True,
-    ),
-    FastRoute(
-        "interleave",
-        "/v1/interleave",
-        "Merge two rankers' lists, and log who gave what",
-        interleave,
-        INTERLEAVE_REQUEST,
-        schemas.Interleaved,
-        200,
-        counters.PAGES,
-    ),
+    FastRoute("interleave", "/v1/interleave", interleave, INTERLEAVE_REQUEST, Interleaved, PAGES),
 )

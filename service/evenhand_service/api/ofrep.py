@@ -17,7 +17,7 @@ from evenhand.errors import ErrorDetail, InvalidMessage
 from evenhand.formatting import show, suggest
 from evenhand.protocol.messages import MAX_UNIT_TYPES, AssignRequest, Identifier, Units, identifier
 from evenhand.protocol.parsing import InvalidField, Parser
-from evenhand_service.api import counters
+from evenhand_service.api.counters import ASSIGNMENTS
 from evenhand_service.api.handlers import Answer, FastRoute, expose
 
 BULK_PATH = "/ofrep/v1/evaluate/flags"
@@ -52,7 +52,7 @@ class Evaluation(TypedDict, total=False):
 
 
 EVALUATION_REQUEST = Parser(TypeAdapter(EvaluationRequest))
-"""For the OpenAPI document."""
+"""Only the OpenAPI document uses this. Requests are parsed more leniently, by `_SHARED_REQUEST`."""
 _SHARED_REQUEST = Parser(TypeAdapter(_SharedRequest))
 
 
@@ -72,7 +72,7 @@ class _Flag:
 
 
 def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
-    """Logs what an assign for the parameter's layer alone would."""
+    """Evaluates one flag, and logs the same exposure as an assign request for that flag's layer."""
     flags = _flags(snapshot)
     if key not in flags:
         details = f"{show(key)} is not a parameter of any layer. {suggest(key, flags)}"
@@ -85,7 +85,7 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
 
 
 def evaluate_all(snapshot: Snapshot, body: bytes) -> bytes:
-    """A prefetch, which says nothing of what was used, and so logs nothing."""
+    """Bulk evaluation is a prefetch that does not say which flags were used, so it logs no exposure."""
     request = _request(snapshot, body)
     decisions = {each.layer: each for each in snapshot.decide(request["units"], request["attributes"])}
     flags = [_evaluation(key, flag, decisions[flag.layer]) for key, flag in _flags(snapshot).items()]
@@ -93,29 +93,24 @@ def evaluate_all(snapshot: Snapshot, body: bytes) -> bytes:
 
 
 def route_for(key: str) -> FastRoute:
-    handle = partial(evaluate, key)
-    return FastRoute(
-        "ofrep", BULK_PATH, "", handle, EVALUATION_REQUEST, Evaluation, 200, counters.ASSIGNMENTS
-    )
+    return FastRoute("ofrep", BULK_PATH, partial(evaluate, key), EVALUATION_REQUEST, Evaluation, ASSIGNMENTS)
 
 
-def plain_route(target: bytes) -> FastRoute | None:
-    """For the lane, which leaves a target that needs decoding to the app."""
+def fast_route(target: bytes) -> FastRoute | None:
+    """The route for a request target on the fast path. A target that needs decoding goes to the app."""
     key = target.removeprefix(_PREFIX)
-    if key == target or not key.isascii() or any(mark in key for mark in b"%?#"):
+    if key == target or not key.isascii() or any(character in key for character in b"%?#"):
         return None
     return route_for(key.decode())
 
 
 def _request(snapshot: Snapshot, body: bytes) -> AssignRequest:
-    """A context is shared with other tools, so a field that cannot be ours is never refused."""
+    """The context is shared with other tools, so fields that Evenhand cannot use are ignored."""
     try:
         context: Any = _SHARED_REQUEST.parse(body).get("context") or {}
     except InvalidMessage as invalid:
-        fault = invalid.details[0]
-        raise OfrepError(
-            "PARSE_ERROR" if fault.field == "body" else "INVALID_CONTEXT", fault.message
-        ) from None
+        code = "PARSE_ERROR" if invalid.details[0].field == "body" else "INVALID_CONTEXT"
+        raise OfrepError(code, invalid.details[0].message) from None
     units = _units(snapshot, context["units"]) if type(context.get("units")) is dict else {}
     if (key := context.pop("targetingKey", None)) not in (None, ""):
         user = _identifier("targetingKey", key)
@@ -134,10 +129,10 @@ def _request(snapshot: Snapshot, body: bytes) -> AssignRequest:
 
 
 def _units(snapshot: Snapshot, sent: dict[str, Any]) -> dict[str, str]:
-    """The config's unit types must be valid. Others are logged as history if they can be."""
-    ours, units = _unit_types(snapshot), {}
+    """An id of a configured unit type must be valid. An id of another type is kept only if it is."""
+    configured, units = _unit_types(snapshot), {}
     for name, unit in sent.items():
-        if name in ours:
+        if name in configured:
             if _could_identify(unit):
                 units[name] = _identifier(f"units.{name}", unit)
         elif len(units) < MAX_UNIT_TYPES and len(name) <= MAX_NAME_LENGTH and is_name(name):
@@ -154,9 +149,8 @@ def _identifier(field: str, value: object) -> str:
     try:
         return identifier(value)
     except InvalidField as invalid:
-        raise OfrepError(
-            "INVALID_CONTEXT", ErrorDetail.at(["context", field], str(invalid), value).message
-        ) from None
+        detail = ErrorDetail.at(["context", field], str(invalid), value)
+        raise OfrepError("INVALID_CONTEXT", detail.message) from None
 
 
 def _is_attribute(value: object) -> bool:
@@ -189,10 +183,10 @@ def _evaluation(key: str, flag: _Flag, decision: Decision) -> Evaluation:
 @lru_cache(maxsize=1)
 def _flags(snapshot: Snapshot) -> dict[str, _Flag]:
     config, flags = snapshot.version.config, dict[str, _Flag]()
-    held = config.holdout.params if config.holdout else {}
+    holdout_params = config.holdout.params if config.holdout else {}
     for name, layer in config.layers.items():
         arms = [arm for experiment in layer.experiments.values() for arm in experiment.arms]
-        every = [layer.defaults, held, *(arm.params for arm in arms)]
-        floats = {key for params in every for key, value in params.items() if type(value) is float}
+        all_params = [layer.defaults, holdout_params, *(arm.params for arm in arms)]
+        floats = {key for params in all_params for key, value in params.items() if type(value) is float}
         flags |= {key: _Flag(name, key in floats) for key in sorted(layer.parameters)}
     return flags

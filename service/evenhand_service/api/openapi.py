@@ -26,7 +26,7 @@ class RequestBody:
 
 
 def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
-    """`bodies` goes by operation id. The page's scripts come from this server, and from no other."""
+    """`bodies` is keyed by operation id. Swagger UI's scripts are served locally, not from a CDN."""
     generate = app.openapi
 
     @cache

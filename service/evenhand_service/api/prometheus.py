@@ -1,4 +1,4 @@
-"""Prometheus metric families: a node's tallies, the consumers' progress and the results."""
+"""Prometheus metrics: a node's counters, the consumers' progress and the experiments' results."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -37,13 +37,15 @@ def node_metrics(counters: Counters, journal_quota_bytes: int) -> Iterator[Metri
     yield GaugeMetricFamily("evenhand_journal_quota_bytes", "The journal's quota.", journal_quota_bytes)
 
 
-def consumer_metrics(coverage: Completeness) -> Iterator[Metric]:
-    yield GaugeMetricFamily("evenhand_consumer_lag_events", "Events on their way.", coverage.lag_events)
-    yield GaugeMetricFamily("evenhand_lost_events", "Events that can never be counted.", coverage.lost_events)
-    missing = len(coverage.missing_partitions)
+def consumer_metrics(consumers: Completeness) -> Iterator[Metric]:
+    yield GaugeMetricFamily("evenhand_consumer_lag_events", "Events on their way.", consumers.lag_events)
+    yield GaugeMetricFamily(
+        "evenhand_lost_events", "Events that can never be counted.", consumers.lost_events
+    )
+    missing = len(consumers.missing_partitions)
     yield GaugeMetricFamily("evenhand_missing_partitions", "Partitions with no summary.", missing)
-    if coverage.as_of_ms is not None:
-        age_s = max(0.0, time.time() - coverage.as_of_ms / 1000)
+    if consumers.as_of_ms is not None:
+        age_s = max(0.0, time.time() - consumers.as_of_ms / 1000)
         yield GaugeMetricFamily("evenhand_results_age_seconds", "The stalest partition's age.", age_s)
 
 
@@ -53,7 +55,7 @@ def topic_weaknesses(count: int) -> Metric:
 
 
 def halt_times(version: Version) -> Metric:
-    """From the config alone, so that no outage of the store or of Prometheus makes an old halt look new."""
+    """Reads only the config, so an outage of the store or Prometheus cannot make an old halt look new."""
     times = GaugeMetricFamily(
         "evenhand_experiment_halted_timestamp_seconds",
         "When the experiment's latest phase was halted; 0 if it was not.",
@@ -108,7 +110,7 @@ def _workers(counters: Counters) -> Iterator[Metric]:
 
 
 def worker_statuses(counters: Counters) -> list[WorkerStatus]:
-    """Of those that have started. The age is worked out here, so that a frozen worker's goes on rising."""
+    """Lists the workers that have started. The age is computed here, so a frozen worker's keeps rising."""
     return [
         WorkerStatus(
             worker=worker,

@@ -1,4 +1,4 @@
-"""Journalling what the handlers answered, and what follows when the journal is full."""
+"""Writes the handlers' records to the journal, updates the counters, and handles a full journal."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ class Recorder:
         self._retry_log = RetryLog("Writing the journal")
 
     def append(self, hashes: Sequence[int], bodies: Sequence[bytes]) -> JournalFull | None:
-        """Write the records of any number of answers, all or none. Each answer must then be settled."""
+        """Write the records of any number of answers, all or none. Then call `count` for each."""
         if not bodies:
             return None
         try:
@@ -29,7 +29,7 @@ class Recorder:
         self._cells[cells.RECORDS_JOURNALLED] += len(bodies)
         return None
 
-    def settle(self, route: FastRoute, answer: Answer, failure: JournalFull | None) -> HttpProblem | None:
+    def count(self, route: FastRoute, answer: Answer, failure: JournalFull | None) -> HttpProblem | None:
         """Count the answer, and return the problem to send in its place, if any."""
         if failure is not None and answer.bodies:
             if route.needs_journal:

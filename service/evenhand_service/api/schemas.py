@@ -1,11 +1,11 @@
-"""The shapes of replies, and of the admin routes' small bodies."""
+"""The schemas of the API's replies, and of the admin routes' request bodies."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue, StrictInt
 
 from evenhand.assign.engine import Reason
-from evenhand.config.fields import Model
+from evenhand.config.fields import Model, Name
 from evenhand.versions.model import Action, Version
 from evenhand_analysis.aggregates.completeness import Completeness
 
@@ -71,6 +71,10 @@ class NodeStatus(BaseModel):
 
 class HaltRequest(Model):
     reason: Annotated[str, Field(max_length=MAX_REASON)] = ""
+
+
+class ShipRequest(Model):
+    arm: Name
 
 
 class RollbackRequest(Model):

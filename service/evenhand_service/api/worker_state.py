@@ -1,4 +1,4 @@
-"""All that one worker holds, and the tasks that run beside its requests."""
+"""One worker process's state (config, journal, store and counters), and its background tasks."""
 
 import asyncio
 import logging
@@ -39,13 +39,13 @@ class WorkerState:
         self.journal = Journal(settings)
         self.recorder = Recorder(self.journal, counters)
         self.arriving_bytes = 0
-        """What the large bodies that are still being received hold."""
+        """The memory held by large request bodies that are still arriving."""
         self._shipper: Shipper | None = None
         self._shipped_before = counters.own[cells.RECORDS_SHIPPED]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        jobs = [self.journal.run, self._keep_gauges]
+        jobs = [self.journal.run, self._update_gauges_forever]
         if self.settings.cluster:
             from evenhand_service.pipeline.kafka.shipper import Shipper
 
@@ -73,7 +73,7 @@ class WorkerState:
         if self._shipper is not None:
             own[cells.RECORDS_SHIPPED] = self._shipped_before + self._shipper.shipped
 
-    async def _keep_gauges(self) -> None:
+    async def _update_gauges_forever(self) -> None:
         while True:
             self.update_gauges()
             self.counters.own[cells.HEARTBEATS] += 1
@@ -81,7 +81,7 @@ class WorkerState:
 
 
 async def keep_running(job: Callable[[], Awaitable[None]], pause_s: float = 1.0) -> None:
-    """A worker whose background task had died would go on answering, and look healthy."""
+    """Restarts a background task that fails. Without it, the worker would still look healthy."""
     while True:
         try:
             return await job()

@@ -1,1 +1,1 @@
-"""The `evenhand` command: one module a command, each importing what is heavy only when it runs."""
+"""The `evenhand` command. Each subcommand has a module, and imports heavy libraries only when it runs."""

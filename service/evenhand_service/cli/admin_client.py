@@ -9,6 +9,7 @@ from urllib.parse import quote
 import typer
 
 from evenhand.errors import InvalidInput
+from evenhand.formatting import show
 
 if TYPE_CHECKING:
     import httpx
@@ -33,8 +34,8 @@ Author = Annotated[
 ]
 
 
-class ServerRefused(InvalidInput):
-    """The server answered with problem details."""
+class ErrorResponse(InvalidInput):
+    """The server answered with an error, as RFC 9457 problem details."""
 
     def __init__(self, problem: Mapping[str, Any]) -> None:
         super().__init__(problem["detail"])
@@ -43,7 +44,6 @@ class ServerRefused(InvalidInput):
 
 def experiment_path(name: str, action: str) -> str:
     from evenhand.config.fields import is_name
-    from evenhand.formatting import show
 
     if not is_name(name):
         raise InvalidInput(f"{show(name)} is not an experiment's name. Give it as the config spells it.")
@@ -66,8 +66,8 @@ class Admin:
             source = "EVENHAND_ADMIN_TOKEN" if settings.admin_token else settings.admin_token_path
             self._unauthorized = f"does not take the admin token in {source}"
         else:
-            sought = f", and there is no {settings.admin_token_path}" if self._local else ""
-            self._unauthorized = f"needs its admin token{sought}"
+            searched = f", and there is no {settings.admin_token_path}" if self._local else ""
+            self._unauthorized = f"needs its admin token{searched}"
 
     @property
     def url(self) -> str:
@@ -77,7 +77,7 @@ class Admin:
     def call(
         self, method: str, path: str, *, headers: Mapping[str, str] | None = None, **request: Any
     ) -> Any:
-        """The reply's JSON. `request` takes httpx's `params`, `json` and `content`. Raises `InvalidInput`."""
+        """Returns the reply's JSON. `request` takes httpx's `params`, `json` and `content`."""
         import httpx
 
         server = self._url.netloc.decode()
@@ -91,10 +91,8 @@ class Admin:
                 f"Cannot reach {server}: {error}. Run `evenhand serve`, or give --url."
             ) from None
         except httpx.HTTPError as error:
-            doubt = "" if method == "GET" else " See `evenhand config history` for whether anything changed."
-            raise InvalidInput(
-                f"No full answer came from {server} ({type(error).__name__}).{doubt}"
-            ) from None
+            hint = "" if method == "GET" else " See `evenhand config history` for whether anything changed."
+            raise InvalidInput(f"No full answer came from {server} ({type(error).__name__}).{hint}") from None
         kind = response.headers.get("content-type", "").partition(";")[0]
         if response.is_success and kind == "application/json":
             return response.json()
@@ -104,7 +102,7 @@ class Admin:
                     f"{server} {self._unauthorized}. Set EVENHAND_ADMIN_TOKEN to the server's, "
                     "or leave it unset and give a local server's --data-dir."
                 )
-            raise ServerRefused(response.json())
+            raise ErrorResponse(response.json())
         raise InvalidInput(
             f"{server} answered {response.status_code}, but not as Evenhand does. Check --url."
         )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from evenhand.errors import InvalidInput
+from evenhand_analysis.formatting import count
 from evenhand_service.cli.output import say
 from evenhand_service.cli.progress import progress_bar
 
@@ -36,16 +37,13 @@ Wait = Annotated[
 
 @contextmanager
 def scanning(wait_s: float, **options: object) -> Iterator["Scan"]:
-    """`options` are settings. What the archive turns out to lack is said at the end."""
-    from evenhand_analysis.formatting import count
+    """Opens the archive with `options` as settings, and afterwards warns of any missing records."""
     from evenhand_service.history.scan import Scan
     from evenhand_service.runtime.settings import Settings
 
     try:
         with progress_bar() as show:
             yield (scan := Scan(Settings.load(**options), wait_s, partial(show, "Reading the archive")))
-    except InvalidInput as error:
-        raise InvalidInput(str(error)) from None
     except BrokenPipeError:
         raise
     except OSError as error:

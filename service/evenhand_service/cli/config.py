@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from evenhand.errors import InvalidInput
+from evenhand.errors import InvalidConfig, InvalidInput
 from evenhand_analysis.formatting import instant
-from evenhand_service.cli.admin_client import Admin, Author, DataDir, ServerRefused, Url
+from evenhand_service.cli.admin_client import Admin, Author, DataDir, ErrorResponse, Url
 from evenhand_service.cli.output import Json, print_json, print_table, say
 from evenhand_service.cli.plan_output import print_plan, print_standing, print_warnings
 
@@ -28,7 +28,6 @@ def validate(
 ) -> None:
     """Check a config by itself. Needs no server."""
     from evenhand.config.loading import decode, load_config, with_lines
-    from evenhand.errors import InvalidConfig
     from evenhand.versions import edits
     from evenhand.versions.plan import plan
 
@@ -38,7 +37,7 @@ def validate(
             version = edits.apply(None, load_config(text), author="", now_ms=0)
     except InvalidConfig as error:
         errors = [{"field": each.field, "line": each.line, "detail": each.message} for each in error.details]
-        raise _refusal(file, "is not valid", errors, as_json) from None
+        raise _print_errors(file, "is not valid", errors, as_json) from None
     layers, warnings = version.config.layers, plan(None, version).warnings
     counts = {"layers": len(layers), "experiments": sum(len(layer.experiments) for layer in layers.values())}
     if as_json:
@@ -53,7 +52,7 @@ def plan(
     file: File, url: Url = None, data_dir: DataDir = None, author: Author = None, as_json: Json = False
 ) -> None:
     """Show what applying a config would do to traffic, or why it would be refused. Changes nothing."""
-    with _reporting(file, "would be refused", as_json):
+    with _printing_errors(file, "would be refused", as_json):
         admin = Admin(url, data_dir, author)
         planned = admin.call("POST", "/v1/config/plan", content=_read(file), headers=_YAML)
     if as_json:
@@ -77,12 +76,12 @@ def apply(
     """Apply what a config changes from the last one applied. Changes made outside the file stand."""
     if first and if_version:
         raise InvalidInput("--first and --if-version contradict each other. Give one of them.")
-    with _reporting(file, "was refused, and nothing changed", as_json):
+    with _printing_errors(file, "was response, and nothing changed", as_json):
         admin, headers = Admin(url, data_dir, author), _YAML | _if_match(0 if first else if_version)
         try:
             done = admin.call("PUT", "/v1/config", content=_read(file), headers=headers)
-        except ServerRefused as refused:
-            if not (first and refused.problem["code"] == "version_conflict"):
+        except ErrorResponse as response:
+            if not (first and response.problem["code"] == "version_conflict"):
                 raise
             version = admin.call("GET", "/v1/config")["version"]
             done = {"version": version, "changed": False, "halted": [], "standing": []}
@@ -96,10 +95,10 @@ def history(url: Url = None, data_dir: DataDir = None, as_json: Json = False) ->
     if as_json:
         print_json(reply)
         return
-    rows = [
-        [each["version"], _time(each["time_ms"]), each["author"], each["action"], each["note"]]
-        for each in reply["versions"]
-    ]
+    rows = []
+    for each in reply["versions"]:
+        time = f"{instant(each['time_ms']):%Y-%m-%d %H:%M:%S}"
+        rows.append([each["version"], time, each["author"], each["action"], each["note"]])
     print_table(["Version", "Time (UTC)", "Author", "Action", "Note"], rows)
 
 
@@ -130,7 +129,7 @@ def rollback(
 
 
 def _read(file: Path) -> bytes:
-    """One byte past the limit is enough to be refused for it."""
+    """Reads at most one byte past the size limit, which is enough for the file to be rejected."""
     from evenhand.config.yaml_reader import MAX_CONFIG_BYTES
 
     with file.open("rb") as stream:
@@ -141,22 +140,18 @@ def _if_match(version: int | None) -> dict[str, str]:
     return {} if version is None else {"if-match": f'"{version}"'}
 
 
-def _time(time_ms: int) -> str:
-    return f"{instant(time_ms):%Y-%m-%d %H:%M:%S}"
-
-
 @contextmanager
-def _reporting(file: Path, outcome: str, as_json: bool) -> Iterator[None]:
+def _printing_errors(file: Path, outcome: str, as_json: bool) -> Iterator[None]:
     try:
         yield
-    except ServerRefused as refused:
-        if errors := refused.problem.get("errors"):
-            raise _refusal(file, outcome, errors, as_json) from None
+    except ErrorResponse as response:
+        if errors := response.problem.get("errors"):
+            raise _print_errors(file, outcome, errors, as_json) from None
         raise
 
 
-def _refusal(file: Path, outcome: str, errors: Sequence[Mapping[str, Any]], as_json: bool) -> typer.Exit:
-    """Prints the problems as compilers do, so that an editor can jump to them."""
+def _print_errors(file: Path, outcome: str, errors: Sequence[Mapping[str, Any]], as_json: bool) -> typer.Exit:
+    """Prints FILE:LINE as compilers do, so that an editor can jump there. Returns the exit to raise."""
     if as_json:
         print_json({"refused": True, "errors": errors})
     else:

@@ -1,4 +1,4 @@
-"""`evenhand dashboard`: a link that signs in."""
+"""`evenhand dashboard`: prints a sign-in link."""
 
 from evenhand_service.cli.admin_client import Admin, DataDir, Url
 from evenhand_service.cli.output import say

@@ -12,6 +12,6 @@ def demo(
     ] = None,
 ) -> None:
     """Run three experiments with known effects on a simulated recommender, and print their reports."""
-    from evenhand_service.cli.demo_runner import show
+    from evenhand_service.cli.demo_runner import run_demo
 
-    show(port, keep_serving=not exit_when_done)
+    run_demo(port, keep_serving=not exit_when_done)

@@ -1,4 +1,4 @@
-"""Serves from a temporary directory, runs the simulation beside it, and prints what was found."""
+"""Runs the demo: a server in a temporary directory, the simulated traffic, and the printed reports."""
 
 import os
 import shlex
@@ -23,13 +23,13 @@ from evenhand_service.runtime.settings import Settings
 from evenhand_service.serving import node
 
 
-def show(port: int | None, *, keep_serving: bool) -> None:
+def run_demo(port: int | None, *, keep_serving: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="evenhand-demo-") as directory:
         # Not from the environment, whose variables may name a real cluster, archive or webhook.
         settings = Settings.model_construct(
             data_dir=Path(directory), port=port or _free_port(), log_level="error"
         ).with_admin_token()
-        failures: list[Exception] = []
+        errors: list[Exception] = []
         finished = threading.Event()
         progress = Progress(
             "{task.description}",
@@ -44,8 +44,8 @@ def show(port: int | None, *, keep_serving: bool) -> None:
                 _simulate(settings, progress, keep_serving)
                 finished.set()
             except Exception as error:
-                failures.append(error)
-            if failures or not keep_serving:
+                errors.append(error)
+            if errors or not keep_serving:
                 os.kill(os.getpid(), signal.SIGTERM)
 
         try:
@@ -54,9 +54,9 @@ def show(port: int | None, *, keep_serving: bool) -> None:
         finally:
             progress.stop()
         if stopped_by == signal.SIGINT and not finished.is_set():
-            raise KeyboardInterrupt  # the simulation lost its server, which is no failure
-        if failures:
-            raise InvalidInput(f"The demo stopped early: {failures[0]}")
+            raise KeyboardInterrupt  # Ctrl-C stopped the server, so the simulation's error is expected.
+        if errors:
+            raise InvalidInput(f"The demo stopped early: {errors[0]}")
 
 
 def _simulate(settings: Settings, progress: Progress, keep_serving: bool) -> None:

@@ -7,18 +7,11 @@ from typing import Annotated
 
 import typer
 
-from evenhand.errors import InvalidInput, NotFound
-from evenhand_service.cli.archive_options import (
-    WAIT_S,
-    Kafka,
-    Location,
-    Namespace,
-    Redis,
-    ServerDir,
-    Wait,
-    scanning,
-)
+from evenhand.errors import InvalidInput
+from evenhand_analysis.formatting import count
+from evenhand_service.cli import archive_options
 from evenhand_service.cli.output import say
+from evenhand_service.runtime.clock import now_ms
 
 _SUFFIXES = (".parquet", ".csv", ".csv.gz")
 
@@ -46,19 +39,17 @@ def export(
     ] = False,
     reward: Annotated[str, typer.Option(metavar="TYPE", help="With --ope, the rewarding event.")] = "click",
     unit_type: Annotated[str, typer.Option(help="With --ope and no experiment.")] = "user",
-    wait: Wait = WAIT_S,
-    data_dir: ServerDir = None,
-    archive: Location = None,
-    namespace: Namespace = None,
-    redis: Redis = None,
-    kafka: Kafka = None,
+    wait: archive_options.Wait = archive_options.WAIT_S,
+    data_dir: archive_options.ServerDir = None,
+    archive: archive_options.Location = None,
+    namespace: archive_options.Namespace = None,
+    redis: archive_options.Redis = None,
+    kafka: archive_options.Kafka = None,
 ) -> None:
     """Write deduplicated events from the archive, or a row for each unit."""
-    from evenhand_analysis.formatting import count
     from evenhand_service.history.export import Request, tables
     from evenhand_service.history.export_files import write_file, write_standard_output
     from evenhand_service.results.reports import find_phase
-    from evenhand_service.runtime.clock import now_ms
 
     if units and ope:
         raise InvalidInput("--units and --ope cannot go together. Give one.")
@@ -70,17 +61,14 @@ def export(
         raise InvalidInput(f"--out is {out}. Give a name that ends in {', '.join(_SUFFIXES)}.")
     if out and not out.parent.is_dir():
         raise InvalidInput(f"--out is {out}, but there is no directory {out.parent}.")
-    since_ms = 0 if since is None else _time_ms(since, now_ms())
-    with scanning(
+    since_ms = 0 if since is None else _time_ms(since)
+    with archive_options.scanning(
         wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
     ) as scan:
-        try:
-            found = None if experiment is None else find_phase(scan.version, experiment, phase)
-        except NotFound as error:
-            raise InvalidInput(str(error)) from None
+        found = None if experiment is None else find_phase(scan.version, experiment, phase)
         if found and triggered and not found.definition.trigger:
             raise InvalidInput(f"{experiment} has no trigger. Leave out --triggered.")
-        asked = Request(
+        request = Request(
             "units" if units else "choices" if ope else "events",
             found,
             triggered,
@@ -88,8 +76,8 @@ def export(
             reward,
             unit_type,
         )
-        made = tables(scan.shards(), scan.version, asked, now_ms())
-        rows = write_file(made, out) if out else write_standard_output(made)
+        exported = tables(scan.shards(), scan.version, request, now_ms())
+        rows = write_file(exported, out) if out else write_standard_output(exported)
     hint = (
         f" --ope needs events of a {unit_type} with request, item and propensity." if ope and not rows else ""
     )
@@ -98,11 +86,11 @@ def export(
         say("Its report's metrics count from the trigger: add --triggered for those.", err=True)
 
 
-def _time_ms(text: str, now_ms: int) -> int:
+def _time_ms(text: str) -> int:
     from evenhand.config.fields import duration_ms
 
     with suppress(ValueError):
-        return now_ms - duration_ms(text)
+        return now_ms() - duration_ms(text)
     try:
         time = datetime.fromisoformat(text)
     except ValueError:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand.errors import InvalidInput
+from evenhand.errors import InvalidInput, Unavailable
 from evenhand_service.cli import config, offline
 from evenhand_service.cli.analyze import analyze
 from evenhand_service.cli.consume import consume
@@ -23,7 +23,6 @@ from evenhand_service.cli.serve import serve
 from evenhand_service.cli.ship import ship
 from evenhand_service.cli.size import size
 from evenhand_service.cli.status import status
-from evenhand_service.runtime.format_versions import NewerFormat
 
 # Plain tracebacks for bugs: typer's own can show local variables, and so secrets.
 app = typer.Typer(
@@ -78,8 +77,8 @@ def main() -> None:
 
 
 def _message(error: Exception) -> str | None:
-    """None for an error that is a bug, and so deserves its traceback."""
-    if isinstance(error, InvalidInput | NewerFormat):
+    """Returns None for a bug, which keeps its traceback."""
+    if isinstance(error, InvalidInput | Unavailable):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

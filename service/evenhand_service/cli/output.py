@@ -1,4 +1,4 @@
-"""How commands print. Users' text stays text: no markup is read and no terminal escape gets through."""
+"""Terminal output for commands. Control characters in users' text are escaped, and markup is not read."""
 
 import json
 import os

@@ -1,13 +1,14 @@
-"""A plan for the terminal."""
+"""Prints a config plan: the changes to phases and layers, and any warnings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evenhand.versions.plan_rows import phase_row, shift
 from evenhand_service.cli.output import print_table, say
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
+    from evenhand.versions.plan_rows import phase_row, shift
+
     if not plan["changed"]:
         say(f"Nothing to change: version {plan['version']} stands.")
     else:

@@ -13,7 +13,7 @@ _LOG_EVERY_S = 10
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
-    """Yields `show(doing, share_done)`. A terminal gets a passing bar; a log gets a line now and then."""
+    """Yields `show(doing, share_done)`. A terminal gets a progress bar, and a log gets periodic lines."""
     if not sys.stderr.isatty():
         said_at = time.monotonic()
 

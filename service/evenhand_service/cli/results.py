@@ -30,8 +30,8 @@ def results(
 
     from evenhand_analysis.report.model import Report
 
-    asked = {name: value for name, value in (("phase", phase), ("by", by)) if value is not None}
-    answer = Admin(url, data_dir).call("GET", experiment_path(experiment, "results"), params=asked)
+    query = {name: value for name, value in (("phase", phase), ("by", by)) if value is not None}
+    answer = Admin(url, data_dir).call("GET", experiment_path(experiment, "results"), params=query)
     try:
         report = Report.model_validate(answer)
     except ValidationError:

@@ -1,4 +1,4 @@
-"""`evenhand size`: the units that an effect needs, or the effect that some units can find."""
+"""`evenhand size`: the sample size for an effect, or the minimum detectable effect for a sample size."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -6,16 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from evenhand.errors import InvalidInput
-from evenhand_service.cli.archive_options import (
-    WAIT_S,
-    Kafka,
-    Location,
-    Namespace,
-    Redis,
-    ServerDir,
-    Wait,
-    scanning,
-)
+from evenhand.formatting import show, suggest
+from evenhand_analysis.formatting import percent
+from evenhand_service.cli import archive_options
 from evenhand_service.cli.output import Json, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -55,15 +48,14 @@ def size(
     ] = None,
     traffic: Annotated[float, typer.Option(help="With --from-metric, the experiment's share.")] = 1.0,
     unit_type: Annotated[str, typer.Option(help="With --from-metric.")] = "user",
-    wait: Wait = WAIT_S,
-    data_dir: ServerDir = None,
-    archive: Location = None,
-    namespace: Namespace = None,
-    redis: Redis = None,
-    kafka: Kafka = None,
+    wait: archive_options.Wait = archive_options.WAIT_S,
+    data_dir: archive_options.ServerDir = None,
+    archive: archive_options.Location = None,
+    namespace: archive_options.Namespace = None,
+    redis: archive_options.Redis = None,
+    kafka: archive_options.Kafka = None,
 ) -> None:
     """Size an experiment before launch."""
-    from evenhand.errors import InvalidInput
     from evenhand_analysis.sizing.duration import forecast
     from evenhand_analysis.sizing.sample_size import MAX_MDE, Design, size_for_effect, size_for_units
 
@@ -90,36 +82,27 @@ def size(
         size_for = partial(size_for_units, units=int(_within("--units", units, 1, _LARGE)), design=design)
     else:
         raise InvalidInput("Give either --mde, to find the units, or --units, to find the effect.")
-    try:
-        if baseline is not None and from_metric is None:
-            if traffic != 1:
-                raise InvalidInput(
-                    "--traffic goes with --from-metric. With --baseline, give --units-per-day."
-                )
-            control = (
-                _baseline("--", baseline, sd) if denominator is None else _ratio(baseline, sd, denominator)
-            )
-            print_size(size_for(control), as_json)
-        elif from_metric is not None and (baseline, sd, denominator, units_per_day) == (None,) * 4:
-            share = _within("--traffic", traffic, 1e-4, 1)
-            with scanning(
-                wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
-            ) as scan:
-                result = forecast(_horizons(scan, from_metric, unit_type), size_for, share)
-            print_size(result, as_json)
-            if not as_json:
-                say(result.basis)
-        else:
-            raise InvalidInput(
-                "Give either --baseline, or --from-metric without --sd, --denominator and --units-per-day."
-            )
-    except InvalidInput as error:
-        raise InvalidInput(str(error)) from None
+    if baseline is not None and from_metric is None:
+        if traffic != 1:
+            raise InvalidInput("--traffic goes with --from-metric. With --baseline, give --units-per-day.")
+        control = _baseline("--", baseline, sd) if denominator is None else _ratio(baseline, sd, denominator)
+        print_size(size_for(control), as_json)
+    elif from_metric is not None and (baseline, sd, denominator, units_per_day) == (None,) * 4:
+        share = _within("--traffic", traffic, 1e-4, 1)
+        with archive_options.scanning(
+            wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
+        ) as scan:
+            result = forecast(_horizons(scan, from_metric, unit_type), size_for, share)
+        print_size(result, as_json)
+        if not as_json:
+            say(result.basis)
+    else:
+        raise InvalidInput(
+            "Give either --baseline, or --from-metric without --sd, --denominator and --units-per-day."
+        )
 
 
 def _horizons(scan: "Scan", name: str, unit_type: str) -> list["Horizon"]:
-    from evenhand.errors import InvalidInput
-    from evenhand.formatting import show, suggest
     from evenhand_service.history.sizing import horizons
 
     if name not in (metrics := scan.version.config.metrics):
@@ -131,8 +114,6 @@ def _horizons(scan: "Scan", name: str, unit_type: str) -> list["Horizon"]:
 
 
 def print_size(result: "Size", as_json: bool) -> None:
-    from evenhand_analysis.formatting import percent
-
     if as_json:
         print_json(result.model_dump())
         return

@@ -10,24 +10,24 @@ from evenhand_service.cli.output import Json, print_json, say
 
 def status(url: Url = None, data_dir: DataDir = None, as_json: Json = False) -> None:
     """Show a node's config version and age, its backlog, and the consumers' lag."""
-    found = Admin(url, data_dir).call("GET", "/v1/status")
+    node = Admin(url, data_dir).call("GET", "/v1/status")
     if as_json:
-        print_json(found)
+        print_json(node)
         return
-    for label, text in describe(found, now_ms=time.time() * 1000):
+    for label, text in describe(node, now_ms=time.time() * 1000):
         say(f"{label:<10} {text}")
 
 
-def describe(found: Mapping[str, Any], *, now_ms: float) -> Iterator[tuple[str, str]]:
+def describe(node: Mapping[str, Any], *, now_ms: float) -> Iterator[tuple[str, str]]:
     from rich.filesize import decimal
 
-    yield "Mode", found["mode"]
-    for worker in found["workers"]:
+    yield "Mode", node["mode"]
+    for worker in node["workers"]:
         config = f"config version {worker['config_version']}" if worker["config_version"] else "no config yet"
         yield f"Worker {worker['worker']}", f"{config}, confirmed {worker['config_age_s']:,.1f} s ago"
-    yield "Backlog", f"{decimal(found['journal_backlog_bytes'])} of {decimal(found['journal_quota_bytes'])}"
-    if (consumers := found["consumers"]) is None:
-        yield "Consumers", f"unknown. {found['store_error']}"
+    yield "Backlog", f"{decimal(node['journal_backlog_bytes'])} of {decimal(node['journal_quota_bytes'])}"
+    if (consumers := node["consumers"]) is None:
+        yield "Consumers", f"unknown. {node['store_error']}"
         return
     lag = f"{consumers['lag_events']:,} events behind"
     if missing := consumers["missing_partitions"]:

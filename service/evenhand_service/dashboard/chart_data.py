@@ -1,4 +1,4 @@
-"""What the charts draw. They place the numbers of a report or a config, and judge nothing."""
+"""Builds the charts' series and scales from a report or a config. It computes no statistics."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import BUCKETS, OVERFLOW, bucket_of, upper_bound
 from evenhand_analysis.report.model import BreakdownResult, Figures, Latency, MetricResult, Report
 from evenhand_service.dashboard import chart_geometry
-from evenhand_service.dashboard.chart_geometry import Mark, Pair, Plot, Scale, Series
+from evenhand_service.dashboard.chart_geometry import Annotation, Pair, Plot, Scale, Series
 
 _WIDEST_LIFT = 1.0
 _BARS = 40
@@ -26,30 +26,30 @@ _TAIL = 0.001
 
 
 @dataclass(frozen=True)
-class OwnedPartition:
+class LayerShare:
     start: float
     share: float
     colour: str
 
 
-def layer_holdings(version: Version, layer: str) -> dict[str, OwnedPartition]:
-    """By experiment, side by side. A halted one holds its share until the config stops it."""
-    owned, start = {}, 0.0
+def layer_shares(version: Version, layer: str) -> dict[str, LayerShare]:
+    """Each experiment's share of the layer. A halted one keeps its share until the config stops it."""
+    shares, start = {}, 0.0
     for index, (name, ranges) in enumerate(version.allocations[layer].held.items()):
         colour = f"c{1 + index % 7}" if version.latest_phases[name].status == "running" else "idle"
-        owned[name] = OwnedPartition(start, size(ranges) / LAYER_BUCKETS, colour)
-        start += owned[name].share
-    return owned
+        shares[name] = LayerShare(start, size(ranges) / LAYER_BUCKETS, colour)
+        start += shares[name].share
+    return shares
 
 
 def lift_scale(lifts: Iterable[float], steps: int = 5) -> Scale:
-    """What lies beyond ±100% ends in an arrow."""
+    """The scale stops at ±100%. An interval that goes further is drawn with an arrow."""
     ends = [min(max(lift, -_WIDEST_LIFT), _WIDEST_LIFT) for lift in lifts] or [-0.1, 0.1]
     return chart_geometry.around_zero(ends, chart_geometry.lift_label, steps=steps, least=1e-4)
 
 
 def shared_axis(results: Iterable[MetricResult]) -> Scale:
-    """The metrics that decide set the scale, so that a noisy one cannot squash them."""
+    """The primary metric and guardrails set the scale, so a noisy exploratory one cannot squash them."""
     results = list(results)
     deciding = [result for result in results if result.role != "exploratory"] or results
     margins = [result.tolerated_lift for result in deciding if result.tolerated_lift]
@@ -74,7 +74,7 @@ def event_table(report: Report) -> list[list[str]]:
 
 
 def lift_over_time(report: Report) -> Plot | None:
-    series, reach, hints = [], [], defaultdict(list)
+    series, bounds, tooltips = [], [], defaultdict(list)
     for colour, arm in enumerate(report.metrics[report.primary].comparisons, 1):
         looks = []
         for point in report.timeline.points:
@@ -86,18 +86,18 @@ def lift_over_time(report: Report) -> Plot | None:
             )
             if estimate is not None and interval:
                 looks.append((point.time.timestamp(), estimate, *interval))
-                hints[point.time].append(f"{arm}: {formatting.with_interval(estimate, interval)}")
+                tooltips[point.time].append(f"{arm}: {formatting.with_interval(estimate, interval)}")
         if len(looks) > 1:
             band = [(x, low) for x, _, low, _ in looks] + [(x, high) for x, _, _, high in reversed(looks)]
             series.append(Series(arm, colour, [(x, lift) for x, lift, _, _ in looks], band))
             # The first intervals are wide, and would flatten all that came after.
-            reach += [end for _, _, *ends in looks[len(looks) // 4 :] for end in ends]
+            bounds += [end for _, _, *ends in looks[len(looks) // 4 :] for end in ends]
     if not series:
         return None
     caption = f"Against {report.control}, with its interval. Times are UTC."
-    x, marks = _timeline(report)
+    x, annotations = _timeline(report)
     title = "Preference over time" if report.interleaving else f"Lift in {report.primary}"
-    return Plot(title, caption, x, lift_scale(reach, steps=4), series, marks, _hints(hints))
+    return Plot(title, caption, x, lift_scale(bounds, steps=4), series, annotations, _tooltips(tooltips))
 
 
 def exposures_over_time(report: Report) -> Plot | None:
@@ -109,26 +109,31 @@ def exposures_over_time(report: Report) -> Plot | None:
         Series(arm, colour, start + [(each.time.timestamp(), each.exposures.get(arm, 0)) for each in points])
         for colour, arm in enumerate(report.arms)
     ]
-    hints = {each.time: [f"{arm}: {count:,}" for arm, count in each.exposures.items()] for each in points}
+    tooltips = {each.time: [f"{arm}: {count:,}" for arm, count in each.exposures.items()] for each in points}
     y = chart_geometry.linear(
         (count for each in series for _, count in each.line), chart_geometry.count_label, least=1
     )
-    x, marks = _timeline(report)
+    x, annotations = _timeline(report)
     return Plot(
-        "Exposures", "Running totals. Dashed lines are config changes.", x, y, series, marks, _hints(hints)
+        "Exposures",
+        "Running totals. Dashed lines are config changes.",
+        x,
+        y,
+        series,
+        annotations,
+        _tooltips(tooltips),
     )
 
 
-def _hints(lines: Mapping[datetime, list[str]]) -> list[tuple[float, str]]:
+def _tooltips(lines: Mapping[datetime, list[str]]) -> list[tuple[float, str]]:
     return [(time.timestamp(), "\n".join([formatting.clock(time), *each])) for time, each in lines.items()]
 
 
-def _timeline(report: Report) -> tuple[Scale, list[Mark]]:
+def _timeline(report: Report) -> tuple[Scale, list[Annotation]]:
     changes = report.timeline.changes
-    marks = [Mark(each.time.timestamp(), f"v{each.version}", each.summary) for each in changes]
-    return chart_geometry.times(
-        [*(each.time for each in report.timeline.points), *(c.time for c in changes)]
-    ), marks
+    annotations = [Annotation(each.time.timestamp(), f"v{each.version}", each.summary) for each in changes]
+    times = [each.time for each in report.timeline.points] + [each.time for each in changes]
+    return chart_geometry.times(times), annotations
 
 
 def latency_histograms(report: Report) -> Plot | None:
@@ -139,7 +144,7 @@ def latency_histograms(report: Report) -> Plot | None:
         np.searchsorted(each.cumsum(), np.array([_TAIL, 1 - _TAIL]) * each.sum()) for each in shares.values()
     ]
     first, last = max(int(np.min(ends)) - 2, 0), int(np.max(ends)) + 2
-    # Whole buckets to a bar: any other width would draw a comb.
+    # Each bar spans a whole number of buckets, or the heights would alternate.
     width = math.ceil((last - first + 1) / _BARS)
     starts = range(first, min(last + 1, OVERFLOW), width)
     edges = [upper_bound(min(start, OVERFLOW) - 1) for start in (*starts, starts[-1] + width)]

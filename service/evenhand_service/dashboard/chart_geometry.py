@@ -83,8 +83,8 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Mark:
-    """A vertical line."""
+class Annotation:
+    """A labelled vertical line, such as a config change."""
 
     x: float
     label: str
@@ -98,21 +98,21 @@ class Plot:
     x: Scale
     y: Scale
     series: list[Series]
-    marks: list[Mark] = field(default_factory=list)
-    hints: list[tuple[float, str]] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
+    tooltips: list[tuple[float, str]] = field(default_factory=list)
     """The figures at each x, shown under the pointer."""
 
     def points(self, pairs: Iterable[Pair]) -> str:
         """For an SVG polyline in a 100 by 100 box, which clips what leaves it."""
         return " ".join(f"{self.x.at(x):g},{100 - self.y.at(y, overshoot=1000):g}" for x, y in pairs)
 
-    def labelled_marks(self) -> list[tuple[Mark, bool]]:
-        """Each mark, and whether there is room for its label. Where they crowd, the later one has it."""
+    def labelled_annotations(self) -> list[tuple[Annotation, bool]]:
+        """Each annotation, and whether its label fits. Where labels would overlap, the later one wins."""
         spaced, taken = [], math.inf
-        for mark in sorted(self.marks, key=lambda each: -each.x):
-            if fits := taken - self.x.at(mark.x) > 8:
-                taken = self.x.at(mark.x)
-            spaced.append((mark, fits))
+        for annotation in sorted(self.annotations, key=lambda each: -each.x):
+            if fits := taken - self.x.at(annotation.x) > 8:
+                taken = self.x.at(annotation.x)
+            spaced.append((annotation, fits))
         return spaced
 
 

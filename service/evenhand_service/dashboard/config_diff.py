@@ -23,9 +23,9 @@ class Difference:
 
 def differences(before: object, after: object, path: FieldPath = ()) -> Iterator[Difference]:
     old, new = _members(before), _members(after)
-    # A layer that comes or goes is opened, so that each of its experiments has a row.
-    opened = len(path) < 4 and path[:1] == ("layers",) and (old or new)
-    if opened or (old is not None and new is not None):
+    # An added or removed layer is expanded, so that each of its experiments has a row.
+    expanded = len(path) < 4 and path[:1] == ("layers",) and (old or new)
+    if expanded or (old is not None and new is not None):
         old, new = old or {}, new or {}
         for name in old | new:
             yield from differences(old.get(name, _ABSENT), new.get(name, _ABSENT), (*path, name))

@@ -36,7 +36,7 @@ class Estimates:
 
 
 def offline_page(report: OfflineReport) -> dict[str, object]:
-    """The template's context. Estimates go by the position of their section; a paired summary comes first."""
+    """The template's context. `estimates` is keyed by section index. A paired report's 0 is its summary."""
     title, estimates = "Offline scores", {}
     if isinstance(report, PolicyReport):
         title, estimates = "Off-policy evaluation", dict(enumerate(map(_of_policy, report.policies.values())))

@@ -1,6 +1,6 @@
-"""Sign-in codes and sessions: expiry times signed with the admin token, which none of them reveals.
+"""The dashboard's sign-in codes and session tokens: expiry times, signed by HMAC with the admin token.
 
-Nothing is stored, so any node honours them, even while the store is down, and a new token ends them all.
+Nothing is stored, so any node accepts them even while the store is down. A new admin token revokes them all.
 """
 
 import hmac
@@ -14,7 +14,7 @@ from typing import Literal
 Purpose = Literal["code", "session"]
 LIFE_S: dict[Purpose, int] = {"code": 10 * 60, "session": 12 * 3600}
 
-_PASS = re.compile(r"(([0-9]{1,12})\.[0-9a-f]{8})\.([\w-]+)", re.ASCII)
+_TOKEN = re.compile(r"(([0-9]{1,12})\.[0-9a-f]{8})\.([\w-]+)", re.ASCII)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,16 +26,16 @@ class SessionTokens:
         return f"{claim}.{self._sign(purpose, claim)}"
 
     def accepts(self, purpose: Purpose, text: str, now_s: float) -> bool:
-        if not (match := _PASS.fullmatch(text)):
+        if not (match := _TOKEN.fullmatch(text)):
             return False
         return _same(match[3], self._sign(purpose, match[1])) and now_s < int(match[2])
 
-    def admits(self, secret: str, now_s: float) -> bool:
+    def may_sign_in(self, secret: str, now_s: float) -> bool:
         """Whether this signs in: a fresh code, or the token itself."""
         return self.accepts("code", secret, now_s) or _same(secret, self.token)
 
     def write_key(self, session: str) -> str:
-        """What a write needs besides the session.
+        """The CSRF token that a write needs besides the session.
 
         A browser sends a cookie to every port of its host, so any other server there learns the session.
         This key is kept in the page's storage, which belongs to one port, and no page ever holds it.
@@ -51,7 +51,7 @@ class SessionTokens:
 
 
 def sign_in_link(url: str, code: str) -> str:
-    """A fragment is sent to no server and in no Referer."""
+    """The code is in the URL's fragment, which browsers send neither to the server nor in a Referer."""
     return f"{url.rstrip('/')}/#code={code}"
 
 

@@ -1,4 +1,4 @@
-"""Plays the simulated recommender against a server, over HTTP as a real one would."""
+"""Sends the simulated recommender's traffic to a server over HTTP, and waits for the reports."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from evenhand_service.demo.simulation import TRUTH, Visits, two_periods
 from evenhand_service.runtime.clock import now_ms
 
 _BATCH = 2_000
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _HISTORY_AGE_MS = 3 * 86_400_000
 
 
@@ -54,7 +54,7 @@ class Driver:
     def _is_settled(self, name: str, sent_ms: int) -> bool:
         report = self._report(name)
         counted = report.complete and report.as_of is not None and report.as_of > instant(sent_ms)
-        # Where the report calls for a halt, the judge is about to make it.
+        # If the report calls for a halt, wait until the monitor has made it.
         return counted and not (report.halts and report.status == "running")
 
     def _report(self, name: str) -> Report:
@@ -65,8 +65,8 @@ class Driver:
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError(f"the server has not caught up in {_PATIENCE_S} s")
+            raise TimeoutError(f"the server has not caught up in {_TIMEOUT_S} s")
         time.sleep(0.1)

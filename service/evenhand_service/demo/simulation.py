@@ -1,4 +1,4 @@
-"""Users of unequal activity and taste, and how each ranking model truly changes what they do."""
+"""Simulated users who differ in activity and click rate, and each ranking model's true effect on them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ TRUTH = {"two-tower": MODELS["two-tower"], "clickbait": MODELS["clickbait"], "la
 
 @dataclass(frozen=True)
 class Visits:
-    """Requests to the recommender. The luck of each is drawn beforehand, so only the arm can change it."""
+    """Requests to the recommender. Their randomness is drawn first, so only the arm changes an outcome."""
 
     users: list[int]
-    boredom: list[float]
-    """The visit ends in a click if the model's appeal, 1 for the default, exceeds this."""
+    click_threshold: list[float]
+    """The visit ends in a click if 1 plus the model's click effect exceeds this."""
     latency_ms: list[float]
 
     def __len__(self) -> int:
@@ -34,7 +34,7 @@ class Visits:
     def batches(self, size: int) -> Iterator["Visits"]:
         for start in range(0, len(self), size):
             part = slice(start, start + size)
-            yield Visits(self.users[part], self.boredom[part], self.latency_ms[part])
+            yield Visits(self.users[part], self.click_threshold[part], self.latency_ms[part])
 
     def requests(self) -> list[dict[str, Any]]:
         return [
@@ -44,12 +44,12 @@ class Visits:
 
     def outcomes(self, models: Sequence[str]) -> list[dict[str, Any]]:
         events: list[dict[str, Any]] = []
-        for user, boredom, latency_ms, model in zip(
-            self.users, self.boredom, self.latency_ms, models, strict=True
+        for user, click_threshold, latency_ms, model in zip(
+            self.users, self.click_threshold, self.latency_ms, models, strict=True
         ):
             unit, effect = f"user-{user}", MODELS[model]
             events.append({"type": "latency", "unit": unit, "value": latency_ms * (1 + effect.latency)})
-            if boredom < 1 + effect.clicks:
+            if click_threshold < 1 + effect.clicks:
                 events.append({"type": "click", "unit": unit})
         return events
 

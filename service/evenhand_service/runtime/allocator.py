@@ -6,7 +6,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory(size_bytes: int) -> None:
-    """Large freed blocks go back to the kernel, and faulting the next one in costs more than using it."""
+    """Keeps freed memory in the process, because returning it to the kernel causes page faults later."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_TRIM_THRESHOLD, size_bytes)
         mallopt(_MMAP_THRESHOLD, 4 << 20)

@@ -1,4 +1,4 @@
-"""Writes that outlast a crash, and directories that belong to one live process."""
+"""Atomic, durable file writes, and directories that one process locks with flock."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644) -> None:
-    """A reader, or a crash, sees all of the file or none."""
+    """Readers see the old file or the whole new one, even after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
     try:
@@ -35,7 +35,7 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644) -> None:
 
 
 class Claim:
-    """A directory under flock. The kernel ends the claim when its process dies, however it dies."""
+    """An exclusive lock on a directory. The kernel releases it when the process dies, however it dies."""
 
     def __init__(self, path: Path) -> None:
         """Raises BlockingIOError if the directory is claimed already."""
@@ -56,7 +56,7 @@ class Claim:
 
     @classmethod
     def fresh(cls, parent: Path, name: str) -> Self:
-        """Make a directory. It gets its name only once claimed, so it never looks abandoned."""
+        """Create and lock a directory. It is hidden until it is locked, so it never looks abandoned."""
         hidden = parent / f".{name}"
         hidden.mkdir(parents=True, exist_ok=True)
         claim = cls(hidden)

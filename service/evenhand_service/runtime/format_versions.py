@@ -1,4 +1,4 @@
-"""Refusing data that a newer Evenhand wrote."""
+"""Rejects stored data whose format version is newer than this Evenhand can read."""
 
 from evenhand.errors import Unavailable
 

@@ -1,6 +1,6 @@
-"""Logs on standard error, one record a line, with every secret struck out.
+"""Logging to standard error, one record a line, with secrets redacted.
 
-They are JSON unless a person is watching. Fields passed as `extra=` become keys.
+Records are JSON unless standard error is a terminal. Fields passed as `extra=` become keys.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What a server process is told: command-line options first, then `EVENHAND_*` variables."""
+"""A server's settings, from command-line options first and then `EVENHAND_*` environment variables."""
 
 import os
 import re
@@ -74,7 +74,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, **options: Any) -> Self:
-        """Lay the options that are not None over the environment. Raises `InvalidInput`."""
+        """Options that are not None override the environment. Raises `InvalidInput`."""
         try:
             return cls(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
@@ -103,7 +103,7 @@ class Settings(BaseSettings):
         return self.admin_token_path.read_text("utf-8").strip() if self.admin_token_path.exists() else None
 
     def with_admin_token(self) -> Self:
-        """These settings with an admin token, generated for its owner's eyes only if there is none."""
+        """These settings with an admin token. If there is none, one is written to a file with mode 600."""
         token = self.find_admin_token()
         if not token:
             token = secrets.token_urlsafe(32)
@@ -111,7 +111,7 @@ class Settings(BaseSettings):
         return self.model_copy(update={"admin_token": SecretStr(token)})
 
     def environ(self) -> dict[str, str]:
-        """The variables that give a spawned process these settings, when laid over this one's."""
+        """The environment variables that pass these settings to a child process."""
         plain = {name: v.get_secret_value() if isinstance(v, SecretStr) else v for name, v in self}
         variables = {variable(name): "" if value is None else str(value) for name, value in plain.items()}
         return variables | {variable(f"{name}_file"): "" for name in _SECRETS}
@@ -229,12 +229,12 @@ def _is_url(text: str, schemes: tuple[str, ...]) -> bool:
         return False
 
 
-def _describe(problem: ErrorDetails) -> str:
-    message = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
+def _describe(error: ErrorDetails) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
         return message
-    field = str(problem["loc"][0])
-    value = problem["input"]
+    field = str(error["loc"][0])
+    value = error["input"]
     hidden = field in _SECRETS or "@" in str(value)
     shown = "" if hidden else f", got {str(value)!r}"
     return f"{field} ({variable(field)}): {message}{shown}."

@@ -1,4 +1,4 @@
-"""Threads for work that may block. They are daemons, so a stalled server never holds up an exit."""
+"""Background threads and their retry logging. They are daemons, so a stalled server never delays an exit."""
 
 import logging
 import queue
@@ -34,7 +34,7 @@ class RetryLog:
 
 
 class PeriodicTask:
-    """Calls a function at once and then at intervals, whatever it raises."""
+    """Calls a function in a thread, at once and then at intervals. Exceptions are logged."""
 
     def __init__(self, task: str, interval_s: float, step: Callable[[], object]) -> None:
         self._stopping = threading.Event()

@@ -10,21 +10,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evenhand_service.api import ofrep, openapi
 from evenhand_service.api.counters import Counters
-from evenhand_service.api.errors import answer_errors
+from evenhand_service.api.errors import add_error_handlers
 from evenhand_service.api.fast_path import shared_state
 from evenhand_service.api.handlers import FAST_ROUTES
-from evenhand_service.api.routes import callers, config, launches, openfeature, operators, results
+from evenhand_service.api.routes import callers, config, openfeature, operators, results
 from evenhand_service.api.worker_state import WorkerState
 from evenhand_service.dashboard.routes import add_dashboard
 
 _ROUTE_NAMES = {route.path: route.name for route in FAST_ROUTES}
 
 
-def create_app(runtime: WorkerState) -> FastAPI:
+def create_app(worker: WorkerState) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
-        async with runtime.running():
-            yield shared_state(runtime)
+        async with worker.running():
+            yield shared_state(worker)
 
     app = FastAPI(
         title="Evenhand",
@@ -37,18 +37,19 @@ def create_app(runtime: WorkerState) -> FastAPI:
         responses={"default": {"description": "A problem, with the way forward."}},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.runtime = runtime
-    for module in (callers, openfeature, config, launches, results, operators):
+    app.state.worker = worker
+    for module in (callers, openfeature, config, results, operators):
         app.include_router(module.router)
     add_dashboard(app)
-    answer_errors(app)
-    openapi.document(app, callers.BODIES | openfeature.BODIES | config.BODIES | launches.BODIES)
-    app.add_middleware(_Counting, counters=runtime.counters)
+    add_error_handlers(app)
+    app.exception_handler(ofrep.OfrepError)(openfeature.error_response)
+    openapi.document(app, callers.BODIES | openfeature.BODIES | config.BODIES)
+    app.add_middleware(_CountRequests, counters=worker.counters)
     return app
 
 
-class _Counting:
-    """Counts each request just before its reply goes out, so that a scrape that follows will hold it."""
+class _CountRequests:
+    """Counts each request just before its reply is sent, so that the client's next scrape includes it."""
 
     def __init__(self, app: ASGIApp, counters: Counters) -> None:
         self._app = app

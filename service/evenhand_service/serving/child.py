@@ -1,4 +1,7 @@
-"""Where a supervised process starts: `worker NUMBER LISTENER_FD TALLIES_FD`, or `consumer TALLIES_FD`."""
+"""The entry point of a supervised process.
+
+Its arguments are `worker NUMBER LISTENER_FD COUNTERS_FD` or `consumer COUNTERS_FD`.
+"""
 
 import logging
 import os
@@ -11,9 +14,11 @@ from evenhand_service.api.counters import HEARTBEATS, Counters
 from evenhand_service.serving.supervisor import CHECK_S, Watchdog
 from evenhand_service.state.stores.sqlite_file import write_progress
 
+log = logging.getLogger("evenhand_service.serving.child")  # `__name__` is "__main__" here.
+
 
 def main(role: str, *numbers: str) -> None:
-    # First of all, since the imports below take a while.
+    # This comes first, because the imports below are slow.
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     # Ctrl-C reaches the whole group, and the supervisor answers it by stopping everything in order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -25,9 +30,8 @@ def main(role: str, *numbers: str) -> None:
     logs.configure(settings)
     if role == "consumer":
         from evenhand_service.pipeline.consumer import process
-        from evenhand_service.serving.child import beat
 
-        threading.Thread(target=beat, args=tuple(map(int, numbers)), daemon=True).start()
+        threading.Thread(target=_send_heartbeats, args=tuple(map(int, numbers)), daemon=True).start()
         process.run(settings)
     else:
         from evenhand_service.serving import worker
@@ -36,23 +40,16 @@ def main(role: str, *numbers: str) -> None:
 
 
 def _die_with_supervisor() -> None:
-    """Standard input is a pipe that only the supervisor holds, so it ends however the supervisor does.
+    """Standard input is a pipe from the supervisor, so it closes however the supervisor dies.
 
-    There is nothing to save first: what was acknowledged is in the journal.
+    Nothing needs saving first, because every acknowledged event is already in the journal.
     """
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
-
-
-log = logging.getLogger(__name__)
-
-
-def beat(counters_fd: int) -> None:
-    """Ends the process if another thread freezes with the store's write lock, which blocks every halt."""
+def _send_heartbeats(counters_fd: int) -> None:
+    """Exits if another thread hangs while it holds the store's write lock, which would block every halt."""
     row = Counters(counters_fd).own
     writes = Watchdog(lambda: write_progress() or row[HEARTBEATS])
     while not writes.frozen():
@@ -60,3 +57,7 @@ def beat(counters_fd: int) -> None:
         time.sleep(CHECK_S)
     log.error("The consumer is frozen in a write to the store: ending it.")
     os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""A node from start to stop: check what could fail, take the port and the data directory, then supervise."""
+"""Starts and stops a node: locks the data directory, opens the port, and supervises the child processes."""
 
 import fcntl
 import logging
@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +22,12 @@ from evenhand_service.runtime import logs
 from evenhand_service.runtime.settings import Settings, variable
 from evenhand_service.serving.startup import prepare_embedded
 from evenhand_service.serving.supervisor import CHECK_S, Child, stop
-from evenhand_service.state.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
 
 _LOCK_WAIT_S = 2.0
 _EXIT_S = 3.0
-"""Beyond its drain, for a process to close its files."""
+"""How long a process has, after its drain period, to close its files."""
 
 
 def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int:
@@ -40,9 +39,6 @@ def serve(settings: Settings, started: Callable[[], None] = lambda: None) -> int
         settings = settings.with_admin_token()
         logs.configure(settings)
         if not settings.cluster:
-            # If the store cannot be used at all, the next step says so.
-            with closing(open_store(settings)) as store, suppress(StoreUnavailable):
-                store.check()
             prepare_embedded(settings)
         shared = stack.enter_context(counters.allocate(settings.data_dir, settings.workers))
         consumer = stack.enter_context(counters.allocate(settings.data_dir, 1))
@@ -77,7 +73,7 @@ def _supervise(
     consumer_row = counters.Counters(consumer_fd).own
 
     def consumer_activity(pid: int) -> object:
-        # One long call in a rebuild can keep the interpreter from the thread that beats, but it uses CPU.
+        # A long call can keep the GIL from the heartbeat thread, so CPU time also counts as activity.
         with suppress(psutil.Error):
             return consumer_row[counters.HEARTBEATS], psutil.Process(pid).cpu_times()[:2]
         return None
@@ -96,19 +92,15 @@ def _supervise(
         )
         for n in range(settings.workers)
     ]
-    consumers = []
-    if not settings.cluster:
-        consumers.append(
-            Child(
-                ("consumer", consumer_fd), environment, (lock, consumer_fd), consumer_died, consumer_activity
-            )
-        )
+    arguments = ("consumer", consumer_fd)
+    consumer = Child(arguments, environment, (lock, consumer_fd), consumer_died, consumer_activity)
+    consumers = [] if settings.cluster else [consumer]
 
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     mode = "cluster" if settings.cluster else "embedded"
     log.info("Serving on %s in %s mode, with data in %s", url, mode, settings.data_dir)
-    log.info("Dashboard: %s", _invitation(settings, url))
+    log.info("Dashboard: %s", _dashboard_link(settings, url))
     try:
         started()
         while not signals:
@@ -128,10 +120,10 @@ def _supervise(
     return signals[0]
 
 
-def _invitation(settings: Settings, url: str) -> str:
-    """Others read a deployed server's log, so only a developer's own server prints a link that signs in."""
-    alone = not settings.cluster and settings.api_key is None
-    if is_loopback(settings.host) and (alone or sys.stderr.isatty()):
+def _dashboard_link(settings: Settings, url: str) -> str:
+    """Other people read a deployed server's log, so only a local server logs a sign-in link."""
+    local = not settings.cluster and settings.api_key is None
+    if is_loopback(settings.host) and (local or sys.stderr.isatty()):
         return fresh_link(url, settings.find_admin_token() or "")
     return f"{url}/ (`evenhand dashboard` prints a link that signs in)"
 
@@ -155,7 +147,7 @@ def _lock(data_dir: Path) -> Iterator[int]:
             f"Cannot use the data directory {str(data_dir)!r}: {error.strerror}. Choose another --data-dir."
         ) from None
     with file:
-        # The children of a server that was just killed need a moment to follow it.
+        # The children of a server that was just killed hold the lock for a moment longer.
         deadline = time.monotonic() + _LOCK_WAIT_S
         while True:
             try:

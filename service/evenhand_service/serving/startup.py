@@ -1,7 +1,7 @@
 """What an embedded server does before it serves: open its store, and apply its config file."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from evenhand.errors import InvalidConfig, InvalidInput
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 def prepare_embedded(settings: Settings) -> None:
     with closing(open_store(settings)) as store:
+        with suppress(StoreUnavailable):  # The refresh below reports it.
+            store.check()
         config_sync = ConfigSync(settings, store)
         try:
             config_sync.refresh()
@@ -30,7 +32,7 @@ def prepare_embedded(settings: Settings) -> None:
 
 
 def _recover_from_archive(settings: Settings, config_sync: ConfigSync) -> None:
-    """Before the file is applied, which would otherwise serve without the changes made outside it."""
+    """Runs before the config file is applied, so that halts and ships made outside the file survive."""
     if "://" not in settings.archive_location and not Path(settings.archive_location).exists():
         return
     # Imported late, so that an ordinary start keeps Arrow out of the supervisor's memory.
@@ -46,22 +48,22 @@ def _recover_from_archive(settings: Settings, config_sync: ConfigSync) -> None:
 
 
 def _apply(path: Path, config_sync: ConfigSync) -> None:
-    """Only a server with no config to fall back on fails to start."""
+    """A bad file stops the server from starting only if there is no earlier config to serve."""
     try:
         version = config_sync.apply_file_if_changed(path)
     except OSError as error:
-        problem = f"Cannot read the config {str(path)!r}: {error.strerror}."
+        message = f"Cannot read the config {str(path)!r}: {error.strerror}."
     except InvalidConfig as error:
-        problem = f"The config {str(path)!r} was not applied:\n{error}"
+        message = f"The config {str(path)!r} was not applied:\n{error}"
     else:
         for sentence in standing_changes(version) if version else ():
             log.warning("A change made outside the config file stands: %s", sentence)
         return
     if config_sync.current is None:
-        raise InvalidInput(problem)
+        raise InvalidInput(message)
     log.error(
         "Serving the last config, version %d, and NOT the file. %s\n"
         "Fix the file, then restart or run `evenhand config apply`.",
         config_sync.current.version,
-        problem,
+        message,
     )

@@ -1,4 +1,4 @@
-"""Keeping child processes alive, and stopping them in order."""
+"""Restarts child processes that die or hang, and stops them gracefully."""
 
 import logging
 import subprocess
@@ -14,13 +14,13 @@ CHECK_S = 0.05
 FROZEN_S = 10.0
 STARTING_S = 120.0
 _STEADY_S = 10.0
-_LONGEST_PAUSE_S = 5.0
+_MAX_BACKOFF_S = 5.0
 
 
 class Watchdog:
     """Notices that a process's heartbeats have stopped.
 
-    It counts checks and reads no clock, so a machine that was paused as a whole wakes with no process blamed.
+    It counts checks instead of reading a clock, so pausing the whole machine does not look like a hang.
     """
 
     def __init__(self, heartbeats: Callable[[], object]) -> None:
@@ -39,8 +39,8 @@ class Watchdog:
 class Child:
     """A process that is started again when it dies: at once, then more slowly if it keeps dying.
 
-    `on_death` gets its exit code first, and may raise instead. If `activity(pid)` stands still, it
-    is killed: a frozen process would keep its callers waiting, and its locks on the journal and the store.
+    `on_death` gets its exit code first, and may raise instead. If `activity(pid)` stops changing, the
+    process is killed, because it would keep callers waiting and hold its locks on the journal and the store.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Child:
         self._watchdog: Watchdog | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._start_at = 0.0
-        self._pause_s = 0.0
+        self._backoff_s = 0.0
 
     def keep_alive(self) -> None:
         """Call it every `CHECK_S`."""
@@ -72,11 +72,12 @@ class Child:
             self._process.kill()
         if self._process is not None and (code := self._process.poll()) is not None:
             log.error("The %s (pid %d) ended with code %d.", self._role, self._process.pid, code)
-            self._reap()
+            self._process.communicate()
+            self._process = None
             self._on_death(code)
             steady = now - self._start_at > _STEADY_S
-            self._pause_s = 0.0 if steady else min(2 * self._pause_s + 0.1, _LONGEST_PAUSE_S)
-            self._start_at = now + self._pause_s
+            self._backoff_s = 0.0 if steady else min(2 * self._backoff_s + 0.1, _MAX_BACKOFF_S)
+            self._start_at = now + self._backoff_s
         if self._process is None and now >= self._start_at:
             self._start_at = now
             self._process = subprocess.Popen(
@@ -97,12 +98,7 @@ class Child:
         if self._process.poll() is None:
             log.warning("The %s was killed before it had drained. The journal keeps its events.", self._role)
             self._process.kill()
-        self._reap()
-
-    def _reap(self) -> None:
-        assert self._process is not None
         self._process.communicate()
-        self._process = None
 
 
 def stop(children: Sequence[Child], within_s: float, hurried: Callable[[], bool]) -> None:

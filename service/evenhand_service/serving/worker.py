@@ -1,4 +1,4 @@
-"""One worker: uvicorn, with the lane, on the socket that the supervisor opened."""
+"""One worker process: uvicorn with the fast path, on the socket that the supervisor opened."""
 
 import gc
 import math
@@ -36,7 +36,7 @@ def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> 
     # A full collection would otherwise walk every imported module, while requests wait.
     gc.freeze()
     gc.set_threshold(50_000)
-    # A thread that compiles a config or builds a report holds up the event loop this long at a time.
+    # A thread that compiles a config or builds a report can keep the GIL from the event loop this long.
     sys.setswitchinterval(0.0002)
     allocator.keep_freed_memory(16 << 20)
     uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])

@@ -22,7 +22,7 @@ def _shared(tmp_path_factory):
         yield worker
 
 
-@pytest.fixture(params=["keep-alive", "close"], ids=["lane", "app"])
+@pytest.fixture(params=["keep-alive", "close"], ids=["fast-path", "app"])
 def post(_shared, request):
     def post(path, body):
         reply = _shared.client.post(f"/v1/{path}", json=body, headers={"Connection": request.param})

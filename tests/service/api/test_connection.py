@@ -14,48 +14,50 @@ ASSIGN_BY_APP = raw_request("/v1/assign?", b'{"unit": "u1"}')
 MIB = 2**20
 
 
-class ImpatientFastPath(FastPath):
-    patience_s = 0.25
+class ShortTimeout(FastPath):
+    timeout_s = 0.25
 
 
 @pytest.fixture(scope="module")
-def impatient(tmp_path_factory):
+def short_timeout(tmp_path_factory):
     options = {"timeout_keep_alive": 0.5}
     with running_worker(
-        tmp_path_factory.mktemp("impatient"), http=ImpatientFastPath, options=options
+        tmp_path_factory.mktemp("short_timeout"), http=ShortTimeout, options=options
     ) as worker:
         yield worker
 
 
-@pytest.mark.parametrize("part", [ASSIGN[:20], ASSIGN[:-3], ASSIGN_BY_APP[:-3]], ids=["head", "lane", "app"])
-def test_a_request_that_stalls_gets_408_after_those_before_it(impatient, part):
-    with impatient.connect() as (sock, stream):
+@pytest.mark.parametrize(
+    "part", [ASSIGN[:20], ASSIGN[:-3], ASSIGN_BY_APP[:-3]], ids=["head", "fast-path", "app"]
+)
+def test_a_request_that_stalls_gets_408_after_those_before_it(short_timeout, part):
+    with short_timeout.connect() as (sock, stream):
         sock.sendall(ASSIGN + part)
         assert read_reply(stream).status == 200
         assert read_reply(stream).json()["code"] == "too_slow"
         assert read_reply(stream) is None
 
 
-def test_trickling_bytes_does_not_buy_time(impatient):
-    with impatient.connect() as (sock, _), pytest.raises(ConnectionError):
+def test_trickling_bytes_does_not_buy_time(short_timeout):
+    with short_timeout.connect() as (sock, _), pytest.raises(ConnectionError):
         sock.sendall(b"POST /v1/assign HTTP/1.1\r\nX-Slow: ")
         eventually(lambda: sock.sendall(b"a"), timeout_s=20)
 
 
-@pytest.mark.parametrize("sent", [b"", ASSIGN, ASSIGN_BY_APP], ids=["unused", "lane", "app"])
-def test_an_idle_connection_is_closed(impatient, sent):
-    with impatient.connect() as (sock, stream):
+@pytest.mark.parametrize("sent", [b"", ASSIGN, ASSIGN_BY_APP], ids=["unused", "fast-path", "app"])
+def test_an_idle_connection_is_closed(short_timeout, sent):
+    with short_timeout.connect() as (sock, stream):
         sock.sendall(sent)
         assert stream.read().count(b"HTTP/1.1 ") == bool(sent)
 
 
-def test_a_client_that_never_reads_is_no_longer_read_from_and_then_dropped(impatient):
+def test_a_client_that_never_reads_is_no_longer_read_from_and_then_dropped(short_timeout):
     batch = raw_request("/v1/assign/batch", b'{"requests": [%b{"unit": 1}]}' % (b'{"unit": 1},' * 499))
-    impatient.new_records()
-    with impatient.connect() as (sock, _), pytest.raises(ConnectionError):
+    short_timeout.new_records()
+    with short_timeout.connect() as (sock, _), pytest.raises(ConnectionError):
         sock.sendall(batch * 10_000)
     # What the kernel's buffers hold, of over a gigabyte of replies that were asked for.
-    assert len(impatient.new_records()) < 500 * 200
+    assert len(short_timeout.new_records()) < 500 * 200
 
 
 def test_a_client_that_reads_late_gets_every_reply_in_order(worker):

@@ -115,7 +115,7 @@ def test_a_batch_holds_up_to_five_thousand(worker):
     ],
     ids=["values", "unknown fields"],
 )
-def test_a_flood_of_faults_gets_a_short_answer(worker, body):
+def test_a_flood_of_errors_gets_a_short_answer(worker, body):
     assert len(problem(worker.client.post("/v1/events", content=body), 422)["errors"]) == 1
 
 
@@ -127,12 +127,12 @@ def test_an_exposure_to_a_phase_that_another_worker_just_started_is_accepted(own
         assert own_worker.post_events(EXPOSURE | {"phase": phase}, EXPOSURE).status_code == 202
 
 
-@pytest.mark.parametrize("route_to_app", [{}, {"Connection": "close"}], ids=["lane", "app"])
+@pytest.mark.parametrize("route_to_app", [{}, {"Connection": "close"}], ids=["fast-path", "app"])
 def test_a_full_journal_refuses_events_and_counts_the_exposures_that_it_misses(tmp_path, route_to_app):
     with running_worker(tmp_path, journal_quota_bytes=1) as worker:
         worker.client.headers.update(route_to_app)
-        refusal = worker.post_events(CLICK, CLICK)
-        assert problem(refusal, 503)["code"] == "journal_full" and refusal.headers["retry-after"] == "1"
+        reply = worker.post_events(CLICK, CLICK)
+        assert problem(reply, 503)["code"] == "journal_full" and reply.headers["retry-after"] == "1"
         for expose in (True, True, True, False):
             reply = worker.client.post("/v1/assign", json={"unit": "u1", "expose": expose})
             assert reply.json()["layers"]["ranking"]["reason"] == "assigned"

@@ -1,4 +1,4 @@
-"""The lane must be invisible: stock uvicorn, given one request at a time, says what is right."""
+"""The fast path must give the same replies and records as stock uvicorn does, one request at a time."""
 
 import json
 import socket
@@ -43,7 +43,7 @@ def chunked(path, body):
     return head + b"5\r\n%b\r\n%x\r\n%b\r\n0\r\n\r\n" % (body[:5], len(body) - 5, body[5:])
 
 
-ODDITIES = [
+UNUSUAL_REQUESTS = [
     chunked,
     lambda path, body: raw_request(path, body, key=None),
     lambda path, body: raw_request(path, body, key=KEY[:-1]),
@@ -62,7 +62,7 @@ ODDITIES = [
     lambda path, body: raw_request("/healthz", b"", method="GET"),
     lambda path, body: raw_request("/v1/snapshot", b"", "If-None-Match: *", method="GET"),
 ]
-ENDINGS = [
+CLOSING_REQUESTS = [
     lambda path, body: raw_request(path, body, "Connection: close"),
     lambda path, body: raw_request(path, body).replace(b"HTTP/1.1", b"HTTP/1.0"),
     lambda path, body: raw_request(path, body, "Content-Length: 1"),
@@ -84,14 +84,14 @@ def stock(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def lane(tmp_path_factory):
-    with running_worker(tmp_path_factory.mktemp("lane")) as worker:
+def fast(tmp_path_factory):
+    with running_worker(tmp_path_factory.mktemp("fast-path")) as worker:
         yield worker
 
 
 def comparable(reply):
     if reply.status == 400:
-        return 400  # uvicorn words this one as plain text, and the lane as a problem.
+        return 400  # uvicorn words this one as plain text, and the fast path as a problem.
     # The two servers' clocks differ, and so the times in their dates and their snapshots' tags.
     headers = {name: None if name in ("date", "etag") else value for name, value in reply.headers.items()}
     return reply.status, headers, reply.body
@@ -100,14 +100,16 @@ def comparable(reply):
 @settings(max_examples=500)
 @given(
     st.lists(
-        requests(st.booleans().flatmap(lambda odd: st.sampled_from(ODDITIES if odd else [raw_request]))),
+        requests(
+            st.booleans().flatmap(lambda odd: st.sampled_from(UNUSUAL_REQUESTS if odd else [raw_request]))
+        ),
         max_size=7,
     ),
-    requests(st.sampled_from(ENDINGS)),
+    requests(st.sampled_from(CLOSING_REQUESTS)),
     st.none() | st.lists(st.floats(0, 1), max_size=6),
 )
-def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_lane(
-    stock, lane, earlier, last, cuts
+def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_fast_path(
+    stock, fast, earlier, last, cuts
 ):
     expected = []
     with stock.connect() as (sock, stream):
@@ -118,7 +120,7 @@ def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_la
     data = b"".join((*earlier, last))
     between_requests = accumulate(map(len, earlier))
     offsets = between_requests if cuts is None else sorted(int(cut * len(data)) for cut in cuts)
-    with lane.connect() as (sock, stream):
+    with fast.connect() as (sock, stream):
         # The server hangs up as soon as it has seen enough of a malformed request.
         with suppress(ConnectionError):
             for start, end in pairwise([0, *offsets, len(data)]):
@@ -127,11 +129,11 @@ def test_the_same_bytes_get_the_same_replies_and_records_with_and_without_the_la
         replies = [comparable(read_reply(stream)) for _ in expected]
         with suppress(ConnectionResetError):
             assert read_reply(stream) is None
-    assert (replies, lane.new_records()) == (expected, stock.new_records())
+    assert (replies, fast.new_records()) == (expected, stock.new_records())
 
 
-def test_a_request_split_at_any_byte_is_answered_on_the_lane_without_the_app(worker, monkeypatch):
-    monkeypatch.setattr(Connection, "on_headers_complete", lambda _: pytest.fail("left the lane"))
+def test_a_request_split_at_any_byte_is_answered_on_the_fast_path_without_the_app(worker, monkeypatch):
+    monkeypatch.setattr(Connection, "on_headers_complete", lambda _: pytest.fail("left the fast path"))
     request = raw_request("/v1/assign", b'{"unit": "u1"}')
     with worker.connect() as (sock, stream):
         for cut in range(1, len(request)):
@@ -142,7 +144,7 @@ def test_a_request_split_at_any_byte_is_answered_on_the_lane_without_the_app(wor
     assert len(worker.new_records()) == len(request) - 1
 
 
-def test_a_remembered_head_is_not_parsed_again_and_vouches_for_nothing_else(own_worker, monkeypatch):
+def test_a_cached_head_is_not_parsed_again_and_authorises_no_other_request(own_worker, monkeypatch):
     def status(data):
         sock.sendall(data)
         return read_reply(stream).status

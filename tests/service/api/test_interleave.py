@@ -80,14 +80,14 @@ def test_a_retry_has_the_same_list_and_id_and_the_next_page_has_the_rest(worker)
     assert one["arms"] == later["arms"]
 
 
-def test_the_lane_and_the_app_give_the_same_bytes(worker):
+def test_the_fast_path_and_the_app_give_the_same_bytes(worker):
     body = json.dumps(REQUEST).encode()
     with worker.connect() as (sock, stream):
         sock.sendall(
             raw_request("/v1/interleave", body) + raw_request("/v1/interleave", body, "Connection: close")
         )
-        lane, app = read_reply(stream), read_reply(stream)
-    assert (lane.status, lane.body) == (app.status, app.body) == (200, post(worker).content)
+        fast, app = read_reply(stream), read_reply(stream)
+    assert (fast.status, fast.body) == (app.status, app.body) == (200, post(worker).content)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_validate_needs_no_server_and_points_at_the_line(write, tmp_path):
     assert "absent: No such file" in evenhand("config", "validate", tmp_path / "absent", status=1)
 
 
-def test_plan_shows_the_traffic_or_the_refusal_and_changes_nothing(run, write):
+def test_plan_shows_the_traffic_or_the_errors_and_changes_nothing(run, write):
     assert "0% → 50%" in run("config", "plan", write())
     assert run("config", "apply", write()) == "Applied version 1: tower started at 50%.\n"
     (phase,) = json.loads(run("config", "plan", write("0.5", "0.8"), "--json"))["phases"]
@@ -160,7 +160,7 @@ def test_another_kind_of_server_is_not_mistaken_for_evenhand():
 def test_help_loads_nothing_heavy():
     script = "import sys, evenhand_service.cli.main; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert loaded & {"numpy", "pyarrow", "fastapi", "httpx", "redis", "aiokafka"} == set()
+    assert loaded & {"numpy", "pyarrow", "fastapi", "httpx", "redis", "aiokafka", "pydantic"} == set()
 
 
 def test_ship_shows_its_plan_and_then_changes_the_defaults(run, write):

@@ -18,17 +18,17 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test if a script throws, the policy blocks anything, or anything is asked of another host."""
-    faults = []
+    errors = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
         page.on(
             "request",
-            lambda asked: asked.url.startswith(("http://127.0.0.1:", "file:")) or faults.append(asked),
+            lambda asked: asked.url.startswith(("http://127.0.0.1:", "file:")) or errors.append(asked),
         )
         yield page
-    assert not faults
+    assert not errors
 
 
 @pytest.fixture(scope="module")

@@ -25,15 +25,15 @@ def stranger(worker):
     return worker.anonymous
 
 
-def test_a_pass_serves_one_purpose_one_token_and_a_limited_time():
-    passes = SessionTokens("token")
-    code = passes.issue("code", 1000)
-    assert passes.admits(code, 1000 + LIFE_S["code"] - 1)
-    assert not passes.admits(code, 1000 + LIFE_S["code"])
-    assert not passes.admits("9" + code, 1000)
-    assert not passes.accepts("session", code, 1000)
-    assert not passes.admits(passes.issue("session", 1000), 1000)
-    assert not SessionTokens("another").admits(code, 1000)
+def test_a_session_token_has_one_purpose_one_signer_and_a_limited_time():
+    tokens = SessionTokens("token")
+    code = tokens.issue("code", 1000)
+    assert tokens.may_sign_in(code, 1000 + LIFE_S["code"] - 1)
+    assert not tokens.may_sign_in(code, 1000 + LIFE_S["code"])
+    assert not tokens.may_sign_in("9" + code, 1000)
+    assert not tokens.accepts("session", code, 1000)
+    assert not tokens.may_sign_in(tokens.issue("session", 1000), 1000)
+    assert not SessionTokens("another").may_sign_in(code, 1000)
 
 
 @pytest.mark.parametrize("path", [*PAGES, "/experiments/unknown", "/history/0"])

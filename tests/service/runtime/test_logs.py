@@ -8,7 +8,7 @@ from evenhand_service.runtime.settings import Settings
 
 SCRIPT = r"""
 import logging, warnings
-from evenhand_service import logs
+from evenhand_service.runtime import logs
 from evenhand_service.runtime.settings import Settings
 
 settings = Settings.load()

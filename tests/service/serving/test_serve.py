@@ -57,7 +57,7 @@ def gone(process):
         return True
 
 
-def refusal(*arguments):
+def startup_error(*arguments):
     done = subprocess.run(
         [EVENHAND, "serve", *map(str, arguments)], capture_output=True, text=True, timeout=60
     )
@@ -127,8 +127,8 @@ def test_workers_never_load_pyarrow(node):
 
 
 def test_a_data_directory_or_port_in_use_is_refused(node, tmp_path):
-    assert "in use by another server" in refusal("--data-dir", node.data_dir, "--port", free_port())
-    assert "--port" in refusal("--data-dir", tmp_path, "--port", node.port)
+    assert "in use by another server" in startup_error("--data-dir", node.data_dir, "--port", free_port())
+    assert "--port" in startup_error("--data-dir", tmp_path, "--port", node.port)
 
 
 def test_the_locustfile_runs_without_a_failure(node, pytestconfig):
@@ -146,11 +146,11 @@ def test_a_start_that_cannot_work_says_why(tmp_path, config):
     options = ("--data-dir", tmp_path / "data", "--port", free_port())
     # The port is taken, so that nothing is exposed even if the check fails.
     with socket.create_server(("127.0.0.1", options[-1])):
-        assert "EVENHAND_API_KEY and EVENHAND_ADMIN_TOKEN" in refusal(*options, "--host", "0.0.0.0")
-    assert "missing.yaml" in refusal(*options, "--config", tmp_path / "missing.yaml")
-    assert "--data-dir" in refusal("--data-dir", config)
+        assert "EVENHAND_API_KEY and EVENHAND_ADMIN_TOKEN" in startup_error(*options, "--host", "0.0.0.0")
+    assert "missing.yaml" in startup_error(*options, "--config", tmp_path / "missing.yaml")
+    assert "--data-dir" in startup_error("--data-dir", config)
     config.write_text(CONFIG.replace("traffic: 1", "traffic: 2", 1))
-    assert "line 10" in refusal(*options, "--config", config)
+    assert "line 10" in startup_error(*options, "--config", config)
 
 
 def test_no_child_outlives_a_killed_server_and_a_restart_counts_all_that_was_acknowledged(tmp_path, config):

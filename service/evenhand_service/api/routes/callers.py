@@ -1,4 +1,4 @@
-"""What a recommender server calls: assignment, events and the snapshot."""
+"""The routes that a recommender calls: the fast path's routes as FastAPI serves them, and the snapshot."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ from evenhand.assign.engine import Snapshot
 from evenhand.errors import InvalidMessage
 from evenhand.versions.model import Version
 from evenhand.versions.public_snapshot import for_callers
-from evenhand_service.api.dependencies import CALLER, Service, read_body, runtime_of
+from evenhand_service.api.dependencies import CALLER, Worker, read_body, worker_of
 from evenhand_service.api.handlers import FAST_ROUTES, FastRoute
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.worker_state import WorkerState
@@ -21,25 +21,25 @@ router = APIRouter(tags=["Assignment and events"], dependencies=[CALLER])
 BODIES = {route.name: RequestBody(route.request.adapter) for route in FAST_ROUTES}
 
 
-async def answer_with(route: FastRoute, runtime: WorkerState, body: bytes) -> Response:
+async def answer_with(route: FastRoute, worker: WorkerState, body: bytes) -> Response:
     arrival_ms = now_ms()
     try:
-        answer = route.handle(runtime.live.require(), body, arrival_ms)
+        answer = route.handle(worker.live.require(), body, arrival_ms)
     except InvalidMessage as invalid:
-        # Another worker may have served a phase that this one has yet to hear of.
-        if not any(fault.config_may_lag for fault in invalid.details):
+        # Another worker may have served a phase that this worker's config does not have yet.
+        if not any(detail.config_may_lag for detail in invalid.details):
             raise
-        await runtime.live.catch_up()
-        answer = route.handle(runtime.live.require(), body, arrival_ms)
-    failure = runtime.recorder.append(answer.hashes, answer.bodies)
-    if problem := runtime.recorder.settle(route, answer, failure):
+        await worker.live.catch_up()
+        answer = route.handle(worker.live.require(), body, arrival_ms)
+    failure = worker.recorder.append(answer.hashes, answer.bodies)
+    if problem := worker.recorder.count(route, answer, failure):
         raise problem
     return Response(answer.reply, route.status, media_type="application/json")
 
 
 def _endpoint(route: FastRoute) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        return await answer_with(route, await runtime_of(request), await read_body(request))
+        return await answer_with(route, await worker_of(request), await read_body(request))
 
     return endpoint
 
@@ -50,16 +50,16 @@ for _route in FAST_ROUTES:
         _endpoint(_route),
         methods=["POST"],
         name=_route.name,
-        summary=_route.summary,
+        summary=(_route.handle.__doc__ or "").removesuffix("."),
         status_code=_route.status,
         response_model=_route.reply,
     )
 
 
 @router.get("/v1/snapshot", response_model=Version, responses={304: {"description": "The same as before."}})
-def get_snapshot(runtime: Service, if_none_match: Annotated[str, Header()] = "") -> Response:
+def get_snapshot(worker: Worker, if_none_match: Annotated[str, Header()] = "") -> Response:
     """All that deciding locally needs."""
-    return unless_unchanged(*_published(runtime.live.require()), if_none_match)
+    return unless_unchanged(*_etag_and_body(worker.live.require()), if_none_match)
 
 
 def unless_unchanged(etag: str, body: bytes, if_none_match: str) -> Response:
@@ -70,6 +70,6 @@ def unless_unchanged(etag: str, body: bytes, if_none_match: str) -> Response:
 
 
 @lru_cache(maxsize=1)
-def _published(snapshot: Snapshot) -> tuple[str, bytes]:
+def _etag_and_body(snapshot: Snapshot) -> tuple[str, bytes]:
     body = for_callers(snapshot.version)
     return f'"{snapshot.version.version}-{hashlib.sha256(body).hexdigest()[:16]}"', body

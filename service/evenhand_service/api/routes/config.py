@@ -1,8 +1,12 @@
-"""Reading and changing the config. These routes block, so FastAPI runs them in threads."""
+"""The admin routes for the config: apply, plan, history, rollback, halt, ship and explain.
+
+They block, so FastAPI runs them in threads.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -17,15 +21,22 @@ from evenhand.config.model import Config
 from evenhand.formatting import show
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand.protocol.parsing import Parser
-from evenhand.versions import edits
+from evenhand.versions import edits, ramp_and_ship
 from evenhand.versions.apply_file import Applied, apply_file
 from evenhand.versions.model import Version
 from evenhand.versions.plan import Plan, plan
 from evenhand_service.api.current_snapshot import NO_CONFIG
-from evenhand_service.api.dependencies import ADMIN, Body, Service
+from evenhand_service.api.dependencies import ADMIN, Body, Worker
 from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.openapi import RequestBody
-from evenhand_service.api.schemas import Committed, HaltRequest, History, Revision, RollbackRequest
+from evenhand_service.api.schemas import (
+    Committed,
+    HaltRequest,
+    History,
+    Revision,
+    RollbackRequest,
+    ShipRequest,
+)
 from evenhand_service.results.power_warnings import power_warnings
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import StoreUnavailable
@@ -33,29 +44,32 @@ from evenhand_service.state.stores import StoreUnavailable
 router = APIRouter(tags=["Config"], dependencies=[ADMIN])
 
 _HALT, _ROLLBACK = Parser(TypeAdapter(HaltRequest)), Parser(TypeAdapter(RollbackRequest))
+_SHIP = Parser(TypeAdapter(ShipRequest))
 _FILE = RequestBody(TypeAdapter(Config), ("application/json", "application/yaml"))
 BODIES = {
     "apply_config": _FILE,
     "plan_config": _FILE,
     "roll_back": RequestBody(_ROLLBACK.adapter),
     "halt": RequestBody(_HALT.adapter, required=False),
+    "ship": RequestBody(_SHIP.adapter),
+    "plan_ship": RequestBody(_SHIP.adapter),
     "explain": RequestBody(ASSIGN_REQUEST.adapter),
 }
-_SHOWN: dict[int | str, dict[str, Any]] = {
+_CONFIG_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"model": Config, "description": "The config, with its `version` and each experiment's `buckets`."}
 }
 
 
-def newest(runtime: Service) -> Snapshot:
-    """So that whoever applies a config through one worker reads it from any other."""
+def newest(worker: Worker) -> Snapshot:
+    """Refreshes first, so that a config applied through one worker can be read at once from any other."""
     try:
-        runtime.live.refresh()
+        worker.live.refresh()
     except StoreUnavailable:
-        if runtime.live.snapshot is None:
+        if worker.live.snapshot is None:
             raise
-    if runtime.live.snapshot is None:
+    if worker.live.snapshot is None:
         raise HttpProblem(404, "no_config", NO_CONFIG)
-    return runtime.live.snapshot
+    return worker.live.snapshot
 
 
 Newest = Annotated[Snapshot, Depends(newest)]
@@ -63,7 +77,9 @@ Newest = Annotated[Snapshot, Depends(newest)]
 
 @dataclass
 class Editor:
-    runtime: Service
+    """Commits config edits with the request's author and If-Match precondition."""
+
+    worker: Worker
     evenhand_author: Annotated[str, Header(max_length=600, description="Percent-encoded.")] = ""
     if_match: Annotated[str, Header(description="Change nothing unless this is the version.")] = "*"
 
@@ -72,8 +88,12 @@ class Editor:
         return "".join(filter(str.isprintable, unquote(self.evenhand_author))).strip() or "admin"
 
     def apply(self, current: Version | None, file: ConfigFile) -> Applied:
-        return apply_file(
-            current, file, self.runtime.config_sync.history, author=self.author, now_ms=now_ms()
+        return apply_file(current, file, self.worker.config_sync.history, author=self.author, now_ms=now_ms())
+
+    def edit(self, edit: Callable[..., Version]) -> Committed:
+        """Commit an edit that takes the current version, `author` and `now_ms`, such as `edits.halt`."""
+        return self.commit(
+            lambda current: edit(current or edits.NOTHING, author=self.author, now_ms=now_ms())
         )
 
     def commit(self, edit: Callable[[Version | None], Version]) -> Committed:
@@ -85,8 +105,8 @@ class Editor:
             changed = proposed is not current
             return proposed
 
-        version = self.runtime.config_sync.commit(attempt, expected=self._expected())
-        self.runtime.live.compile()
+        version = self.worker.config_sync.commit(attempt, expected=self._expected())
+        self.worker.live.compile()
         wanted = {entry.name for entry in version.config.entries() if entry.definition.status == "running"}
         halted = [name for name, phase in version.latest_phases.items() if name in wanted and phase.halt]
         return Committed(**dict(Revision.of(version)), changed=changed, halted=halted)
@@ -103,10 +123,10 @@ class Editor:
 Editing = Annotated[Editor, Depends()]
 
 
-@router.get("/v1/config", responses=_SHOWN)
+@router.get("/v1/config", responses=_CONFIG_RESPONSES)
 def get_config(snapshot: Newest) -> Response:
     """The applied config. It can be edited and sent back."""
-    return _shown(snapshot.version)
+    return _config_response(snapshot.version)
 
 
 @router.put("/v1/config")
@@ -132,11 +152,11 @@ def apply_config(editor: Editing, body: Body, response: Response) -> Committed:
 
 
 @router.post("/v1/config/plan")
-def plan_config(runtime: Service, editor: Editing, body: Body) -> Plan:
+def plan_config(worker: Worker, editor: Editing, body: Body) -> Plan:
     """What applying this config would do. Nothing changes."""
     text = decode(body)
     file = load_file(text)
-    current = runtime.config_sync.refresh()
+    current = worker.config_sync.refresh()
     with with_lines(text):
         applied = editor.apply(current, file)
     planned = plan(current, applied.version)
@@ -144,43 +164,55 @@ def plan_config(runtime: Service, editor: Editing, body: Body) -> Plan:
     planned.standing.extend(applied.standing)
     if current:
         planned.warnings.extend(
-            power_warnings(current, applied.version, runtime.results, runtime.config_sync.version, now_ms())
+            power_warnings(current, applied.version, worker.results, worker.config_sync.version, now_ms())
         )
     return planned
 
 
 @router.get("/v1/config/history")
-def list_versions(runtime: Service, _: Newest) -> History:
+def list_versions(worker: Worker, _: Newest) -> History:
     """Every apply, halt and rollback."""
-    return History(versions=[Revision.of(version) for version in runtime.config_sync.history()])
+    return History(versions=[Revision.of(version) for version in worker.config_sync.history()])
 
 
-@router.get("/v1/config/history/{version}", responses=_SHOWN)
-def get_version(runtime: Service, _: Newest, version: Annotated[int, Path(ge=1)]) -> Response:
+@router.get("/v1/config/history/{version}", responses=_CONFIG_RESPONSES)
+def get_version(worker: Worker, _: Newest, version: Annotated[int, Path(ge=1)]) -> Response:
     """The config as it was."""
-    return _shown(runtime.config_sync.version(version))
+    return _config_response(worker.config_sync.version(version))
 
 
 @router.post("/v1/config/rollback")
 def roll_back(editor: Editing, _: Newest, body: Body) -> Committed:
     """Restore an earlier config as a new version. Phases that have ended stay ended."""
-    earlier = editor.runtime.config_sync.version(_ROLLBACK.parse(body).version)
-    return editor.commit(
-        lambda current: edits.rollback(
-            current or edits.NOTHING, earlier, author=editor.author, now_ms=now_ms()
-        )
-    )
+    earlier = editor.worker.config_sync.version(_ROLLBACK.parse(body).version)
+    return editor.edit(partial(edits.rollback, earlier=earlier))
 
 
 @router.post("/v1/experiments/{name}/halt")
 def halt(editor: Editing, name: str, body: Body) -> Committed:
     """End the running phase at once, and serve its units the defaults."""
-    reason = _HALT.parse(body or b"{}").reason
-    return editor.commit(
-        lambda current: edits.halt(
-            current or edits.NOTHING, name, author=editor.author, reason=reason, now_ms=now_ms()
-        )
-    )
+    return editor.edit(partial(edits.halt, experiment=name, reason=_HALT.parse(body or b"{}").reason))
+
+
+@router.post("/v1/experiments/{name}/ship")
+def ship(editor: Editing, name: str, body: Body) -> Committed:
+    """Make an arm's params its layer's defaults, and stop the experiment."""
+    return editor.edit(partial(ramp_and_ship.ship, experiment=name, arm=_SHIP.parse(body).arm))
+
+
+@router.post("/v1/experiments/{name}/ship/plan")
+def plan_ship(worker: Worker, snapshot: Newest, name: str, body: Body) -> Plan:
+    """What shipping an arm would do, and whether the verdict backs it. Nothing changes."""
+    return plan_shipping(worker, snapshot.version, name, _SHIP.parse(body).arm)
+
+
+def plan_shipping(worker: Worker, version: Version, name: str, arm: str) -> Plan:
+    planned = ramp_and_ship.plan_shipping(version, name, arm)
+    report = worker.results.report(version, name, now_ms=now_ms())
+    if arm in (report.control, report.verdict.arm):
+        return planned
+    warning = f"The verdict is not to ship {arm}. {report.verdict.reason}"
+    return planned.model_copy(update={"warnings": [warning, *planned.warnings]})
 
 
 @router.post("/v1/explain")
@@ -192,5 +224,5 @@ def explain(snapshot: Newest, body: Body) -> explanation.Explanation:
     )
 
 
-def _shown(version: Version) -> Response:
+def _config_response(version: Version) -> Response:
     return JSONResponse(version.as_file(), headers={"etag": f'"{version.version}"'})

@@ -4,10 +4,10 @@ import hashlib
 from typing import Annotated
 
 import orjson
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Request, Response
 
 from evenhand_service.api import ofrep
-from evenhand_service.api.dependencies import CALLER, Body, Service
+from evenhand_service.api.dependencies import CALLER, Body, Worker
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.routes.callers import answer_with, unless_unchanged
 
@@ -16,26 +16,21 @@ BODIES = dict.fromkeys(("evaluate_flag", "evaluate_flags"), RequestBody(ofrep.EV
 
 
 @router.post(ofrep.BULK_PATH + "/{key:path}", response_model=ofrep.Evaluation)
-async def evaluate_flag(runtime: Service, key: str, body: Body) -> Response:
+async def evaluate_flag(worker: Worker, key: str, body: Body) -> Response:
     """One parameter's value. It logs the exposure of that parameter's layer."""
-    try:
-        return await answer_with(ofrep.route_for(key), runtime, body)
-    except ofrep.OfrepError as refusal:
-        return _refuse(refusal, key=key)
+    return await answer_with(ofrep.route_for(key), worker, body)
 
 
 @router.post(ofrep.BULK_PATH, responses={304: {"description": "The same as before."}})
 async def evaluate_flags(
-    runtime: Service, body: Body, if_none_match: Annotated[str, Header()] = ""
+    worker: Worker, body: Body, if_none_match: Annotated[str, Header()] = ""
 ) -> Response:
     """Every parameter's value. It logs nothing."""
-    try:
-        reply = ofrep.evaluate_all(runtime.live.require(), body)
-    except ofrep.OfrepError as refusal:
-        return _refuse(refusal)
+    reply = ofrep.evaluate_all(worker.live.require(), body)
     return unless_unchanged(f'"{hashlib.sha256(body + reply).hexdigest()[:32]}"', reply, if_none_match)
 
 
-def _refuse(refusal: ofrep.OfrepError, **fields: str) -> Response:
-    body = orjson.dumps(fields | {"errorCode": refusal.code, "errorDetails": str(refusal)})
-    return Response(body, refusal.status, media_type="application/json")
+async def error_response(request: Request, error: ofrep.OfrepError) -> Response:
+    """OFREP has its own error body, which repeats the flag's key if the path has one."""
+    body = orjson.dumps(request.path_params | {"errorCode": error.code, "errorDetails": str(error)})
+    return Response(body, error.status, media_type="application/json")

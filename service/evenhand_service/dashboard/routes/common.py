@@ -1,4 +1,4 @@
-"""What every page shares: who may see it, the headers that confine it, and errors shown as pages."""
+"""What all pages share: authentication, security headers, form parsing and error pages."""
 
 import time
 from collections.abc import Callable, Coroutine
@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 
 from evenhand_service.api.access import check_same_origin
-from evenhand_service.api.dependencies import Service, headers_of, read_up_to
+from evenhand_service.api.dependencies import Worker, headers_of, read_up_to
 from evenhand_service.api.errors import EXPECTED, HttpProblem, problem_of
 from evenhand_service.dashboard.rendering import render
 from evenhand_service.dashboard.session_tokens import SessionTokens
@@ -22,7 +22,7 @@ _HEADERS = {
     "cache-control": "no-store",
     "cross-origin-opener-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
-    # With none at all, a browser would also hide the Origin that writes are checked by.
+    # With no-referrer, browsers would also hide the Origin header that writes are checked against.
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
@@ -36,7 +36,7 @@ class PageRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def confined(request: Request) -> Response:
+        async def handle_page(request: Request) -> Response:
             try:
                 response = await handle(request)
             except EXPECTED as error:
@@ -47,11 +47,11 @@ class PageRoute(APIRoute):
             response.headers.update(_HEADERS)
             return response
 
-        return confined
+        return handle_page
 
 
 async def _form(request: Request) -> dict[str, str]:
-    """Every write reads its form, and so none can come from another origin."""
+    """Every write depends on this, so every write gets the same-origin check."""
     check_same_origin(headers_of(request))
     body = await read_up_to(request, _MAX_FORM_BYTES)
     return dict(parse_qsl(body.decode(errors="replace")))
@@ -60,8 +60,8 @@ async def _form(request: Request) -> dict[str, str]:
 Form = Annotated[dict[str, str], Depends(_form)]
 
 
-def session_tokens_of(runtime: Service) -> SessionTokens:
-    if (token := runtime.settings.admin_token) is None:
+def tokens_of(worker: Worker) -> SessionTokens:
+    if (token := worker.settings.admin_token) is None:
         raise signed_out()
     return SessionTokens(token.get_secret_value())
 
@@ -76,20 +76,20 @@ def signed_out(detail: str = "") -> HttpProblem:
     return HttpProblem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
 
 
-async def _may_read(request: Request, runtime: Service) -> None:
+async def _may_read(request: Request, worker: Worker) -> None:
     session = request.cookies.get(cookie_name(request), "")
     if not (
-        runtime.access.is_admin(headers_of(request))
-        or session_tokens_of(runtime).accepts("session", session, time.time())
+        worker.access.is_admin(headers_of(request))
+        or tokens_of(worker).accepts("session", session, time.time())
     ):
         raise signed_out()
 
 
-async def _may_write(request: Request, runtime: Service, form: Form) -> None:
+async def _may_write(request: Request, worker: Worker, form: Form) -> None:
     session = request.cookies.get(cookie_name(request), "")
     if not (
-        runtime.access.is_admin(headers_of(request))
-        or session_tokens_of(runtime).may_write(session, form.get("key", ""))
+        worker.access.is_admin(headers_of(request))
+        or tokens_of(worker).may_write(session, form.get("key", ""))
     ):
         raise signed_out("Nothing was changed. To make changes from this browser, sign in again.")
 
@@ -97,5 +97,5 @@ async def _may_write(request: Request, runtime: Service, form: Form) -> None:
 WRITES = [Depends(_may_write)]
 
 
-def guarded_router() -> APIRouter:
+def authenticated_router() -> APIRouter:
     return APIRouter(route_class=PageRoute, dependencies=[Depends(_may_read)])

@@ -1,4 +1,4 @@
-"""The pages that only read. They block, so FastAPI runs them in threads."""
+"""The read-only pages. They block, so FastAPI runs them in threads."""
 
 from collections import defaultdict
 from typing import Annotated
@@ -11,32 +11,34 @@ from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
 from evenhand.errors import InvalidMessage
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand_analysis.report import health_checks
-from evenhand_service.api.dependencies import Service
+from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
 from evenhand_service.api.routes.results import get_results
 from evenhand_service.api.schemas import Revision
 from evenhand_service.dashboard.config_diff import differences
-from evenhand_service.dashboard.routes.common import guarded_router, page
+from evenhand_service.dashboard.routes.common import authenticated_router, page
 from evenhand_service.results.overview import list_experiments
 from evenhand_service.runtime.clock import now_ms
 
-router = guarded_router()
+router = authenticated_router()
 
 _VERSIONS_A_PAGE = 10
-"""Each is a whole config to read."""
+"""It is small because each version is a whole config to read."""
 _UNIT = "unit."
 
 
 @router.get("/")
-def overview(runtime: Service, snapshot: Newest) -> Response:
+def overview(worker: Worker, snapshot: Newest) -> Response:
     version, by_layer = snapshot.version, defaultdict(list)
-    listings = list_experiments(runtime.store, version, runtime.results.coverage(now_ms()))
+    listings = list_experiments(worker.store, version, worker.results.coverage(now_ms()))
     for listing in listings:
         by_layer[listing.layer].append(listing)
-    node, now = get_status(runtime), now_ms()
-    read = node.consumers
-    checks = (health_checks.partitions(read), health_checks.lag(read, 0, now, None)) if read else ()
+    node, now = get_status(worker), now_ms()
+    progress = node.consumers
+    checks = (
+        (health_checks.partitions(progress), health_checks.lag(progress, 0, now, None)) if progress else ()
+    )
     return page(
         "overview",
         version=version,
@@ -50,7 +52,7 @@ def overview(runtime: Service, snapshot: Newest) -> Response:
 
 @router.get("/experiments/{name}")
 def experiment(
-    runtime: Service,
+    worker: Worker,
     snapshot: Newest,
     name: str,
     phase: Annotated[int | None, Query(ge=1)] = None,
@@ -60,25 +62,23 @@ def experiment(
     phases = [each for each in version.phases if each.experiment == name]
     if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
         return page("unstarted", entry=entry)
-    report = get_results(runtime, snapshot, name, phase, by)
+    report = get_results(worker, snapshot, name, phase, by)
     return page("experiment", report=report, version=version, phases=phases)
 
 
 @router.get("/history")
-def history(
-    runtime: Service, snapshot: Newest, before: Annotated[int | None, Query(ge=2)] = None
-) -> Response:
+def history(worker: Worker, snapshot: Newest, before: Annotated[int | None, Query(ge=2)] = None) -> Response:
     current = snapshot.version.version
     newest = current if before is None else min(before - 1, current)
     numbers = range(newest, 0, -1)[:_VERSIONS_A_PAGE]
-    revisions = [Revision.of(runtime.config_sync.version(number)) for number in numbers]
+    revisions = [Revision.of(worker.config_sync.version(number)) for number in numbers]
     return page("history", revisions=revisions, current=current)
 
 
 @router.get("/history/{number}")
-def version(runtime: Service, snapshot: Newest, number: Annotated[int, Path(ge=1)]) -> Response:
-    shown = runtime.config_sync.version(number)
-    before = runtime.config_sync.version(number - 1).config if number > 1 else Config()
+def version(worker: Worker, snapshot: Newest, number: Annotated[int, Path(ge=1)]) -> Response:
+    shown = worker.config_sync.version(number)
+    before = worker.config_sync.version(number - 1).config if number > 1 else Config()
     changed = list(differences(before, shown.config))
     return page("version", version=shown, differences=changed, current=snapshot.version.version)
 
@@ -92,12 +92,12 @@ def look_up(request: Request, snapshot: Newest, attributes: str = "") -> Respons
     if given := {kind: unit for kind, unit in units.items() if unit}:
         try:
             body = orjson.dumps({"units": given, "attributes": orjson.loads(attributes.strip() or "{}")})
-            asked = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
-            explanation = explain(snapshot, asked["units"], asked["attributes"], None)
+            parsed = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
+            explanation = explain(snapshot, parsed["units"], parsed["attributes"], None)
         except (orjson.JSONDecodeError, orjson.JSONEncodeError):
             error = 'The attributes are not JSON. Write them as in {"country": "DE", "premium": true}.'
         except InvalidMessage as invalid:
-            error = " ".join(fault.message for fault in invalid.details)
+            error = " ".join(detail.message for detail in invalid.details)
     targeted = sorted({name for entry in config.entries() for name in entry.definition.targeting})
     return page(
         "units",

@@ -6,14 +6,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import BaseModel
 
-from evenhand_service.api.dependencies import ADMIN, Service
-from evenhand_service.dashboard.routes.common import (
-    Form,
-    PageRoute,
-    cookie_name,
-    session_tokens_of,
-    signed_out,
-)
+from evenhand_service.api.dependencies import ADMIN, Worker
+from evenhand_service.dashboard.routes.common import Form, PageRoute, cookie_name, signed_out, tokens_of
 from evenhand_service.dashboard.session_tokens import LIFE_S
 
 router = APIRouter(route_class=PageRoute)
@@ -25,18 +19,18 @@ class SignInCode(BaseModel):
 
 
 @codes.post("/v1/sign-in-code")
-async def issue_code(runtime: Service) -> SignInCode:
+async def issue_code(worker: Worker) -> SignInCode:
     """For ten minutes, `/#code=CODE` signs a browser in to the dashboard."""
-    return SignInCode(code=session_tokens_of(runtime).issue("code", time.time()))
+    return SignInCode(code=tokens_of(worker).issue("code", time.time()))
 
 
 @router.post("/sign-in")
-async def sign_in(request: Request, runtime: Service, form: Form) -> Response:
-    passes = session_tokens_of(runtime)
-    if not passes.admits(form.get("secret", "").strip(), time.time()):
+async def sign_in(request: Request, worker: Worker, form: Form) -> Response:
+    tokens = tokens_of(worker)
+    if not tokens.may_sign_in(form.get("secret", "").strip(), time.time()):
         raise signed_out()
-    session = passes.issue("session", time.time())
-    response = JSONResponse({"key": passes.write_key(session)})
+    session = tokens.issue("session", time.time())
+    response = JSONResponse({"key": tokens.write_key(session)})
     response.set_cookie(
         cookie_name(request),
         session,

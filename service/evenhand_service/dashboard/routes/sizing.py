@@ -1,4 +1,4 @@
-"""The sizing calculator."""
+"""The sample size calculator's page."""
 
 from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -7,10 +7,10 @@ from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_analysis.sizing.sample_size import Baseline, Design, Size, size_for_effect
 from evenhand_service.dashboard import chart_geometry
-from evenhand_service.dashboard.chart_geometry import Mark, Plot, Series
-from evenhand_service.dashboard.routes.common import guarded_router, page
+from evenhand_service.dashboard.chart_geometry import Annotation, Plot, Series
+from evenhand_service.dashboard.routes.common import authenticated_router, page
 
-router = guarded_router()
+router = authenticated_router()
 
 _POINTS = 40
 
@@ -22,11 +22,7 @@ class SizeForm(BaseModel):
 
     baseline: float = Field(0.1, ge=1e-9, le=1e15, title="Baseline", description="The control's value")
     sd: float | None = Field(
-        None,
-        ge=1e-9,
-        le=1e15,
-        title="Standard deviation",
-        description="Empty for a proportion",
+        None, ge=1e-9, le=1e15, title="Standard deviation", description="Empty for a proportion"
     )
     effect: float = Field(5, ge=0.001, le=1000, title="Effect to detect, %", description="Of the baseline")
     arms: int = Field(2, ge=2, le=100, title="Arms", description="With the control")
@@ -69,11 +65,11 @@ def calculator(request: Request) -> Response:
     )
 
 
-def _plot(form: SizeForm, asked: Size) -> Plot:
+def _plot(form: SizeForm, chosen: Size) -> Plot:
     sizes = []
     for step in range(_POINTS + 1):
         try:
-            sizes.append(form.size(asked.mde * 2 ** (2 * step / _POINTS - 1)))
+            sizes.append(form.size(chosen.mde * 2 ** (2 * step / _POINTS - 1)))
         except InvalidInput:  # A proportion cannot rise beyond 1.
             break
     series = [
@@ -88,5 +84,5 @@ def _plot(form: SizeForm, asked: Size) -> Plot:
             (units for each in series for _, units in each.line), chart_geometry.count_label, least=1
         ),
         series,
-        [Mark(asked.mde, chart_geometry.share_label(asked.mde))],
+        [Annotation(chosen.mde, chart_geometry.share_label(chosen.mde))],
     )

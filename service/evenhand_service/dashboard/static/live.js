@@ -1,6 +1,6 @@
 // Fetches the page again and changes only what differs, so that focus, scroll, and what is open or typed all stay.
 const EVERY_MS = 2000;
-const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 10000;
 const byId = (id) => document.getElementById(id);
 
 function morph(old, fresh) {
@@ -15,14 +15,14 @@ function morph(old, fresh) {
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
-  // A node with an id pairs only with its namesake, so that a focused link never comes to mean something else.
+  // A node with an id is matched only by that id, so that a focused link never comes to mean something else.
   const named = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
   const unnamed = Map.groupBy([...old.childNodes].filter((child) => !child.id), (child) => child.nodeName);
   const wanted = [...fresh.childNodes].map((child) => {
-    const twin = child.id ? named.get(child.id) : unnamed.get(child.nodeName)?.shift();
-    if (twin?.nodeName !== child.nodeName) return child;
-    morph(twin, child);
-    return twin;
+    const match = child.id ? named.get(child.id) : unnamed.get(child.nodeName)?.shift();
+    if (match?.nodeName !== child.nodeName) return child;
+    morph(match, child);
+    return match;
   });
   // Moving an element would take its focus, so the elements go first, and text is fitted around them.
   const kept = new Set(wanted);
@@ -37,7 +37,7 @@ function morph(old, fresh) {
 }
 
 async function load(url) {
-  const reply = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   return { status: reply.status, page: new DOMParser().parseFromString(await reply.text(), "text/html") };
 }
 

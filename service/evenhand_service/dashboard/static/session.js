@@ -3,15 +3,15 @@ const KEY = "evenhand-key";
 const AUTHOR = "evenhand-author";
 const byId = (id) => document.getElementById(id);
 
-async function signIn(secret, refusal) {
+async function signIn(secret, message) {
   const body = new URLSearchParams({ secret });
   const reply = await fetch("/sign-in", { method: "POST", body }).catch(() => null);
   if (reply?.ok) {
     localStorage.setItem(KEY, (await reply.json()).key);
-    // Not a reload, which could repeat a refused write.
+    // Not a reload, which could repeat a rejected write.
     location.replace(location.pathname + location.search);
-  } else if (byId("refusal")) {
-    byId("refusal").textContent = reply ? refusal : "The server cannot be reached.";
+  } else if (byId("sign-in-error")) {
+    byId("sign-in-error").textContent = reply ? message : "The server cannot be reached.";
   }
 }
 
