@@ -1,8 +1,8 @@
-"""Templates to HTML. Every value is escaped, and a misspelt name is an error."""
+"""Renders the Jinja templates. Every value is escaped, and an undefined name is an error."""
 
 import json
 from base64 import b64encode
-from functools import cache, partial
+from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
 from importlib.resources import files
@@ -35,6 +35,7 @@ _ENVIRONMENT.filters |= {
     "sentence": lambda text: text.capitalize().replace("A/b", "A/B"),
     "spaced": lambda name: name.replace("_", " "),
 }
+_ENVIRONMENT.tests["needing_attention"] = lambda check: check.status in ("warn", "fail") or bool(check.delays)
 
 
 def render(template: str, **context: object) -> str:
@@ -43,11 +44,6 @@ def render(template: str, **context: object) -> str:
 
 def standalone(template: str, **context: object) -> str:
     """One file that holds its own styles, runs no script and fetches nothing."""
-    styles = _styles()
+    styles = (files(__package__) / "static" / "dashboard.css").read_text("utf-8")
     digest = b64encode(sha256(styles.encode()).digest()).decode()
     return render(template, **context, standalone={"styles": styles, "digest": digest})
-
-
-@cache
-def _styles() -> str:
-    return (files(__package__) / "static" / "dashboard.css").read_text("utf-8")

@@ -107,14 +107,14 @@ def test_a_rollback_undoes_a_launch(page, visit, worker):
 def test_an_update_keeps_focus_scroll_and_what_is_open(page, visit, worker):
     page.set_viewport_size({"width": 900, "height": 300})
     visit("/experiments/tower")
-    page.locator("#calm summary").click()
+    page.locator("#other-checks summary").click()
     page.locator("#ship").focus()
     page.evaluate("scrollTo(0, 30)")
     worker.admin.post("/v1/experiments/tower/halt").raise_for_status()
     expect(page.locator("h1")).to_contain_text("Halted")
     expect(page.locator("#halt")).to_have_count(0)
     expect(page.locator("#ship")).to_be_focused()
-    assert page.evaluate("[scrollY, document.getElementById('calm').open]") == [30, True]
+    assert page.evaluate("[scrollY, document.getElementById('other-checks').open]") == [30, True]
     updated = page.inner_text("#verdict") + page.inner_text("#metrics")
     page.reload()
     assert page.inner_text("#verdict") + page.inner_text("#metrics") == updated

@@ -13,6 +13,8 @@ from evenhand_service.dashboard.config_diff import Difference, differences
 from evenhand_service.dashboard.rendering import standalone
 from tests.analysis.builders import arm, binary, phase_of, report_of, timed
 from tests.assignment.configs import experiment, one_layer
+from tests.traps.families import users_give_up
+from tests.traps.site import Site
 
 
 @given(st.lists(st.floats(-1e18, 1e18), max_size=4))
@@ -58,6 +60,25 @@ def test_a_failed_check_is_open_with_its_advice():
     report = report_of([arm(5000, binary(5000, 500)), arm(4000, binary(4000, 500))], phase_of())
     before_the_fold = standalone("report", report=report).partition("<details")[0]
     assert report.health["srm"].detail in before_the_fold and 'class="advice"' in before_the_fold
+
+
+def test_a_check_that_delays_a_ship_is_open_and_names_the_arm():
+    report = report_of([arm(5000, binary(5000, 500)), arm(4740, binary(4740, 700))], phase_of())
+    check = report.health["srm"]
+    assert (check.status, check.delays) == ("pending", ["treatment"])
+    before_the_fold = standalone("report", report=report).partition('id="health"')[2].partition("<details")[0]
+    assert check.detail in before_the_fold and "treatment cannot ship until" in before_the_fold
+
+
+def test_a_withheld_result_is_not_coloured_or_labelled_as_a_win():
+    site = Site(np.random.default_rng(1), 5000)
+    users_give_up(site, 1)
+    report = site.last_report()
+    comparison = report.metrics["ctr"].comparisons["treatment"]
+    assert (comparison.outcome, comparison.withheld.cause) == ("better", "denominator")
+    page = standalone("report", report=report)
+    assert 'class="comparison unsure"' in page and ">Withheld<" in page
+    assert 'class="comparison good"' not in page and ">Better<" not in page
 
 
 def test_differences_name_each_setting_and_tell_true_from_one():
