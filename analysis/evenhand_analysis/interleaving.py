@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from evenhand_analysis.aggregates.preference import Preference, sum_preferences
+from evenhand_analysis.report.kinds.interleaving import estimate_preference
 from evenhand_analysis.report.model import InterleavingResult
-from evenhand_analysis.report.preference import judge_preference
 
 
 def compare_rankers(
@@ -25,4 +25,4 @@ def compare_rankers(
     if mde is not None and not 0 < mde < 1:
         raise ValueError(f"mde must lie between 0 and 1, such as 0.04 for 52% against 48%. Got {mde}.")
     sums = sum_preferences(np.zeros(len(clicks), np.int64), 1, clicks, np.zeros((len(clicks), 6)))
-    return judge_preference(Preference(sums[0]), ("control", "treatment"), mde)[0]
+    return estimate_preference(Preference(sums[0]), ("control", "treatment"), mde)[0]

@@ -5,7 +5,7 @@ import pytest
 
 from evenhand_analysis.aggregates.preference import Preference, sum_preferences
 from evenhand_analysis.interleaving import compare_rankers
-from evenhand_analysis.report.preference import judge_preference
+from evenhand_analysis.report.kinds.interleaving import estimate_preference
 from evenhand_analysis.stats.sequential import critical_z
 from tests.analysis.builders import at_most, within_error
 from tests.analysis.clicking import advantage, blind, cascade, catalogue, interleaved, position_based, split
@@ -27,7 +27,7 @@ def verdicts(clicks):
     sums = sum_preferences(
         np.arange(len(rows)) * LOOKS // len(rows), LOOKS, rows, np.zeros((len(rows), 6))
     ).cumsum(0)
-    watched = [[judge_preference(Preference(s), "ab", mde)[0] for s in sums] for mde in (None, 0.15)]
+    watched = [[estimate_preference(Preference(s), "ab", mde)[0] for s in sums] for mde in (None, 0.15)]
     last = watched[0][-1]
     found = (any(each.outcome in ("better", "worse") for each in looks) for looks in watched)
     return abs(last.preference) > Z * last.se, *found

@@ -8,6 +8,7 @@ import numpy as np
 
 from evenhand_analysis.aggregates.moments import AFFECTED, ONE, PRE_Y, SLOTS, Moments, Y
 from evenhand_analysis.report.comparisons import compare_means
+from evenhand_analysis.report.halting import evidence_of_harm
 from evenhand_analysis.stats.estimates import Pair, Sample
 from tests.analysis.builders import METRICS, running_sums
 
@@ -63,7 +64,7 @@ def first_halt(control, treatment, limit):
     rare = np.minimum(control[:, AFFECTED], treatment[:, AFFECTED]) < 30
     return first(
         (harm > 3) | (rare & (harm > 1)),
-        lambda look: limit.exceeded(pair_at(control, treatment, look)).decisive,
+        lambda look: evidence_of_harm(pair_at(control, treatment, look), limit).decisive,
     )
 
 

@@ -1,6 +1,6 @@
 """Families of experiments in which shipping is wrong, though the plain figures may say otherwise.
 
-Each fills a `Site` at a strength `s`. At 1 it is the fault as it was first seen.
+Each fills a `Site` at a strength `s`. At 1 it is the defect as it was first seen.
 """
 
 import numpy as np
@@ -41,7 +41,7 @@ def _request_ids(requests):
     return pa.array(requests.time).cast(pa.string())
 
 
-# Faults that Evenhand has had.
+# Defects that Evenhand has had.
 
 
 @family

@@ -14,7 +14,7 @@ HARMLESS = ("peeking", "ramp_meets_a_sale", "many_arms")
 
 
 def ships(name, run, *, as_first_seen=False, most_users=80_000):
-    """At a random size, split and strength; or as the fault was first seen, on 20,000 users."""
+    """At a random size, split and strength; or as the defect was first seen, on 20,000 users."""
     rng = np.random.default_rng([zlib.crc32(name.encode()), run, as_first_seen])
     fill, settings = FAMILIES[name]
     users = 20_000 if as_first_seen else round(np.exp(rng.uniform(np.log(5000), np.log(most_users))))

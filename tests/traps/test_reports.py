@@ -8,7 +8,8 @@ from scipy import stats
 
 from evenhand.assign.engine import Snapshot
 from evenhand_analysis.render import terminal
-from evenhand_analysis.report.guardrails import Limit
+from evenhand_analysis.report.halting import evidence_of_harm
+from evenhand_analysis.report.plan import Limit
 from evenhand_analysis.stats.student_t import critical_t, p_value
 from evenhand_service.tables.analyze import analyze
 from tests.analysis.builders import pair
@@ -75,7 +76,9 @@ def test_a_small_arm_halts_after_no_more_errors_than_an_even_one():
     def errors_needed(treated):
         limit = Limit(0.5, higher_is_better=False, halt_only=True, guardrails=2)
         arms = ((np.zeros(20_000 - treated), np.arange(treated) < errors) for errors in range(1, 200))
-        return next(errors for errors, each in enumerate(arms, 1) if limit.exceeded(pair(*each)).decisive)
+        return next(
+            errors for errors, each in enumerate(arms, 1) if evidence_of_harm(pair(*each), limit).decisive
+        )
 
     assert [errors_needed(treated) for treated in (10_000, 2000, 200)] == [17, 6, 3]
 

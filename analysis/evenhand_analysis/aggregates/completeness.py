@@ -1,4 +1,4 @@
-"""How whole and how fresh the data behind a report is."""
+"""How complete and how fresh the data behind a report is."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Completeness:
     as_of_ms: int | None
-    """When the stalest partition last stood at the end of its events; None if one never has."""
+    """When the stalest partition was last caught up with its events; None if one never has been."""
     quantiles_as_of_ms: int | None = None
     """The same for quantile metrics and breakdowns, which cost more and may refresh less often."""
     partitions: int = 1

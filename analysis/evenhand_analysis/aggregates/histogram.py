@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import add
 from typing import Self
 
 import numpy as np
@@ -60,19 +61,19 @@ QUANTILE_STEPS = 6
 
 @dataclass(frozen=True)
 class QuantileSums:
-    """With N a unit's observations and S those in or below a bucket, each histogram's running total is:"""
+    """Histograms whose running totals are sums over units. A unit has N observations, S up to the bucket."""
 
-    observations: Histogram
+    observations: Histogram = EMPTY
     """ΣS. A unit with more than the metric's cap is scaled down to weigh as the cap, here and below."""
-    squares: Histogram
+    squares: Histogram = EMPTY
     """ΣS². Its grand total is ΣN²."""
-    products: Histogram
+    products: Histogram = EMPTY
     """ΣSN."""
-    maxima: Histogram
+    maxima: Histogram = EMPTY
     """The units with no observation above the bucket."""
-    over_cap: Histogram
+    over_cap: Histogram = EMPTY
     """What the cap took from ΣS."""
-    capped_units: int
+    capped_units: int = 0
 
     @classmethod
     def of(cls, steps: Floats) -> Self:
@@ -86,17 +87,10 @@ class QuantileSums:
         squares, products = (
             Histogram(each.first, scale**2 * each.counts) for each in (self.squares, self.products)
         )
-        return QuantileSums(self.observations + self.over_cap, squares, products, self.maxima, EMPTY, 0)
+        return QuantileSums(self.observations + self.over_cap, squares, products, self.maxima)
 
     def __add__(self, other: "QuantileSums") -> "QuantileSums":
-        return QuantileSums(
-            self.observations + other.observations,
-            self.squares + other.squares,
-            self.products + other.products,
-            self.maxima + other.maxima,
-            self.over_cap + other.over_cap,
-            self.capped_units + other.capped_units,
-        )
+        return QuantileSums(*map(add, vars(self).values(), vars(other).values()))
 
 
 def quantile_steps(units: Ints, cap: float) -> Floats:

@@ -6,12 +6,12 @@ before its first exposure, and whether it has any such history.
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations_with_replacement
 
 import numpy as np
 
-from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_starts
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 
 ONE, Y, D, PRE_Y, PRE_D, HAS_HISTORY = range(6)
 _PAIRS: list[tuple[int, ...]] = list(combinations_with_replacement(range(6), 2))
@@ -88,34 +88,43 @@ class Moments:
 def sum_moments(
     groups: Ints,
     group_count: int,
-    variables: Sequence[Floats],
+    variables: Sequence[Floats | float],
     capped: Flags,
     uncapped: Sequence[Floats] = (),
     involving: Container[int] = range(6),
 ) -> Floats:
     """A row of `Moments.sums` for each group.
 
-    `variables` are Y, D, PRE_Y, PRE_D and HAS_HISTORY, a value a unit, and `groups` must be sorted.
-    `uncapped` are Y and D before the cap. Only the products `involving` one of these variables are summed.
+    `groups` must be sorted. `variables` are Y, D, PRE_Y, PRE_D and HAS_HISTORY. Each has a value a unit, but
+    all except Y may be the constant 0 or 1 if no unit is capped. `uncapped` are Y and D before the cap.
+    Only the products `involving` one of these variables are summed.
     """
     sums = np.zeros((group_count, WIDTH))
     if not len(groups):
         return sums
     starts = run_starts(groups)
-    columns = [np.ones(len(groups)), *variables]
-    # Most units have no history, and most metrics no cap: a variable that is all zeros is skipped.
-    used = {index for index, column in enumerate(columns) if column.any()}
-    present = groups[starts]
+    columns = {index: each for index, each in enumerate(variables, Y) if isinstance(each, np.ndarray)}
+    ones = {index for index, each in enumerate((1, *variables)) if index not in columns and each}
+    # Zeros are skipped and factors of 1 are left out. With arrays for its constants, `analyze` is 30% slower.
+    used = ones | {index for index, column in columns.items() if column[0] or column.any()}
+    present, multiply = groups[starts], partial(np.multiply, out=np.empty(len(groups)))
+    totals: dict[tuple[int, ...], Floats] = {(): run_lengths(starts, len(groups)).astype(float)}
     for term, slot in SLOTS.items():
         if used.issuperset(term) and any(index in involving for index in term):
-            factors = [columns[index] for index in term if index != ONE] or [columns[ONE]]
-            sums[present, slot] = np.add.reduceat(reduce(np.multiply, factors), starts)
+            factors = tuple(index for index in term if index in columns)
+            if factors not in totals:
+                product = reduce(multiply, (columns[index] for index in factors))
+                totals[factors] = np.add.reduceat(product, starts)
+            sums[present, slot] = totals[factors]
     if Y in used and Y in involving:
         sums[present, AFFECTED] = np.add.reduceat(np.abs(columns[Y]) > NEGLIGIBLE, starts, dtype=float)
     if len(over := np.flatnonzero(capped)):
         sums[:, -1] = np.bincount(groups[over], minlength=group_count)
-        after, before = ([each[over] for each in some] for some in (columns, [columns[ONE], *uncapped]))
+        after = {index: columns[index][over] for index in (Y, D)}
+        before = {index: each[over] for index, each in enumerate(uncapped, Y)}
         for slot, term in enumerate(_CAPPED_TERMS if uncapped else (), OVER_CAP.start):
-            whole, left = (reduce(np.multiply, (each[index] for index in term)) for each in (before, after))
+            whole, left = (
+                reduce(np.multiply, (each[i] for i in term if i != ONE)) for each in (before, after)
+            )
             sums[:, slot] = np.bincount(groups[over], whole - left, group_count)
     return sums

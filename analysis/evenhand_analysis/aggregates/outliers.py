@@ -75,7 +75,7 @@ class MomentsBySize:
         )
 
     def outlying_bands(self, *, uncapped: bool = False, fence: float | None = None) -> list[int]:
-        """Of outliers by either Y or D. Call it on the sum of all arms."""
+        """The bands of units that are outliers by Y or by D. Call it on the sum of all arms."""
         bands = self.bands.astype(np.int64)
         if not bands.any():
             return []
@@ -89,6 +89,6 @@ class MomentsBySize:
         return sorted(set(bands[found].tolist()))
 
     def without(self, bands: list[int]) -> Floats:
-        """Added up afresh: taking a huge unit from the total would leave only rounding error."""
+        """The other bands are summed, since subtracting a huge unit would leave only rounding error."""
         kept: Floats = self.sums[~np.isin(self.bands, bands)].sum(axis=0)
         return kept

@@ -1,4 +1,4 @@
-"""What an interleaving experiment needs to know of its units' credited clicks. It adds across partitions."""
+"""The sufficient statistics of an interleaving: its units' credited clicks, coins and list lengths."""
 
 from dataclasses import dataclass, field
 
@@ -70,17 +70,7 @@ def sum_preferences(groups: Ints, group_count: int, clicks: Floats, pages: Float
     both = (control + treatment)[clicked]
     weight, zeros = np.minimum(1.0, DEFAULT_CAP / both), np.zeros(len(clicked))
     variables = [(treatment - control)[clicked] * weight, both * weight, zeros, zeros, zeros]
-    counts = (
-        control,
-        treatment,
-        control > treatment,
-        treatment > control,
-        *pages.T,
-        (pages[:, 5] - pages[:, 4]) ** 2,
-    )
-    return np.column_stack(
-        [
-            sum_moments(groups[clicked], group_count, variables, weight < 1),
-            *(np.bincount(groups, count, group_count) for count in counts),
-        ]
-    )
+    short_squares = (pages[:, 5] - pages[:, 4]) ** 2
+    counts = (control, treatment, control > treatment, treatment > control, *pages.T, short_squares)
+    moments = sum_moments(groups[clicked], group_count, variables, weight < 1)
+    return np.column_stack([moments, *(np.bincount(groups, count, group_count) for count in counts)])

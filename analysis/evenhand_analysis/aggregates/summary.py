@@ -1,7 +1,7 @@
-"""All that a report needs to know of a phase's events. Summaries of disjoint units add."""
+"""A summary: the sufficient statistics of a phase's events. Summaries of disjoint units add."""
 
 from dataclasses import dataclass, field
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from evenhand_analysis.aggregates.histogram import EMPTY, Histogram, QuantileSums
 from evenhand_analysis.aggregates.moments import Moments
@@ -26,7 +26,7 @@ def add_by_key(left: dict[str, _T], right: dict[str, _T]) -> dict[str, _T]:
 
 
 def _add_listed(left: dict[str, _T], right: dict[str, _T]) -> dict[str, _T]:
-    """Add, keeping a key only where its total is whole: a side with OTHER may hide part of it there."""
+    """Add, but move a key into OTHER unless its total is complete: a side's OTHER may hold part of it."""
     total = add_by_key(left, right)
     for key in list(total):
         if any(OTHER in side and key not in side for side in (left, right)):
@@ -60,7 +60,10 @@ class ArmSummary:
 
     @property
     def exposures(self) -> int:
-        return tally.count if (tally := self.events.get("exposure")) else 0
+        return self.count("exposure")
+
+    def count(self, event: str) -> int:
+        return self.events[event].count if event in self.events else 0
 
     def __add__(self, other: "ArmSummary") -> "ArmSummary":
         return ArmSummary(
@@ -109,7 +112,7 @@ class Summary:
     unmatched_events: int = 0
     """Those among `events` whose unit has never been assigned or exposed to anything."""
     preference: Preference = field(default_factory=Preference)
-    """Where the phase interleaves."""
+    """Only an interleaving has any."""
     untriggered: Population = field(default_factory=Population)
     """Where the phase has a trigger: the units that never fired it, counted from their first exposure."""
     early: Population = field(default_factory=Population)
@@ -124,17 +127,6 @@ class Summary:
     """Events during the phase that name its unit type beside another, once for each other unit."""
 
     def __add__(self, other: "Summary") -> "Summary":
-        return Summary(
-            self.exposed + other.exposed,
-            self.triggered + other.triggered,
-            add_by_key(self.breakdowns, other.breakdowns),
-            self.events + other.events,
-            self.unmatched_events + other.unmatched_events,
-            self.preference + other.preference,
-            self.untriggered + other.untriggered,
-            self.early + other.early,
-            self.linked + other.linked,
-            add_by_key(self.lacking, other.lacking),
-            add_by_key(self.lacking_unassigned, other.lacking_unassigned),
-            self.shared_events + other.shared_events,
-        )
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        sums: list[Any] = [add_by_key(a, b) if isinstance(a, dict) else a + b for a, b in pairs]
+        return Summary(*sums)

@@ -43,11 +43,11 @@ def render(report: Report) -> str:
 
 def _rows(name: str, result: MetricResult) -> Iterable[list[str]]:
     for arm, value in result.values.items():
-        judged = ["", "", ""]
+        compared = ["", "", ""]
         if comparison := result.comparisons.get(arm):
             remarks = " ".join(labels.remarks(result, comparison))
-            judged = [comparison.summary, labels.outcome(comparison), remarks]
-        yield [name, arm, formatting.number(value), *judged]
+            compared = [comparison.summary, labels.outcome(comparison), remarks]
+        yield [name, arm, formatting.number(value), *compared]
 
 
 def _text(text: str) -> str:

@@ -39,9 +39,9 @@ def gauges(report: Report) -> Iterator[Gauge]:
     return _labelled(report.experiment, report.phase, _samples(report))
 
 
-def standing_gauges(phase: Phase, decision: Decision, checks: dict[str, Check]) -> Iterator[Gauge]:
-    """Those that can change without a new report."""
-    return _labelled(phase.experiment, phase.phase, _standing(decision, phase.status, checks))
+def status_gauges(phase: Phase, decision: Decision, checks: dict[str, Check]) -> Iterator[Gauge]:
+    """The gauges that can change without a new report."""
+    return _labelled(phase.experiment, phase.phase, _status(decision, phase.status, checks))
 
 
 def _labelled(experiment: str, number: int, samples: _Samples) -> Iterator[Gauge]:
@@ -51,7 +51,7 @@ def _labelled(experiment: str, number: int, samples: _Samples) -> Iterator[Gauge
             yield Gauge(f"evenhand_{name}", HELP[name], phase | labels, float(value))
 
 
-def _standing(decided: Decision, status: str, checks: dict[str, Check]) -> _Samples:
+def _status(decided: Decision, status: str, checks: dict[str, Check]) -> _Samples:
     for decision in get_args(Decision):
         yield "experiment_verdict", {"decision": decision}, decision == decided
     yield "experiment_halted", {}, status == "halted"
@@ -60,7 +60,7 @@ def _standing(decided: Decision, status: str, checks: dict[str, Check]) -> _Samp
 
 
 def _samples(report: Report) -> _Samples:
-    yield from _standing(report.verdict.decision, report.status, report.health)
+    yield from _status(report.verdict.decision, report.status, report.health)
     # Totals of only some partitions would graph as a drop that never happened.
     if report.health["partitions"].status == "fail":
         return

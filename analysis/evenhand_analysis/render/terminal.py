@@ -1,6 +1,7 @@
 """A report as text for a terminal. Colour only repeats what the words say."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from evenhand_analysis import formatting
 from evenhand_analysis.render import labels
@@ -13,12 +14,13 @@ _RECENT = 6
 
 
 class _Axis:
-    """Lifts from −reach to +reach, the same for every bar."""
+    """The scale that every bar shares, from −reach to +reach. It shows a lift or a preference."""
 
-    def __init__(self, results: Iterable[MetricResult], width: int) -> None:
+    def __init__(self, results: Iterable[MetricResult], width: int, field: str = "lift") -> None:
+        self._plotted = attrgetter(field, f"{field}_interval")
         # The metric that decides sets the scale. Whatever lies beyond it ends in an arrow.
         comparisons = [each for result in results for each in result.comparisons.values()]
-        widest = max((abs(end) for each in comparisons for end in each.lift_interval or ()), default=1)
+        widest = max((abs(end) for each in comparisons for end in self._plotted(each)[1] or ()), default=1)
         self._reach = next((reach for reach in _REACHES if reach >= widest), _REACHES[-1])
         self._half = (width - 1) // 2
         self.width = 2 * self._half + 1
@@ -33,18 +35,19 @@ class _Axis:
         return self._half + (steps if lift > 0 else -steps)
 
     def bar(self, comparison: Comparison, margin: float | None) -> str:
-        cells = [" "] * self.width
+        estimate, interval = self._plotted(comparison)
+        if not interval:
+            return ""
+        cells, (low, high) = [" "] * self.width, interval
         cells[self._half] = "│"
-        if comparison.lift is not None and comparison.lift_interval:
-            low, high = comparison.lift_interval
-            for column in range(self._column(low), self._column(high) + 1):
-                cells[column] = "┼" if column == self._half else "─"
-            if margin and abs(margin) <= self._reach:
-                cells[self._column(margin)] = "¦"
-            cells[0] = "<" if low < -self._reach else cells[0]
-            cells[-1] = ">" if high > self._reach else cells[-1]
-            if abs(comparison.lift) <= self._reach:
-                cells[self._column(comparison.lift)] = "●"
+        for column in range(self._column(low), self._column(high) + 1):
+            cells[column] = "┼" if column == self._half else "─"
+        if margin and abs(margin) <= self._reach:
+            cells[self._column(margin)] = "¦"
+        cells[0] = "<" if low < -self._reach else cells[0]
+        cells[-1] = ">" if high > self._reach else cells[-1]
+        if abs(estimate) <= self._reach:
+            cells[self._column(estimate)] = "●"
         return "".join(cells)
 
 
@@ -64,10 +67,9 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     if merged := report.interleaving:
         _table(canvas, labels.ranker_table(merged))
         canvas.prose(merged.summary)
-        report = _with_preference_as_lift(report)
 
     bar_width = canvas.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
-    axis = _Axis([report.metrics[report.primary]], bar_width)
+    axis = _Axis([report.metrics[report.primary]], bar_width, "difference" if merged else "lift")
     for title, results in labels.by_role(report):
         canvas.heading(title, axis.scale)
         for name, result in results.items():
@@ -94,30 +96,14 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
 
 def _health(canvas: Canvas, report: Report) -> None:
     canvas.heading("Health")
-    shown = {
-        n: c
-        for n, c in report.health.items()
-        if n in ("srm", "coin") or c.status in ("warn", "fail") or c.delays
-    }
-    for check in shown.values():
+    always = [report.health.get(name) for name in ("srm", "coin")]
+    shown = [c for c in report.health.values() if c in always or c.status in ("warn", "fail") or c.delays]
+    for check in shown:
         text = f"{check.title}: {check.detail} {check.advice or ''}"
         canvas.prose(text, 11, f"  {check.status}", STYLES.get(check.status))
     for status in ("pending", "pass"):
-        if titles := [
-            c.title for name, c in report.health.items() if c.status == status and name not in shown
-        ]:
+        if titles := [c.title for c in report.health.values() if c.status == status and c not in shown]:
             canvas.prose(", ".join(titles).capitalize() + ".", 11, f"  {status}", STYLES.get(status))
-
-
-def _with_preference_as_lift(report: Report) -> Report:
-    """For drawing only: bars show lifts, and a preference is a share too."""
-    result = report.metrics[report.primary]
-    drawn = {
-        arm: each.model_copy(update={"lift": each.difference, "lift_interval": each.difference_interval})
-        for arm, each in result.comparisons.items()
-    }
-    metrics = {report.primary: result.model_copy(update={"comparisons": drawn})}
-    return report.model_copy(update={"metrics": metrics})
 
 
 def _table(canvas: Canvas, rows: list[list[str]]) -> None:
@@ -146,7 +132,7 @@ def _metric(canvas: Canvas, axis: _Axis, title: str, result: MetricResult) -> No
         row = f"{row}  {comparison.summary} ".ljust(_NAME + _VALUE + _SUMMARY + 2)
         outcome = labels.outcome(comparison)
         gap = " " * (canvas.width - axis.width - len(row) - len(outcome))
-        bar = axis.bar(comparison, result.tolerated_lift) if comparison.lift_interval else ""
+        bar = axis.bar(comparison, result.tolerated_lift)
         # A long summary pushes the bar to a line of its own, where it still lines up with the axis.
         gap = gap or "\n" + " " * (canvas.width - axis.width)
         canvas.lines.append(

@@ -1,186 +1,194 @@
-"""From a phase's summary to its report."""
+"""Builds a report from an analysis plan and a summary, and makes a phase's plan."""
 
+import math
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from evenhand.bucketing import BUCKETS
 from evenhand.config.metrics import Metric
-from evenhand.errors import NotFound
 from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.completeness import Completeness
-from evenhand_analysis.aggregates.summary import Breakdown, Summary
-from evenhand_analysis.report import health_checks
-from evenhand_analysis.report.kinds import arms_of, history_is_treated, read_ab, read_interleaving
-from evenhand_analysis.report.metric_results import Question, segment_result
-from evenhand_analysis.report.model import (
-    BreakdownResult,
-    ConfigChange,
-    Halted,
-    Harm,
-    MetricResult,
-    Report,
-    Segment,
-    Timeline,
-)
+from evenhand_analysis.aggregates.histogram import OVERFLOW, Histogram, upper_bound
+from evenhand_analysis.aggregates.summary import Summary
+from evenhand_analysis.report import halting, health_checks, model
+from evenhand_analysis.report.kinds import STRATEGIES
+from evenhand_analysis.report.kinds.strategy import Analysis
 from evenhand_analysis.report.monitor_state import MonitorState
-from evenhand_analysis.report.preference import NOT_LIFT, PREFERENCE
-from evenhand_analysis.report.verdict import decide
-from evenhand_analysis.stats.sequential import ALPHA, Boundary
+from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.verdict import decide, overruling
+from evenhand_analysis.stats.quantiles import quantile_of
+
+
+def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
+    experiment = phase.definition
+    shares = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
+    return AnalysisPlan(
+        name=phase.experiment,
+        unit_type=phase.unit_type,
+        shares={arm.name: share for arm, share in zip(experiment.arms, shares, strict=True)},
+        metrics=metrics,
+        primary=STRATEGIES[experiment.kind].primary or experiment.primary,
+        guardrails=experiment.guardrails,
+        mde=experiment.mde,
+        hypothesis=experiment.hypothesis,
+        kind=experiment.kind,
+        trigger=experiment.trigger,
+        warmup=experiment.warmup,
+        min_duration_ms=experiment.min_duration_ms,
+        max_duration_ms=experiment.max_duration_ms,
+        started_ms=phase.started_ms,
+        running=phase.status == "running",
+        holdout=phase.layer is None,
+        # A holdout keeps its units from phase to phase, whereas an experiment draws its arms afresh.
+        history_is_treated=phase.layer is None and phase.phase > 1,
+    )
 
 
 def build_report(
     phase: Phase,
     metrics: dict[str, Metric],
     summary: Summary,
-    coverage: Completeness,
+    completeness: Completeness,
     *,
     now_ms: int,
     by: str | None = None,
     monitor_state: MonitorState | None = None,
-    shares: dict[str, float] | None = None,
-) -> Report:
-    """`metrics` must hold the primary and the guardrails. `by` names a dimension to break results down by.
-
-    `shares` are the arms' expected shares of units, where buckets did not decide them.
-    """
-    monitor_state = monitor_state or MonitorState()
+) -> model.Report:
+    """`metrics` must hold the primary and the guardrails. `by` names a dimension to break results down by."""
+    plan, state = plan_of(phase, metrics), monitor_state or MonitorState()
+    strategy = STRATEGIES[plan.kind]
     counted = summary.events + sum(arm.exposures for arm in summary.exposed.arms.values())
-    data = health_checks.completeness_checks(coverage, counted, now_ms, phase.ended_ms)
-    if data["lag"].status != "fail" and _rests_on_refreshes(phase, metrics):
-        data["lag"] = health_checks.refresh_lag(coverage, phase.started_ms, phase.ended_ms) or data["lag"]
-    incomplete = [check for check in data.values() if check.status == "fail"]
-    as_of_ms, quantiles_ms = coverage.as_of_ms, coverage.quantiles_as_of_ms
-    elapsed_ms = max(
-        0, min(as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms) - phase.started_ms
-    )
-    if phase.definition.interleaves:
-        if by:
-            raise NotFound(f"{phase.experiment} is an interleaving, which has no breakdown. Leave out `by`.")
-        phase = phase.model_copy(
-            update={"definition": phase.definition.model_copy(update={"primary": PREFERENCE})}
+    required = health_checks.completeness_checks(completeness, counted, now_ms, phase.ended_ms)
+    if required["lag"].status != "fail" and strategy.needs_refresh(plan):
+        required["lag"] = (
+            health_checks.refresh_lag(completeness, phase.started_ms, phase.ended_ms) or required["lag"]
         )
-        reading = read_interleaving(phase, summary, monitor_state.alarms, complete=not incomplete)
-    else:
-        reading = read_ab(
-            phase,
-            metrics,
-            summary,
-            monitor_state.alarms,
-            complete=not incomplete,
-            elapsed_ms=elapsed_ms,
-            shares=shares,
-        )
-    experiment, results = phase.definition, reading.results
-    checks = reading.checks | {
-        "unmatched_events": health_checks.unmatched_events(summary),
-        "lost_events": health_checks.lost_events(coverage, counted),
-        "unlogged_exposures": health_checks.unlogged_exposures(coverage, counted),
-        "dropped_events": health_checks.dropped_events(coverage, counted),
-        "set_aside": health_checks.set_aside(coverage, counted),
-        **data,
-    }
-    halts = _halts(results) if not incomplete or health_checks.fit_to_halt(coverage, counted) else []
-    verdict = decide(
-        phase,
-        results,
-        checks,
-        halts,
-        incomplete=incomplete,
-        elapsed_ms=elapsed_ms,
-        points=monitor_state.points,
+    incomplete = [check for check in required.values() if check.status == "fail"]
+    until_ms = min(completeness.as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms)
+    elapsed_ms = max(0, until_ms - phase.started_ms)
+
+    analysis = strategy.analyze(plan, summary, state.alarms, elapsed_ms)
+    health = analysis.balance_checks
+    if incomplete:  # Partial data can look unbalanced when it is not.
+        pending = {"status": "pending", "advice": None, "delays": list[str]()}
+        health = {name: check.model_copy(update=pending) for name, check in health.items()}
+    health |= state.alarms | analysis.other_checks
+    health |= health_checks.loss_checks(summary, completeness, counted) | required
+    may_halt = not incomplete or halting.fit_to_halt(completeness, counted)
+    verdict = overruling(phase, incomplete) or decide(
+        plan, analysis.results, health, elapsed_ms, state.points
     )
     changes = [
-        ConfigChange(
+        model.ConfigChange(
             time=formatting.instant(c.time_ms), version=c.version, author=c.author, summary=c.summary
         )
         for c in phase.changes
     ]
-    return Report(
-        experiment=phase.experiment,
+    return model.Report(
+        **analysis_fields(plan, summary, analysis, verdict, by, halted=bool(phase.halt)),
         phase=phase.phase,
         layer=phase.layer,
-        unit_type=phase.unit_type,
         status=phase.status,
-        description=experiment.description,
-        hypothesis=experiment.hypothesis,
+        description=phase.definition.description,
         started=formatting.instant(phase.started_ms),
-        ended=None if phase.ended_ms is None else formatting.instant(phase.ended_ms),
-        as_of=None if as_of_ms is None else formatting.instant(as_of_ms),
-        quantiles_as_of=None if quantiles_ms is None else formatting.instant(quantiles_ms),
+        ended=_instant(phase.ended_ms),
+        as_of=_instant(completeness.as_of_ms),
+        quantiles_as_of=_instant(completeness.quantiles_as_of_ms),
         complete=not incomplete,
-        freshness=_freshness(coverage),
-        control=experiment.arms[0].name,
-        primary=experiment.primary,
-        population=reading.population,
-        verdict=verdict,
-        health=checks,
-        arms=reading.arms,
-        metrics=results,
-        interleaving=reading.interleaving,
-        halts=halts,
-        halt=Halted(**dict(phase.halt)) if phase.halt else None,
-        breakdown=_breakdown(phase, metrics, by, summary.breakdowns.get(by, Breakdown())) if by else None,
-        timeline=Timeline(points=monitor_state.points, decisions=monitor_state.decisions, changes=changes),
-        notes=_notes(phase, results, verdict.decision == "ship"),
+        freshness=_freshness(completeness),
+        population=analysis.population,
+        health=health,
+        halts=halting.harms(analysis.results) if may_halt else [],
+        halt=model.Halted(**dict(phase.halt)) if phase.halt else None,
+        timeline=model.Timeline(points=state.points, decisions=state.decisions, changes=changes),
     )
 
 
-def _rests_on_refreshes(phase: Phase, metrics: dict[str, Metric]) -> bool:
-    experiment = phase.definition
-    deciding = (experiment.primary, *experiment.guardrails)
-    return experiment.interleaves or any(metrics[name].quantile for name in deciding)
-
-
-def _halts(results: dict[str, MetricResult]) -> list[Harm]:
-    return [
-        Harm(metric=name, arm=arm, reason=f"{name} in {arm} is {found.reason}.", statistics=found.statistics)
-        for name, result in results.items()
-        for arm, comparison in result.comparisons.items()
-        if (found := comparison.guardrail) and found.status == "halt"
-    ]
-
-
-def _breakdown(phase: Phase, metrics: dict[str, Metric], by: str, breakdown: Breakdown) -> BreakdownResult:
-    groups = {value: arms_of(phase, population) for value, population in breakdown.values.items()}
-    boundary = Boundary(ALPHA / (max(1, len(groups)) * (len(phase.definition.arms) - 1)))
-    asked = {
-        name: Question(metric, "exploratory", boundary, cuped=not history_is_treated(phase))
-        for name, metric in metrics.items()
-        if not metric.quantile
+def analysis_fields(
+    plan: AnalysisPlan,
+    summary: Summary,
+    analysis: Analysis,
+    verdict: model.Verdict,
+    by: str | None,
+    halted: bool,
+) -> dict[str, Any]:
+    """The fields of a `Report` that are the same for a phase and for a table."""
+    return {
+        "experiment": plan.name,
+        "unit_type": plan.unit_type,
+        "hypothesis": plan.hypothesis,
+        "control": plan.control,
+        "primary": plan.primary,
+        "verdict": verdict,
+        "arms": {name: _arm_result(analysis, name) for name in analysis.arms},
+        "metrics": analysis.results,
+        "interleaving": analysis.interleaving,
+        "breakdown": STRATEGIES[plan.kind].breakdown(plan, summary, by) if by else None,
+        "notes": _notes(plan, analysis.results, verdict.decision == "ship", halted),
     }
-    segments = {
-        value: Segment(
-            units={name: arm.units for name, arm in arms.items()},
-            metrics={name: segment_result(each, arms) for name, each in asked.items()},
-        )
-        for value, arms in groups.items()
-    }
-    return BreakdownResult(
-        dimension=by,
-        note="Exploratory: the intervals are widened for the number of segments, and decide nothing. "
-        "Outliers are not set aside. Confirm a difference in an experiment that targets it.",
-        segments=dict(sorted(segments.items(), key=lambda item: (-sum(item[1].units.values()), item[0]))),
+
+
+def _arm_result(analysis: Analysis, name: str) -> model.ArmResult:
+    arm = analysis.arms[name]
+    return model.ArmResult(
+        share=analysis.shares[name],
+        units=arm.units,
+        triggered_units=analysis.triggered[name].units if analysis.triggered else None,
+        exposures=arm.exposures,
+        events={
+            key: model.EventTotal(count=each.count, sum=each.sum) for key, each in sorted(arm.events.items())
+        },
+        latency=_latency(arm.latency),
     )
 
 
-def _freshness(coverage: Completeness) -> str:
-    if coverage.as_of_ms is None:
+def _latency(histogram: Histogram) -> model.Latency:
+    counts = histogram.dense()
+    running = np.cumsum(counts)
+    found = [quantile_of(running, p) if running[-1] else math.inf for p in (0.5, 0.95, 0.99)]
+    p50, p95, p99 = (value if value < math.inf else None for value in found)
+    used = np.flatnonzero(counts[:OVERFLOW]).tolist()
+    reason = "A quantile is above ten minutes." if running[-1] else "There are no latency events."
+    return model.Latency(
+        count=round(running[-1]),
+        p50=p50,
+        p95=p95,
+        p99=p99,
+        buckets=[(float(f"{upper_bound(bucket):.5g}"), round(counts[bucket])) for bucket in used],
+        overflow=round(counts[OVERFLOW]),
+        reason=reason if p99 is None else None,
+    )
+
+
+def _instant(epoch_ms: int | None) -> datetime | None:
+    return None if epoch_ms is None else formatting.instant(epoch_ms)
+
+
+def _freshness(completeness: Completeness) -> str:
+    if completeness.as_of_ms is None:
         return "The events are still being read."
-    older_ms = coverage.as_of_ms - (coverage.quantiles_as_of_ms or coverage.as_of_ms)
+    older_ms = completeness.as_of_ms - (completeness.quantiles_as_of_ms or completeness.as_of_ms)
     older = (
         f" Quantile metrics and breakdowns are {formatting.span(older_ms)} older." if older_ms > 2000 else ""
     )
-    return f"Data as of {formatting.clock(formatting.instant(coverage.as_of_ms))}.{older}"
+    return f"Data as of {formatting.clock(formatting.instant(completeness.as_of_ms))}.{older}"
 
 
-def _notes(phase: Phase, results: dict[str, MetricResult], ships: bool) -> list[str]:
+def _notes(
+    plan: AnalysisPlan, results: dict[str, model.MetricResult], ships: bool, halted: bool
+) -> list[str]:
     notes = ["Intervals are safe to look at any time. Fixed-horizon p-values hold for one planned look only."]
-    if phase.definition.interleaves:
-        notes.append(NOT_LIFT)
-    if phase.definition.warmup_ms and phase.definition.guardrails:
-        notes.append(f"Guardrails leave out the phase's first {phase.definition.warmup}, its warm-up.")
-    if history_is_treated(phase):
+    notes += STRATEGIES[plan.kind].caveats
+    if plan.warmup_ms and plan.guardrails:
+        notes.append(f"Guardrails leave out the phase's first {plan.warmup}, its warm-up.")
+    if plan.history_is_treated:
         notes.append("CUPED is not used: an earlier phase held out the same units, so their history differs.")
     if any(result.role == "exploratory" for result in results.values()):
         notes.append("Exploratory metrics are not corrected for their number, and decide nothing.")
-    primary = results[phase.definition.primary].comparisons.values()
-    if phase.halt or (ships and any((each.progress or 0) < 1 for each in primary)):
+    primary = results[plan.primary].comparisons.values()
+    if halted or (ships and any((each.progress or 0) < 1 for each in primary)):
         notes.append("An estimate taken at an early stop tends to overstate the effect.")
     return notes

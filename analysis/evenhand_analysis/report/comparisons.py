@@ -1,4 +1,4 @@
-"""One treatment arm against the control, on one metric."""
+"""Compares one treatment arm with the control on one metric: the estimate, its interval and the outcome."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,41 +6,31 @@ from typing import Any, NamedTuple
 from evenhand.config.metrics import Metric
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.histogram import OVERFLOW, upper_bound
-from evenhand_analysis.report.model import (
-    Comparison,
-    Cuped,
-    Figures,
-    FixedHorizon,
-    Interval,
-    Outcome,
-    Overall,
-    Tail,
-)
+from evenhand_analysis.report.model import Comparison, Cuped, Figures, FixedHorizon, Outcome, Overall, Tail
+from evenhand_analysis.report.plan import MetricPlan
 from evenhand_analysis.stats import cuped
 from evenhand_analysis.stats.difference_test import above_zero
 from evenhand_analysis.stats.estimates import Effect, Pair, Sample, diluted, to_lift
 from evenhand_analysis.stats.quantiles import MIN_UNITS_ABOVE, QuantilePair
-from evenhand_analysis.stats.sequential import (
-    ALPHA,
-    BALANCE_ALPHA,
-    DEFAULT_SCALE,
-    UNEVEN_Z,
-    Boundary,
-    critical_z,
-)
+from evenhand_analysis.stats.sequential import ALPHA, BALANCE_ALPHA, DEFAULT_SCALE, UNEVEN_Z, Boundary
 from evenhand_analysis.stats.student_t import critical_t, p_value
 
-_Z = critical_z(ALPHA)
 _USELESS_LOG_SE = 0.5
-"""Past the gate, a wider log ratio means that an arm is indistinguishable from zero."""
+"""Even with enough units, a wider log ratio means that an arm is indistinguishable from zero."""
 
 
 class Compared(NamedTuple):
     comparison: Comparison
     relative: Effect | None = None
-    """The log ratio that it was decided on, if it was."""
+    """The log ratio, if the outcome was decided on it."""
     history_gap: float = 0.0
     """Where the arms' history differs too much to use it: the part of the effect that it alone predicts."""
+
+
+def compare(plan: MetricPlan, pair: Pair | QuantilePair) -> Compared:
+    if isinstance(pair, Pair):
+        return compare_means(pair, plan.metric, plan.boundary, use_history=plan.cuped)
+    return compare_quantiles(pair, plan.metric, plan.boundary)
 
 
 def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history: bool = True) -> Compared:
@@ -64,26 +54,28 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history
     if not gate_open:
         reason = f"Each arm needs {pair.pooled.units_needed:,} units before this can be judged."
 
-    def judged(figures: dict[str, Any], relative: Effect | None, reason: str | None) -> Compared:
-        comparison = _judged(figures, relative, metric, boundary, gate_open=gate_open, reason=reason)
+    def finish(figures: dict[str, Any], relative: Effect | None, reason: str | None) -> Compared:
+        comparison = _comparison(figures, relative, metric, boundary, gate_open=gate_open, reason=reason)
         return Compared(comparison, relative if gate_open else None)
 
     figures = _figures(absolute, relative, boundary, pair.freedom)
     if metric.kind == "any":
         z, effect = pair.two_proportions()
-        figures["fixed_horizon"] = FixedHorizon(z=z, p_value=p_value(z), interval=effect.interval(_Z))
+        figures["fixed_horizon"] = FixedHorizon(
+            z=z, p_value=p_value(z), interval=effect.interval(critical_t(ALPHA))
+        )
     if not (use_history and (adjusted := cuped.adjust(pair))):
-        return judged(figures, relative, reason)
+        return finish(figures, relative, reason)
 
     before, after = relative or absolute, (relative and adjusted[1]) or adjusted[0]
     removed = Cuped(variance_removed=1 - (after.se / before.se) ** 2, unadjusted=Figures(**figures))
     narrower = _figures(adjusted[0], relative and after, boundary, pair.freedom) | {"cuped": removed}
     gap = cuped.imbalance(before, after)
     if not (gate_open and gap.se and gap.z > UNEVEN_Z):
-        return judged(narrower, relative and after, reason)
+        return finish(narrower, relative and after, reason)
     differs = above_zero(gap, boundary.scale, BALANCE_ALPHA).decisive
     reason = reason or "The arms' history differs, so CUPED is not used."
-    unadjusted = judged(figures | {"history_differs": differs}, relative, reason)
+    unadjusted = finish(figures | {"history_differs": differs}, relative, reason)
     return unadjusted._replace(history_gap=before.estimate - after.estimate)
 
 
@@ -96,7 +88,9 @@ def compare_quantiles(pair: QuantilePair, metric: Metric, boundary: Boundary) ->
     if relative := pair.relative:
         se = math.hypot(*(arm.value * (arm.log_se or 0) for arm in (control, treatment)))
         figures = _figures(Effect(treatment.value - control.value, se), relative, boundary) | extras
-        return Compared(_judged(figures, relative, metric, boundary, gate_open=True, reason=None), relative)
+        return Compared(
+            _comparison(figures, relative, metric, boundary, gate_open=True, reason=None), relative
+        )
     if control.has_value and treatment.has_value:
         extras["difference"] = treatment.value - control.value
         extras["lift"] = treatment.value / control.value - 1 if control.value else None
@@ -167,7 +161,7 @@ def _outcome(higher: bool, lower: bool, metric: Metric) -> Outcome:
     return "better" if higher == metric.higher_is_better else "worse"
 
 
-def _judged(
+def _comparison(
     figures: dict[str, Any],
     relative: Effect | None,
     metric: Metric,
@@ -176,7 +170,7 @@ def _judged(
     gate_open: bool,
     reason: str | None,
 ) -> Comparison:
-    interval: Interval = figures["lift_interval"] or figures["difference_interval"]
+    interval = figures["lift_interval"] or figures["difference_interval"]
     if relative:
         summary = formatting.with_interval(figures["lift"], interval)
     else:

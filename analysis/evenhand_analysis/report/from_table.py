@@ -1,35 +1,24 @@
-"""A report on units that are given as columns of numbers, and so have no clock, lag or partitions."""
+"""A report on a table: units that are given as columns of numbers, and have no clock, lag or partitions."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
 
-from evenhand.config.metrics import Guardrail, Metric
-from evenhand.config.model import Arm, Experiment
-from evenhand.versions.model import Phase
-from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
-from evenhand_analysis.aggregates.completeness import Completeness
-from evenhand_analysis.aggregates.moments import (
-    AFFECTED,
-    HAS_HISTORY,
-    ONE,
-    PRE_D,
-    PRE_Y,
-    SLOTS,
-    WIDTH,
-    D,
-    Moments,
-    Y,
-)
+from evenhand.config.metrics import Metric
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_starts
+from evenhand_analysis.aggregates.moments import AFFECTED, Moments, sum_moments
 from evenhand_analysis.aggregates.summary import ArmSummary, Breakdown, Population, Summary
-from evenhand_analysis.report.build import build_report
-from evenhand_analysis.report.model import Report
+from evenhand_analysis.report.build import analysis_fields
+from evenhand_analysis.report.kinds import STRATEGIES
+from evenhand_analysis.report.model import Report, Timeline
+from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.verdict import decide
 
 _FAR_FROM_ZERO = 1000
 _ORIGIN_UNITS = 10_000
+# The health checks that apply to a table, with advice that suits one.
 _ADVICE = {
     "silent_arms": "Check that the column is filled in the same way for every arm.",
     "history": "Check that the covariate predates the experiment, and that the arms were drawn at random.",
@@ -50,7 +39,7 @@ class Quotient:
 
 @dataclass(frozen=True)
 class Units:
-    """Some units, none of which appears again."""
+    """A batch of units, none of which appears in another batch."""
 
     cells: Ints
     """Each one's arm and segment, as an index into a list of both."""
@@ -66,69 +55,65 @@ class Sums:
     metrics: Mapping[str, Quotient]
     covariate: Quotient | None
     cells: dict[int, ArmSummary] = field(default_factory=dict)
-    beyond_binary: set[str] = field(default_factory=set)
+    non_binary: set[str] = field(default_factory=set)
     _origins: dict[Quotient, float] = field(default_factory=dict)
 
     def add(self, units: Units) -> None:
         # On keys of 16 bits or fewer, numpy sorts by radix.
         keys = units.cells.astype(np.min_scalar_type(units.cells.max()))
         order = np.argsort(keys, kind="stable")
-        starts = run_starts(keys.take(order))
-        columns: dict[Hashable, Floats] = {
-            name: each.take(order, mode="clip") for name, each in units.columns.items()
-        }
-        history = self._history(columns)
-        # Metrics share columns, and most of their variables are 1, so few of their sums are distinct.
-        totals: dict[tuple[Hashable, ...], Floats] = {(): run_lengths(starts, len(order)).astype(float)}
-        sums, multiply = {}, partial(np.multiply, out=np.empty(len(order)))
+        groups = keys.take(order)
+        starts = run_starts(groups)
+        cells = groups[starts].tolist()
+        columns = {name: each.take(order, mode="clip") for name, each in units.columns.items()}
+        history, uncapped = self._history(columns), np.zeros(len(groups), bool)
+        sums = {}
         for name, metric in self.metrics.items():
-            variables = {ONE: None, Y: self._centred(metric, columns), D: metric.denominator, **history}
-            sums[name] = np.zeros((len(starts), WIDTH))
+            variables = [*self._centred(metric, columns), *history]
+            sums[name] = sum_moments(groups, cells[-1] + 1, variables, uncapped)[cells]
+            # Centring moves zero, so the units with a value are counted from the column itself.
             sums[name][:, AFFECTED] = np.add.reduceat(columns[metric.numerator] != 0, starts, dtype=np.int64)
-            for term, slot in SLOTS.items():
-                if variables.keys() >= set(term):
-                    factors = tuple(sorted(filter(None, map(variables.get, term)), key=repr))
-                    if factors not in totals:
-                        product = reduce(multiply, (columns[factor] for factor in factors))
-                        totals[factors] = np.add.reduceat(product, starts)
-                    sums[name][:, slot] = totals[factors]
-            if name not in self.beyond_binary and not _is_binary(metric, units.columns):
-                self.beyond_binary.add(name)
-        for row, cell in enumerate(keys[order[starts]].tolist()):
+            if name not in self.non_binary and not _is_binary(metric, units.columns):
+                self.non_binary.add(name)
+        for row, cell in enumerate(cells):
             mixed = 0 if units.mixed is None else int((keys[units.mixed] == cell).sum())
             moments = {
                 name: Moments(sums[name][row], self._origins[each]) for name, each in self.metrics.items()
             }
-            found = ArmSummary(int(totals[()][row]), mixed, moments=moments)
+            found = ArmSummary(next(iter(moments.values())).units, mixed, moments=moments)
             self.cells[cell] = self.cells[cell] + found if cell in self.cells else found
 
-    def _centred(self, metric: Quotient, columns: dict[Hashable, Floats]) -> Hashable:
-        """The column of Y − origin·D. Far from zero, plain squares would round the variance away."""
-        y, d = columns[metric.numerator], columns[metric.denominator] if metric.denominator else np.float64(1)
+    def metric(self, name: str, lower_is_better: bool) -> Metric:
+        """It is not validated, since a column need not be spelled as a config's names are."""
+        quotient = self.metrics[name]
+        better: Literal["higher", "lower"] = "lower" if lower_is_better else "higher"
+        if name not in self.non_binary:
+            return Metric.model_construct(any=name, better=better)
+        if quotient.denominator:
+            return Metric.model_construct(ratio=(quotient.numerator, quotient.denominator), better=better)
+        return Metric.model_construct(sum=name, better=better)
+
+    def _centred(self, metric: Quotient, columns: dict[str, Floats]) -> tuple[Floats, Floats | float]:
+        """Y − origin·D, and D. Far from zero, plain squares would round the variance away."""
+        y = columns[metric.numerator]
+        d = columns[metric.denominator] if metric.denominator else 1.0
         if metric not in self._origins:
             known = np.isfinite(y + d)
             some_y, some_d = (np.broadcast_to(each, y.shape)[known][:_ORIGIN_UNITS] for each in (y, d))
             ratio = float(some_y.sum() / some_d.sum()) if some_d.sum() else 0.0
             far = np.abs(some_y - ratio * some_d).sum() < np.abs(some_y).sum() / _FAR_FROM_ZERO
             self._origins[metric] = ratio if far else 0.0
-        if not self._origins[metric]:
-            return metric.numerator
-        columns[metric] = y - self._origins[metric] * d
-        return metric
+        return y - self._origins[metric] * d if self._origins[metric] else y, d
 
-    def _history(self, columns: dict[Hashable, Floats]) -> dict[int, Hashable]:
-        """The column of each variable from before: None for one that is all ones, no entry for zeros."""
+    def _history(self, columns: dict[str, Floats]) -> list[Floats | float]:
+        """The variables PRE_Y, PRE_D and HAS_HISTORY."""
         if not self.covariate:
-            return {}
-        named = {PRE_Y: self._centred(self.covariate, columns), PRE_D: self.covariate.denominator}
-        history: dict[int, Hashable] = {variable: name for variable, name in named.items() if name}
-        unknown = np.isnan(reduce(np.add, (columns[name] for name in history.values())))
-        if not unknown.any():
-            return history | {HAS_HISTORY: None}
-        for name in history.values():
-            columns[name][unknown] = 0
-        columns[HAS_HISTORY] = 1.0 - unknown
-        return history | {HAS_HISTORY: HAS_HISTORY}
+            return [0.0] * 3
+        y, d = self._centred(self.covariate, columns)
+        d = d if self.covariate.denominator else 0.0
+        if (unknown := np.isnan(y + d)).any():
+            return [np.where(unknown, 0, y), np.where(unknown, 0, d), 1.0 - unknown]
+        return [y, d, 1.0]
 
 
 def _is_binary(metric: Quotient, columns: Mapping[str, Floats]) -> bool:
@@ -136,81 +121,37 @@ def _is_binary(metric: Quotient, columns: Mapping[str, Floats]) -> bool:
     return bool((((y == 0) | (y == 1)) & (d == 1)).all())
 
 
-@dataclass(frozen=True)
-class TableQuestion:
-    """What is asked of a table. The first metric is the primary, and the first arm the control."""
-
-    name: str
-    unit_type: str
-    weights: Mapping[str, float]
-    lower_is_better: frozenset[str]
-    margins: Mapping[str, float]
-    mde: float | None
-    hypothesis: str
-    by: str | None
-    population: str
-
-
-def table_report(asked: TableQuestion, sums: Sums, cells: Mapping[int, tuple[str, str]]) -> Report:
+def table_report(
+    plan: AnalysisPlan, sums: Sums, cells: Mapping[int, tuple[str, str]], by: str | None, population: str
+) -> Report:
     """`cells` gives the arm and segment that each index in `sums` stands for."""
-    metrics = {name: _metric(name, sums, name in asked.lower_is_better) for name in sums.metrics}
     everyone, segments = Population(), Breakdown()
     for cell, own in sums.cells.items():
         arm, segment = cells[cell]
-        moments = {metrics[name].key: each for name, each in own.moments.items()}
-        population = Population({arm: ArmSummary(own.units, own.mixed_units, moments=moments)})
-        everyone += population
-        segments.values[segment] = segments.values.get(segment, Population()) + population
-    summary = Summary(everyone, breakdowns={asked.by: segments} if asked.by else {})
-    shares = {arm: weight / sum(asked.weights.values()) for arm, weight in asked.weights.items()}
-    report = build_report(
-        _phase(asked, next(iter(metrics))),
-        metrics,
-        summary,
-        Completeness(0),
-        now_ms=0,
-        by=asked.by,
-        shares=shares,
-    )
+        moments = {plan.metrics[name].key: each for name, each in own.moments.items()}
+        part = Population({arm: ArmSummary(own.units, own.mixed_units, moments=moments)})
+        everyone += part
+        segments.values[segment] = segments.values.get(segment, Population()) + part
+    summary = Summary(everyone, breakdowns={by: segments} if by else {})
+    analysis = STRATEGIES[plan.kind].analyze(plan, summary, alarms={}, elapsed_ms=0)
     health = {
         name: check.model_copy(update={"advice": check.advice and _ADVICE[name]})
-        for name, check in report.health.items()
+        for name, check in (analysis.balance_checks | analysis.other_checks).items()
         if name in _ADVICE and (name in ("srm", "mixed_units") or check.status != "pass")
     }
-    timeless = dict.fromkeys(("started", "ended", "as_of"))
-    words = {"source": "table", "population": asked.population, "freshness": ""}
-    return report.model_copy(update={"health": health, "halts": [], **timeless, **words})
-
-
-def _metric(name: str, sums: Sums, lower_is_better: bool) -> Metric:
-    """Built unchecked, here and below, since columns and arms need not be spelled as a config's names are."""
-    quotient = sums.metrics[name]
-    better: Literal["higher", "lower"] = "lower" if lower_is_better else "higher"
-    if name not in sums.beyond_binary:
-        return Metric.model_construct(any=name, better=better)
-    if quotient.denominator:
-        return Metric.model_construct(ratio=(quotient.numerator, quotient.denominator), better=better)
-    return Metric.model_construct(sum=name, better=better)
-
-
-def _phase(asked: TableQuestion, primary: str) -> Phase:
-    """One that is over, so that the verdict is never to keep running."""
-    definition = Experiment.model_construct(
-        traffic=1,
-        arms=tuple(Arm.model_construct(name=arm) for arm in asked.weights),
-        primary=primary,
-        mde=asked.mde,
-        hypothesis=asked.hypothesis,
-        min_duration="0s",
-        guardrails={name: Guardrail(margin=margin) for name, margin in asked.margins.items()},
-    )
-    return Phase.model_construct(
-        experiment=asked.name,
+    verdict = decide(plan, analysis.results, health, elapsed_ms=0, points=[])
+    return Report(
+        **analysis_fields(plan, summary, analysis, verdict, by, halted=False),
+        **dict.fromkeys(("started", "ended", "as_of", "quantiles_as_of", "halt")),
+        source="table",
         phase=1,
         layer="",
-        unit_type=asked.unit_type,
-        definition=definition,
-        started_ms=0,
-        ended_ms=0,
         status="stopped",
+        description="",
+        complete=True,
+        freshness="",
+        population=population,
+        health=health,
+        halts=[],
+        timeline=Timeline(points=[], decisions=[], changes=[]),
     )

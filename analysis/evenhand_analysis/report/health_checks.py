@@ -1,6 +1,7 @@
-"""Checks on whether the data can be believed, each with what was seen, what was expected and what to do."""
+"""Health checks on data quality, such as sample ratio mismatch (SRM), lag and lost events."""
 
 import math
+from collections.abc import Iterable
 
 from evenhand.config.metrics import Metric
 from evenhand_analysis import formatting
@@ -25,6 +26,7 @@ def check(
     advice: str,
     observed: dict[str, float] | dict[str, int] | None = None,
     expected: dict[str, float] | None = None,
+    delays: Iterable[str] = (),
 ) -> Check:
     return Check(
         title=title,
@@ -33,57 +35,54 @@ def check(
         advice=advice if status in ("warn", "fail") else None,
         observed=dict(observed or {}),
         expected=expected or {},
+        delays=list(delays),
     )
 
 
 def completeness_checks(
-    coverage: Completeness, counted: int, now_ms: int, ended_ms: int | None
+    completeness: Completeness, counted: int, now_ms: int, ended_ms: int | None
 ) -> dict[str, Check]:
     """The checks without which there is no verdict."""
-    return {"partitions": partitions(coverage), "lag": lag(coverage, counted, now_ms, ended_ms)}
+    return {"partitions": partitions(completeness), "lag": lag(completeness, counted, now_ms, ended_ms)}
 
 
-def fit_to_halt(coverage: Completeness, counted: int) -> bool:
-    """Age is no bar: harm that was clear a minute ago is clear now, and overload is when a halt is needed."""
-    return not coverage.missing_partitions and coverage.lag_events <= MAX_LAG_SHARE * counted
-
-
-def partitions(coverage: Completeness) -> Check:
-    present = coverage.partitions - len(coverage.missing_partitions)
+def partitions(completeness: Completeness) -> Check:
+    present = completeness.partitions - len(completeness.missing_partitions)
     return check(
         "Partitions",
-        "fail" if coverage.missing_partitions else "pass",
-        f"{present} of {coverage.partitions} partitions have reported.",
+        "fail" if completeness.missing_partitions else "pass",
+        f"{present} of {completeness.partitions} partitions have reported.",
         "A consumer is down, rebuilding or taking up a new config. See `evenhand status`.",
         {"partitions": present},
-        {"partitions": coverage.partitions},
+        {"partitions": completeness.partitions},
     )
 
 
-def lag(coverage: Completeness, counted: int, now_ms: int, ended_ms: int | None) -> Check:
+def lag(completeness: Completeness, counted: int, now_ms: int, ended_ms: int | None) -> Check:
     """Lag is uneven across nodes, so clicks may be in while their exposures are not, or the reverse."""
     advice = "Check that consumers keep up and that every node reaches Kafka. See `evenhand status`."
-    if coverage.as_of_ms is None:
+    if completeness.as_of_ms is None:
         return check("Lag", "fail", "The events have not yet been read to their end.", advice)
-    age_ms = max(0, now_ms - coverage.as_of_ms)
-    settled = ended_ms is not None and coverage.as_of_ms > ended_ms + MAX_AGE_MS
-    behind = age_ms > MAX_AGE_MS or coverage.lag_events > MAX_LAG_SHARE * counted > 0
+    age_ms = max(0, now_ms - completeness.as_of_ms)
+    settled = ended_ms is not None and completeness.as_of_ms > ended_ms + MAX_AGE_MS
+    on_the_way = formatting.count(completeness.lag_events, "event")
+    behind = age_ms > MAX_AGE_MS or completeness.lag_events > MAX_LAG_SHARE * counted > 0
     return check(
         "Lag",
         "pass" if not behind else "warn" if settled else "fail",
-        f"The data is {formatting.span(age_ms)} old, with {formatting.count(coverage.lag_events, 'event')} on the way.",
+        f"The data is {formatting.span(age_ms)} old, with {on_the_way} on the way.",
         advice,
-        {"age_s": age_ms / 1000, "events": coverage.lag_events},
+        {"age_s": age_ms / 1000, "events": completeness.lag_events},
         {"age_s": MAX_AGE_MS / 1000, "events": MAX_LAG_SHARE * counted},
     )
 
 
-def refresh_lag(coverage: Completeness, started_ms: int, ended_ms: int | None) -> Check | None:
-    """Quantiles and interleaving always trail the counts. A failure, if they miss too much of the phase."""
-    if coverage.as_of_ms is None or coverage.quantiles_as_of_ms is None:
+def refresh_lag(completeness: Completeness, started_ms: int, ended_ms: int | None) -> Check | None:
+    """Quantiles and interleaving always trail the counts. This fails if they miss too much of the phase."""
+    if completeness.as_of_ms is None or completeness.quantiles_as_of_ms is None:
         return None
-    until_ms = min(coverage.as_of_ms, ended_ms or coverage.as_of_ms)
-    older_ms = until_ms - coverage.quantiles_as_of_ms
+    until_ms = min(completeness.as_of_ms, ended_ms or completeness.as_of_ms)
+    older_ms = until_ms - completeness.quantiles_as_of_ms
     allowed_ms = max(MAX_AGE_MS, MAX_LAG_SHARE * (until_ms - started_ms))
     if older_ms <= allowed_ms:
         return None
@@ -97,36 +96,38 @@ def refresh_lag(coverage: Completeness, started_ms: int, ended_ms: int | None) -
     )
 
 
-def lost_events(coverage: Completeness, counted: int) -> Check:
-    detail = f"{formatting.count(coverage.lost_events, 'acknowledged event')} can never be counted."
+def loss_checks(summary: Summary, completeness: Completeness, counted: int) -> dict[str, Check]:
+    """The checks on events that were never counted."""
+    checks = {"unmatched_events": _unmatched_events(summary)}
+
+    def add(name: str, title: str, missing: int, detail: str, advice: str) -> None:
+        status: Status = (
+            "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
+        )
+        detail = detail if missing else "None."
+        checks[name] = check(title, status, detail, advice, {"events": missing}, {"events": 0})
+
+    detail = f"{formatting.count(completeness.lost_events, 'acknowledged event')} can never be counted."
     advice = "They expired or were damaged. Check Kafka's retention, then raise `phase`."
-    return _missing("Lost events", coverage.lost_events, counted, detail, advice)
+    add("lost_events", "Lost events", completeness.lost_events, detail, advice)
 
-
-def unlogged_exposures(coverage: Completeness, counted: int) -> Check:
-    detail = f"{formatting.count(coverage.unlogged_exposures, 'assignment')} went unlogged."
+    detail = f"{formatting.count(completeness.unlogged_exposures, 'assignment')} went unlogged."
     advice = "A journal was full. Check its quota and disk, and that it can drain, then raise `phase`."
-    return _missing("Unlogged exposures", coverage.unlogged_exposures, counted, detail, advice)
+    add("unlogged_exposures", "Unlogged exposures", completeness.unlogged_exposures, detail, advice)
 
-
-def dropped_events(coverage: Completeness, counted: int) -> Check:
-    detail = f"Callers dropped {formatting.count(coverage.dropped_events, 'event')} before delivering them."
+    detail = (
+        f"Callers dropped {formatting.count(completeness.dropped_events, 'event')} before delivering them."
+    )
     advice = "Their logs say why, such as a full queue or a refused event. Fix that, then raise `phase`."
-    return _missing("Dropped events", coverage.dropped_events, counted, detail, advice)
+    add("dropped_events", "Dropped events", completeness.dropped_events, detail, advice)
 
-
-def set_aside(coverage: Completeness, counted: int) -> Check:
-    detail = f"{formatting.count(coverage.set_aside, 'message')} in the log could not be counted."
+    detail = f"{formatting.count(completeness.set_aside, 'message')} in the log could not be counted."
     advice = (
         "They are in the archive's set-aside folder. Check that only Evenhand writes to the topic, and "
         "that any copy of it keeps each message's partition, then raise `phase`."
     )
-    return _missing("Messages set aside", coverage.set_aside, counted, detail, advice)
-
-
-def _missing(title: str, missing: int, counted: int, detail: str, advice: str) -> Check:
-    status: Status = "pass" if not missing else "fail" if missing > MAX_MISSING_SHARE * counted else "warn"
-    return check(title, status, detail if missing else "None.", advice, {"events": missing}, {"events": 0})
+    add("set_aside", "Messages set aside", completeness.set_aside, detail, advice)
+    return checks
 
 
 def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, float]) -> Check:
@@ -137,7 +138,7 @@ def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, floa
     due = " / ".join(f"{n:.2g}" if n < 1 else f"{n:,.0f}" for n in expected.values())
     control, *treatments = arms
     delays = [name for name in treatments if _ratio_is_suspect(units, shares, control, name)]
-    found = check(
+    return check(
         title,
         "fail" if alarm else "pass" if any(units.values()) and not delays else "pending",
         f"{seen} units; expected {due}.",
@@ -145,8 +146,8 @@ def sample_ratio(title: str, arms: dict[str, ArmSummary], shares: dict[str, floa
         "before the event is logged in one arm only. Fix it, then raise `phase`.",
         units,
         expected,
+        delays,
     )
-    return found.model_copy(update={"delays": delays})
 
 
 def _ratio_is_suspect(units: dict[str, int], shares: dict[str, float], control: str, arm: str) -> bool:
@@ -160,7 +161,7 @@ def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSumm
     control, *treatments = exposed
     pooled = sum(arm.units for arm in triggered.values()) / max(1, sum(arm.units for arm in exposed.values()))
     status: Status = "pending"
-    # The same gate as for a metric: 25 triggers expected in each arm.
+    # The normal approximation needs 25 triggers expected in each arm.
     if len(rates) == len(exposed) and pooled * min(arm.units for arm in exposed.values()) >= 25:
         status = "pass"
         for name in treatments if pooled < 1 else ():
@@ -180,10 +181,11 @@ def trigger_balance(exposed: dict[str, ArmSummary], triggered: dict[str, ArmSumm
 
 def mixed_units(arms: dict[str, ArmSummary]) -> Check:
     mixed, units = sum(arm.mixed_units for arm in arms.values()), sum(arm.units for arm in arms.values())
+    tolerated = formatting.percent(MAX_MIXED_SHARE)
     return check(
         "Units in several arms",
         "pass" if not mixed else "fail" if mixed > MAX_MIXED_SHARE * units else "warn",
-        f"{mixed:,} of {formatting.count(units, 'unit')}; up to {formatting.percent(MAX_MIXED_SHARE)} is tolerated.",
+        f"{mixed:,} of {formatting.count(units, 'unit')}; up to {tolerated} is tolerated.",
         "They count in their first arm. Check that exposure events carry the arm that was served, "
         "and that no cache shares answers between units.",
         {"units": mixed, "share": mixed / max(units, 1)},
@@ -232,7 +234,7 @@ def withheld(results: dict[str, MetricResult], cause: str) -> str:
 
 
 def silent_metrics(metrics: dict[str, Metric], arms: dict[str, ArmSummary]) -> Check:
-    seen = {event for arm in arms.values() for event, tally in arm.events.items() if tally.count}
+    seen = {event for arm in arms.values() for event, total in arm.events.items() if total.count}
     # An event type may hide among those that the summary had no room to list.
     unseen = {name: set(metric.events) - seen for name, metric in metrics.items() if OTHER not in seen}
     silent = [f"{name} ({formatting.listed(sorted(events))})" for name, events in unseen.items() if events]
@@ -247,13 +249,14 @@ def silent_metrics(metrics: dict[str, Metric], arms: dict[str, ArmSummary]) -> C
     )
 
 
-def unmatched_events(summary: Summary) -> Check:
-    share = summary.unmatched_events / max(summary.events, 1)
+def _unmatched_events(summary: Summary) -> Check:
+    unmatched = summary.unmatched_events
+    share = unmatched / max(summary.events, 1)
     return check(
         "Unmatched events",
         "warn" if share > MAX_UNMATCHED_SHARE else "pass" if summary.events else "pending",
-        f"{summary.unmatched_events:,} of {formatting.count(summary.events, 'event')} are from unassigned units.",
+        f"{unmatched:,} of {formatting.count(summary.events, 'event')} are from unassigned units.",
         "They count for no arm. Check that assignments and events use the same id and unit type.",
-        {"events": summary.unmatched_events, "share": share},
+        {"events": unmatched, "share": share},
         {"events": 0},
     )

@@ -2,27 +2,28 @@
 
 import math
 
-from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
+from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.model import Figures, Flat, MetricResult, Point
+from evenhand_analysis.report.plan import AnalysisPlan
 
 _MAX_SLOWDOWN = 10
 """A forecast this many times longer than steady traffic would give is too unsure to state."""
 
 
-def flat_result(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int, points: list[Point]) -> Flat:
-    experiment, comparison = phase.definition, primary.comparisons[arm]
-    estimate = f"{experiment.primary} in {arm}: {comparison.summary}."
-    hypothesis = experiment.hypothesis or "None was stated."
+def flat_result(
+    plan: AnalysisPlan, primary: MetricResult, arm: str, elapsed_ms: int, points: list[Point]
+) -> Flat:
+    strategy, comparison = STRATEGIES[plan.kind], primary.comparisons[arm]
+    estimate = f"{plan.primary} in {arm}: {comparison.summary}."
+    hypothesis = plan.hypothesis or "None was stated."
     if not (detectable := comparison.detectable_lift) or comparison.outcome != "unclear":
         unknown = comparison.reason or "There is no estimate of the lift."
         needed = "It cannot be sized from this data."
         return Flat(arm=arm, estimate=estimate, sensitivity=unknown, needed=needed, hypothesis=hypothesis)
-    planned = experiment.mde is not None and experiment.mde < detectable
-    target = experiment.mde if experiment.mde and planned else detectable / 2
-    growth = (
-        detectable / target if experiment.interleaves else math.log1p(detectable) / math.log1p(target)
-    ) ** 2
+    planned = plan.mde is not None and plan.mde < detectable
+    target = plan.mde if plan.mde and planned else detectable / 2
+    growth = (strategy.effect(detectable) / strategy.effect(target)) ** 2
     units = math.ceil(growth * sum(primary.units.values()))
     aim = (
         f"the planned {formatting.percent(target)}"
@@ -30,7 +31,7 @@ def flat_result(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int, 
         else f"half of that, {formatting.percent(target)},"
     )
     needed, needed_ms = f"Detecting {aim} would take about {units:,} units in all", None
-    if (floor := _variance_floor(phase, comparison, arm, elapsed_ms, points)) is None:
+    if (floor := _variance_floor(plan, comparison, arm, elapsed_ms, points)) is None:
         needed += "."
     elif 1 - floor < _MAX_SLOWDOWN * (1 - floor * growth):
         needed_ms = elapsed_ms * (1 - floor) / (1 / growth - floor)
@@ -51,32 +52,21 @@ def flat_result(phase: Phase, primary: MetricResult, arm: str, elapsed_ms: int, 
 
 
 def _variance_floor(
-    phase: Phase, now: Figures, arm: str, elapsed_ms: int, points: list[Point]
+    plan: AnalysisPlan, now: Figures, arm: str, elapsed_ms: int, points: list[Point]
 ) -> float | None:
     """The share of today's variance that time will not remove. None without a day of looks to tell by.
 
     The variance is fitted as a + b/t. While new units keep coming, a is zero. In a fixed cohort it is
     the variance between units, which their return visits do not average out.
     """
+    variance_of = STRATEGIES[plan.kind].variance
     looks = [
         (share, variance)
         for point in points
-        if 0.1 <= (share := (1000 * point.time.timestamp() - phase.started_ms) / max(elapsed_ms, 1)) <= 0.75
-        and (variance := _variance(point.primary[arm], phase))
+        if 0.1 <= (share := (1000 * point.time.timestamp() - plan.started_ms) / max(elapsed_ms, 1)) <= 0.75
+        and (variance := variance_of(point.primary[arm]))
     ]
-    if not (elapsed_ms >= formatting.DAY_MS and looks and (latest := _variance(now, phase))):
+    if not (elapsed_ms >= formatting.DAY_MS and looks and (latest := variance_of(now))):
         return None
     share, earlier = min(looks, key=lambda look: abs(look[0] - 0.4))
     return min(max(1 - (earlier / latest - 1) / (1 / share - 1), 0.0), 1.0)
-
-
-def _variance(figures: Figures, phase: Phase) -> float | None:
-    """On the scale that is decided on. Both intervals have the same multiplier."""
-    if not (figures.se and figures.difference_interval):
-        return None
-    if phase.definition.interleaves:
-        return figures.se**2
-    if not figures.lift_interval or figures.lift_interval[0] <= -1:
-        return None
-    (low, high), (lift_low, lift_high) = figures.difference_interval, figures.lift_interval
-    return (figures.se * (math.log1p(lift_high) - math.log1p(lift_low)) / (high - low)) ** 2

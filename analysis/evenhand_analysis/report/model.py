@@ -1,4 +1,4 @@
-"""The report's shape. Every judgement and sentence is in it, so that all renderings agree."""
+"""The report's data model. Every decision and sentence is in it, so that all renderings agree."""
 
 from datetime import datetime
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What is remembered of a phase between looks: alarms, changes of verdict, and a thinned timeline."""
+"""The monitor's state of a phase, kept between looks: alarms, changes of verdict, and a thinned timeline."""
 
 from pydantic import Field, field_validator
 
@@ -10,6 +10,7 @@ LATCHED = ("srm", "triggered_srm", "trigger_balance", "coin")
 """Sequential tests: one alarm stands, even if later data dilutes its evidence."""
 MAX_POINTS = 120
 MAX_DECISIONS = 20
+_PLOTTED = {"difference", "se", "difference_interval", "lift", "lift_interval"}
 
 
 class MonitorState(Part):
@@ -30,7 +31,7 @@ class MonitorState(Part):
 
 
 def update_monitor_state(monitor_state: MonitorState, report: Report) -> MonitorState:
-    """Take in a look. The result equals `findings` if there is nothing new to store."""
+    """Record a new report. The result equals `monitor_state` if there is nothing new to store."""
     if not report.complete or not (time := report.as_of):
         return monitor_state
     alarms = {
@@ -42,30 +43,21 @@ def update_monitor_state(monitor_state: MonitorState, report: Report) -> Monitor
 
     decisions = monitor_state.decisions
     if not decisions or decisions[-1].decision != report.verdict.decision:
-        judged = {
+        deciding = {
             name: each.comparisons for name, each in report.metrics.items() if each.role != "exploratory"
         }
         verdict = report.verdict
         change = VerdictChange(
-            time=time, decision=verdict.decision, reason=verdict.reason, units=units, comparisons=judged
+            time=time, decision=verdict.decision, reason=verdict.reason, units=units, comparisons=deciding
         )
         # A verdict can flicker at a boundary. The first ones are kept, and the latest.
         decisions = [*decisions[: MAX_DECISIONS - 1], change]
 
     points, spacing_s = monitor_state.points, monitor_state.spacing_s
-    point = Point(
-        time=time,
-        units=units,
-        exposures={name: arm.exposures for name, arm in report.arms.items()},
-        primary={
-            arm: Figures(
-                **each.model_dump(
-                    include={"difference", "se", "difference_interval", "lift", "lift_interval"}
-                )
-            )
-            for arm, each in report.metrics[report.primary].comparisons.items()
-        },
-    )
+    exposures = {name: arm.exposures for name, arm in report.arms.items()}
+    comparisons = report.metrics[report.primary].comparisons
+    primary = {arm: Figures(**each.model_dump(include=_PLOTTED)) for arm, each in comparisons.items()}
+    point = Point(time=time, units=units, exposures=exposures, primary=primary)
     if not points or _is_due(point, points[-1], spacing_s):
         points = [*points, point]
     if len(points) > MAX_POINTS:

@@ -1,15 +1,77 @@
 """Sensitivity analysis: a result must not rest on a cap, a denominator, history or leaving out outliers."""
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from evenhand.config.metrics import Metric
 from evenhand_analysis import formatting
-from evenhand_analysis.report.comparisons import Compared
-from evenhand_analysis.report.model import Comparison, Withheld
+from evenhand_analysis.aggregates.moments import D, Y
+from evenhand_analysis.report.comparisons import Compared, compare
+from evenhand_analysis.report.model import Change, Comparison, Withheld
+from evenhand_analysis.report.plan import MetricPlan
 from evenhand_analysis.stats.difference_test import SUSPECT_Z, Evidence, beyond
 from evenhand_analysis.stats.estimates import Effect, Pair
 from evenhand_analysis.stats.samples import AnyPair, Samples
 from evenhand_analysis.stats.sequential import BALANCE_ALPHA, Boundary
+
+
+class SensitivityCheck(NamedTuple):
+    """Another way to count a guardrail's metric. It need not pass, but harm in it stops a pass."""
+
+    pair: AnyPair
+    how: str
+    may_halt: bool
+    test: Callable[[float, float], Evidence] | None = None
+    """Given the tolerated ratio and α, the evidence of harm, in place of the usual test."""
+
+
+def guardrail_checks(
+    metric: Metric, samples: Samples, with_early: Samples | None, arm: str
+) -> Iterator[SensitivityCheck]:
+    if whole := samples.with_outliers.get(arm):
+        test = partial(samples.beyond_with_outliers, arm, above=not metric.higher_is_better)
+        yield SensitivityCheck(whole, "with its outliers", may_halt=True, test=test)
+    if uncapped := samples.uncapped.get(arm):
+        yield SensitivityCheck(uncapped, "without its cap", may_halt=False)
+    if metric.ratio and isinstance(pair := uncapped or samples.pairs[arm], Pair):
+        moved = denominator_moved(pair.per_unit(D), ratio_up=metric.higher_is_better)
+        if moved.suspect:
+            yield SensitivityCheck(pair.per_unit(Y), f"in {metric.ratio[0]} events per unit", may_halt=False)
+    if with_early:
+        yield SensitivityCheck(
+            with_early.pairs[arm], "with the events just before first exposures", may_halt=True
+        )
+
+
+def with_checks(plan: MetricPlan, compared: Compared, samples: Samples, arm: str) -> Comparison:
+    """Add the lift without the cap, a ratio's two sides, and any reason to withhold the primary's result."""
+    comparison, metric, pair = compared.comparison, plan.metric, samples.pairs[arm]
+    changes, numerator = {}, None
+    if uncapped := samples.uncapped.get(arm):
+        changes["uncapped"] = _change("uncapped", compare(plan, uncapped).comparison)
+    if metric.ratio and isinstance(whole := uncapped or pair, Pair) and comparison.difference is not None:
+        per_unit = replace(plan, metric=Metric.model_construct(sum=metric.ratio[0], better=metric.better))
+        numerator, denominators = compare(per_unit, whole.per_unit(Y)).comparison, whole.per_unit(D)
+        changes["numerator"] = _change(metric.ratio[0], numerator)
+        changes["denominator"] = _change(metric.ratio[1], compare(per_unit, denominators).comparison)
+    comparison = comparison.model_copy(update=changes)
+    if plan.role != "primary" or comparison.outcome not in ("better", "worse"):
+        return comparison
+    reasons = [
+        by_denominator(comparison, numerator, denominators, metric) if numerator else None,
+        by_cap(comparison, pair, uncapped, metric, plan.boundary) if uncapped else None,
+        by_history(compared, metric),
+        by_outliers(comparison, samples, arm, metric) if samples.with_outliers else None,
+    ]
+    withheld = max(filter(None, reasons), key=lambda reason: reason.decisive, default=None)
+    return comparison.model_copy(update={"withheld": withheld})
+
+
+def _change(name: str, comparison: Comparison) -> Change:
+    return Change(name=name, **comparison.model_dump(include={"lift", "lift_interval", "summary"}))
 
 
 def moved_up(comparison: Comparison, metric: Metric) -> bool:
@@ -17,7 +79,7 @@ def moved_up(comparison: Comparison, metric: Metric) -> bool:
 
 
 def denominator_moved(denominators: Pair, *, ratio_up: bool) -> Evidence:
-    """That the denominator per unit has moved in the way that sends a ratio up, or down."""
+    """Evidence that the denominator per unit has moved in the direction that raises, or lowers, the ratio."""
     return beyond(denominators, 1, BALANCE_ALPHA, above=not ratio_up)
 
 
@@ -49,27 +111,23 @@ def by_cap(
         adjusted = Effect(math.log1p(comparison.lift), before.se)
     elif isinstance(capped, Pair) and isinstance(uncapped, Pair):
         before, after = capped.absolute, uncapped.absolute
-        adjusted, boundary = (
-            Effect(comparison.difference, before.se),
-            Boundary(boundary.alpha, scale=capped.scale),
-        )
+        adjusted = Effect(comparison.difference, before.se)
+        boundary = Boundary(boundary.alpha, scale=capped.scale)
     else:
         agree = sign * (uncapped.treatment.value - uncapped.control.value) > 0
         return None if agree else Withheld(cause="cap", reason=reason, decisive=False)
     # What the cap leaves out. As in Hausman's test, its variance is the difference of the two variances.
     rest = Effect(sign * (after.estimate - before.estimate), math.sqrt(max(after.se**2 - before.se**2, 0)))
     left = 1 - comparison.cuped.variance_removed if comparison.cuped else 1
-    estimate, se = (
-        sign * adjusted.estimate + rest.estimate,
-        math.hypot(adjusted.se * math.sqrt(left), rest.se),
-    )
+    estimate = sign * adjusted.estimate + rest.estimate
+    se = math.hypot(adjusted.se * math.sqrt(left), rest.se)
     if estimate > boundary.multiplier(se) * se or (estimate > 0 and rest.estimate >= -SUSPECT_Z * rest.se):
         return None
     return Withheld(cause="cap", reason=reason, decisive=estimate < -boundary.multiplier(se) * se)
 
 
 def by_history(compared: Compared, metric: Metric) -> Withheld | None:
-    """Adjusting cannot mend it: history is a noisy measure of the difference, or was itself treated."""
+    """CUPED cannot correct for unlike arms, since history is a noisy measure of them, or was treated."""
     if not compared.history_gap or (compared.history_gap > 0) != moved_up(compared.comparison, metric):
         return None
     reason = "the arms differed in the same way before their first exposures"

@@ -4,30 +4,11 @@ import math
 
 from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
+from evenhand_analysis.report.halting import harms
 from evenhand_analysis.report.inconclusive import flat_result
-from evenhand_analysis.report.model import Check, Comparison, Harm, MetricResult, Point, Verdict
-from evenhand_analysis.report.preference import NOT_LIFT
-
-
-def decide(
-    phase: Phase,
-    results: dict[str, MetricResult],
-    health: dict[str, Check],
-    halts: list[Harm],
-    *,
-    incomplete: list[Check],
-    elapsed_ms: int,
-    points: list[Point],
-) -> Verdict:
-    """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
-    if verdict := overruling(phase, incomplete):
-        return verdict
-    if halts:
-        return Verdict(decision="hold", reason=halts[0].reason)
-    if failed := [check for check in health.values() if check.status == "fail"]:
-        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
-        return Verdict(decision="hold", reason=f"A health check failed. {details}")
-    return _from_effects(phase, results, health, elapsed_ms, points)
+from evenhand_analysis.report.kinds import STRATEGIES
+from evenhand_analysis.report.model import Check, Comparison, MetricResult, Point, Verdict
+from evenhand_analysis.report.plan import AnalysisPlan
 
 
 def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
@@ -42,22 +23,28 @@ def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
     return None
 
 
-def _from_effects(
-    phase: Phase,
+def decide(
+    plan: AnalysisPlan,
     results: dict[str, MetricResult],
     health: dict[str, Check],
     elapsed_ms: int,
     points: list[Point],
 ) -> Verdict:
-    experiment = phase.definition
-    primary = results[experiment.primary]
+    """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
+    if halts := harms(results):
+        return Verdict(decision="hold", reason=halts[0].reason)
+    if failed := [check for check in health.values() if check.status == "fail"]:
+        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
+        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+
+    primary = results[plan.primary]
     sign = 1 if primary.better == "higher" else -1
     ranked = sorted(primary.comparisons, key=lambda arm: _rank(primary.comparisons[arm], sign))
     winners = [arm for arm in ranked if primary.comparisons[arm].outcome == "better"]
 
     def claim(arm: str) -> str:
         comparison = primary.comparisons[arm]
-        return f"{arm} is {comparison.outcome} on {experiment.primary}: {comparison.summary}."
+        return f"{arm} is {comparison.outcome} on {plan.primary}: {comparison.summary}."
 
     def obstacles(arm: str) -> str:
         """What keeps a significant result from deciding yet."""
@@ -80,53 +67,44 @@ def _from_effects(
     ready = [arm for arm in winners if not obstacles(arm)]
     best = (ready or winners or ranked)[0]
     comparison = primary.comparisons[best]
-    ended = phase.status != "running"
     if winners or best in worse:
         state = claim(best) + ("" if ready else f" But {obstacles(best)}.")
     elif comparison.outcome == "unclear":
-        state = (
-            f"This does not show an improvement in {experiment.primary}: {best} is at {comparison.summary}."
-        )
+        state = f"This does not show an improvement in {plan.primary}: {best} is at {comparison.summary}."
     else:
-        state = f"{experiment.primary} cannot be judged. {comparison.reason}"
-    flat = None if winners or best in worse else flat_result(phase, primary, best, elapsed_ms, points)
+        state = f"{plan.primary} cannot be judged. {comparison.reason}"
+    flat = None if winners or best in worse else flat_result(plan, primary, best, elapsed_ms, points)
 
-    if elapsed_ms < experiment.min_duration_ms:
-        when = (
-            f"{formatting.span(elapsed_ms)} into a minimum of {formatting.span(experiment.min_duration_ms)}"
-        )
-        if ended:
+    if elapsed_ms < plan.min_duration_ms:
+        when = f"{formatting.span(elapsed_ms)} into a minimum of {formatting.span(plan.min_duration_ms)}"
+        if not plan.running:
             return Verdict(decision="inconclusive", reason=f"Stopped {when}. {state}", flat=flat)
         return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
     if ready:
-        checked = _assurance(results, best)
-        caveat = f" {NOT_LIFT}" if experiment.interleaves else ""
-        return Verdict(decision="ship", reason=state + checked + caveat, arm=best)
-    if ended:
+        sentences = [state, *_guardrail_sentences(results, best), *STRATEGIES[plan.kind].caveats]
+        return Verdict(decision="ship", reason=" ".join(sentences), arm=best)
+    if not plan.running:
         return Verdict(decision="inconclusive", reason=state, flat=flat)
-    if experiment.max_duration_ms is not None and elapsed_ms >= experiment.max_duration_ms:
+    if plan.max_duration_ms is not None and elapsed_ms >= plan.max_duration_ms:
         return Verdict(decision="inconclusive", reason=f"The maximum duration has passed. {state}", flat=flat)
     progress = min(
         (each.progress or 0) * (each.outcome != "too_early") for each in primary.comparisons.values()
     )
     if progress >= 1 and not winners:
         return Verdict(decision="inconclusive", reason=f"The plan is complete. {state}", flat=flat)
-    plan = f" The plan is {math.floor(100 * progress)}% complete." if progress and not winners else ""
-    return Verdict(decision="keep_running", reason=state + plan)
+    done = f" The plan is {math.floor(100 * progress)}% complete." if progress and not winners else ""
+    return Verdict(decision="keep_running", reason=state + done)
 
 
-def _assurance(results: dict[str, MetricResult], arm: str) -> str:
+def _guardrail_sentences(results: dict[str, MetricResult], arm: str) -> list[str]:
     """Only a guardrail that has been shown within its margin is said to hold."""
     found = {name: each for name, result in results.items() if (each := result.comparisons[arm].guardrail)}
     held = [name for name, each in found.items() if each.status == "pass"]
     if len(held) == len(found):
-        return " Every guardrail holds." if found else ""
-    watched = [
-        f" {name} can only halt, and is {each.reason}." for name, each in found.items() if name not in held
-    ]
-    return (f" {formatting.listed(held)} {'holds' if len(held) == 1 else 'hold'}." if held else "") + "".join(
-        watched
-    )
+        return ["Every guardrail holds."] if found else []
+    holding = [f"{formatting.listed(held)} {'holds' if len(held) == 1 else 'hold'}."] if held else []
+    others = (name for name in found if name not in held)
+    return holding + [f"{name} can only halt, and is {found[name].reason}." for name in others]
 
 
 def _rank(comparison: Comparison, sign: int) -> float:

@@ -10,8 +10,8 @@ from evenhand.config.model import Experiment
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.formatting import DAY_MS
-from evenhand_analysis.report.guardrails import Limit
 from evenhand_analysis.report.model import Part
+from evenhand_analysis.report.plan import Limit
 from evenhand_analysis.stats.estimates import MIN_UNITS, Sample
 from evenhand_analysis.stats.sequential import ALPHA, POWER, Boundary, critical_z, normal_quantile
 

@@ -26,15 +26,15 @@ def adjust(pair: Pair) -> tuple[Effect, Effect | None] | None:
     standardise = np.outer(weights, weights)
     inverse = np.linalg.pinv(spread * standardise, rcond=1e-9, hermitian=True) * standardise
     imbalance = (pair.treatment.means - pair.control.means)[_HISTORY]
-    links = [
+    covariances = [
         (arm.covariance[_HISTORY, Y] - arm.centred * arm.covariance[_HISTORY, D]) / arm.denominator
         for arm in arms
     ]
 
     def apply(effect: Effect, control_scale: float, treatment_scale: float) -> Effect:
-        link = links[0] / control_scale + links[1] / treatment_scale
-        theta = inverse @ link
-        variance = effect.se**2 - float(theta @ link)
+        covariance = covariances[0] / control_scale + covariances[1] / treatment_scale
+        theta = inverse @ covariance
+        variance = effect.se**2 - float(theta @ covariance)
         # History that predicts the outcome exactly leaves no variance to build an interval from.
         if variance <= 1e-9 * effect.se**2:
             return effect

@@ -1,7 +1,7 @@
 """The one sequential test behind halts and balance checks: is an arm beyond a multiple of the control?
 
-Once the gate is open it is a normal mixture test. Before that, events are too rare for a normal
-approximation, and it is a binomial test of which arm they fell in, which holds at any split.
+With enough units (`Pair.gate_open`) it is a normal mixture test. Before that, events are too rare for a
+normal approximation, and it is a binomial test of which arm they fell in, which holds at any split.
 """
 
 import math
@@ -19,7 +19,7 @@ _SMALL_SAMPLE = 3
 _BINOMIAL_PRIOR = 2
 """Weak, since a rare event shows only large differences."""
 _BINOMIAL_SHARE = 0.25
-"""Of α. The binomial test is an early look at what the normal test sees later."""
+"""Its share of α. The binomial test is an early look at what the normal test sees later."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Evidence:
 
 
 def beyond(pair: Pair | QuantilePair, factor: float, alpha: float, *, above: bool) -> Evidence:
-    """That the treatment is above, or below, `factor` times the control. `alpha` is two-sided."""
+    """Evidence that the treatment is above, or below, `factor` times the control. `alpha` is two-sided."""
     if isinstance(pair, QuantilePair):
         return _of_quantiles(pair, factor, alpha, above)
     if not (pair.control.has_value and pair.treatment.has_value):
@@ -53,7 +53,7 @@ def beyond(pair: Pair | QuantilePair, factor: float, alpha: float, *, above: boo
 def beyond_in_small_sample(
     pair: Pair | QuantilePair, factor: float, alpha: float, *, above: bool
 ) -> Evidence:
-    """For a few units of like size, which need Student's t distribution and not the gate."""
+    """For a few units of like size, which need Student's t distribution and not the normal."""
     control, treatment = pair.control, pair.treatment
     units = min(control.units, treatment.units)
     if units < _SMALL_SAMPLE or factor <= 0 or not (control.has_value and treatment.has_value):
@@ -76,7 +76,7 @@ def above_zero(effect: Effect, scale: float, alpha: float) -> Evidence:
 
 
 def too_many(own: float, other: float, share: float, alpha: float) -> Evidence:
-    """That more events fell in one arm than its expected `share` of them."""
+    """Evidence that more events fell in one arm than its expected `share` of them."""
     total = own + other
     if not 0 < share < 1 or own - 0.5 <= share * total:
         return Evidence()
@@ -97,9 +97,8 @@ def _of_affected_units(pair: Pair, factor: float, alpha: float, above: bool) -> 
     in_control, in_treatment = control.moments.affected_units, treatment.moments.affected_units
     if in_control and in_treatment and control.value and treatment.value:
         # Fewer buyers are no harm if each spends more, so what an affected unit counts for moves the null.
-        sizes = (control.value * control.units / in_control) / (
-            treatment.value * treatment.units / in_treatment
-        )
+        control_size = control.value * control.units / in_control
+        sizes = control_size / (treatment.value * treatment.units / in_treatment)
         factor *= max(sizes, 1) if above else min(sizes, 1)
     share = factor * treatment.units / (factor * treatment.units + control.units)
     counts = (in_treatment, in_control, share) if above else (in_control, in_treatment, 1 - share)

@@ -34,7 +34,7 @@ def to_lift(log_ratio: float) -> float:
 
 
 class Sample:
-    """Some units' R = ΣY/ΣD, by the delta method. A mean is the ratio with D = 1."""
+    """Some units' ratio R = ΣY/ΣD and its delta-method variance. A mean is the ratio with D = 1."""
 
     def __init__(self, moments: Moments) -> None:
         self.moments = moments
@@ -87,7 +87,7 @@ class Sample:
 
     @property
     def units_needed(self) -> int:
-        """The gate: how many units each arm needs before its mean is near enough to normal."""
+        """How many units each arm needs before its mean is near enough to normal: the normality gate."""
         return max(MIN_UNITS, math.ceil(25 * self.skew**2))
 
 
@@ -107,7 +107,7 @@ class Pair:
 
     @cached_property
     def gate_open(self) -> bool:
-        """The skew is pooled: an arm that has not yet seen a rare event would look perfectly normal."""
+        """Whether both arms have `units_needed`, by the pooled skew, since one arm may lack rare events."""
         enough = min(self.control.units, self.treatment.units) >= self.pooled.units_needed
         return enough and self.control.has_value and self.treatment.has_value
 

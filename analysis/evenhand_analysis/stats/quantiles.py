@@ -6,19 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Floats
-from evenhand_analysis.aggregates.histogram import (
-    EMPTY,
-    GROWTH,
-    OVERFLOW,
-    UNDERFLOW,
-    QuantileSums,
-    upper_bound,
-)
+from evenhand_analysis.aggregates.histogram import GROWTH, OVERFLOW, UNDERFLOW, QuantileSums, upper_bound
 from evenhand_analysis.stats.estimates import Effect
 from evenhand_analysis.stats.sequential import mixture
 
 MIN_UNITS_ABOVE = 50
-NO_OBSERVATIONS = QuantileSums(EMPTY, EMPTY, EMPTY, EMPTY, EMPTY, 0)
+NO_OBSERVATIONS = QuantileSums()
 _Z = 1.96
 
 
@@ -80,7 +73,7 @@ class QuantileSample:
         low, high = self.at(self.p - _Z * self.share_se), self.at(self.p + _Z * self.share_se)
         return math.log(high / low) / (2 * _Z) if 0 < low < high < math.inf else None
 
-    def sure_bounds(self, alpha: float) -> tuple[float, float]:
+    def conservative_bounds(self, alpha: float) -> tuple[float, float]:
         """Bounds that need no density and hold under any clustering, from the share above each threshold.
 
         The variance is the largest possible: as if each unit's observations were all alike.
@@ -107,9 +100,9 @@ class QuantilePair:
         )
 
     def surely_beyond(self, factor: float, alpha: float, *, above: bool) -> bool:
-        """By `sure_bounds`, whether the treatment is above, or below, `factor` times the control."""
+        """By `conservative_bounds`, whether the treatment is above, or below, `factor` times the control."""
         (control_low, control_high), (low, high) = (
-            arm.sure_bounds(alpha / 2) for arm in (self.control, self.treatment)
+            arm.conservative_bounds(alpha / 2) for arm in (self.control, self.treatment)
         )
         return low > factor * control_high if above else high < factor * control_low
 

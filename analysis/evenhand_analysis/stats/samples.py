@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 
 import numpy as np
 
 from evenhand.config.metrics import Metric
+from evenhand_analysis.aggregates.histogram import QuantileSums
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize, outlying
 from evenhand_analysis.aggregates.summary import ArmSummary
@@ -20,20 +19,21 @@ Arms = dict[str, ArmSummary]
 AnyPair = Pair | QuantilePair
 
 
-@dataclass(frozen=True)
+@dataclass
 class Samples:
-    """Each treatment arm paired with the control."""
+    """Each treatment arm's sample paired with the control's, counted in several ways."""
 
     pairs: Mapping[str, AnyPair]
+    """Capped, and without outliers."""
     capped_units: int
-    """Outliers included."""
+    """This counts outliers too."""
     with_outliers: Mapping[str, AnyPair] = field(default_factory=dict)
-    """All units, and for a mean with no cap. Empty if there are no outliers."""
+    """All units, with no cap if the metric is a mean. It is empty if there are no outliers."""
     uncapped: Mapping[str, AnyPair] = field(default_factory=dict)
-    """Empty if no unit is over the cap."""
+    """The units of `pairs` with no cap. It is empty if none is over the cap."""
     outliers_alone: Mapping[str, AnyPair] = field(default_factory=dict)
     outlier_ids: list[str] = field(default_factory=list)
-    """Some of them, the largest first."""
+    """Some of the outliers, the largest first."""
 
     def outliers(self, arm: str) -> tuple[int, int]:
         """How many were set aside in the control, and in this arm."""
@@ -42,7 +42,7 @@ class Samples:
         return whole.control.units - kept.control.units, whole.treatment.units - kept.treatment.units
 
     def uneven_outliers(self, arm: str, alpha: float) -> Evidence:
-        """That this arm or the control has more than its share of them."""
+        """Evidence that this arm or the control has more than its share of the outliers."""
         (in_control, own), whole = self.outliers(arm), self.with_outliers[arm]
         share = whole.treatment.units / max(whole.treatment.units + whole.control.units, 1)
         return too_many(own, in_control, share, alpha) | too_many(in_control, own, 1 - share, alpha)
@@ -62,76 +62,73 @@ def samples_of(arms: Arms, metric: Metric, key: str | None = None) -> Samples:
 
 def mean_pairs(arms: Arms, key: str) -> dict[str, Pair]:
     """The `pairs` of a metric that is known not to be a quantile."""
-    return _pairs(_without(arms, key, _pooled(arms, key).outlying_bands()))
+    return _mean_pairs(arms, key, _pooled(arms, key).outlying_bands())
 
 
 def _mean_samples(arms: Arms, key: str) -> Samples:
-    pooled, whole = _pooled(arms, key), _without(arms, key, [])
-    bands, capped = pooled.outlying_bands(), sum(each.capped_units for each in whole.values())
+    pooled = _pooled(arms, key)
+    capped_units = sum(arm.moments.get(key, NO_UNITS).capped_units for arm in arms.values())
+    outliers = pooled.outlying_bands()
+    samples = Samples(_mean_pairs(arms, key, outliers), capped_units)
     # A cap can hide an outlier, which would then swamp the metric without its cap.
-    all_bands = bands + pooled.outlying_bands(uncapped=True) if capped else bands
-
-    def uncapped(moments: dict[str, Moments]) -> dict[str, Pair]:
-        return _pairs({name: each.uncapped() for name, each in moments.items()})
-
-    kept, others = _without(arms, key, all_bands), sorted(set(pooled.bands.tolist()) - set(all_bands))
-    named = sorted((-band, unit) for unit, band in pooled.examples.items() if band in bands)
-    return Samples(
-        _pairs(_without(arms, key, bands)),
-        capped,
-        uncapped(whole) if all_bands else {},
-        uncapped(kept) if any(each.capped_units for each in kept.values()) else {},
-        uncapped(_without(arms, key, others)) if all_bands else {},
-        [unit for _, unit in named],
-    )
+    any_outliers = outliers + pooled.outlying_bands(uncapped=True) if capped_units else outliers
+    if capped_units and any(_moments(arm, key, any_outliers).capped_units for arm in arms.values()):
+        samples.uncapped = _mean_pairs(arms, key, any_outliers, uncapped=True)
+    if any_outliers:
+        ordinary = sorted(set(pooled.bands.tolist()) - set(any_outliers))
+        samples.with_outliers = _mean_pairs(arms, key, [], uncapped=True)
+        samples.outliers_alone = _mean_pairs(arms, key, ordinary, uncapped=True)
+        largest_first = sorted((-band, unit) for unit, band in pooled.examples.items() if band in outliers)
+        samples.outlier_ids = [unit for _, unit in largest_first]
+    return samples
 
 
 def _pooled(arms: Arms, key: str) -> MomentsBySize:
-    parts = [arm.moments_by_size[key] for arm in arms.values() if key in arm.moments_by_size]
-    return reduce(add, parts) if parts else MomentsBySize()
+    return sum(
+        (arm.moments_by_size[key] for arm in arms.values() if key in arm.moments_by_size), MomentsBySize()
+    )
 
 
-def _without(arms: Arms, key: str, bands: list[int]) -> dict[str, Moments]:
-    return {
-        name: Moments(arm.moments_by_size[key].without(bands))
-        if bands and key in arm.moments_by_size
-        else arm.moments.get(key, NO_UNITS)
-        for name, arm in arms.items()
-    }
+def _moments(arm: ArmSummary, key: str, excluded_bands: list[int]) -> Moments:
+    if excluded_bands and key in arm.moments_by_size:
+        return Moments(arm.moments_by_size[key].without(excluded_bands))
+    return arm.moments.get(key, NO_UNITS)
 
 
-def _pairs(moments: dict[str, Moments]) -> dict[str, Pair]:
-    (_, control), *treatments = ((name, Sample(each)) for name, each in moments.items())
-    return {name: Pair(control, each) for name, each in treatments}
+def _mean_pairs(
+    arms: Arms, key: str, excluded_bands: list[int], *, uncapped: bool = False
+) -> dict[str, Pair]:
+    moments = (_moments(arm, key, excluded_bands) for arm in arms.values())
+    control, *treatments = (Sample(each.uncapped() if uncapped else each) for each in moments)
+    return {name: Pair(control, each) for name, each in zip(list(arms)[1:], treatments, strict=True)}
 
 
 def _quantile_samples(arms: Arms, key: str, p: float) -> Samples:
-    """For a quantile, a unit's size is its number of observations."""
-    by_arm = {name: arm.quantiles.get(key, {}) for name, arm in arms.items()}
-    rows = [(int(band), sums) for own in by_arm.values() for band, sums in own.items()]
-    bands = np.array([band for band, _ in rows], dtype=np.int64)
-    units = np.array([sums.maxima.total for _, sums in rows])
-
-    def lowest_outlying(squares: list[float]) -> int:
-        found = bands[outlying(bands, units, np.array(squares))] if bands.any() else bands[:0]
-        return int(found.min(initial=BANDS))
-
     def pairs(bands: range, *, uncapped: bool = False) -> dict[str, QuantilePair]:
-        kept = {
-            name: [sums.uncapped() if uncapped else sums for band, sums in own.items() if int(band) in bands]
-            for name, own in by_arm.items()
+        by_arm = []
+        for arm in arms.values():
+            kept = (sums for band, sums in arm.quantiles.get(key, {}).items() if int(band) in bands)
+            total = sum((sums.uncapped() if uncapped else sums for sums in kept), NO_OBSERVATIONS)
+            by_arm.append(QuantileSample(total, p))
+        return {
+            name: QuantilePair(by_arm[0], each) for name, each in zip(list(arms)[1:], by_arm[1:], strict=True)
         }
-        (_, control), *treatments = (
-            (name, QuantileSample(sum(own, NO_OBSERVATIONS), p)) for name, own in kept.items()
-        )
-        return {name: QuantilePair(control, each) for name, each in treatments}
 
-    first = lowest_outlying([sums.squares.total for _, sums in rows])
-    capped, uncapped = sum(sums.capped_units for _, sums in rows), {}
-    if capped:
-        limit = min(first, lowest_outlying([sums.uncapped().squares.total for _, sums in rows]))
-        if any(sums.capped_units for band, sums in rows if band < limit):
-            uncapped = pairs(range(limit), uncapped=True)
-    if first == BANDS:
-        return Samples(pairs(range(BANDS)), capped, uncapped=uncapped)
-    return Samples(pairs(range(first)), capped, pairs(range(BANDS)), uncapped, pairs(range(first, BANDS)))
+    rows = [(int(band), sums) for arm in arms.values() for band, sums in arm.quantiles.get(key, {}).items()]
+    first = _first_outlying_band(rows)
+    samples = Samples(pairs(range(first)), capped_units=sum(sums.capped_units for _, sums in rows))
+    if samples.capped_units:
+        end = min(first, _first_outlying_band([(band, sums.uncapped()) for band, sums in rows]))
+        if any(sums.capped_units for band, sums in rows if band < end):
+            samples.uncapped = pairs(range(end), uncapped=True)
+    if first < BANDS:
+        samples.with_outliers, samples.outliers_alone = pairs(range(BANDS)), pairs(range(first, BANDS))
+    return samples
+
+
+def _first_outlying_band(rows: list[tuple[int, QuantileSums]]) -> int:
+    """For a quantile, a unit's size is its number of observations. With no outliers this is BANDS."""
+    if not (bands := np.array([band for band, _ in rows], dtype=np.int64)).any():
+        return BANDS
+    units, squares = np.array([(sums.maxima.total, sums.squares.total) for _, sums in rows]).T
+    return int(bands[outlying(bands, units, squares)].min(initial=BANDS))

@@ -1,4 +1,4 @@
-"""Boundaries and tests that stay valid however often they are looked at."""
+"""Sequential testing: boundaries and e-values that stay valid however often the data is looked at."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ POWER = 0.8
 DEFAULT_SCALE = 0.1
 """The relative effect that the mixture is tuned to where nothing was planned."""
 BALANCE_ALPHA = 0.001
-"""Of each check that the arms were measured alike."""
+"""The α of each check that the arms were measured alike."""
 SRM_ALARM = -math.log(BALANCE_ALPHA)
 
 normal_quantile = NormalDist().inv_cdf
 
-# The boundary's height at the plan's end, for each two-sided α. tests/analysis/boundary_constants.py
+# The boundary's height at the plan's end, for each two-sided α. tests/analysis/stats/boundary_constants.py
 # derives these constants.
 _HEIGHTS = {0.1: 2.31, 0.05: 2.56, 0.025: 2.80, 0.01: 3.08, 0.005: 3.28, 0.001: 3.72}
 _EARLY_CROSSINGS = 0.29
@@ -67,13 +67,13 @@ class Boundary:
 
     @property
     def description(self) -> str:
-        return f"{formatting.percent(1 - self.alpha)} {'planned' if self.planned else 'mixture'} sequential interval"
+        kind = "planned" if self.planned else "mixture"
+        return f"{formatting.percent(1 - self.alpha)} {kind} sequential interval"
 
     def detectable(self, se: float) -> float:
         """The effect that a plan ending at this standard error finds with 80% power."""
-        if self.planned:
-            return se * (_height(self.alpha) + normal_quantile(POWER) - _EARLY_CROSSINGS)
-        return se * (self.multiplier(se) + normal_quantile(POWER) - _EARLY_CROSSINGS)
+        height = _height(self.alpha) if self.planned else self.multiplier(se)
+        return se * (height + normal_quantile(POWER) - _EARLY_CROSSINGS)
 
     def progress(self, se: float) -> float | None:
         """Precision as a share of the plan's. Not a count of units: returning units add precision too."""

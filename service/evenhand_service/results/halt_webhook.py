@@ -1,4 +1,4 @@
-"""Tells the webhook of each halt that a guardrail made, at least once."""
+"""Posts each automatic halt to the webhook, at least once."""
 
 import httpx
 
@@ -10,11 +10,11 @@ from evenhand_service.state.stores import Store
 
 _SENT = "webhook-sent"
 _TIMEOUT_S = 5
-_NEWS_FOR_MS = 86_400_000
+_MAX_AGE_MS = 86_400_000
 
 
 class Webhook:
-    """What is owed follows from the config's history, so a restart loses none of it."""
+    """The halts to send are read from the config's history, so a restart loses none."""
 
     def __init__(self, url: str, store: Store) -> None:
         self._url, self._store = url, store
@@ -22,7 +22,7 @@ class Webhook:
 
     def catch_up(self, version: Version) -> None:
         for phase in version.phases:
-            recent = phase.ended_ms is not None and phase.ended_ms > now_ms() - _NEWS_FOR_MS
+            recent = phase.ended_ms is not None and phase.ended_ms > now_ms() - _MAX_AGE_MS
             if recent and phase.halt and phase.halt.evidence and phase.key not in self._sent:
                 if not self._store.note(_SENT, phase.key):
                     self._post(phase)

@@ -1,14 +1,12 @@
-"""Looks at each experiment's results in turn, halts one that clearly harms, and keeps what it has found."""
+"""The monitor: builds each report in turn, halts a harmful experiment, and stores its state and digest."""
 
-import logging
 import math
 import time
 from dataclasses import dataclass
 
-from evenhand.versions import edits
 from evenhand.versions.model import Phase, Version
-from evenhand_analysis.report.model import Report
 from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
+from evenhand_service.results.halting import can_halt, commit_halt
 from evenhand_service.results.overview import store_digest
 from evenhand_service.results.reports import MONITOR_STATE, Results
 from evenhand_service.runtime.clock import now_ms
@@ -16,9 +14,6 @@ from evenhand_service.state import partition_status
 from evenhand_service.state.config_sync import ConfigSync
 from evenhand_service.state.stores import Store
 
-log = logging.getLogger(__name__)
-
-AUTHOR = "guardrail"
 _GUARDED_EVERY_STEPS = 5
 _SPARE_S = 0.02
 """What a step may spend on phases that cannot halt."""
@@ -29,14 +24,14 @@ _UNCHANGED_MS = 10_000
 @dataclass
 class _Look:
     time_ms: int = 0
-    judged_ms: int = 0
-    evidence: int | None = None
+    reported_ms: int = 0
+    inputs_hash: int | None = None
     """A hash of what the last complete report was made from."""
     monitor_state: MonitorState | None = None
 
 
 class Monitor:
-    """One runs at a time, beside partition 0. Two that overlap for a moment do no harm."""
+    """It runs in the consumer that owns partition 0. Two that overlap for a moment do no harm."""
 
     def __init__(self, store: Store, config_sync: ConfigSync) -> None:
         self._store, self._config_sync = store, config_sync
@@ -49,12 +44,12 @@ class Monitor:
         latest = version.latest_phases.values()
         self._looks = {phase.key: self._looks.get(phase.key) or _Look() for phase in latest}
         waiting = sorted(latest, key=lambda phase: self._looks[phase.key].time_ms)
-        guarded = [phase for phase in waiting if _can_halt(phase)]
+        guarded = [phase for phase in waiting if can_halt(phase)]
         urgent = math.ceil(len(guarded) / _GUARDED_EVERY_STEPS)
         for phase in guarded[:urgent]:
             self._look(version, phase)
         deadline = time.thread_time() + _SPARE_S
-        for phase in (*(each for each in waiting if not _can_halt(each)), *guarded[urgent:]):
+        for phase in (*(each for each in waiting if not can_halt(each)), *guarded[urgent:]):
             if time.thread_time() > deadline:
                 break
             self._look(version, phase)
@@ -66,8 +61,8 @@ class Monitor:
         summaries = [
             data for own in published for name, data in own.items() if name != partition_status.DOCUMENT
         ]
-        evidence = hash((version.version, *summaries))
-        if evidence == look.evidence and look.time_ms < look.judged_ms + _UNCHANGED_MS:
+        inputs_hash = hash((version.version, *summaries))
+        if inputs_hash == look.inputs_hash and look.time_ms < look.reported_ms + _UNCHANGED_MS:
             return
         stored = self._results.monitor_state(phase)
         monitor_state = stored or look.monitor_state or MonitorState()
@@ -77,39 +72,9 @@ class Monitor:
             )
         report = self._results.assemble(version, phase, published, monitor_state, look.time_ms)
         if report.halts and phase.status == "running":
-            self._halt(phase, report)
+            commit_halt(self._config_sync, phase, report.halts)
         look.monitor_state = update_monitor_state(monitor_state, report)
         if look.monitor_state != stored:
             self._store.put_note(MONITOR_STATE, phase.key, look.monitor_state.model_dump_json().encode())
         store_digest(self._store, phase, report)
-        look.judged_ms, look.evidence = look.time_ms, evidence if report.complete else None
-
-    def _halt(self, phase: Phase, report: Report) -> None:
-        reason = " ".join(harm.reason for harm in report.halts)
-
-        def edit(current: Version | None) -> Version:
-            assert current is not None
-            latest = current.phase(phase.experiment)
-            # Someone may just have loosened a guardrail. The next look judges by the new one.
-            if latest is None or _guarding(latest) != _guarding(phase):
-                return current
-            return edits.halt(
-                current,
-                phase.experiment,
-                phase=phase.phase,
-                author=AUTHOR,
-                reason=reason,
-                evidence=[harm.model_dump(mode="json") for harm in report.halts],
-                now_ms=now_ms(),
-            )
-
-        log.warning("Halting %s: %s", phase.experiment, reason)
-        self._config_sync.commit(edit)
-
-
-def _guarding(phase: Phase) -> object:
-    return phase.definition.guardrails, phase.definition.warmup_ms
-
-
-def _can_halt(phase: Phase) -> bool:
-    return phase.status == "running" and bool(phase.definition.guardrails)
+        look.reported_ms, look.inputs_hash = look.time_ms, inputs_hash if report.complete else None

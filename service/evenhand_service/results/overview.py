@@ -1,6 +1,6 @@
-"""All experiments at once. The judge leaves a glance at each report, so that listing them builds none.
+"""The list of experiments and their gauges, from the digest that the monitor stores of each report.
 
-A glance outlives its judge, so its verdict is shown only while the consumers are keeping up.
+A digest outlives the monitor, so its verdict is shown only while the consumers are keeping up.
 """
 
 from datetime import datetime
@@ -12,7 +12,7 @@ from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.formatting import instant
 from evenhand_analysis.render import labels
-from evenhand_analysis.render.prometheus import Gauge, gauges, standing_gauges
+from evenhand_analysis.render.prometheus import Gauge, gauges, status_gauges
 from evenhand_analysis.report import health_checks
 from evenhand_analysis.report.model import Check, Decision, Outcome, Report, Verdict
 from evenhand_analysis.report.verdict import overruling
@@ -75,7 +75,7 @@ def store_digest(store: Store, phase: Phase, report: Report) -> None:
     store.put_note(GAUGES, phase.key, _Gauges(gauges=list(gauges(report))).model_dump_json().encode())
 
 
-def list_experiments(store: Store, version: Version, coverage: Completeness) -> list[Listing]:
+def list_experiments(store: Store, version: Version, completeness: Completeness) -> list[Listing]:
     """Those in the config, then those that ran and have been deleted from it."""
     digests = store.notes(DIGESTS)
     listed = {entry.name: _unstarted(entry) for entry in version.config.entries()}
@@ -89,21 +89,21 @@ def list_experiments(store: Store, version: Version, coverage: Completeness) -> 
             arms=[arm.name for arm in phase.definition.arms],
             started=instant(phase.started_ms),
             ended=None if phase.ended_ms is None else instant(phase.ended_ms),
-            results=_digest(digests[phase.key], phase, coverage) if phase.key in digests else None,
+            results=_digest(digests[phase.key], phase, completeness) if phase.key in digests else None,
         )
     return list(listed.values())
 
 
-def result_gauges(store: Store, version: Version, coverage: Completeness) -> list[Gauge]:
+def result_gauges(store: Store, version: Version, completeness: Completeness) -> list[Gauge]:
     """Of the latest phase of each experiment in the config, so that deleting one ends its series."""
     stored = store.notes(GAUGES)
     phases = [version.phase(entry.name) for entry in version.config.entries()]
-    noted = [phase for phase in phases if phase and phase.key in stored]
-    return [gauge for phase in noted for gauge in _gauges(stored[phase.key], phase, coverage)]
+    recorded = [phase for phase in phases if phase and phase.key in stored]
+    return [gauge for phase in recorded for gauge in _gauges(stored[phase.key], phase, completeness)]
 
 
-def _digest(note: bytes, phase: Phase, coverage: Completeness) -> ResultDigest:
-    digest, (verdict, _) = ResultDigest.model_validate_json(note), _overruled(phase, coverage)
+def _digest(note: bytes, phase: Phase, completeness: Completeness) -> ResultDigest:
+    digest, (verdict, _) = ResultDigest.model_validate_json(note), _overruled(phase, completeness)
     if verdict is None:
         return digest
     headline = verdict.decision.replace("_", " ").upper()
@@ -112,16 +112,16 @@ def _digest(note: bytes, phase: Phase, coverage: Completeness) -> ResultDigest:
     )
 
 
-def _gauges(note: bytes, phase: Phase, coverage: Completeness) -> list[Gauge]:
-    noted, (verdict, failed) = _Gauges.model_validate_json(note).gauges, _overruled(phase, coverage)
+def _gauges(note: bytes, phase: Phase, completeness: Completeness) -> list[Gauge]:
+    recorded, (verdict, failed) = _Gauges.model_validate_json(note).gauges, _overruled(phase, completeness)
     if verdict is None:
-        return noted
-    current = (*noted, *standing_gauges(phase, verdict.decision, failed))
+        return recorded
+    current = (*recorded, *status_gauges(phase, verdict.decision, failed))
     return list({(gauge.name, *gauge.labels.items()): gauge for gauge in current}.values())
 
 
-def _overruled(phase: Phase, coverage: Completeness) -> tuple[Verdict | None, dict[str, Check]]:
-    checks = health_checks.completeness_checks(coverage, 0, now_ms(), phase.ended_ms)
+def _overruled(phase: Phase, completeness: Completeness) -> tuple[Verdict | None, dict[str, Check]]:
+    checks = health_checks.completeness_checks(completeness, 0, now_ms(), phase.ended_ms)
     failed = {name: check for name, check in checks.items() if check.status == "fail"}
     return overruling(phase, list(failed.values())), failed
 

@@ -1,4 +1,4 @@
-"""Which of a config's experiments are unlikely to reach their `mde` in time, judged by published results."""
+"""Warnings of underpowered experiments, which earlier results suggest will not detect their `mde` in time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,7 +18,7 @@ from evenhand_service.results.reports import Results
 from evenhand_service.state import summary_documents
 
 _PRECEDENTS = 3
-"""How many are tried for an experiment, so that a plan's cost does not grow with the history."""
+"""How many earlier phases are tried, so that a plan's cost does not grow with the history."""
 
 
 def power_warnings(
@@ -70,7 +70,7 @@ def _duration_ms(phase: Phase, now_ms: int) -> int:
 
 
 def _traffic_days(phase: Phase, version: Callable[[int], Version], now_ms: int) -> float:
-    """The days of all traffic that it amounts to, allowing for its ramp."""
+    """The days of full traffic that the phase amounts to, allowing for its ramp."""
     end_ms = phase.ended_ms or now_ms
     times = [min(end_ms, change.time_ms) for change in phase.changes]
     shares = (
@@ -93,9 +93,10 @@ def _days(phase: Phase, key: str, summary: Summary, traffic_days: float) -> floa
 
 def _warning(phase: Phase, days: float, precedent: Phase, now_ms: int) -> str:
     experiment, seen = phase.definition, formatting.span(_duration_ms(precedent, now_ms))
+    needed = formatting.span(days * formatting.DAY_MS)
     return (
         f"{phase.experiment} is unlikely to detect {formatting.percent(experiment.mde or 0)} in "
         f"{experiment.primary} within its max_duration of {experiment.max_duration}. Going by {seen} of "
-        f"{precedent.experiment}, phase {precedent.phase}, it needs about {formatting.span(days * formatting.DAY_MS)}. "
+        f"{precedent.experiment}, phase {precedent.phase}, it needs about {needed}. "
         "Raise `traffic`, `mde` or `max_duration`, or see `evenhand size --from-metric`."
     )

@@ -54,7 +54,7 @@ class Results:
         return self.assemble(version, found, published, self.monitor_state(found), now_ms, by)
 
     def coverage(self, now_ms: int) -> Completeness:
-        """Of all phases together."""
+        """The completeness of all phases together."""
         return partition_status.coverage(self._store, self._partitions(), None, now_ms)
 
     def monitor_state(self, phase: Phase) -> MonitorState | None:
@@ -77,14 +77,14 @@ class Results:
         metrics = version.metrics_of(phase)
         summary, statuses = _add_up(published, _names(phase, by), _keys(phase, metrics))
         statuses = [each and _as_configured(each, phase) for each in statuses]
-        coverage = partition_status.assess(statuses, read_missing(self._store).values(), phase, now_ms)
+        completeness = partition_status.assess(statuses, read_missing(self._store).values(), phase, now_ms)
         return build_report(
-            phase, metrics, summary, coverage, now_ms=now_ms, by=by, monitor_state=monitor_state
+            phase, metrics, summary, completeness, now_ms=now_ms, by=by, monitor_state=monitor_state
         )
 
 
 def _as_configured(found: partition_status.Status, phase: Phase) -> partition_status.Status:
-    """Summaries hold only up to the first edit of the phase, its end too, that they have not taken up."""
+    """A summary is current only up to the first change of the phase, or its end, that it has not applied."""
     missed_ms = [change.time_ms for change in phase.changes if change.version > found.version]
     if found.as_of_ms is None or not missed_ms:
         return found

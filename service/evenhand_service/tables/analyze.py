@@ -4,13 +4,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from evenhand.config.metrics import Guardrail
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show, suggest
 from evenhand.protocol.messages import MAX_VALUE
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.moments import ONE, D
-from evenhand_analysis.report.from_table import Quotient, Sums, TableQuestion, Units, table_report
+from evenhand_analysis.report.from_table import Quotient, Sums, Units, table_report
 from evenhand_analysis.report.model import Report
+from evenhand_analysis.report.plan import AnalysisPlan
 from evenhand_analysis.sizing.sample_size import MAX_MDE
 from evenhand_service.tables.clusters import ClusterSearch
 from evenhand_service.tables.reader import Batch, Data, Table
@@ -74,7 +76,7 @@ def analyze(
     search = ClusterSearch(
         table, arm, [] if unit or independent_rows else _other_columns(table, [arm, *summed])
     )
-    batches = _plausible(
+    batches = _range_checked(
         table.batches(
             numbers=numbers, texts=texts, labels=labels, unchecked=search.columns, may_be_empty=optional
         ),
@@ -85,18 +87,18 @@ def analyze(
     for units in found:
         sums.add(units)
 
-    question = TableQuestion(
+    falling = {*lower_is_better, *(name for name in guardrails if guardrails[name] > 0)}
+    plan = AnalysisPlan(
         name=table.name,
         unit_type=unit or "row",
-        weights=_weights(cells.arms.names, arm, control, weights),
-        lower_is_better=frozenset({*lower_is_better, *(name for name in guardrails if guardrails[name] > 0)}),
-        margins={name: abs(lift) for name, lift in guardrails.items()},
+        shares=_shares(cells.arms.names, arm, control, weights),
+        metrics={name: sums.metric(name, name in falling) for name in names},
+        primary=names[0],
+        guardrails={name: Guardrail(margin=abs(lift)) for name, lift in guardrails.items()},
         mde=mde,
         hypothesis=hypothesis,
-        by=by,
-        population=_population(sums, unit),
     )
-    return table_report(question, sums, cells.names())
+    return table_report(plan, sums, cells.names(), by, _population(sums, unit))
 
 
 def _other_columns(table: Table, used: Sequence[str]) -> list[str]:
@@ -155,7 +157,7 @@ def _columns(quotients: Iterable[Quotient]) -> list[str]:
     return list(dict.fromkeys(name for name in names if name is not None))
 
 
-def _plausible(batches: Iterable[Batch], sums: Sums) -> Iterator[Batch]:
+def _range_checked(batches: Iterable[Batch], sums: Sums) -> Iterator[Batch]:
     denominators = {metric.denominator for metric in sums.metrics.values()}
     for batch in batches:
         for name, values in batch.numbers.items():
@@ -167,29 +169,31 @@ def _plausible(batches: Iterable[Batch], sums: Sums) -> Iterator[Batch]:
         yield batch
 
 
-def _weights(
+def _shares(
     arms: list[str], column: str, control: str, given: Mapping[str, float] | None
 ) -> dict[str, float]:
-    """By arm, the control first."""
+    """Each arm's expected share of the units, the control first."""
     spellings: dict[str, str] = {}
     for name in arms:
         if (other := spellings.setdefault(name.strip().casefold(), name)) != name:
             raise InvalidInput(f"{column} holds both {show(other)} and {show(name)}. Spell each arm one way.")
 
-    def held(name: object) -> str:
+    def spelling_of(name: object) -> str:
         if (found := spellings.get(str(name).strip().casefold())) is None:
             raise InvalidInput(f"No row has {show(name)} for {column}. {suggest(str(name), sorted(arms))}")
         return found
 
-    ordered = list(dict.fromkeys([held(control), *sorted(arms)]))
+    ordered = list(dict.fromkeys([spelling_of(control), *sorted(arms)]))
     if len(arms) < 2:
         raise InvalidInput(f"Every row has {show(arms[0])} for {column}. A comparison needs another arm.")
-    weights = {held(name): weight for name, weight in given.items()} if given else dict.fromkeys(arms, 1.0)
+    weights = (
+        {spelling_of(name): weight for name, weight in given.items()} if given else dict.fromkeys(arms, 1.0)
+    )
     if missing := [show(name) for name in ordered if name not in weights]:
         raise InvalidInput(
             f"There is no weight for {formatting.listed(missing)}. Give one for every arm, or none."
         )
-    return {name: weights[name] for name in ordered}
+    return {name: weights[name] / sum(weights[each] for each in ordered) for name in ordered}
 
 
 def _population(sums: Sums, unit: str | None) -> str:

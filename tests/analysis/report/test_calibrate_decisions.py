@@ -6,8 +6,9 @@ import pytest
 from evenhand.config.metrics import Metric
 from evenhand_analysis.aggregates.summary import ArmSummary
 from evenhand_analysis.report import health_checks
-from evenhand_analysis.report.guardrails import Limit, relative_standing
-from evenhand_analysis.report.metric_results import primary_boundary
+from evenhand_analysis.report.guardrails import relative_status
+from evenhand_analysis.report.halting import evidence_of_harm, halt_alpha
+from evenhand_analysis.report.plan import Limit, primary_boundary
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect
 from evenhand_analysis.stats.difference_test import SCALE
 from evenhand_analysis.stats.samples import mean_pairs
@@ -99,7 +100,7 @@ def test_the_gate_stops_false_halts_on_a_rare_event(rng, show):
         def crosses(look, arms=arms):
             pair = pair_at(*arms, look)
             excess = pair.excess_harm(0, True)
-            return excess.z > mixture(excess.se, SCALE * pair.scale, limit.halt_alpha)
+            return excess.z > mixture(excess.se, SCALE * pair.scale, halt_alpha(limit))
 
         ungated.append(first(rough_z(*arms) < -3, crosses))
     show(f"0.2% event, 90/10: false halts {share(gated):.1%} gated, {share(ungated):.1%} ungated")
@@ -117,7 +118,7 @@ def test_the_gate_stops_false_halts_on_a_heavy_tail(rng, show):
         def halted(look, values=values):
             so_far = [each[: len(each) // looks * (look + 1)] for each in values]
             summaries = {name: measured(METRICS["revenue"], y) for name, y in zip("ct", so_far, strict=True)}
-            return limit.exceeded(mean_pairs(summaries, METRICS["revenue"].key)["t"]).decisive
+            return evidence_of_harm(mean_pairs(summaries, METRICS["revenue"].key)["t"], limit).decisive
 
         halts.append(first(rough_z(*arms) < -2.3, halted))
     show(f"Lognormal 1.5, 90/10: false halts {share(halts):.1%}")
@@ -161,7 +162,7 @@ def test_three_null_arms_share_the_error_rate(rng, show):
 
 def passes(arms, look, limit):
     pair = pair_at(*arms, look)
-    return pair.gate_open and relative_standing(pair.relative, limit) == "pass"
+    return pair.gate_open and relative_status(pair.relative, limit) == "pass"
 
 
 def test_a_guardrail_at_its_margin_rarely_passes(rng, show):

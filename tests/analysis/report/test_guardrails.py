@@ -19,7 +19,7 @@ from tests.analysis.builders import (
 N = 4000
 
 
-def judged(name, margin, control, treatment, **options):
+def guarded(name, margin, control, treatment, **options):
     arms = [arm(N, binary(N, 400), control), arm(N, binary(N, 600), treatment)]
     report = report_of(arms, phase_of(guardrails={name: margin}), **options)
     return report, report.metrics[name].comparisons["treatment"]
@@ -37,15 +37,15 @@ def constant(ms):
     ("slowdown", "status", "decision"),
     [(0.8, "pass", "ship"), (1, "pass", "ship"), (2, "halt", "hold"), (500, "halt", "hold")],
 )
-def test_latency_is_judged_against_its_margin(rng, slowdown, status, decision):
-    report, comparison = judged("latency_p95", 0.2, latency(rng), latency(rng, slowdown))
+def test_latency_is_tested_against_its_margin(rng, slowdown, status, decision):
+    report, comparison = guarded("latency_p95", 0.2, latency(rng), latency(rng, slowdown))
     assert (comparison.guardrail.status, report.verdict.decision) == (status, decision)
     assert bool(report.halts) == (status == "halt")
 
 
 @pytest.mark.parametrize(("ms", "status"), [(50, "pass"), (500, "halt"), (1e9, "halt")])
 def test_latency_with_no_spread_or_off_the_scale_falls_back_to_shares(ms, status):
-    _, comparison = judged("latency_p95", 0.1, constant(50), constant(ms))
+    _, comparison = guarded("latency_p95", 0.1, constant(50), constant(ms))
     assert (comparison.guardrail.status, comparison.lift_interval) == (status, None)
     assert (comparison.tail.control, comparison.tail.treatment) == (0, ms > 50)
     assert (comparison.timeouts is not None) == (ms == 1e9)
@@ -53,7 +53,7 @@ def test_latency_with_no_spread_or_off_the_scale_falls_back_to_shares(ms, status
 
 def test_a_pile_of_timeouts_halts(rng):
     units, values = requests(rng, N)
-    report, _ = judged(
+    report, _ = guarded(
         "latency_p95", 0.1, latency(rng), timed(units, np.where(rng.random(len(units)) < 0.2, 1000, values))
     )
     assert report.halts[0].statistics["treatment"] == pytest.approx(1000, rel=0.02)
@@ -61,7 +61,7 @@ def test_a_pile_of_timeouts_halts(rng):
 
 def test_a_win_that_fails_a_guardrail_is_held_before_it_halts():
     errors = [measured(METRICS["errors"], np.arange(N) < count) for count in (1000, 1255)]
-    report, comparison = judged("errors", 0.12, *errors)
+    report, comparison = guarded("errors", 0.12, *errors)
     assert (comparison.guardrail.status, report.halts) == ("fail", [])
     assert report.verdict.decision == "hold"
     assert "But errors is beyond its margin of 12%" in report.verdict.reason
@@ -70,18 +70,18 @@ def test_a_win_that_fails_a_guardrail_is_held_before_it_halts():
 @pytest.mark.parametrize("control", [N // 20, N])
 def test_an_arm_at_zero_halts(control):
     clicks = [measured(METRICS["ctr"], np.arange(N) < count, np.ones(N)) for count in (control, 0)]
-    assert judged("ctr", 0.1, *clicks)[0].halts
+    assert guarded("ctr", 0.1, *clicks)[0].halts
 
 
 def test_old_data_gives_no_verdict_but_clear_harm_in_it_still_halts():
-    report = judged("latency_p95", 0.1, constant(50), constant(500), coverage={"as_of_ms": START_MS})[0]
+    report = guarded("latency_p95", 0.1, constant(50), constant(500), coverage={"as_of_ms": START_MS})[0]
     assert not report.complete
     assert [harm.metric for harm in report.halts] == ["latency_p95"]
 
 
 @pytest.mark.parametrize("coverage", [{"missing_partitions": (0,)}, {"lag_events": 10**6}])
 def test_partial_or_lagging_data_halts_nothing(coverage):
-    assert judged("latency_p95", 0.1, constant(50), constant(500), coverage=coverage)[0].halts == []
+    assert guarded("latency_p95", 0.1, constant(50), constant(500), coverage=coverage)[0].halts == []
 
 
 def population(rng, name, harmed):
@@ -111,11 +111,11 @@ def test_one_bot_neither_prevents_nor_causes_a_halt(rng, name, sent, side, harme
         arms[side] += timed(np.zeros(sent[1], int), np.full(sent[1], sent[0]))
     else:
         arms[side] += measured(METRICS[name], *([total] for total in sent))
-    report, _ = judged(name, 0.1, *arms)
+    report, _ = guarded(name, 0.1, *arms)
     assert bool(report.halts) == harmed
 
 
 def test_a_capped_unit_is_reported():
     clicks = measured(METRICS["ctr"], [1, 1e7], [5, 1e7])
-    check = judged("ctr", 0.1, clicks, clicks)[0].health["capped_units"]
+    check = guarded("ctr", 0.1, clicks, clicks)[0].health["capped_units"]
     assert (check.status, check.observed) == ("warn", {"ctr": 2})

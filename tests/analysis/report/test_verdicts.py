@@ -209,7 +209,7 @@ def test_the_timeline_stays_small_and_keeps_each_change_of_verdict():
     assert monitor_state.decisions[1].comparisons["bought"]["treatment"].lift == approx(0.2)
 
 
-def test_findings_in_a_newer_format_are_refused():
+def test_monitor_state_in_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade Evenhand"):
         MonitorState.model_validate({"format": 2})
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from evenhand_analysis.report.guardrails import Limit
+from evenhand_analysis.report.halting import evidence_of_harm
+from evenhand_analysis.report.plan import Limit
 from evenhand_analysis.stats import cuped
 from evenhand_analysis.stats.estimates import Pair, diluted
 from evenhand_analysis.stats.quantiles import QuantilePair, QuantileSample
@@ -112,7 +113,7 @@ def test_watched_quantiles_rarely_differ_or_halt_by_chance(rng, show):
             wrong[p] += any(
                 abs(e.estimate - math.log(1.1)) > e.se * Boundary().multiplier(e.se) for e in effects
             )
-        halts += any(limit.exceeded(each).decisive for each in pairs[0.95])
+        halts += any(evidence_of_harm(each, limit).decisive for each in pairs[0.95])
     show(
         f"Watched p95 and p99: wrong {wrong[0.95] / runs:.1%} and {wrong[0.99] / runs:.1%}; "
         f"halts at the margin {halts / runs:.1%}"
@@ -127,7 +128,7 @@ def test_coarse_timings_do_not_halt_by_chance(rng, show):
     runs, limit, tick = 300, Limit(0.1, higher_is_better=False), 40 * math.exp(1.645 * math.hypot(0.4, 0.35))
     halts = sum(
         any(
-            limit.exceeded(QuantilePair(*(QuantileSample(sums, 0.95) for sums in totals))).decisive
+            evidence_of_harm(QuantilePair(*(QuantileSample(sums, 0.95) for sums in totals)), limit).decisive
             for totals in watched_quantiles(rng, 1, lambda values: tick * np.ceil(values / tick))
         )
         for _ in range(runs)

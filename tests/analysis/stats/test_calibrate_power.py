@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import binom
 
 from evenhand_analysis.aggregates.moments import ONE, PRE_Y, SLOTS, Moments, Y
-from evenhand_analysis.report.metric_results import primary_boundary
+from evenhand_analysis.report.plan import primary_boundary
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect
 from evenhand_analysis.stats.estimates import Sample
 from evenhand_analysis.stats.sequential import Boundary, mixture

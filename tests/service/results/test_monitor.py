@@ -1,4 +1,4 @@
-"""Guardrails that act, and what the judge keeps, on real processes."""
+"""Automatic halts and the monitor's stored alarms, on real processes."""
 
 import json
 import random

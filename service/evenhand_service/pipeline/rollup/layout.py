@@ -1,4 +1,4 @@
-"""A config version as arrays.
+"""The rollup's layout: a config version's phases, arms and metrics as arrays.
 
 A *view* is a way to count a phase. The first counts its units from first exposure. Where there is a trigger,
 a second splits them into the triggered, counted from the trigger on, and the untriggered. The last has the
@@ -116,6 +116,10 @@ class Layout:
                 found |= gathered[key]
             return found
 
+        def add_cells(view: int, count: int) -> range:
+            view_of_cell.extend([view] * count)
+            return range(len(view_of_cell) - count, len(view_of_cell))
+
         # Running phases gather every metric, so that listing another costs no pass over the history.
         self.defined = measures(version.config.metrics.values())
         self.warm_views: dict[str, list[int]] = defaultdict(list)
@@ -129,17 +133,13 @@ class Layout:
             arms, trigger = experiment.arms, experiment.trigger
             views += [(phase, NO_TRIGGER), *([(phase, vocabulary.type_code(trigger))] if trigger else [])]
             views.append((phase, NO_TRIGGER))
-            cells, triggered_arms = [], len(arms) * bool(trigger)
-            for own, count in (
-                (view, len(arms)),
-                *[(view + 1, triggered_arms)] * 2,
-                (len(views) - 1, len(arms)),
-            ):
-                cells.append(range(len(view_of_cell), len(view_of_cell) + count))
-                view_of_cell += [own] * count
-            for arm, exposed, linked in zip(arms, cells[0], cells[-1], strict=True):
-                cell_of_label[vocabulary.labels.code(phase.label(arm.name))] = exposed
-                cell_of_label[vocabulary.linked_label_code(phase.label(arm.name))] = linked
+            exposed = add_cells(view, len(arms))
+            triggered = add_cells(view + 1, len(arms) if trigger else 0)
+            untriggered = add_cells(view + 1, len(triggered))
+            linked = add_cells(len(views) - 1, len(arms))
+            for arm, exposed_cell, linked_cell in zip(arms, exposed, linked, strict=True):
+                cell_of_label[vocabulary.labels.code(phase.label(arm.name))] = exposed_cell
+                cell_of_label[vocabulary.linked_label_code(phase.label(arm.name))] = linked_cell
             if phase.overridden:
                 numbers = number_units(list(phase.overridden), phase.unit_type, vocabulary, units)
                 overridden.append(numbers << VIEW_BITS | view)
@@ -148,18 +148,8 @@ class Layout:
             warm = measures(guarded, experiment.warmup_ms)
             for key in warm:
                 self.warm_views[key] += range(view, len(views) - 1)
-            exposed_cells, triggered, untriggered, linked_cells = cells
-            self.phases.append(
-                PhaseCells(
-                    phase,
-                    range(view, len(views)),
-                    exposed_cells,
-                    triggered,
-                    untriggered,
-                    linked_cells,
-                    measures(metrics.values()) | warm,
-                )
-            )
+            own_views, own = range(view, len(views)), measures(metrics.values()) | warm
+            self.phases.append(PhaseCells(phase, own_views, exposed, triggered, untriggered, linked, own))
         self.overridden = np.concatenate(overridden)
         unit_types = {DEFAULT_UNIT_TYPE, *(phase.unit_type for phase in version.phases)}
         ids = list(version.config.exclude_units)
@@ -194,12 +184,12 @@ class Layout:
         }
 
     def extends(self, old: "Layout") -> bool:
-        """Does all that was gathered under the old layout still hold, but for phases starting and ending?"""
+        """Whether the old layout's aggregates stay valid, apart from phases that start or end."""
         return (
             (self.dimensions, self.defined.keys()) == (old.dimensions, old.defined.keys())
             and len(self.phases) >= len(old.phases)
             and all(
-                _frame(before) == _frame(now)
+                _identity(before) == _identity(now)
                 and before.phase.ended_ms in (None, now.phase.ended_ms)
                 and now.measures.keys()
                 <= (before.measures | ({} if before.phase.ended_ms else old.defined)).keys()
@@ -223,7 +213,7 @@ class Layout:
         return self.cell_of_label.take(labels, mode="clip") >= 0
 
 
-def _frame(cells: PhaseCells) -> tuple[object, ...]:
+def _identity(cells: PhaseCells) -> tuple[object, ...]:
     phase = cells.phase
     arms = [arm.name for arm in phase.definition.arms]
     return phase.key, phase.unit_type, phase.started_ms, phase.definition.trigger, arms

@@ -1,4 +1,4 @@
-"""What the consumer drives: records and config in, summary documents out."""
+"""The rollup's interface for the consumer: it takes records and config, and gives summary documents."""
 
 import shutil
 import time
@@ -20,10 +20,10 @@ from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 from evenhand_service.state import summary_documents
 
-_BREAKDOWN_REST = 500
-"""Breakdowns are large, so after writing them out a partition rests this many times as long."""
-_RECOUNT_REST = 50
-"""The same for counting afresh to regain precision, which one unit could otherwise force with every batch."""
+_BREAKDOWN_PAUSE = 500
+"""Breakdowns are large, so after writing them out a partition waits this many times as long."""
+_RECOMPUTE_PAUSE = 50
+"""The same for recomputing to regain precision, which one unit could otherwise force with every batch."""
 
 
 class Rollup:
@@ -33,17 +33,15 @@ class Rollup:
         shutil.rmtree(scratch_dir, ignore_errors=True)
         scratch_dir.mkdir(parents=True)
         self._directory = scratch_dir
-        self._vocabulary, self._units, self._history = (
-            Vocabulary(),
-            Units(UnitIds(scratch_dir)),
-            EventIndex(scratch_dir),
-        )
+        self._vocabulary = Vocabulary()
+        self._units = Units(UnitIds(scratch_dir))
+        self._events = EventIndex(scratch_dir)
         self._version: Version | None = None
         self._layout: Layout | None = None
-        self._fold: IncrementalView | None = None
+        self._view: IncrementalView | None = None
         self._arrival = 0
         self._clock_ms = 0
-        self._recount_due_s = 0.0
+        self._recompute_due_s = 0.0
         self._unwritten = _Unwritten()
 
     def configure(self, version: Version) -> None:
@@ -52,44 +50,45 @@ class Rollup:
         old, layout = self._layout, Layout(version, self._vocabulary, self._units)
         self._version, self._layout = version, layout
         self._unwritten.mark_all(layout)
-        if self._fold and old and layout.extends(old):
-            self._fold.follow(layout)
+        if self._view and old and layout.extends(old):
+            self._view.follow(layout)
         else:
-            self._fold = None
+            self._view = None
 
     def fold(self, table: pa.Table) -> None:
         if not len(table):
             return
         self._arrival += 1
         batch = encode(table, self._vocabulary, self._units, self._arrival)
-        if self._fold:
-            self._fold.add(batch)
+        if self._view:
+            self._view.add(batch)
         else:
             self._units.record(batch)
-            self._history.append(batch)
+            self._events.append(batch)
 
     def refresh_due(self, now_ms: int) -> bool:
         if self._layout is None:
             return False
-        return self._fold is None or bool(self._unwritten.quantiles) or self._fold.refresh_due(now_ms)
+        return self._view is None or bool(self._unwritten.quantiles) or self._view.refresh_due(now_ms)
 
     def refresh(self, now_ms: int) -> None:
-        """The costly part: quantile metrics and windows."""
+        """Recompute what is too costly to keep current: quantile metrics and windows."""
         self._clock_ms = max(self._clock_ms, now_ms)
         if self._layout:
             self._current(self._layout).refresh(self._clock_ms)
             self._unwritten.refreshed = True
 
     def documents(self, whole: bool) -> dict[str, bytes]:
-        """Those that have changed since the last call, or all."""
+        """The summary documents that have changed since the last call, or all."""
         layout, unwritten = self._layout, self._unwritten
         if layout is None:
             return {}
         aggregates = self._current(layout).aggregates
         if whole:
             unwritten.mark_all(layout)
-        unwritten.mark({cells.view for cells in layout.phases if _views(cells) & aggregates.changed_views})
-        aggregates.changed_views.clear()
+        changed = aggregates.changed_views
+        unwritten.mark({cells.view for cells in layout.phases if changed.intersection(cells.views)})
+        changed.clear()
 
         written = {}
         phases = {
@@ -107,16 +106,16 @@ class Rollup:
                 for dimension in layout.dimensions:
                     name = summary_documents.breakdown_name(cells.phase, dimension)
                     written[name] = _dump(cells, summaries.breakdown(dimension))
-            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_REST
+            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_PAUSE
         return written
 
     def save(self, directory: Path, companion: object) -> None:
-        """Write this rollup, and whatever must stay in step with it, into a new directory."""
+        """Checkpoint this rollup, with whatever must stay consistent with it, in a new directory."""
         serialization.save((self, companion), self._directory, directory)
 
     @staticmethod
     def load(directory: Path, scratch_dir: Path) -> "tuple[Rollup, Any]":
-        """What `save` wrote. Only code of the same `saving.code_digest` may read it."""
+        """Read a checkpoint. Only code of the same `serialization.code_digest` may read it."""
         rollup, companion = serialization.load(directory, scratch_dir)
         return rollup, companion
 
@@ -124,17 +123,17 @@ class Rollup:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _current(self, layout: Layout) -> IncrementalView:
-        eroded = self._fold and any(
-            accumulator.eroded() for accumulator in self._fold.aggregates.accumulators()
+        eroded = self._view and any(
+            accumulator.eroded() for accumulator in self._view.aggregates.accumulators()
         )
-        if self._fold is None or (eroded and time.time() >= self._recount_due_s):
+        if self._view is None or (eroded and time.time() >= self._recompute_due_s):
             cpu_s = time.thread_time()
-            self._fold = None  # Frees the old one's memory first.
-            self._fold = IncrementalView(self._history, self._units, layout, self._clock_ms, self._arrival)
+            self._view = None  # Frees the old one's memory first.
+            self._view = IncrementalView(self._events, self._units, layout, self._clock_ms, self._arrival)
             self._unwritten.mark_all(layout)
             if eroded:
-                self._recount_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOUNT_REST
-        return self._fold
+                self._recompute_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOMPUTE_PAUSE
+        return self._view
 
 
 class _Unwritten:
@@ -155,10 +154,6 @@ class _Unwritten:
         self.counts, self.quantiles, self.breakdowns = set(), set(), set()
         self.mark({cells.view for cells in layout.phases})
         self.refreshed, self.breakdowns_due_s = True, 0.0
-
-
-def _views(cells: PhaseCells) -> set[int]:
-    return set(cells.views)
 
 
 def _drain(views: set[int]) -> list[int]:

@@ -1,32 +1,66 @@
-"""Which of two interleaved rankers users prefer: one sample's ratio, with the unit as the observation."""
+"""The analysis of an interleaving: which of two rankers users prefer, by a one-sample test over units."""
 
 import math
 from collections.abc import Sequence
 
+from evenhand.errors import NotFound
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.moments import D
 from evenhand_analysis.aggregates.preference import Preference
-from evenhand_analysis.aggregates.summary import ArmSummary
-from evenhand_analysis.report import health_checks
+from evenhand_analysis.aggregates.summary import ArmSummary, Summary
+from evenhand_analysis.report import health_checks, model
 from evenhand_analysis.report.comparisons import one_look
+from evenhand_analysis.report.kinds.strategy import Analysis, Strategy
 from evenhand_analysis.report.model import Check, Comparison, InterleavingResult, MetricResult, Outcome
+from evenhand_analysis.report.plan import AnalysisPlan
 from evenhand_analysis.stats.difference_test import SCALE, Evidence, above_zero
 from evenhand_analysis.stats.estimates import MIN_UNITS, Effect, Sample
 from evenhand_analysis.stats.sequential import ALPHA, BALANCE_ALPHA, SRM_ALARM, Boundary, srm_evidence
 
 PREFERENCE = "preference"
-"""The name of an interleaving's one metric."""
-EVERYONE = "interleaved"
-"""The name of its one group of units."""
 MAX_SHORT_GAP = 0.01
 """As a share of the pages."""
-NOT_LIFT = "Preference is not lift: confirm a winner by an A/B test before you ship it."
 
 
-def judge_preference(
+class Interleaving(Strategy):
+    primary = PREFERENCE
+    caveats = ("Preference is not lift: confirm a winner by an A/B test before you ship it.",)
+
+    def analyze(
+        self, plan: AnalysisPlan, summary: Summary, alarms: dict[str, Check], elapsed_ms: int
+    ) -> Analysis:
+        # Every unit gets both rankers. The summary splits them by their first coin, which means nothing.
+        everyone = sum(plan.arms_in(summary.exposed).values(), ArmSummary())
+        result, metric = estimate_preference(summary.preference, list(plan.shares), plan.mde)
+        lengths = list_lengths(result, summary.preference, everyone.exposures)
+        capped = health_checks.capped_units({PREFERENCE: metric})
+        return Analysis(
+            population="The units that were served a merged list and clicked where the rankers differ.",
+            arms={"interleaved": everyone},
+            shares={"interleaved": 1},
+            results={PREFERENCE: metric},
+            balance_checks={"coin": coin_balance(result), "list_lengths": lengths},
+            other_checks={"credited_clicks": credited_clicks(result, everyone), "capped_units": capped},
+            interleaving=result,
+        )
+
+    def breakdown(self, plan: AnalysisPlan, summary: Summary, by: str) -> model.BreakdownResult:
+        raise NotFound(f"{plan.name} is an interleaving, which has no breakdown. Leave out `by`.")
+
+    def needs_refresh(self, plan: AnalysisPlan) -> bool:
+        return True
+
+    def effect(self, lift: float) -> float:
+        return lift
+
+    def variance(self, figures: model.Figures) -> float | None:
+        return figures.se**2 if figures.se else None
+
+
+def estimate_preference(
     preference: Preference, arms: Sequence[str], mde: float | None
 ) -> tuple[InterleavingResult, MetricResult]:
-    """The result, and the same as a report's primary metric, whose values are shares of credited clicks."""
+    """The result, and the same as a primary metric whose values are shares of credited clicks."""
     boundary, sample = Boundary(ALPHA, mde), Sample(preference.moments)
     comparison, (control, treatment) = _compare(sample, boundary), arms
     lost, won = preference.preferring
@@ -105,27 +139,27 @@ def list_lengths(result: InterleavingResult, preference: Preference, pages: int)
     (control, fewer), (treatment, more) = result.short_lists.items()
     found = Evidence()
     if pages and abs(more - fewer) > MAX_SHORT_GAP * pages:
-        # The sum of the units' differences over the root of their squares needs no gate.
+        # The sum of the units' differences over the root of their squares is valid for any number of units.
         gap = Effect(abs(more - fewer) / pages, math.sqrt(preference.short_squares) / pages)
         found = above_zero(gap, SCALE, BALANCE_ALPHA)
     counts = [
         f"{result.short_lists[arm]:,} from {arm} ({result.empty_lists[arm]:,} empty)"
         for arm in (control, treatment)
     ]
-    check = health_checks.check(
+    return health_checks.check(
         "List lengths",
         "fail" if found.decisive else "pending" if found.suspect or not pages else "pass",
         f"Short lists in {formatting.count(pages, 'page')}: {formatting.listed(counts)}.",
         "The other ranker fills the page, so the preference overrates the one that runs out. Fill its list "
         "as you would if it served alone, then raise `phase`.",
         result.short_lists,
+        delays=[treatment] if found.suspect and more > fewer else [],
     )
-    return check.model_copy(update={"delays": [treatment] if found.suspect and more > fewer else []})
 
 
 def credited_clicks(result: InterleavingResult, everyone: ArmSummary) -> Check:
     credited = sum(result.clicks.values())
-    sent = tally.count if (tally := everyone.events.get("click")) else 0
+    sent = everyone.count("click")
     return health_checks.check(
         "Credited clicks",
         "pass" if credited else "warn" if everyone.units >= MIN_UNITS else "pending",

@@ -1,0 +1,112 @@
+"""The analysis of an A/B test, in which each unit is in one arm. A holdout is analysed as one too."""
+
+import math
+
+from evenhand_analysis.aggregates.summary import Breakdown, Summary
+from evenhand_analysis.aggregates.unit_variables import observation_rate
+from evenhand_analysis.report import balance_checks, health_checks, uncounted_events
+from evenhand_analysis.report.kinds.strategy import Analysis, Strategy
+from evenhand_analysis.report.metric_results import Populations, metric_result, segment_result
+from evenhand_analysis.report.model import BreakdownResult, Check, Figures, Segment
+from evenhand_analysis.report.plan import AnalysisPlan, MetricPlan
+from evenhand_analysis.stats.samples import samples_of
+from evenhand_analysis.stats.sequential import ALPHA, Boundary
+
+
+class AbTest(Strategy):
+    def analyze(
+        self, plan: AnalysisPlan, summary: Summary, alarms: dict[str, Check], elapsed_ms: int
+    ) -> Analysis:
+        exposed, early = plan.arms_in(summary.exposed), plan.arms_in(summary.early)
+        triggered = plan.arms_in(summary.triggered) if plan.trigger else None
+        checks = {"srm": health_checks.sample_ratio("Sample ratio", exposed, plan.shares)}
+        if triggered:
+            checks["triggered_srm"] = health_checks.sample_ratio(
+                "Triggered sample ratio", triggered, plan.shares
+            )
+            checks["trigger_balance"] = health_checks.trigger_balance(exposed, triggered)
+        checks |= alarms
+        # Late data raises no alarm, but it can halt, and must not do so on a biased choice of units.
+        balanced = not _fails(checks, "triggered_srm", "trigger_balance")
+        if triggered and balanced:
+            checks["untriggered"] = balance_checks.untriggered_units(plan, plan.arms_in(summary.untriggered))
+        unaffected = not _fails(checks, "untriggered")
+        trusted = triggered if balanced and unaffected else None
+        units = Populations(exposed, trusted, early, plan.warmup_ms, elapsed_ms < plan.warmup_ms)
+
+        results, samples, outlier_ids = {}, {}, []
+        for name, metric in plan.metrics.items():
+            results[name], samples[name] = metric_result(plan.for_metric(name), units)
+            if samples[name].with_outliers:
+                named = samples_of(exposed, observation_rate(metric)) if metric.quantile else samples[name]
+                outlier_ids += named.outlier_ids
+
+        checks["silent_arms"] = balance_checks.silent_arms(plan, exposed)
+        if observations := balance_checks.observations(plan, exposed):
+            checks["observations"] = observations
+        checks["early_events"] = uncounted_events.early_events(plan, exposed, early)
+        checks["unit_type"] = uncounted_events.missing_unit_type(
+            plan, exposed, summary, results[plan.primary]
+        )
+        checks["outliers"] = balance_checks.outliers(plan, samples, outlier_ids, results)
+        checks["history"] = balance_checks.history(plan, exposed, results)
+        if plan.metrics[plan.primary].ratio:
+            checks["denominator"] = health_checks.denominator(results)
+        others = {
+            "mixed_units": health_checks.mixed_units(exposed),
+            "capped_units": health_checks.capped_units(results),
+            "silent_metrics": health_checks.silent_metrics(plan.metrics, exposed),
+        }
+        population = _population(plan, balanced, unaffected)
+        return Analysis(population, exposed, plan.shares, results, checks, others, triggered)
+
+    def breakdown(self, plan: AnalysisPlan, summary: Summary, by: str) -> BreakdownResult:
+        populations = summary.breakdowns.get(by, Breakdown()).values
+        boundary = Boundary(ALPHA / (max(1, len(populations)) * plan.treatments))
+        means = {
+            name: MetricPlan(metric, "exploratory", boundary, cuped=not plan.history_is_treated)
+            for name, metric in plan.metrics.items()
+            if not metric.quantile
+        }
+        segments = {}
+        for value, population in populations.items():
+            arms = plan.arms_in(population)
+            results = {name: segment_result(each, arms) for name, each in means.items()}
+            segments[value] = Segment(units={name: arm.units for name, arm in arms.items()}, metrics=results)
+        return BreakdownResult(
+            dimension=by,
+            note="Exploratory: the intervals are widened for the number of segments, and decide nothing. "
+            "Outliers are not set aside. Confirm a difference in an experiment that targets it.",
+            segments=dict(sorted(segments.items(), key=lambda item: (-sum(item[1].units.values()), item[0]))),
+        )
+
+    def needs_refresh(self, plan: AnalysisPlan) -> bool:
+        return any(metric.quantile for metric in plan.decision_metrics.values())
+
+    def effect(self, lift: float) -> float:
+        return math.log1p(lift)
+
+    def variance(self, figures: Figures) -> float | None:
+        """The two intervals have the same multiplier, so their widths convert the standard error."""
+        differences, lifts = figures.difference_interval, figures.lift_interval
+        if not (figures.se and differences and lifts) or lifts[0] <= -1:
+            return None
+        log_width = math.log1p(lifts[1]) - math.log1p(lifts[0])
+        return (figures.se * log_width / (differences[1] - differences[0])) ** 2
+
+
+def _fails(checks: dict[str, Check], *names: str) -> bool:
+    return any(checks[name].status == "fail" for name in names if name in checks)
+
+
+def _population(plan: AnalysisPlan, balanced: bool, unaffected: bool) -> str:
+    if plan.holdout:
+        return "Everyone else against the held-out units: what all launches and experiments add up to."
+    if not (trigger := plan.trigger):
+        return "All exposed units, from their first exposure."
+    if not unaffected:
+        return f"All exposed units, since the arms also differ among those that never fired {trigger}."
+    if balanced:
+        guarded = " Guardrails show all exposed units." if plan.guardrails else ""
+        return f"The units that fired {trigger}, from then on.{guarded}"
+    return f"All exposed units, since the arms do not fire {trigger} equally."

@@ -1,0 +1,38 @@
+"""Commits an automatic halt as a config version. `evenhand_analysis.report.halting` decides on it."""
+
+import logging
+
+from evenhand.versions import edits
+from evenhand.versions.model import Phase, Version
+from evenhand_analysis.report.model import Harm
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.config_sync import ConfigSync
+
+log = logging.getLogger(__name__)
+
+
+def can_halt(phase: Phase) -> bool:
+    return phase.status == "running" and bool(phase.definition.guardrails)
+
+
+def commit_halt(config_sync: ConfigSync, phase: Phase, harms: list[Harm]) -> None:
+    reason, tested = " ".join(harm.reason for harm in harms), phase.definition
+
+    def edit(current: Version | None) -> Version:
+        assert current is not None
+        latest = (found := current.phase(phase.experiment)) and found.definition
+        # Someone may just have loosened a guardrail. The next look tests the new one.
+        if not latest or (latest.guardrails, latest.warmup_ms) != (tested.guardrails, tested.warmup_ms):
+            return current
+        return edits.halt(
+            current,
+            phase.experiment,
+            phase=phase.phase,
+            author="guardrail",
+            reason=reason,
+            evidence=[harm.model_dump(mode="json") for harm in harms],
+            now_ms=now_ms(),
+        )
+
+    log.warning("Halting %s: %s", phase.experiment, reason)
+    config_sync.commit(edit)
