@@ -67,9 +67,8 @@ class Monitor:
         stored = self._results.monitor_state(phase)
         monitor_state = stored or look.monitor_state or MonitorState()
         if look.monitor_state:  # A store that was rewound has forgotten the later alarms.
-            monitor_state = monitor_state.model_copy(
-                update={"alarms": look.monitor_state.alarms | monitor_state.alarms}
-            )
+            alarms = look.monitor_state.alarms | monitor_state.alarms
+            monitor_state = monitor_state.model_copy(update={"alarms": alarms})
         report = self._results.assemble(version, phase, published, monitor_state, look.time_ms)
         if report.halts and phase.status == "running":
             commit_halt(self._config_sync, phase, report.halts)

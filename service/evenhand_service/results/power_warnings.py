@@ -87,8 +87,7 @@ def _days(phase: Phase, key: str, summary: Summary, traffic_days: float) -> floa
     moments = everyone.moments.get(key, NO_UNITS)
     if moments.units < MIN_UNITS or traffic_days <= 0:
         raise InvalidInput("It has too little data.")
-    size = days_needed(phase.definition, moments, everyone.units / traffic_days * phase.share)
-    return size.days or 0.0
+    return days_needed(phase.definition, moments, everyone.units / traffic_days * phase.share).days or 0.0
 
 
 def _warning(phase: Phase, days: float, precedent: Phase, now_ms: int) -> str:

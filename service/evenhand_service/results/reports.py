@@ -109,9 +109,8 @@ def _add_up(
     summary = Summary()
     statuses: list[partition_status.Status | None] = []
     for own in published:
-        parts = [
-            part for name in names if name in own and (part := summary_documents.load(own[name], metric_keys))
-        ]
+        loaded = (summary_documents.load(own[name], metric_keys) for name in names if name in own)
+        parts = [part for part in loaded if part]
         if len(parts) == len(names):
             statuses.append(partition_status.Status.model_validate_json(own[partition_status.DOCUMENT]))
             summary = sum(parts, summary)

@@ -73,15 +73,12 @@ def analyze(
 
     numbers = [name for name in (*summed, *earlier) if name != ROWS]
     optional = {*earlier, by or ""} - {arm, unit, *summed}
-    search = ClusterSearch(
-        table, arm, [] if unit or independent_rows else _other_columns(table, [arm, *summed])
+    unused = [name for name in table.columns if folded(name) not in map(folded, [arm, *summed])]
+    search = ClusterSearch(table, arm, [] if unit or independent_rows else unused)
+    read = table.batches(
+        numbers=numbers, texts=texts, labels=labels, unchecked=search.columns, may_be_empty=optional
     )
-    batches = _range_checked(
-        table.batches(
-            numbers=numbers, texts=texts, labels=labels, unchecked=search.columns, may_be_empty=optional
-        ),
-        sums,
-    )
+    batches = _range_checked(read, sums)
     cells = CellNumbers(arm, by)
     found = by_unit(batches, cells, unit, summed, earlier) if unit else _by_row(batches, cells, search)
     for units in found:
@@ -99,10 +96,6 @@ def analyze(
         hypothesis=hypothesis,
     )
     return table_report(plan, sums, cells.names(), by, _population(sums, unit))
-
-
-def _other_columns(table: Table, used: Sequence[str]) -> list[str]:
-    return [name for name in table.columns if folded(name) not in map(folded, used)]
 
 
 def _by_row(batches: Iterable[Batch], cells: CellNumbers, search: ClusterSearch) -> Iterator[Units]:

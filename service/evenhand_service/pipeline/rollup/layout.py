@@ -169,9 +169,8 @@ class Layout:
         self.interleaves = self.is_exposed & np.array(
             [kind_of(phase.definition).merges_rankings for phase, _ in views], bool
         )
-        self.untriggered = np.isin(
-            np.arange(len(view_of_cell)), [c for each in self.phases for c in each.untriggered]
-        )
+        untriggered_cells = [cell for each in self.phases for cell in each.untriggered]
+        self.untriggered = np.isin(np.arange(len(view_of_cell)), untriggered_cells)
         """By cell."""
         # The last entry stands for every label that is first seen later.
         self.cell_of_label = np.full(len(vocabulary.labels.names) + 1, -1)

@@ -20,9 +20,9 @@ from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 from evenhand_service.state import summary_documents
 
-_BREAKDOWN_PAUSE = 500
+_BREAKDOWN_REST = 500
 """Breakdowns are large, so after writing them out a partition waits this many times as long."""
-_RECOMPUTE_PAUSE = 50
+_RECOUNT_REST = 50
 """The same for recomputing to regain precision, which one unit could otherwise force with every batch."""
 
 
@@ -90,23 +90,25 @@ class Rollup:
         unwritten.mark({cells.view for cells in layout.phases if changed.intersection(cells.views)})
         changed.clear()
 
+        def drain(views: set[int]) -> list[tuple[PhaseCells, Summaries]]:
+            stale = [cells for cells in layout.phases if cells.view in views]
+            views.clear()
+            return [(cells, Summaries(aggregates, layout, cells, self._units)) for cells in stale]
+
         written = {}
-        phases = {
-            cells.view: (cells, Summaries(aggregates, layout, cells, self._units)) for cells in layout.phases
-        }
-        for cells, summaries in map(phases.__getitem__, _drain(unwritten.counts)):
+        for cells, summaries in drain(unwritten.counts):
             written[summary_documents.counts_name(cells.phase)] = _dump(cells, summaries.counts())
         if unwritten.refreshed:
             unwritten.refreshed = False
-            for cells, summaries in map(phases.__getitem__, _drain(unwritten.quantiles)):
+            for cells, summaries in drain(unwritten.quantiles):
                 written[summary_documents.quantiles_name(cells.phase)] = _dump(cells, summaries.refreshed())
         if (started_s := time.monotonic()) >= unwritten.breakdowns_due_s and unwritten.breakdowns:
             cpu_s = time.thread_time()
-            for cells, summaries in map(phases.__getitem__, _drain(unwritten.breakdowns)):
+            for cells, summaries in drain(unwritten.breakdowns):
                 for dimension in layout.dimensions:
                     name = summary_documents.breakdown_name(cells.phase, dimension)
                     written[name] = _dump(cells, summaries.breakdown(dimension))
-            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_PAUSE
+            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_REST
         return written
 
     def save(self, directory: Path, companion: object) -> None:
@@ -123,16 +125,14 @@ class Rollup:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _current(self, layout: Layout) -> IncrementalView:
-        eroded = self._view and any(
-            accumulator.eroded() for accumulator in self._view.aggregates.accumulators()
-        )
+        eroded = self._view and any(each.eroded() for each in self._view.aggregates.accumulators())
         if self._view is None or (eroded and time.time() >= self._recompute_due_s):
             cpu_s = time.thread_time()
             self._view = None  # Frees the old one's memory first.
             self._view = IncrementalView(self._events, self._units, layout, self._clock_ms, self._arrival)
             self._unwritten.mark_all(layout)
             if eroded:
-                self._recompute_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOMPUTE_PAUSE
+                self._recompute_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOUNT_REST
         return self._view
 
 
@@ -154,12 +154,6 @@ class _Unwritten:
         self.counts, self.quantiles, self.breakdowns = set(), set(), set()
         self.mark({cells.view for cells in layout.phases})
         self.refreshed, self.breakdowns_due_s = True, 0.0
-
-
-def _drain(views: set[int]) -> list[int]:
-    drained = sorted(views)
-    views.clear()
-    return drained
 
 
 def _dump(cells: PhaseCells, summary: Summary) -> bytes:
