@@ -128,6 +128,23 @@ def test_a_batch_that_cannot_be_decoded_is_named_and_holds_up_only_its_partition
         assert consumer.log.count("Assigned partitions") == 1
 
 
+def test_the_offset_in_the_log_is_the_damaged_batchs_own_and_deleting_it_ends_the_wait(
+    site, topic, kafka_server
+):
+    site.ship(range(1000))
+    damaged = len(topic.read(2))
+    site.ship(range(1000, 1040))
+    end = len(topic.read(2))
+    with segment(kafka_server, topic, 2).open("r+b") as file:
+        file.seek(-5, 2)
+        file.write(b"\0")
+    with site.consumer() as consumer:
+        eventually(lambda: f"the batch at offset {damaged} of {topic.name}, partition 2" in consumer.log)
+        topic.expire(2, before=end)
+        site.expect(1040 - end, lost=end)
+        assert consumer.log.count("Assigned partitions") == 1
+
+
 @pytest.mark.parametrize(
     ("session_s", "timeout_ms"), [(10, 2_000), pytest.param(45, 10_000, marks=pytest.mark.calibrate)]
 )

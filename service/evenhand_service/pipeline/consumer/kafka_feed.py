@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from itertools import compress
+from itertools import chain, compress
 from typing import TypeVar
 
 import numpy as np
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SHORTFALLS = 8
-"""How often a log must be seen to end short of the fence to be believed. One sighting may be old."""
+"""A log seen this often to end before the published position was replaced. One measurement may be stale."""
 
 
 class KafkaFeed:
@@ -53,29 +53,29 @@ class KafkaFeed:
         offsets = range(partition.position - base, after.start - base)
         reading = read_range(self._group.options, key, offsets, after.end - base - 1, cursor.anchor)
         try:
-            while news := self._call(anext(reading, None)).result():
-                if isinstance(news, Expired):
-                    partition.skip_to(base + news.begin, cursor.opened_ms)
-                elif base + news.end > partition.position:
+            while update := self._call(anext(reading, None)).result():
+                if isinstance(update, Expired):
+                    partition.skip_to(base + update.begin, cursor.opened_ms)
+                elif base + update.end > partition.position:
                     partition.note(base=base)
-                    self._take(partition, [news])
+                    self._take(partition, [update])
                 yield
         finally:
             self._call(reading.aclose()).result()
 
     def deliver(self, partitions: Mapping[int, Partition]) -> bool:
         for number in [number for number, old in self._followed.items() if partitions.get(number) is not old]:
-            del self._followed[number], self._group.tracks[number]
+            del self._followed[number], self._group.cursors[number]
         taken_bytes = 0
         for number, partition in partitions.items():
             if number not in self._followed:
                 self._follow(partition, _offset(partition))
-            track = self._group.tracks[number]
-            # Read first: every batch that it counts is in the news by then, or about to be.
-            put_bytes = track.put_bytes
-            self._apply(partition, track)
-            taken_bytes += put_bytes - track.taken_bytes
-            track.taken_bytes = put_bytes
+            cursor = self._group.cursors[number]
+            # Read first: every batch that it counts is in `updates` by then, or about to be.
+            queued_bytes = cursor.queued_bytes
+            self._apply(partition, cursor)
+            taken_bytes += queued_bytes - cursor.taken_bytes
+            cursor.taken_bytes = queued_bytes
             if self._shortfalls[number] >= SHORTFALLS:
                 self._follow(partition, None)
         return taken_bytes > BUFFER_BYTES // 2
@@ -110,21 +110,21 @@ class KafkaFeed:
     def _follow(self, partition: Partition, offset: int | None) -> None:
         self._followed[partition.number] = partition
         self._shortfalls[partition.number] = 0
-        self._group.tracks[partition.number] = LogCursor(offset, partition.cursor.anchor)
+        self._group.cursors[partition.number] = LogCursor(offset, partition.cursor.anchor)
 
-    def _apply(self, partition: Partition, track: LogCursor) -> None:
-        """Batches are put together, since a fold costs much the same for few records as for many."""
+    def _apply(self, partition: Partition, cursor: LogCursor) -> None:
+        """Batches are put together, since the rollup's cost is much the same for few records as for many."""
         batches: list[Batch] = []
         measured: list[Measured] = []
-        for news in [track.news.popleft() for _ in range(len(track.news))]:
-            if isinstance(news, Batch):
-                batches.append(news)
-            elif isinstance(news, Measured):
-                measured.append(news)
+        for update in [cursor.updates.popleft() for _ in range(len(cursor.updates))]:
+            if isinstance(update, Batch):
+                batches.append(update)
+            elif isinstance(update, Measured):
+                measured.append(update)
             else:
                 self._catch_up(partition, batches, measured)
                 batches, measured = [], []
-                self._jump(partition, news)
+                self._jump(partition, update)
         self._catch_up(partition, batches, measured)
 
     def _catch_up(self, partition: Partition, batches: list[Batch], measured: list[Measured]) -> None:
@@ -137,33 +137,31 @@ class KafkaFeed:
         elif measured and not measured[-1].lag:
             self._shortfalls[partition.number] += 1
 
-    def _jump(self, partition: Partition, news: Expired | Replaced) -> None:
-        if isinstance(news, Expired):
-            partition.skip_to((partition.cursor.base or 0) + news.begin)
+    def _jump(self, partition: Partition, update: Expired | Replaced) -> None:
+        if isinstance(update, Expired):
+            partition.skip_to((partition.cursor.base or 0) + update.begin)
             partition.note(anchor=None)
             partition.lag = None
         else:
             log.warning(
                 "Partition %d is not the log that was read before: reading all of it", partition.number
             )
-            partition.begin_again(news.begin)
+            partition.begin_again(update.begin)
 
     def _take(self, partition: Partition, batches: list[Batch]) -> None:
-        lines: list[bytes] = []
-        for batch in batches:
-            lines += batch.lines
+        lines = list(chain.from_iterable(batch.lines for batch in batches))
         table, good = parse_lines(lines)
-        # A copy in the wrong partition would be counted twice: no mark here has seen the original.
+        # A copy in the wrong partition would be counted twice: this partition never saw the original.
         hashes = np.fromiter(map(unit_hash, table["unit"].to_numpy()), np.uint32, table.num_rows)
-        at_home = hashes % self._count == partition.number
+        belongs = hashes % self._count == partition.number
         set_aside = []
-        if not (good.all() and at_home.all()):
-            good[good] = at_home
-            table, set_aside = table.filter(at_home), list(compress(lines, ~good))
+        if not (good.all() and belongs.all()):
+            good[good] = belongs
+            table, set_aside = table.filter(belongs), list(compress(lines, ~good))
         partition.note(anchor=batches[-1].anchor)
         partition.take(table, set_aside, end=(partition.cursor.base or 0) + batches[-1].end)
 
 
 def _offset(partition: Partition) -> int | None:
-    """Where the partition stands in Kafka, if that is where its last records came from."""
+    """The partition's Kafka offset. None if its last records came from a journal."""
     return None if partition.cursor.base is None else partition.position - partition.cursor.base

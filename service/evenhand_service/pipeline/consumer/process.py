@@ -94,9 +94,7 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
 def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: Callable[[], bool]) -> Feed:
     if settings.cluster:
         from evenhand_service.pipeline.consumer.kafka_feed import KafkaFeed
-        from evenhand_service.pipeline.kafka.decoding import patch_fetcher
 
-        patch_fetcher()
         return KafkaFeed(settings, partitions)
     root = settings.journal_root
 

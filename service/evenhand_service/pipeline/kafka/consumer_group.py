@@ -1,4 +1,4 @@
-"""Membership of the consumer group, on an event loop of its own so that heartbeats never wait for a fold."""
+"""The Kafka consumer group member. It has its own event loop, so heartbeats never wait for the rollup."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from contextlib import suppress
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
-from evenhand_service.pipeline.kafka.decoding import Undecodable
+from evenhand_service.pipeline.kafka.decoding import Undecodable, fetch
 from evenhand_service.pipeline.kafka.log_cursor import LogCursor
 from evenhand_service.pipeline.kafka.topic import (
     TIMEOUT_MS,
@@ -25,7 +25,8 @@ from evenhand_service.runtime.threads import RetryLog
 
 log = logging.getLogger(__name__)
 
-POLL_MS = 200
+POLL_S = 0.02
+FETCH_WAIT_MS = 200
 HEARTBEAT_MS = 300
 BUFFER_BYTES = 96 << 20
 RETRY_S = 0.5
@@ -33,11 +34,11 @@ DECODE_RETRY_S = 5.0
 
 
 class Group(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Other threads read `assigned`, set and delete `tracks`, and take each track's news."""
+    """Other threads read `assigned`, set and delete `cursors`, and take each cursor's updates."""
 
     def __init__(self, settings: Settings, partitions: int) -> None:
         self.assigned: frozenset[int] = frozenset()
-        self.tracks: dict[int, LogCursor] = {}
+        self.cursors: dict[int, LogCursor] = {}
         self.options = client_options(settings)
         self._settings = settings
         self._count = partitions
@@ -52,13 +53,13 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
     async def run(self) -> None:
         while True:
             try:
-                await self._take_part()
+                await self._run_member()
             except Exception as error:
                 self._retry_log.failed(error)
                 await asyncio.sleep(RETRY_S)
 
     async def commit(self, offsets: dict[int, int]) -> None:
-        """For Kafka's own lag tools only. It is the archive that says where to resume."""
+        """Only Kafka's lag tools read these offsets. A consumer resumes from the end of the archive."""
         mine = {
             TopicPartition(self._topic, number): at
             for number, at in offsets.items()
@@ -83,7 +84,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self._heard_ms, self._rebalancing = now_ms(), False
         log.info("Assigned partitions %s", sorted(self.assigned))
 
-    async def _take_part(self) -> None:
+    async def _run_member(self) -> None:
         await ensure_topic(self._settings, self.options, self._count)
         # Kafka answers a request to join only when each member has joined, or its session has ended. Giving
         # up sooner would leave one more silent member behind, for the next attempt to wait for.
@@ -95,7 +96,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             partition_assignment_strategy=[StickyPartitionAssignor],
             enable_auto_commit=False,
             auto_offset_reset="none",
-            fetch_max_wait_ms=POLL_MS,
+            fetch_max_wait_ms=FETCH_WAIT_MS,
             session_timeout_ms=session_ms,
             heartbeat_interval_ms=HEARTBEAT_MS,
             metadata_max_age_ms=TIMEOUT_MS // 2,
@@ -110,67 +111,70 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             await stop_client(self._consumer)
 
     def _unplace(self) -> None:
-        for track in self.tracks.copy().values():
-            track.placed = False
+        for cursor in self.cursors.copy().values():
+            cursor.placed = False
 
     def _followed(self) -> dict[TopicPartition, LogCursor]:
-        tracks = self.tracks.copy()
-        return {key: tracks[key.partition] for key in self._consumer.assignment() if key.partition in tracks}
+        cursors, assigned = self.cursors.copy(), self._consumer.assignment()
+        return {key: cursors[key.partition] for key in assigned if key.partition in cursors}
 
     async def _poll(self) -> None:
-        consumer = self._consumer
-        if sum(track.put_bytes - track.taken_bytes for track in self._followed().values()) > BUFFER_BYTES:
+        if sum(each.queued_bytes - each.taken_bytes for each in self._followed().values()) > BUFFER_BYTES:
             self._heard_ms = now_ms()
-            await asyncio.sleep(0.02)
-            return
-        await self._place()
+        else:
+            await self._place()
+            if not self._consumer.assignment():
+                # A member without partitions must poll too, or it would leave the group.
+                await self._consumer.getmany()
+            for key in self._consumer.assignment():
+                await self._read(key)
+            self._check_silence(bool(self._followed()) and not self._rebalancing)
+        await asyncio.sleep(POLL_S)
+
+    async def _read(self, key: TopicPartition) -> None:
+        """Hand the partition's cursor what the client has fetched in the background."""
+        consumer, number = self._consumer, key.partition
         try:
-            fetched = await consumer.getmany(timeout_ms=POLL_MS)
-        except errors.OffsetOutOfRangeError as error:
-            for key in self._followed().keys() & error.args[0].keys():
-                self._followed()[key].lose_place()
+            records = await fetch(consumer, key)
+        except errors.OffsetOutOfRangeError:
+            if cursor := self.cursors.get(number):
+                cursor.lose_place()
             return
         except Undecodable as error:
-            self._put_off(error)
-            return
-        followed = self._followed()
-        # Nothing below waits, so the high-water marks are those that came with these records.
-        for key in consumer.assignment():
-            track = followed.get(key)
-            if track and track.placed and key in fetched:
-                offset = track.offset
-                track.receive(fetched[key])
-                if track.offset > offset:
-                    self._decode_retry_log[key.partition].succeeded()
-            if not (track and track.placed):
-                consumer.pause(key)
-            elif (time_ms := consumer.last_poll_timestamp(key)) is not None:
-                track.measure(await consumer.position(key), consumer.highwater(key), time_ms)
-                self._heard_ms = max(self._heard_ms, time_ms)
-        self._check_silence(bool(followed) and not self._rebalancing)
-
-    def _put_off(self, error: Undecodable) -> None:
-        """Only that partition waits. Joining again would stop the whole group, and meet the same batch."""
-        self._decode_retry_log[error.key.partition].failed(error)
-        self._retry_at[error.key.partition] = time.monotonic() + DECODE_RETRY_S
-        self._heard_ms = now_ms()
-        # The client has dropped what the same call had taken from other partitions.
-        self._unplace()
-        self._consumer.pause(*self._consumer.assignment())
+            # Only this partition waits. Rejoining would stop the whole group, and meet the same batch.
+            self._decode_retry_log[number].failed(error)
+            self._retry_at[number], self._heard_ms = time.monotonic() + DECODE_RETRY_S, now_ms()
+            records = []
+            if cursor := self.cursors.get(number):
+                cursor.placed = False
+        if key not in consumer.assignment():
+            return  # A rebalance took it away during the fetch.
+        # Nothing below waits, so the high-water mark is the one that came with these records.
+        cursor = self.cursors.get(number)
+        if cursor and cursor.placed and records:
+            offset = cursor.offset
+            cursor.receive(records)
+            if cursor.offset > offset:
+                self._decode_retry_log[number].succeeded()
+        if not (cursor and cursor.placed):
+            consumer.pause(key)
+        elif (time_ms := consumer.last_poll_timestamp(key)) is not None:
+            cursor.measure(await consumer.position(key), consumer.highwater(key), time_ms)
+            self._heard_ms = max(self._heard_ms, time_ms)
 
     async def _place(self) -> None:
-        if lost := {key: track for key, track in self._followed().items() if track.needs_bounds}:
+        if lost := {key: cursor for key, cursor in self._followed().items() if cursor.needs_bounds}:
             begins = await self._consumer.beginning_offsets(list(lost))
             ends = await self._consumer.end_offsets(list(lost))
-            for key, track in lost.items():
-                track.settle(begins[key], ends[key])
-        for key, track in self._followed().items():
-            if not (track.placed or track.needs_bounds or time.monotonic() < self._retry_at[key.partition]):
-                self._consumer.seek(key, track.place())
+            for key, cursor in lost.items():
+                cursor.relocate(begins[key], ends[key])
+        for key, cursor in self._followed().items():
+            if not (cursor.placed or cursor.needs_bounds or time.monotonic() < self._retry_at[key.partition]):
+                self._consumer.seek(key, cursor.place())
                 self._consumer.resume(key)
 
     def _check_silence(self, expecting: bool) -> None:
-        """The client retries for ever without a word. Starting again finds out, and says, what is wrong."""
+        """aiokafka retries silently for ever. Reconnecting finds the cause, which is then logged."""
         if not expecting:
             self._heard_ms = now_ms()
         if now_ms() - self._heard_ms > TIMEOUT_MS:

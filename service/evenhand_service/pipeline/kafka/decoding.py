@@ -1,38 +1,36 @@
-"""Two changes to how aiokafka hands over the records that it has fetched."""
+"""Fetching one partition's records, so that a batch that cannot be decoded is traced to its partition."""
 
-from typing import Any
-
-from aiokafka import TopicPartition
-from aiokafka.consumer.fetcher import FetchResult, PartitionRecords
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
 
 from evenhand_service.pipeline.kafka.topic import KafkaUnavailable
 
-_getall = FetchResult.getall
+_REFETCH_MS = 2_000
 
 
 class Undecodable(KafkaUnavailable):
     """A batch is corrupt, or in a format that the client does not know."""
 
-    def __init__(self, key: TopicPartition, offset: int, cause: Exception) -> None:
-        super().__init__(
-            f"cannot decode the batch at offset {offset} of {key.topic}, partition {key.partition}: {cause!r}"
-        )
-        self.key = key
 
-
-def patch_fetcher() -> None:
-    """In this process, have aiokafka hand over records as it decoded them, and say where it could not.
-
-    They have all that is read here, and copying each into a `ConsumerRecord` costs half a microsecond.
-    """
-    PartitionRecords._consumer_record = lambda self, partition, record: record
-    FetchResult.getall = _getall_or_say_where
-
-
-def _getall_or_say_where(result: FetchResult, max_records: int | None = None) -> Any:
+async def fetch(consumer: AIOKafkaConsumer, key: TopicPartition, timeout_ms: int = 0) -> list[ConsumerRecord]:
     try:
-        return _getall(result, max_records)
+        return list((await consumer.getmany(key, timeout_ms=timeout_ms)).get(key, []))
     except Exception as error:
-        raise Undecodable(
-            result._topic_partition, result._partition_records.next_fetch_offset, error
-        ) from error
+        # aiokafka decodes inside `getmany`, and lets each codec's own exceptions through.
+        undecodable = errors.CorruptRecordException | errors.UnsupportedCodecError
+        if isinstance(error, errors.KafkaError) and not isinstance(error, undecodable):
+            raise
+        where = f"offset {await _failing_offset(consumer, key)} of {key.topic}, partition {key.partition}"
+        raise Undecodable(f"cannot decode the batch at {where}: {error!r}") from error
+
+
+async def _failing_offset(consumer: AIOKafkaConsumer, key: TopicPartition) -> int:
+    """Fetch the same batches again and decode one record at a time. The caller must seek afterwards."""
+    start: int = await consumer.position(key)
+    consumer.seek(key, start)
+    try:
+        timeout_ms = _REFETCH_MS
+        while await consumer.getmany(key, timeout_ms=timeout_ms, max_records=1):
+            timeout_ms = 0
+    except Exception:
+        return int(await consumer.position(key))
+    return start

@@ -1,4 +1,4 @@
-"""Following one partition's log, and noticing when it is no longer the same log.
+"""A read cursor over one Kafka partition, which detects expired records and a recreated or truncated log.
 
 Kafka reports an offset that is out of range, but not a topic that was recreated or truncated and has since
 grown past it. Reading on would skip records. So whenever reading starts, or resumes after a silence, the
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     lines: list[bytes]
     end: int
     anchor: int | None
+    """The checksum of its last record."""
 
 
 class Expired(NamedTuple):
@@ -50,36 +51,37 @@ def batch_of(records: Sequence[ConsumerRecord]) -> Batch:
 
 
 class LogCursor:
-    """Turns what is fetched into `news`, for another thread to take. It does no I/O itself."""
+    """Turns what is fetched into `updates`, for another thread to take. It does no I/O itself."""
 
     def __init__(self, offset: int | None, anchor: int | None) -> None:
         """Without an offset, the log is taken to be a different one."""
-        self.news: deque[Batch | Expired | Replaced | Measured] = deque()
+        self.updates: deque[Batch | Expired | Replaced | Measured] = deque()
         self.offset = offset or 0
         self.placed = False
         """Whether the client fetches from the offset that `place` gave."""
         self.needs_bounds = offset is None
-        self.put_bytes = self.taken_bytes = 0
+        self.queued_bytes = self.taken_bytes = 0
         self._replaced = offset is None
         self._anchor = anchor
-        self._checking = False
+        self._verifying = False
         self._heard_at = 0.0
         self._measured_ms = 0
 
     def place(self) -> int:
         """The offset to seek to."""
-        self.placed, self._checking = True, self._anchor is not None
+        self.placed, self._verifying = True, self._anchor is not None
         self._heard_at, self._measured_ms = time.monotonic(), now_ms()
-        return self.offset - self._checking
+        return self.offset - self._verifying
 
     def receive(self, records: Sequence[ConsumerRecord]) -> None:
-        if self._checking:
+        if self._verifying:
             if records[0].offset == self.offset - 1:
                 if anchor_of(records[0]) != self._anchor:
-                    self._replace()
+                    self._replaced = True
+                    self.lose_place()
                     return
                 records = records[1:]
-            self._checking = False
+            self._verifying = False
         elif self._anchor is not None and time.monotonic() - self._heard_at > SILENCE_S:
             self.placed = False
             return
@@ -87,39 +89,35 @@ class LogCursor:
         if records:
             batch = batch_of(records)
             self.offset, self._anchor = batch.end, batch.anchor
-            self.put_bytes += sum(map(len, batch.lines))
-            self.news.append(batch)
+            self.queued_bytes += sum(map(len, batch.lines))
+            self.updates.append(batch)
 
     def measure(self, position: int, log_end: int, time_ms: int) -> None:
         """Take in a fetch's high-water mark, and the client's position after its records."""
         if time_ms <= self._measured_ms:
             return
         self._measured_ms = time_ms
-        if self._checking:
+        if self._verifying:
             if log_end == position == self.offset - 1:
                 self.lose_place()
             return
         if position > self.offset:
             # Transaction markers take offsets, but are not handed to a reader.
             self.offset, self._anchor = position, None
-            self.news.append(Batch([], position, None))
-        self.news.append(Measured(max(0, log_end - self.offset), time_ms))
+            self.updates.append(Batch([], position, None))
+        self.updates.append(Measured(max(0, log_end - self.offset), time_ms))
 
     def lose_place(self) -> None:
         self.placed, self.needs_bounds = False, True
 
-    def settle(self, begin: int, end: int) -> None:
-        """Find a place again, given the offsets that the log spans."""
+    def relocate(self, begin: int, end: int) -> None:
+        """Choose the next offset, given the offsets that the log spans."""
         if self._replaced or self.offset > end:
-            self.news.append(Replaced(begin))
+            self.updates.append(Replaced(begin))
             self.offset = begin
         elif self.offset < begin:
-            self.news.append(Expired(begin))
+            self.updates.append(Expired(begin))
             self.offset = begin
         if self.offset == begin:
             self._anchor = None
         self._replaced = self.needs_bounds = False
-
-    def _replace(self) -> None:
-        self._replaced = True
-        self.lose_place()
