@@ -1,10 +1,11 @@
-"""Running sums by arm, which units are added to and taken out of."""
+"""A sparse table of running sums by arm. A retraction adds the negative amount."""
 
 from collections.abc import Iterable
 
 import numpy as np
+import pyarrow as pa
 
-from evenhand_analysis.aggregates.arrays import Floats, Ints
+from evenhand_analysis.aggregates.arrays import Floats, Ints, run_starts
 
 _SLOT_BITS = 32
 _SLOT_MASK = (1 << _SLOT_BITS) - 1
@@ -15,21 +16,23 @@ class Accumulator:
 
     def __init__(self, width: int) -> None:
         self._keys: Ints = np.zeros(0, dtype=np.int64)
+        self._slots: Ints = self._keys
+        self._rows_of_cell: dict[int, slice] = {}
         self._sums = np.zeros((0, width))
-        # Taking a unit out leaves rounding error in proportion to the largest that the sum has been.
+        # A retraction leaves rounding error in proportion to the largest that the sum has been.
         self._peaks = np.zeros((0, width))
 
     def add(self, cells: Ints, slots: Ints | int, columns: Iterable[Floats]) -> None:
         if not len(cells):
             return
-        keys, inverse = _group(cells.astype(np.int64), np.asarray(slots, dtype=np.int64))
-        amounts = np.column_stack([np.bincount(inverse, column, len(keys)) for column in columns])
+        encoded = pa.array(cells.astype(np.int64) << _SLOT_BITS | slots).dictionary_encode()
+        keys, groups = encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.intp)
+        order = np.argsort(keys)
+        keys, amounts = keys[order], np.column_stack([np.bincount(groups, each) for each in columns])[order]
         rows = np.searchsorted(self._keys, keys)
         new = np.append(self._keys, -1)[rows] != keys
         if new.any():
-            self._keys = np.insert(self._keys, rows[new], keys[new])
-            self._sums = np.insert(self._sums, rows[new], 0.0, axis=0)
-            self._peaks = np.insert(self._peaks, rows[new], 0.0, axis=0)
+            self._insert(rows[new], keys[new])
             rows = np.searchsorted(self._keys, keys)
         sums = self._sums[rows] + amounts
         peaks = np.maximum(self._peaks[rows], np.abs(sums))
@@ -38,13 +41,13 @@ class Accumulator:
 
     def of_cell(self, cell: int) -> tuple[Ints, Floats]:
         """The cell's slots in order, and a row of sums for each."""
-        start, end = self._keys.searchsorted([cell << _SLOT_BITS, cell + 1 << _SLOT_BITS]).tolist()
-        return self._keys[start:end] & _SLOT_MASK, self._sums[start:end]
+        rows = self._rows_of_cell.get(cell, slice(0))
+        return self._slots[rows], self._sums[rows]
 
     def eroded(self) -> bool:
-        """Has so large an amount come and gone that what remains has lost its precision?
+        """Whether retracting a huge amount has cost a sum its precision (catastrophic cancellation).
 
-        For one whose first sum is a count. Where that is zero nothing remains, so the row starts afresh.
+        The first sum must be a count. A row whose count is zero is reset.
         """
         empty = self._sums[:, 0] == 0
         self._sums[empty] = self._peaks[empty] = 0.0
@@ -54,14 +57,11 @@ class Accumulator:
     def forget_peaks(self) -> None:
         self._peaks = np.abs(self._sums)
 
-
-def _group(cells: Ints, slots: Ints) -> tuple[Ints, Ints]:
-    """The distinct keys in order, and the index of each row's key among them."""
-    span = int(slots.max()) + 1
-    if (int(cells.max()) + 1) * span > 8 * len(cells) + 1024:
-        return np.unique(cells << _SLOT_BITS | slots, return_inverse=True)
-    # Few enough possible keys to count them off, which is several times faster than sorting.
-    dense = cells * span + slots
-    used = np.bincount(dense) > 0
-    present = np.flatnonzero(used)
-    return present // span << _SLOT_BITS | present % span, (np.cumsum(used) - 1)[dense]
+    def _insert(self, rows: Ints, keys: Ints) -> None:
+        self._keys = np.insert(self._keys, rows, keys)
+        self._sums = np.insert(self._sums, rows, 0.0, axis=0)
+        self._peaks = np.insert(self._peaks, rows, 0.0, axis=0)
+        cells, self._slots = self._keys >> _SLOT_BITS, self._keys & _SLOT_MASK
+        starts = run_starts(cells).tolist()
+        spans = map(slice, starts, [*starts[1:], None])
+        self._rows_of_cell = dict(zip(cells[starts].tolist(), spans, strict=True))

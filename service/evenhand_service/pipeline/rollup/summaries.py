@@ -1,8 +1,8 @@
-"""A phase's `Summary`, read out of the books."""
+"""Reads a phase's `Summary` out of the aggregates."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -26,7 +26,10 @@ from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells, early_ke
 from evenhand_service.pipeline.rollup.units import Units
 
 _NAMING_FENCE = 8
-"""A partition cannot tell who is an outlier among all units. It names those that stand out among its own."""
+"""A partition sees only its own units, so it names candidates for outliers by this lower fence."""
+_MAXIMA = 3
+"""The quantile step that counts each unit once."""
+_NO_UNITS = ArmSummary()
 
 
 class Summaries:
@@ -36,23 +39,23 @@ class Summaries:
         self._aggregates, self._layout, self._cells, self._units = aggregates, layout, cells, units
 
     def counts(self) -> Summary:
-        summary = self._populations(self._counts)
-        self._name_outliers(summary.exposed, self._cells.exposed)
-        self._name_outliers(summary.triggered, self._cells.triggered)
-        events, unmatched = _whole(self._aggregates.traffic, self._cells.view).tolist()
-        lacking = self._by_type(self._aggregates.lacking, self._cells.view)
-        return replace(
-            summary,
+        aggregates, view = self._aggregates, self._cells.view
+        events, unmatched = _whole(aggregates.traffic, view).tolist()
+        lacking = self._by_type(aggregates.lacking, view)
+        summary = self._summary(self._counts)(
             events=round(events),
             unmatched_events=round(unmatched),
-            shared_events=round(_whole(self._aggregates.shared, self._cells.view)[0]),
+            shared_events=round(_whole(aggregates.shared, view)[0]),
             lacking={name: round(every) for name, (every, _) in lacking.items()},
             lacking_unassigned={name: round(some) for name, (_, some) in lacking.items()},
         )
+        self._name_outliers(summary.exposed, self._cells.exposed)
+        self._name_outliers(summary.triggered, self._cells.triggered)
+        return summary
 
     def refreshed(self) -> Summary:
         preference = Preference(_whole(self._aggregates.preferences, self._cells.view))
-        return replace(self._populations(self._quantile_sums), preference=preference)
+        return self._summary(self._quantile_sums)(preference=preference)
 
     def breakdown(self, dimension: str) -> Summary:
         index, count = self._layout.dimensions.index(dimension), len(self._layout.dimensions)
@@ -62,7 +65,7 @@ class Summaries:
             slots, units = self._aggregates.units.of_cell(cell)
             own, codes = dimension_slots(slots, index, count)
             moments = {}
-            for key in self._keys(quantiles=False):
+            for key in self._mean_keys:
                 banded, sums = self._aggregates.moments[key].of_cell(cell)
                 moments[key] = np.zeros((len(slots), WIDTH))
                 np.add.at(moments[key], slots.searchsorted(banded // BANDS), sums)
@@ -77,22 +80,24 @@ class Summaries:
     def _arms(self, cells: range) -> dict[str, int]:
         return {arm.name: cell for arm, cell in zip(self._cells.phase.definition.arms, cells, strict=False)}
 
-    def _keys(self, *, quantiles: bool) -> list[str]:
-        measures = self._cells.measures.values()
-        return [each.key for each in measures if not each.early and bool(each.metric.quantile) == quantiles]
+    @cached_property
+    def _mean_keys(self) -> list[str]:
+        return [key for key, each in self._cells.measures.items() if not (each.early or each.metric.quantile)]
 
-    def _populations(self, read: Callable[[int, bool], ArmSummary]) -> Summary:
+    @cached_property
+    def _quantile_keys(self) -> list[str]:
+        return [key for key, each in self._cells.measures.items() if each.metric.quantile and not each.early]
+
+    def _summary(self, read: Callable[[int, bool], ArmSummary]) -> Callable[..., Summary]:
+        """The `Summary` constructor, with every population filled in by `read`."""
+
         def population(cells: range, *, early: bool = False) -> Population:
-            arms = self._arms(cells).items()
-            return Population(
-                {
-                    arm: read(cell, early) if _whole(self._aggregates.units, cell)[0] else ArmSummary()
-                    for arm, cell in arms
-                }
-            )
+            units, arms = self._aggregates.units, self._arms(cells).items()
+            return Population({arm: read(c, early) if _whole(units, c)[0] else _NO_UNITS for arm, c in arms})
 
         cells = self._cells
-        return Summary(
+        return partial(
+            Summary,
             population(cells.exposed),
             population(cells.triggered),
             untriggered=population(cells.untriggered),
@@ -102,35 +107,32 @@ class Summaries:
 
     def _counts(self, cell: int, early: bool) -> ArmSummary:
         aggregates, by_size = self._aggregates, {}
-        for key in self._keys(quantiles=False):
+        for key in self._mean_keys:
             if accumulator := aggregates.moments.get(early_key(key) if early else key):
                 slots, sums = accumulator.of_cell(cell)
-                if len(used := np.flatnonzero((slots < BANDS) & (sums[:, 0] > 0))):
-                    by_size[key] = MomentsBySize(slots[used].astype(float), sums[used])
-        moments = {key: Moments(each.sums.sum(axis=0)) for key, each in by_size.items()}
+                if len(used := sums[: slots.searchsorted(BANDS), 0].nonzero()[0]):
+                    by_size[key] = MomentsBySize(slots[used].astype(float), sums.take(used, axis=0))
+        moments = {key: Moments(np.add.reduce(each.sums)) for key, each in by_size.items()}
         if early:
             counts = self._by_type(aggregates.early_events, cell)
             tallies = {name: Tally(round(count), 0.0) for name, (count,) in counts.items()}
             return ArmSummary(events=self._keep_listed(tallies), moments=moments, moments_by_size=by_size)
         units, mixed = _whole(aggregates.units, cell).tolist()
-        tallies = {
-            name: Tally(round(n), total)
-            for name, (n, total) in self._by_type(aggregates.events, cell).items()
-        }
+        sums_by_type = self._by_type(aggregates.events, cell)
+        tallies = {name: Tally(round(count), total) for name, (count, total) in sums_by_type.items()}
         buckets, counted = aggregates.latency.of_cell(cell)
-        latency = Histogram.of(np.bincount(buckets, counted[:, 0], BUCKETS).astype(float))
+        latency = Histogram.of(np.bincount(buckets, counted[:, 0]).astype(float))
         return ArmSummary(round(units), round(mixed), self._keep_listed(tallies), latency, moments, by_size)
 
     def _name_outliers(self, population: Population, cells: range) -> None:
-        for key in self._keys(quantiles=False):
-            parts = {
-                name: own for name, arm in population.arms.items() if (own := arm.moments_by_size.get(key))
-            }
-            if not (self._units.ids and any(own.bands.any() for own in parts.values())):
+        for key in self._mean_keys if cells else ():
+            if not (self._units.ids and (examples := self._aggregates.examples.get(key))):
                 continue
+            arms = population.arms.items()
+            parts = {name: own for name, arm in arms if (own := arm.moments_by_size.get(key))}
             bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=_NAMING_FENCE)
             for name, own in parts.items() if bands else ():
-                for band, unit in self._aggregates.examples[key].of(self._arms(cells)[name], bands):
+                for band, unit in examples.of(self._arms(cells)[name], bands):
                     own.examples[self._units.ids[unit]] = band
 
     def _by_type(self, accumulator: Accumulator, cell: int) -> dict[str, list[float]]:
@@ -146,14 +148,16 @@ class Summaries:
 
     def _quantile_sums(self, cell: int, early: bool) -> ArmSummary:
         summary = ArmSummary()
-        for key in self._keys(quantiles=True):
+        for key in self._quantile_keys:
             slots, sums = self._aggregates.quantiles[early_key(key) if early else key].of_cell(cell)
-            bands, buckets = np.divmod(slots, BUCKETS)
             summary.quantiles[key] = {}
-            for band in np.unique(bands[sums[:, 3] > 0]).tolist():
-                steps = np.zeros((sums.shape[1], BUCKETS))
-                steps[:, buckets[bands == band]] = sums[bands == band].T
-                summary.quantiles[key][str(band)] = QuantileSums.of(steps)
+            for band in range(slots[-1] // BUCKETS + 1 if len(slots) else 0):
+                start, end = slots.searchsorted([band * BUCKETS, (band + 1) * BUCKETS]).tolist()
+                if np.count_nonzero(sums[start:end, _MAXIMA]):
+                    buckets = slots[start:end] - band * BUCKETS
+                    steps = np.zeros((sums.shape[1], buckets[-1] + 1))
+                    steps[:, buckets] = sums[start:end].T
+                    summary.quantiles[key][str(band)] = QuantileSums.of(steps)
         return summary
 
     def _type_name(self, code: int) -> str:
