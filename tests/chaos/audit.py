@@ -7,7 +7,7 @@ import duckdb
 from loadtest.bench.rig import Row
 from tests.support.oracle import Oracle
 
-# An event is known by its content, and all differences keep repeats (`except all`). `landed` is the one thing
+# Events are compared by content, and differences keep duplicates (`except all`). `landed` is the one thing
 # taken from the archive: which of the requests that got no answer had been journalled.
 COMPARE = """
 create macro content(source) as table

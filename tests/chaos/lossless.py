@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loadtest.bench.rig import Row
 from tests.chaos.audit import audit, none
 from tests.chaos.fleet import Fleet
-from tests.chaos.storm import Storm
+from tests.chaos.injector import Injector
 from tests.chaos.traffic import Traffic
 from tests.support.kafka import KafkaCluster
 from tests.support.redis import RedisServer
@@ -37,43 +37,47 @@ def cluster(directory, seed, size=FULL):
         fleet = stack.enter_context(Fleet(directory, nodes=2, consumers=3 if size.thorough else 2, **servers))
         stack.enter_context(redis)
         fleet.configure()
-        storm = Storm(fleet, seed, kafka=kafka, redis=redis)
+        injector = Injector(fleet, seed, kafka=kafka, redis=redis)
         with Traffic(fleet.nodes, seed, size.rate) as traffic:
             traffic.wait_for(size.rate)
             kafka.start()
-            storm.injected += AT_START
+            injector.injected += AT_START
             if size.thorough:
-                names = storm.possible(without=LONG)
-                storm.run(names, at_once=1, rest_s=0.2)
-                deck = [*LONG, *RARE, *RARE]
+                names = injector.possible(without=LONG)
+                injector.run(names, at_once=1, rest_s=0.2)
+                schedule = [*LONG, *RARE, *RARE]
             else:
-                names = storm.possible(without=(*LONG, "kafka_leader_lost", "worker_frozen_until_replaced"))
-                deck = names
-            deck = deck + storm.draw(names, max(0, size.faults - len(storm.injected) - len(deck)))
-            storm.run(deck, at_once=5, rest_s=0.5, progress=traffic.progress_towards(size.events))
+                names = injector.possible(
+                    without=(*LONG, "kafka_leader_lost", "worker_frozen_until_replaced")
+                )
+                schedule = names
+            schedule = schedule + injector.draw(
+                names, max(0, size.faults - len(injector.injected) - len(schedule))
+            )
+            injector.run(schedule, at_once=5, rest_s=0.5, progress=traffic.progress_towards(size.events))
             traffic.wait_for(size.events)
-        return _rows(storm, audit(fleet, traffic), size.faults, size.events)
+        return _rows(injector, audit(fleet, traffic), size.faults, size.events)
 
 
 def embedded(directory, seed, *, faults=24, events=300_000, rate=10_000, only=None):
     with Fleet(directory) as fleet:
         fleet.configure()
-        storm = Storm(fleet, seed)
+        injector = Injector(fleet, seed)
         with Traffic(fleet.nodes, seed, rate) as traffic:
             traffic.wait_for(rate)
-            names = only or storm.possible(without=RARE)
-            storm.run(names + storm.draw(names, faults - len(names)), at_once=1, rest_s=0.7)
+            names = only or injector.possible(without=RARE)
+            injector.run(names + injector.draw(names, faults - len(names)), at_once=1, rest_s=0.7)
             traffic.wait_for(max(events, traffic.acknowledged.count + rate))
-        return _rows(storm, audit(fleet, traffic), faults, events)
+        return _rows(injector, audit(fleet, traffic), faults, events)
 
 
-def _rows(storm, found, faults, events):
-    count = len(storm.injected)
-    injected = f"{count}, of {len(set(storm.injected))} kinds; {storm.overlapping} overlapping"
+def _rows(injector, found, faults, events):
+    count = len(injector.injected)
+    injected = f"{count}, of {len(set(injector.injected))} kinds; {injector.overlapping} overlapping"
     acknowledged = f"{found.acknowledged:,}; {found.unanswered:,} got no answer"
     return [
         Row("Faults injected", injected, f"at least {faults}", count >= faults),
         Row("Events acknowledged", acknowledged, f"at least {events:,}", found.acknowledged >= events),
         *found.lossless_rows(),
-        none("Processes that ended unprovoked", storm.crashes),
+        none("Processes that ended unprovoked", injector.crashes),
     ]

@@ -4,7 +4,7 @@ from evenhand_service.pipeline.archive.files import Archive
 from loadtest.bench.rig import Row
 from tests.chaos.audit import audit
 from tests.chaos.fleet import PARTITIONS, Fleet, patiently
-from tests.chaos.levers import frozen, unwritable
+from tests.chaos.process_control import frozen, unwritable
 from tests.chaos.topic import Topic
 from tests.chaos.traffic import Traffic
 from tests.support.children import children
@@ -22,7 +22,7 @@ def losses(directory, seed, kafka, redis, namespace="losses"):
         fleet.configure()
         with Traffic(fleet.nodes, seed, RATE) as traffic:
             traffic.wait_for(RATE)
-            # First, since a frozen broker causes repeats, and a gap's size would include them.
+            # First, since a frozen broker causes redeliveries, and a gap's size would include them.
             expired = _expire_unread(fleet)
             with unwritable(children(node, "worker")):
                 _wait_for_refusals(node, traffic)
@@ -33,7 +33,7 @@ def losses(directory, seed, kafka, redis, namespace="losses"):
 
         fleet.settle()
         unlogged = node.gauge("exposures_unlogged_total")
-        # A node passes its count on a moment later, and the judge its verdict later still.
+        # A node passes its count on a moment later, and the monitor its verdict later still.
         patiently(lambda: node.status()["consumers"]["unlogged_exposures"] >= unlogged)
         for check in ("lost_events", "unlogged_exposures"):
             patiently(lambda check=check: node.gauge("health_failed", experiment="steady", check=check))

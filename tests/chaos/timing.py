@@ -10,7 +10,7 @@ import orjson
 from loadtest.bench.rig import Row
 from tests.chaos import edits
 from tests.chaos.fleet import Fleet, patiently
-from tests.chaos.levers import frozen
+from tests.chaos.process_control import frozen
 from tests.chaos.traffic import Traffic
 from tests.support.children import children
 

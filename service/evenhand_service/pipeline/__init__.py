@@ -1,1 +1,1 @@
-"""An event's way from a worker's journal, through Kafka and the consumer, to the archive and the rollup."""
+"""The event pipeline: a worker's journal, then Kafka, then the consumer with its archive and rollup."""

@@ -1,4 +1,4 @@
-"""What a node knows to be missing from the results, kept on its disk and copied to the store.
+"""The loss log: records known to be missing from the results, kept on disk and copied to the store.
 
 Entries outlive the process that made them, and any process on the node restores them to an emptied store.
 Where a disk is full, the store's copy is the only one.
@@ -26,11 +26,11 @@ NOTE_KIND = "missing"
 PUBLISH_S = 0.5
 RESTORE_MS = 5_000
 REMEMBER_MS = 7 * 86_400_000
-"""How long a delivered backlog stays on disk, to be struck out of a store that is rewound to before then."""
+"""How long a delivered backlog stays on disk, to be deleted again from a store that is rewound."""
 QUIET_MS = 60_000
 """Unlogged exposures this far apart get separate entries, so that phases between them are not blamed."""
 MAX_SENDERS = 1_000
-"""That get entries of their own from one worker, under one config. The others share an entry."""
+"""How many senders get their own entry, for each worker and config version. The rest share one."""
 
 
 class Missing(BaseModel, frozen=True):
@@ -78,14 +78,14 @@ class LossLog:
 
     def count_unlogged(self, source: str, records: int) -> None:
         now, last = now_ms(), self._unlogged
-        records, since_ms = (
-            (last.records + records, last.since_ms) if now - last.until_ms < QUIET_MS else (records, now)
-        )
+        since_ms = now
+        if now - last.until_ms < QUIET_MS:
+            records, since_ms = last.records + records, last.since_ms
         self._unlogged = Missing(kind="unlogged", records=records, since_ms=since_ms, until_ms=now)
-        self._enter(f"{source}-{since_ms}", self._unlogged)
+        self._record(f"{source}-{since_ms}", self._unlogged)
 
     def count_dropped(self, source: str, events: int, losses: "Losses | None", config_ms: int) -> int:
-        """Returns how many of the events are news to this worker.
+        """Returns how many of the events this worker had not counted yet.
 
         An entry grows only while it lies after the config's last change, at `config_ms`, so that no phase is
         blamed for the losses of another.
@@ -115,19 +115,19 @@ class LossLog:
             sender=sender,
             before=before,
         )
-        self._enter(f"{source}-{config_ms}-{sender or 'unnamed'}-{before}", entry)
+        self._record(f"{source}-{config_ms}-{sender or 'unnamed'}-{before}", entry)
         return events
 
     def count_lost(self, key: str, records: int, since_ms: int) -> None:
         """A loss that is found again under the same key counts once."""
-        self._enter(key, Missing(kind="lost", records=records, since_ms=since_ms, until_ms=now_ms()))
+        self._record(key, Missing(kind="lost", records=records, since_ms=since_ms, until_ms=now_ms()))
 
     def count_lost_line(self, line: bytes) -> None:
         self.count_lost(f"record-{zlib.crc32(line):08x}", 1, now_ms())
 
     def set_backlog(self, source: str, records: int, since_ms: int) -> None:
         """With no records, the source's entry is removed."""
-        self._enter(source, Missing(kind="backlog", records=records, since_ms=since_ms, until_ms=now_ms()))
+        self._record(source, Missing(kind="backlog", records=records, since_ms=since_ms, until_ms=now_ms()))
 
     @contextmanager
     def publishing(self) -> Iterator[None]:
@@ -163,7 +163,7 @@ class LossLog:
                 self._store.close()
                 self._store = None
 
-    def _enter(self, key: str, entry: Missing) -> None:
+    def _record(self, key: str, entry: Missing) -> None:
         with self._lock:
             self._unpublished[f"{entry.kind}-{key}"] = entry
 
@@ -173,7 +173,7 @@ class LossLog:
             with suppress(OSError, ValidationError):
                 entry = Missing.model_validate_json(path.read_bytes())
                 if entry.kind == "backlog" and not (self._journals / path.stem.partition("-")[2]).exists():
-                    # Delivered, whether or not its adopter lived to say so.
+                    # It was delivered, even if the worker that adopted it died before reporting that.
                     if now_ms() - entry.until_ms > REMEMBER_MS:
                         path.unlink()
                     entry = entry.model_copy(update={"records": 0, "until_ms": now_ms()})

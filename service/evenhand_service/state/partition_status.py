@@ -1,4 +1,4 @@
-"""How far each partition has got, and what that means for a report."""
+"""Each partition's published status, and the freshness and completeness of results that follow from it."""
 
 from collections.abc import Iterable
 
@@ -11,9 +11,9 @@ from evenhand_service.state.stores import Store
 
 DOCUMENT = "status"
 FLUSH_REQUEST = ("archive", "flush")
-"""A note. Whenever it changes, consumers archive what they hold, for a reader that is waiting."""
+"""A note in the store. When it changes, consumers flush to the archive, so that an export is current."""
 SILENT_MS = 3_600_000
-"""A backlog that no process has spoken of for this long counts as lost, until its node comes back."""
+"""A backlog that no process has reported for this long counts as lost, until its node comes back."""
 
 
 class Status(BaseModel, frozen=True):

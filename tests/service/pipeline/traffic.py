@@ -1,6 +1,6 @@
 """Records to send down the pipeline, and ways to see what came out.
 
-No record has an `id`, so nothing but the pipeline's own filter can hide a repeat.
+No record has an `id`, so nothing but the pipeline's own filter can hide a redelivery.
 """
 
 import asyncio
@@ -182,7 +182,7 @@ class Site:
         return sorted(Path(self.settings.archive).glob("*/events/*/*.parquet"))
 
     def archived(self):
-        """The numbers in the archive as any Parquet reader sees them, repeats and all."""
+        """The numbers in the archive as any Parquet reader sees them, duplicates included."""
         return sorted(number for path in self.event_files() for number in numbers_in(path))
 
 

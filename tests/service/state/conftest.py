@@ -9,7 +9,7 @@ from evenhand_service.state.stores import open_store
 
 @pytest.fixture
 def start_config_sync(tmp_path):
-    """Starts a node's keeper. The same name again is that node restarted."""
+    """Starts a node's config sync. The same name again is that node restarted."""
     with ExitStack() as stack:
 
         def start(name="node", **options):

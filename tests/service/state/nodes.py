@@ -1,4 +1,4 @@
-"""Short ways to write configs and to edit them through a keeper."""
+"""Short ways to write configs and to edit them through `ConfigSync`."""
 
 import json
 

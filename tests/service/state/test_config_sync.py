@@ -1,4 +1,4 @@
-"""The keeper when nothing but its own disk goes wrong."""
+"""Config sync with a healthy store, and with a damaged local cache."""
 
 import json
 from pathlib import Path

@@ -68,7 +68,7 @@ def test_a_unit_overridden_on_either_side_stays_out_of_the_analysis():
     assert merge_histories.join(kept, lost, [lost], now_ms=now_ms()).phase("x").overridden == ("a", "b")
 
 
-def test_every_node_keeps_the_same_line():
+def test_every_node_keeps_the_same_history():
     version = applying(x={})(None)
     one, other = (ChainedVersion.after(None, version.model_copy(update={"author": name})) for name in "ab")
     assert merge_histories.rank(one, other) == merge_histories.rank(other, one)

@@ -69,12 +69,12 @@ def test_a_frozen_redis_times_out_and_then_recovers(tmp_path):
         assert store.note("k", "a") == b"1"
 
 
-@pytest.mark.parametrize("fault", [RedisServer.flush, RedisServer.restart])
-def test_a_write_prepared_before_a_flush_or_a_restart_is_refused_after_it(tmp_path, fault):
+@pytest.mark.parametrize("outage", [RedisServer.flush, RedisServer.restart])
+def test_a_write_prepared_before_a_flush_or_a_restart_is_refused_after_it(tmp_path, outage):
     with RedisServer(tmp_path) as server, connect(server.url) as store:
         seen = store.head()
         server.save()
-        fault(server)
+        outage(server)
         assert not store.move_head(seen, "a", b"")
 
 

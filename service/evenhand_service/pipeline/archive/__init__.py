@@ -1,1 +1,1 @@
-"""The lasting record: events as Parquet, and the config history."""
+"""The archive: the durable record of events, as Parquet, and of the config history."""

@@ -1,4 +1,4 @@
-"""Merging small event files.
+"""Compaction: merging small event files into larger ones.
 
 A file is deleted only when a larger one that holds its whole range exists, so a compaction can be killed at
 any point, or race with another, and leave at worst files that overlap.
@@ -20,7 +20,7 @@ MAX_BYTES = 128 << 20
 
 
 def choose(files: list[EventFile]) -> list[EventFile]:
-    """The first run of a chain that is worth merging, or none.
+    """The first run of consecutive files that is worth merging, or none.
 
     A run never crosses a gap, which must stay visible. Its first file is at most half of it, so a record is
     rewritten only a logarithmic number of times.
@@ -53,10 +53,10 @@ def compact(archive: Archive, partition: int) -> None:
 
 def _merge(archive: Archive, run: list[EventFile]) -> None:
     def tables() -> Iterator[pa.Table]:
-        marks = HighWaterMarks()
+        high_water_marks = HighWaterMarks()
         for file in run:
             with archive.reading(file) as contents:
-                yield from map(marks.admit, contents.tables())
+                yield from map(high_water_marks.admit, contents.tables())
 
     def cursor_of(file: EventFile) -> parquet.Cursor:
         with archive.reading(file) as contents:

@@ -58,7 +58,7 @@ class Archive:
         self._root = f"{root.rstrip('/')}/{settings.namespace}"
 
     def pin(self, partitions: int) -> None:
-        """Refuse an archive that was split another way: a unit's records would lie in two partitions."""
+        """Record the partition count, and refuse another: a unit's records would lie in two partitions."""
         if self.partitions() is None:
             self._write("archive.json", json.dumps({"format": FORMAT, "partitions": partitions}).encode())
         if (pinned := self.partitions()) != partitions:
@@ -76,11 +76,11 @@ class Archive:
         return int(manifest["partitions"])
 
     def latest_version(self) -> Version | None:
-        return next(map(self._read_version, self._line()), None)
+        return next(map(self._read_version, self._version_files()), None)
 
     def history(self) -> Iterator[Version]:
         """The versions that led to the latest, oldest first."""
-        return map(self._read_version, self._line()[::-1])
+        return map(self._read_version, self._version_files()[::-1])
 
     def files(self, partition: int) -> list[EventFile]:
         return [
@@ -108,7 +108,7 @@ class Archive:
 
     @contextmanager
     def reading(self, file: EventFile) -> Iterator[Contents]:
-        """As `read`, but a file that proves damaged is moved to where a person can look at it."""
+        """As `read`, but a file that proves damaged is moved to `set-aside/` for inspection."""
         try:
             yield self.read(file)
         except DamagedFile:
@@ -118,7 +118,7 @@ class Archive:
             raise
 
     def sweep(self, partition: int) -> None:
-        """Delete what writers that were killed left half written."""
+        """Delete the partial files that killed writers left behind."""
         for info in self._list_partition(partition):
             if info.extension == "partial" and info.mtime_ns / 1e9 < time.time() - ABANDONED_AFTER_S:
                 with suppress(FileNotFoundError):
@@ -132,14 +132,14 @@ class Archive:
             if name not in kept:
                 self._write(f"config/{name}", version.model_dump_json().encode())
 
-    def _line(self) -> list[str]:
-        """The latest first. Where two share a number, the later one that precedes the next number."""
+    def _version_files(self) -> list[str]:
+        """The latest first. Of two with one number, take the later one that predates the next version."""
         found = (_VERSION_FILE.fullmatch(info.base_name) for info in self._list("config"))
-        line: list[tuple[int, int, str]] = []
+        lineage: list[tuple[int, int, str]] = []
         for each in sorted(((int(m[1]), int(m[2]), m[0]) for m in found if m), reverse=True):
-            if not line or (each[0] < line[-1][0] and each[1] <= line[-1][1]):
-                line.append(each)
-        return [name for _, _, name in line]
+            if not lineage or (each[0] < lineage[-1][0] and each[1] <= lineage[-1][1]):
+                lineage.append(each)
+        return [name for _, _, name in lineage]
 
     def _read_version(self, name: str) -> Version:
         return Version.model_validate_json(self._read(f"config/{name}"))

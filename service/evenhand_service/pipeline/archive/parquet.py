@@ -1,4 +1,4 @@
-"""The inside of an event file: records as Parquet, and a cursor that says how to go on after them."""
+"""The event file format: records as Parquet, with the consumer's resume cursor in the metadata."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class Cursor(BaseModel, frozen=True):
     base: int | None = 0
     """Position minus Kafka's offset. None where the records came straight from a journal."""
     anchor: int | None = None
-    """A checksum of the last Kafka record, by which the same log is known again."""
+    """A checksum of the last Kafka record, to detect a recreated or truncated topic."""
     latest_ms: int = 0
     """The latest time of any record so far."""
     set_aside: int = 0
@@ -56,7 +56,7 @@ def encode(tables: Iterable[pa.Table], cursor: Cursor) -> bytes:
 
 
 class Contents:
-    """A file that is in memory, so every error here is damage and not a passing fault."""
+    """An event file in memory. Every error here therefore means corruption, and not a failure of I/O."""
 
     def __init__(self, name: str, data: bytes) -> None:
         self._name, self._data = name, data
@@ -68,7 +68,7 @@ class Contents:
             self.cursor = Cursor.model_validate_json(metadata[b"evenhand.cursor"])
 
     def tables(self, *, coded: bool = False) -> Iterator[pa.Table]:
-        """With `coded`, the repetitive columns stay as dictionaries, which saves spelling them out.
+        """With `coded`, the repetitive columns stay dictionary-encoded, which is faster.
 
         The columns that an earlier format lacks are null.
         """

@@ -1,4 +1,4 @@
-"""Dropping redeliveries: the one rule behind counting every record exactly once.
+"""Drops redelivered records by high-water mark, so that every record counts exactly once.
 
 A source numbers its records, and each partition gets them in that order. A retry, an adopted journal, a
 replayed topic and overlapping archive files can all go back and repeat, but none can jump ahead. So a record

@@ -1,1 +1,1 @@
-"""The process that archives records and keeps results current. `process.run` is all of it."""
+"""The consumer, which archives records and keeps results current. Its entry point is `process.run`."""

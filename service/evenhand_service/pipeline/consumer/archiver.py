@@ -1,4 +1,4 @@
-"""Writing event files away from the consumer's loop, in order, for as long as it takes."""
+"""Writes event files to the archive in a background thread, in order, retrying until each succeeds."""
 
 import time
 from concurrent.futures import Future
@@ -15,7 +15,7 @@ RETRY_S = 1.0
 
 
 @dataclass
-class Draft:
+class PendingFile:
     """An event file that is still gathering records in memory."""
 
     start: int
@@ -36,9 +36,9 @@ class Archiver:
     def queued_bytes(self) -> int:
         return sum(self._queued_bytes.copy().values())
 
-    def submit(self, file: EventFile, draft: Draft, cursor: parquet.Cursor) -> Future[None]:
-        written = self._thread.submit(lambda: self._write(file, draft, cursor))
-        self._queued_bytes[written] = draft.size_bytes
+    def submit(self, file: EventFile, pending: PendingFile, cursor: parquet.Cursor) -> Future[None]:
+        written = self._thread.submit(lambda: self._write(file, pending, cursor))
+        self._queued_bytes[written] = pending.size_bytes
         written.add_done_callback(self._queued_bytes.pop)
         return written
 
@@ -46,14 +46,14 @@ class Archiver:
         """Done once every file submitted so far is in the archive."""
         return self._thread.submit(lambda: None)
 
-    def _write(self, file: EventFile, draft: Draft, cursor: parquet.Cursor) -> None:
-        # Nothing may get past a file that has failed: whoever waits on a later one will release the source.
+    def _write(self, file: EventFile, pending: PendingFile, cursor: parquet.Cursor) -> None:
+        # No later file may overtake a failed one: its success would release this one's records too.
         data = None
         while True:
             try:
-                data = data or parquet.encode(draft.tables, cursor)
-                if draft.set_aside:
-                    self._archive.write_set_aside(file, draft.set_aside)
+                data = data or parquet.encode(pending.tables, cursor)
+                if pending.set_aside:
+                    self._archive.write_set_aside(file, pending.set_aside)
                 self._archive.write(file, data)
             except Exception as error:
                 self._retry_log.failed(error)

@@ -1,12 +1,13 @@
-"""Partitions saved on the local disk, so that a restart need not count the whole archive again.
+"""Checkpoints of partitions on the local disk, so that a restart need not replay the whole archive.
 
-A save is only a shortcut. It is used if the archive bears it out, and deleting it costs nothing but time.
+A checkpoint is only a cache. It is validated against the archive before use, and may be deleted at any time.
 """
 
 import logging
 import secrets
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -23,48 +24,43 @@ from evenhand_service.runtime.threads import JobThread
 
 log = logging.getLogger(__name__)
 
-WORTH_RECORDS = 100_000
+MIN_RECORDS = 100_000
 """Fewer than this are as quickly read from the archive."""
 TIME_SHARE = 0.04
 _STEP_S = 0.3
 _FRESH_SHARE = 0.7
-"""Counting onto a save is slower than counting from nothing, so it must hold this much of the archive."""
+"""Catching up is slower than a full rebuild, so a checkpoint must cover this share of the archive."""
 
 
 class Checkpoints:
     def __init__(self, root: Path, scratch: Path, archiver: Archiver) -> None:
         self._directory = root / code_digest()
         self._scratch, self._archiver = scratch, archiver
-        self._thread = JobThread("saver")
+        self._thread = JobThread("checkpoints")
         self._thread.submit(lambda: _remove(path for path in root.glob("*") if path != self._directory))
         self._due_at = 0.0
 
     def offer(self, partitions: Iterable[Partition]) -> None:
-        """Save the most unsaved of those that have just been flushed, as far as TIME_SHARE allows."""
+        """Checkpoint flushed partitions, the most outdated first, using at most TIME_SHARE of the time."""
         if (started := time.monotonic()) >= self._due_at:
             self.save(partitions, _STEP_S)
             self._due_at = started + (time.monotonic() - started) / TIME_SHARE
 
     def save(self, partitions: Iterable[Partition], within_s: float) -> None:
         deadline = time.monotonic() + within_s
-        for partition in sorted(
-            (each for each in partitions if not each.draft),
-            key=lambda each: each.checkpointed_position - each.position,
-        ):
-            if (
-                partition.position - partition.checkpointed_position < WORTH_RECORDS
-                or time.monotonic() > deadline
-            ):
+        added = {each: each.position - each.checkpointed_position for each in partitions if not each.pending}
+        for partition, records in Counter(added).most_common():
+            if records < MIN_RECORDS or time.monotonic() > deadline:
                 return
             partition.checkpointed_position = partition.position
-            draft = self._scratch / secrets.token_hex(8)
+            staging = self._scratch / secrets.token_hex(8)
             try:
-                partition.rollup.save(draft, partition.progress)
+                partition.rollup.save(staging, partition.progress)
             except OSError as error:
                 log.warning("Cannot save partition %d: %s", partition.number, error)
-                _remove([draft])
+                _remove([staging])
                 return
-            self._finish(draft, partition.number, partition.position)
+            self._finish(staging, partition.number, partition.position)
 
     def load(self, number: int, archive: Archive) -> tuple[Rollup, Progress] | None:
         for path in sorted(self._directory.glob(f"{number}/*"))[-1:]:
@@ -73,7 +69,7 @@ class Checkpoints:
                 return None
             try:
                 rollup, progress = Rollup.load(path, scratch)
-                if _bears_out(archive, files, progress):
+                if _matches_archive(archive, files, progress):
                     return rollup, progress
             except Exception as error:
                 log.warning("Cannot use the save of partition %d: %r", number, error)
@@ -83,29 +79,29 @@ class Checkpoints:
     def close(self, wait_s: float) -> None:
         self._thread.stop(wait_s)
 
-    def _finish(self, draft: Path, number: int, position: int) -> None:
-        """A save gets its name only once it is on the disk, and the archive holds all that it has counted."""
+    def _finish(self, staging: Path, number: int, position: int) -> None:
+        """Rename a checkpoint into place once it is synced and the archive holds all of its records."""
         archived = self._archiver.barrier()
 
         def finish() -> None:
             archived.result()
-            home = self._directory / str(number)
-            older = list(home.glob("*"))
+            directory = self._directory / str(number)
+            older = list(directory.glob("*"))
             try:
-                for path in (*draft.iterdir(), draft):
+                for path in (*staging.iterdir(), staging):
                     sync(path)
-                home.mkdir(parents=True, exist_ok=True)
-                draft.rename(home / f"{position:020d}")
+                directory.mkdir(parents=True, exist_ok=True)
+                staging.rename(directory / f"{position:020d}")
             except OSError as error:
                 log.warning("Cannot save partition %d: %s", number, error)
-                older = [draft]
+                older = [staging]
             _remove(older)
 
         self._thread.submit(finish)
 
 
-def _bears_out(archive: Archive, files: list[EventFile], progress: Progress) -> bool:
-    """Has the archive the same gaps up to the save's position, and the same last record before it?"""
+def _matches_archive(archive: Archive, files: list[EventFile], progress: Progress) -> bool:
+    """Whether the archive has the same gaps and the same last record as the checkpoint."""
     files = [file for file in files if file.start < progress.position]
     gaps = sum(max(0, b.start - a.end) for a, b in pairwise([EventFile(0, 0, 0), *files]))
     if not files or not progress.last_record or gaps != sum(gap.records for gap in progress.gaps):

@@ -13,18 +13,18 @@ class Feed(Protocol):
         """The partitions that this consumer should hold now."""
 
     def refill(self, partition: Partition, after: EventFile, cursor: Cursor) -> Iterator[None]:
-        """Give a partition what it can still be given of the gap before `after`, whose cursor is `cursor`.
+        """Read again what the source retains of the archive's gap before `after`, whose cursor is given.
 
-        It runs in the thread that rebuilds, and yields between batches.
+        It runs in a rebuild thread, and yields between batches.
         """
 
     def deliver(self, partitions: Mapping[int, Partition]) -> bool:
         """Give the partitions their next records. True if more are waiting."""
 
     def wants_flush(self) -> bool:
-        """Whether it is short of room, which a flush would free."""
+        """Whether the source needs the disk space that a flush would free."""
 
-    def checkpoint(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
-        """A function that lets go of all delivered so far, to be called once that is in the archive."""
+    def prepare_release(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
+        """A function that releases the records delivered so far. Call it once they are archived."""
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ import numpy as np
 
 from evenhand_service.pipeline.archive.files import EventFile
 from evenhand_service.pipeline.archive.parquet import Cursor
-from evenhand_service.pipeline.consumer.parsing import parse_text
+from evenhand_service.pipeline.consumer.parsing import parse_lines
 from evenhand_service.pipeline.consumer.partition import Partition
 from evenhand_service.pipeline.journal.frames import Frame
 from evenhand_service.pipeline.journal.reader import SourceReader
@@ -59,7 +59,7 @@ class JournalFeed:
             partition.measure(-(-lag // self._count), started_ms)
             # The whole journal is read, so what was published beyond it can never come back.
             if not behind and partition.position < partition.fence:
-                partition.begin_again(None)
+                partition.switch_log(None)
         return bool(behind)
 
     def wants_flush(self) -> bool:
@@ -68,12 +68,11 @@ class JournalFeed:
             sum(reader.spent_bytes for reader in readers) >= self._release_bytes
         )
 
-    def checkpoint(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
+    def prepare_release(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
         spent = [segment for reader in self._readers.values() for segment in reader.take_spent()]
-        finished = [
-            self._readers.pop(path) for path, reader in list(self._readers.items()) if reader.finished
-        ]
-        self._finished.update(reader.directory for reader in finished)
+        paths = [path for path, reader in self._readers.items() if reader.finished]
+        finished = [self._readers.pop(path) for path in paths]
+        self._finished.update(paths)
 
         def release() -> None:
             for segment in spent:
@@ -89,18 +88,14 @@ class JournalFeed:
 
     def _split(self, frames: list[Frame], partitions: Mapping[int, Partition]) -> None:
         _, _, hashes, texts = zip(*frames, strict=True)
-        homes = (np.frombuffer(b"".join(hashes), "<u4") % self._count).astype(np.uint16)
-        text = b"\n".join(texts)
-        table, good = parse_text(text, len(homes))
-        refused = [] if good.all() else list(compress(text.split(b"\n"), ~good))
-        for line in refused:
+        lines = b"\n".join(texts).split(b"\n")
+        table, good = parse_lines(lines)
+        invalid = [] if good.all() else list(compress(lines, ~good))
+        for line in invalid:
             self._loss_log.count_lost_line(line)
-        homes = homes[good]
-        order = np.argsort(homes, kind="stable")
-        for number, rows in enumerate(
-            np.split(order, np.bincount(homes, minlength=self._count).cumsum()[:-1])
-        ):
-            set_aside = refused if number == 0 else []
+        numbers = np.frombuffer(b"".join(hashes), "<u4")[good] % self._count
+        for number, partition in partitions.items():
+            rows, set_aside = np.flatnonzero(numbers == number), invalid if number == 0 else []
             if len(rows) or set_aside:
-                partitions[number].note(base=None, anchor=None)
-                partitions[number].take(table.take(rows), set_aside)
+                partition.update_cursor(base=None, anchor=None)
+                partition.ingest(table.take(rows), set_aside)

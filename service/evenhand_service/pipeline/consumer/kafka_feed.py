@@ -57,7 +57,7 @@ class KafkaFeed:
                 if isinstance(update, Expired):
                     partition.skip_to(base + update.begin, cursor.opened_ms)
                 elif base + update.end > partition.position:
-                    partition.note(base=base)
+                    partition.update_cursor(base=base)
                     self._take(partition, [update])
                 yield
         finally:
@@ -83,7 +83,7 @@ class KafkaFeed:
     def wants_flush(self) -> bool:
         return False
 
-    def checkpoint(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
+    def prepare_release(self, partitions: Mapping[int, Partition]) -> Callable[[], None]:
         offsets = {number: at for number, partition in partitions.items() if (at := _offset(partition))}
 
         def commit() -> None:
@@ -140,13 +140,13 @@ class KafkaFeed:
     def _jump(self, partition: Partition, update: Expired | Replaced) -> None:
         if isinstance(update, Expired):
             partition.skip_to((partition.cursor.base or 0) + update.begin)
-            partition.note(anchor=None)
+            partition.update_cursor(anchor=None)
             partition.lag = None
         else:
             log.warning(
                 "Partition %d is not the log that was read before: reading all of it", partition.number
             )
-            partition.begin_again(update.begin)
+            partition.switch_log(update.begin)
 
     def _take(self, partition: Partition, batches: list[Batch]) -> None:
         lines = list(chain.from_iterable(batch.lines for batch in batches))
@@ -158,8 +158,8 @@ class KafkaFeed:
         if not (good.all() and belongs.all()):
             good[good] = belongs
             table, set_aside = table.filter(belongs), list(compress(lines, ~good))
-        partition.note(anchor=batches[-1].anchor)
-        partition.take(table, set_aside, end=(partition.cursor.base or 0) + batches[-1].end)
+        partition.update_cursor(anchor=batches[-1].anchor)
+        partition.ingest(table, set_aside, end=(partition.cursor.base or 0) + batches[-1].end)
 
 
 def _offset(partition: Partition) -> int | None:

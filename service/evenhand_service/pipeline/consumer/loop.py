@@ -1,4 +1,4 @@
-"""The consumer's round: take records, count them, publish, and now and then archive."""
+"""The consumer's main loop: read records, update the rollups, publish summaries and flush to the archive."""
 
 import time
 from collections import deque
@@ -25,7 +25,7 @@ BEHIND_PUBLISH_S = 1.0
 REFRESH_SHARE = 0.2
 REFRESH_BURST_S = 0.25
 REFRESH_DEBT_S = 0.5
-"""A longer survey, of a bot say, is not paid for in full: other units' halts would wait too long."""
+"""Refreshes draw on a token bucket. Its debt is capped, so that one long refresh cannot delay halts."""
 
 
 class Consumer:
@@ -44,7 +44,7 @@ class Consumer:
         self.partitions = self._owned.ready
         self._releases: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._delivering = False
-        self._sound = True
+        self._consistent = True
         """False while a round is under way, and so after one that failed."""
         self.flush_request: bytes | None = None
         """Any thread may change it, to have the next round archive what is in memory."""
@@ -54,7 +54,7 @@ class Consumer:
 
     def step(self, version: Version | None) -> bool:
         """One round. True if records are waiting, so that the next should follow at once."""
-        self._sound = False
+        self._consistent = False
         self._owned.update(self._feed.owned(), version)
         if version is not None:
             for partition in self.partitions.values():
@@ -71,20 +71,20 @@ class Consumer:
             self._flush()
         self._release()
         self._checkpoints.offer(self.partitions.values())
-        self._sound = True
+        self._consistent = True
         return more
 
     def publish_last(self, version: Version, wait_s: float) -> None:
-        self._publisher.settle(wait_s / 2)
+        self._publisher.wait(wait_s / 2)
         self._publisher.offer(self.partitions.values(), version.version)
-        self._publisher.settle(wait_s / 2)
+        self._publisher.wait(wait_s / 2)
 
     def close(self, wait_s: float) -> None:
         """Archive what is in memory. If time runs out it is not released, and so is read again."""
         deadline = time.monotonic() + wait_s
         wait([self._flush()], wait_s)
         self._release()
-        if self._sound:
+        if self._consistent:
             self._checkpoints.save(self.partitions.values(), (deadline - time.monotonic()) / 2)
         self._checkpoints.close(max(0.0, deadline - time.monotonic()))
         self._owned.close()
@@ -92,10 +92,10 @@ class Consumer:
         self._archiver.close()
 
     def _flush_due(self) -> bool:
-        drafts = [partition.draft for partition in self.partitions.values() if partition.draft]
+        pending = [partition.pending for partition in self.partitions.values() if partition.pending]
         return (
-            sum(draft.size_bytes for draft in drafts) >= FLUSH_BYTES
-            or any(now_ms() - draft.opened_ms >= FLUSH_MS for draft in drafts)
+            sum(file.size_bytes for file in pending) >= FLUSH_BYTES
+            or any(now_ms() - file.opened_ms >= FLUSH_MS for file in pending)
             or self._feed.wants_flush()
         )
 
@@ -105,7 +105,7 @@ class Consumer:
         archived = self._archiver.barrier()
         # After an error part way through a delivery, the feed has read records that no partition took.
         if not self._delivering:
-            self._releases.append((archived, self._feed.checkpoint(self.partitions)))
+            self._releases.append((archived, self._feed.prepare_release(self.partitions)))
         return archived
 
     def _release(self) -> None:
@@ -115,10 +115,8 @@ class Consumer:
     def _refresh(self) -> None:
         now = time.monotonic()
         earned_s = (now - self._credited_at) * REFRESH_SHARE
-        self._refresh_credit_s, self._credited_at = (
-            min(REFRESH_BURST_S, self._refresh_credit_s + earned_s),
-            now,
-        )
+        self._refresh_credit_s = min(REFRESH_BURST_S, self._refresh_credit_s + earned_s)
+        self._credited_at = now
         for partition in sorted(self.partitions.values(), key=lambda partition: partition.refreshed_ms):
             if self._refresh_credit_s > 0 and partition.publishable:
                 started = time.monotonic()

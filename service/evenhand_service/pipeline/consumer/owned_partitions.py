@@ -1,4 +1,4 @@
-"""The partitions that a consumer holds: rebuilt in the background when gained, closed when lost."""
+"""The partitions that a consumer owns: rebuilt in the background when gained, closed when lost."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
 MAX_REBUILDERS = 3
-"""Arrow and numpy let go of the interpreter for most of a rebuild, but not for all of it."""
+"""Arrow and numpy release the GIL for most of a rebuild, but not for all of it."""
 REFILL_BYTES = 32 << 20
 
 
@@ -51,7 +52,7 @@ class OwnedPartitions:
         self._opening: dict[int, tuple[Future[Partition], threading.Event]] = {}
 
     def update(self, owned: frozenset[int], version: Version | None) -> None:
-        """Move towards holding `owned`. A partition that stays is not touched."""
+        """Open and close partitions to match `owned`. A partition that stays is not touched."""
         for number in self.ready.keys() - owned:
             self.ready.pop(number).close()
         for number, (opening, abandoned) in list(self._opening.items()):
@@ -65,23 +66,19 @@ class OwnedPartitions:
         if gained := sorted(owned - self.ready.keys() - self._opening.keys()):
             fences = self._threads[0].submit(self._fences)
             for number, thread in zip(gained, cycle(self._threads)):
-                self._begin(number, thread, version, fences)
+                abandoned = threading.Event()
+                job = partial(self._open, number, version, fences, abandoned)
+                self._opening[number] = thread.submit(job), abandoned
 
     def close(self) -> None:
         self.update(frozenset(), None)
         for thread in self._threads:
             thread.stop(RETRY_S / len(self._threads))
 
-    def _begin(
-        self, number: int, thread: JobThread, version: Version | None, fences: Future[list[int]]
-    ) -> None:
-        abandoned = threading.Event()
-        opening = thread.submit(lambda: self._open(number, version, fences.result()[number], abandoned))
-        self._opening[number] = opening, abandoned
-
     def _open(
-        self, number: int, version: Version | None, fence: int, abandoned: threading.Event
+        self, number: int, version: Version | None, fences: Future[list[int]], abandoned: threading.Event
     ) -> Partition:
+        fence = fences.result()[number]
         retry_log = RetryLog(f"Rebuilding partition {number}")
         while not abandoned.is_set():
             try:
@@ -91,38 +88,34 @@ class OwnedPartitions:
                 time.sleep(RETRY_S)
             else:
                 if partition.position:
-                    log.info(
-                        "Rebuilt partition %d from position %d to %d",
-                        number,
-                        partition.checkpointed_position,
-                        partition.position,
-                    )
+                    start, end = partition.checkpointed_position, partition.position
+                    log.info("Rebuilt partition %d from position %d to %d", number, start, end)
                 partition.fence = fence
                 return partition
         raise _Abandoned
 
     def _rebuild(self, number: int, version: Version | None, abandoned: threading.Event) -> Partition:
-        """Always afresh: after an error, a rollup may hold part of a batch."""
+        """Each attempt starts a new rollup, since after an error the old one may hold part of a batch."""
 
         def pace() -> None:
             if abandoned.is_set():
                 raise _Abandoned
-            if partition.draft and partition.draft.size_bytes > REFILL_BYTES:
+            if partition.pending and partition.pending.size_bytes > REFILL_BYTES:
                 partition.flush()
                 self._archiver.barrier().result()
 
         # This consumer may have held the partition a moment ago, with its last file still on the way.
         self._archiver.barrier().result()
-        saved = self._checkpoints.load(number, self._archive)
-        rollup = saved[0] if saved else Rollup(self._scratch / secrets.token_hex(8))
+        checkpoint = self._checkpoints.load(number, self._archive)
+        rollup = checkpoint[0] if checkpoint else Rollup(self._scratch / secrets.token_hex(8))
         partition = Partition(number, rollup, self._archiver)
         try:
-            if saved:
-                partition.resume(saved[1])
+            if checkpoint:
+                partition.resume(checkpoint[1])
             if version is not None:
                 partition.rollup.configure(version)
             rebuild(partition, self._archive, self._feed, pace)
-            # The first survey is the long one. Here it keeps no other partition waiting.
+            # The first refresh is the long one. Here it keeps no other partition waiting.
             partition.refresh(now_ms())
         except Exception:
             partition.close()

@@ -1,4 +1,4 @@
-"""One partition in a consumer: what it has counted, and how far that reaches in its log."""
+"""One partition in a consumer: its rollup, its position in the log, and the records not yet archived."""
 
 import logging
 import secrets
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from evenhand_service.pipeline.archive.files import EventFile
 from evenhand_service.pipeline.archive.parquet import Contents, Cursor
 from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
-from evenhand_service.pipeline.consumer.archiver import Archiver, Draft
+from evenhand_service.pipeline.consumer.archiver import Archiver, PendingFile
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.loss_log import Missing
@@ -23,12 +23,12 @@ FOLD_RECORDS = 65_536
 
 
 class Progress(NamedTuple):
-    """What must be saved along with a rollup."""
+    """What a checkpoint holds beside the rollup."""
 
     position: int
     cursor: Cursor
     gaps: list[Missing]
-    marks: HighWaterMarks
+    redeliveries: HighWaterMarks
     last_record: tuple[str, int] | None
     """Its source and seq."""
 
@@ -43,59 +43,59 @@ class Partition:
         self.position = 0
         self.cursor = Cursor()
         self.gaps: list[Missing] = []
-        self.draft: Draft | None = None
+        self.pending: PendingFile | None = None
         self.fence = 0
-        """The highest position that someone is known to have published."""
+        """The highest position that any consumer is known to have published. The store refuses lower ones."""
         self.lag: int | None = None
         self.as_of_ms: int | None = None
         self.refreshed_ms = 0
         self.checkpointed_position = 0
-        self._marks = HighWaterMarks()
+        self._redeliveries = HighWaterMarks()
         self._last_record: tuple[str, int] | None = None
         self._archiver = archiver
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.position, self.cursor, self.gaps, self._marks, self._last_record)
+        return Progress(self.position, self.cursor, self.gaps, self._redeliveries, self._last_record)
 
     def resume(self, progress: Progress) -> None:
-        self.position, self.cursor, self.gaps, self._marks, self._last_record = progress
+        self.position, self.cursor, self.gaps, self._redeliveries, self._last_record = progress
         self.checkpointed_position = self.position
 
     def replay(self, file: EventFile, contents: Contents) -> None:
         """Count a file of the archive, which must begin at or before `position`."""
         for table in contents.tables(coded=True):
-            self._fold(self._marks.admit(table))
+            self._fold(self._redeliveries.admit(table))
         self.position, self.cursor = file.end, contents.cursor
 
-    def take(self, table: pa.Table, set_aside: Sequence[bytes] = (), *, end: int | None = None) -> None:
+    def ingest(self, table: pa.Table, set_aside: Sequence[bytes] = (), *, end: int | None = None) -> None:
         """Count and archive what is new, and move to `end`. Without one, positions count the records."""
-        table = self._marks.admit(table)
+        table = self._redeliveries.admit(table)
         if end is None:
             end = self.position + table.num_rows + len(set_aside)
         if end == self.position:
             return
-        draft = self.draft = self.draft or Draft(self.position)
+        pending = self.pending = self.pending or PendingFile(self.position)
         self.position = end
         if set_aside:
-            if not draft.set_aside:
+            if not pending.set_aside:
                 log.warning(
                     "Partition %d holds records that are not its own: setting them aside", self.number
                 )
-            draft.set_aside += set_aside
-            draft.size_bytes += sum(map(len, set_aside)) + 64 * len(set_aside)
-            self.note(set_aside=self.cursor.set_aside + len(set_aside), set_aside_ms=now_ms())
+            pending.set_aside += set_aside
+            pending.size_bytes += sum(map(len, set_aside)) + 64 * len(set_aside)
+            self.update_cursor(set_aside=self.cursor.set_aside + len(set_aside), set_aside_ms=now_ms())
         if table.num_rows:
-            draft.tables.append(table)
-            draft.size_bytes += table.nbytes
-            self.note(latest_ms=max(self.cursor.latest_ms, pc.max(table["time"]).value))
+            pending.tables.append(table)
+            pending.size_bytes += table.nbytes
+            self.update_cursor(latest_ms=max(self.cursor.latest_ms, pc.max(table["time"]).value))
             self._fold(table)
 
-    def note(self, **fields: int | None) -> None:
+    def update_cursor(self, **fields: int | None) -> None:
         self.cursor = self.cursor.model_copy(update=fields)
 
     def skip_to(self, position: int, until_ms: int | None = None) -> None:
-        """Give up on what lies before `position`. The gap that this leaves between files is its record."""
+        """Report the records before `position` as lost. The gap between files lets a rebuild do the same."""
         lost = position - self.position
         if lost <= 0:
             return
@@ -105,25 +105,22 @@ class Partition:
         )
         self.flush()
         until_ms = until_ms or now_ms()
-        self.gaps.append(
-            Missing(
-                kind="lost", records=lost, since_ms=min(self.cursor.latest_ms, until_ms), until_ms=until_ms
-            )
-        )
+        since_ms = min(self.cursor.latest_ms, until_ms)
+        self.gaps.append(Missing(kind="lost", records=lost, since_ms=since_ms, until_ms=until_ms))
         self.position = position
 
-    def begin_again(self, offset: int | None) -> None:
-        """Go on from `offset` of a log that is no longer the one that the positions so far came from.
+    def switch_log(self, offset: int | None) -> None:
+        """Continue from `offset` of a different log, such as a recreated topic.
 
         Positions never go back, so files stay in order and the fence is cleared. An empty file, one position
-        long, makes the change last.
+        long, persists the change.
         """
         self.flush()
         self.skip_to(max(self.fence, self.position + (self.lag or 0)))
-        self.draft = Draft(self.position)
+        self.pending = PendingFile(self.position)
         self.position += 1
         self.lag = None
-        self.note(base=None if offset is None else self.position - offset, anchor=None)
+        self.update_cursor(base=None if offset is None else self.position - offset, anchor=None)
         self.flush()
 
     def measure(self, lag: int, time_ms: int) -> None:
@@ -133,17 +130,17 @@ class Partition:
             self.as_of_ms = time_ms
 
     def refresh(self, time_ms: int) -> None:
-        """Windows close by how far the log has been read, so that none closes with its events on the way."""
+        """Windows close by a watermark, how far the log has been read, so none closes before its events."""
         read_ms = min(time_ms, self.cursor.latest_ms if self.as_of_ms is None else self.as_of_ms)
         if self.rollup.refresh_due(read_ms):
             self.rollup.refresh(read_ms)
         self.refreshed_ms = time_ms
 
     def flush(self) -> None:
-        if draft := self.draft:
-            self.note(opened_ms=draft.opened_ms)
-            self._archiver.submit(EventFile(self.number, draft.start, self.position), draft, self.cursor)
-            self.draft = None
+        if pending := self.pending:
+            self.update_cursor(opened_ms=pending.opened_ms)
+            self._archiver.submit(EventFile(self.number, pending.start, self.position), pending, self.cursor)
+            self.pending = None
 
     def close(self) -> None:
         self.flush()

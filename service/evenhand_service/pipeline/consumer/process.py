@@ -1,4 +1,4 @@
-"""The consumer as a process: what it opens, the chores beside its loop, and how it ends."""
+"""The consumer process: start-up, the periodic tasks beside its main loop, and shutdown."""
 
 import gc
 import logging
@@ -38,7 +38,7 @@ COMPACT_S = 20.0
 
 
 class _Stopped(Exception):
-    """Told to stop before it had started."""
+    """A signal arrived during start-up."""
 
 
 def run(settings: Settings) -> None:
@@ -64,21 +64,19 @@ def run(settings: Settings) -> None:
 
 def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
     with ExitStack() as stack:
-        archive = _insist("Opening the archive", lambda: Archive(settings), stopping)
+        archive = _retry("Opening the archive", lambda: Archive(settings), stopping)
         store = stack.enter_context(closing(open_store(settings)))
         config_sync = ConfigSync(settings, store)
         stack.callback(PeriodicTask("Refreshing the config", 0.25, config_sync.refresh).stop, 1.0)
-        partitions = _insist("Reading the number of partitions", config_sync.partitions, stopping)
-        _insist("Opening the archive", lambda: archive.pin(partitions), stopping)
+        partitions = _retry("Reading the number of partitions", config_sync.partitions, stopping)
+        _retry("Opening the archive", lambda: archive.pin(partitions), stopping)
         feed = stack.enter_context(closing(_open_feed(settings, partitions, stack, stopping)))
-        scratch, checkpoints = (
-            stack.enter_context(_scratch(settings)),
-            settings.data_dir / "saves" / settings.namespace,
-        )
+        scratch = stack.enter_context(_scratch(settings))
+        checkpoints = settings.data_dir / "saves" / settings.namespace
         consumer = Consumer(archive, feed, store, partitions, scratch, checkpoints)
         stack.callback(consumer.close, max(1.0, settings.drain_s / 2))
-        for chore in _chores(settings, store, config_sync, archive, consumer):
-            stack.callback(chore.stop, 1.0)
+        for task in _periodic_tasks(settings, store, config_sync, archive, consumer):
+            stack.callback(task.stop, 1.0)
         log.info("Consuming %d partitions from %s", partitions, settings.kafka or "the journal")
         while not stopping():
             started, busy_s = time.monotonic(), time.thread_time()
@@ -104,21 +102,20 @@ def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: 
             return claim
         raise BlockingIOError(f"another consumer is reading {root}")
 
-    stack.callback(_insist("Locking the journal", lock, stopping).release)
+    stack.callback(_retry("Locking the journal", lock, stopping).release)
     loss_log = stack.enter_context(closing(LossLog(settings)))
     stack.enter_context(loss_log.publishing())
     return JournalFeed(settings, partitions, loss_log)
 
 
-def _chores(
+def _periodic_tasks(
     settings: Settings, store: Store, config_sync: ConfigSync, archive: Archive, consumer: Consumer
 ) -> Iterator[PeriodicTask]:
-    judge = Monitor(store, config_sync)
     archived = None
 
-    def judge_results() -> None:
-        if 0 in consumer.partitions:
-            judge.step()
+    def as_leader(step: Callable[[], None]) -> Callable[[], None]:
+        """Only the consumer that owns partition 0 runs the step."""
+        return lambda: step() if 0 in consumer.partitions else None
 
     def archive_config() -> None:
         nonlocal archived
@@ -129,7 +126,7 @@ def _chores(
             archived = current
 
     def take_flush_request() -> None:
-        # The judge and the publisher already say when the store is away.
+        # The monitor and the publisher already log an unavailable store.
         with suppress(StoreUnavailable):
             consumer.flush_request = store.note(*FLUSH_REQUEST)
 
@@ -137,32 +134,26 @@ def _chores(
         for number in list(consumer.partitions):
             compact(archive, number)
 
-    yield PeriodicTask("Judging results", 1.0, judge_results)
+    yield PeriodicTask("Judging results", 1.0, as_leader(Monitor(store, config_sync).step))
     if settings.webhook_url:
         webhook = Webhook(settings.webhook_url.get_secret_value(), store)
 
         def announce_halts() -> None:
-            if 0 in consumer.partitions and config_sync.current:
+            if config_sync.current:
                 webhook.catch_up(config_sync.current)
 
-        yield PeriodicTask("Posting to the webhook", 1.0, announce_halts)
+        yield PeriodicTask("Posting to the webhook", 1.0, as_leader(announce_halts))
     if settings.cluster:
         from evenhand_service.pipeline.consumer.topic_check import TopicCheck
 
-        check = TopicCheck(settings, store)
-
-        def check_topic() -> None:
-            if 0 in consumer.partitions:
-                check.step()
-
-        yield PeriodicTask("Checking the topic", 1.0, check_topic)
+        yield PeriodicTask("Checking the topic", 1.0, as_leader(TopicCheck(settings, store).step))
     yield PeriodicTask("Archiving the config", 1.0, archive_config)
     yield PeriodicTask("Watching for exports", ROUND_S, take_flush_request)
     yield PeriodicTask("Compacting the archive", COMPACT_S, compact_archive)
 
 
 def _recover_config(archive: Archive, config_sync: ConfigSync) -> None:
-    """Where the archive knows later versions than the store and every node."""
+    """Restore the config from the archive, if that has later versions than the store and this node."""
     if latest := archive.latest_version():
         current = config_sync.refresh()
         if current is None or current.version < latest.version:
@@ -183,7 +174,7 @@ def _scratch(settings: Settings) -> Iterator[Path]:
         claim.remove()
 
 
-def _insist(task: str, attempt: Callable[[], T], stopping: Callable[[], bool]) -> T:
+def _retry(task: str, attempt: Callable[[], T], stopping: Callable[[], bool]) -> T:
     retry_log = RetryLog(task)
     while not stopping():
         try:

@@ -1,4 +1,4 @@
-"""Sending partitions' summaries to the store, without ever making the consumer wait for it."""
+"""Publishes partitions' summaries to the store in a background thread."""
 
 import time
 from collections.abc import Collection
@@ -18,27 +18,23 @@ RETRY_S = 0.5
 class _Update(NamedTuple):
     partition: Partition
     position: int
+    version: int
+    time_s: float
     documents: dict[str, bytes]
     whole: bool
 
 
-class _Outcome(NamedTuple):
-    stored: set[Partition]
-    fences: dict[Partition, int]
-
-
 class Publisher:
-    """One round of updates is on its way at a time. Meanwhile changes gather in the rollups."""
+    """One round of updates is in flight at a time. Meanwhile changes gather in the rollups."""
 
     def __init__(self, store: Store, partitions: int) -> None:
         self._store = store
         self._count = partitions
         self._thread = JobThread("publisher")
         self._retry_log = RetryLog("Publishing results")
-        self._round: Future[_Outcome] | None = None
-        self._current: dict[Partition, tuple[int, int, float]] = {}
-        """Those whose last update is stored, so that changes suffice: its position, version and time."""
-        self._sent: dict[Partition, tuple[int, int, float]] = {}
+        self._round: Future[tuple[list[_Update], dict[Partition, int]]] | None = None
+        self._stored: dict[Partition, _Update] = {}
+        """Each partition's last update, if the store took it. Then only changes need to follow."""
 
     def fences(self) -> list[int]:
         """Each partition's published position, or 0 where that is not known. This waits for the store."""
@@ -51,17 +47,14 @@ class Publisher:
             if not self._round.done():
                 return
             stored, fences = self._round.result()
-            self._current |= {partition: self._sent[partition] for partition in stored}
+            self._stored |= {update.partition: update._replace(documents={}) for update in stored}
             for partition, fence in fences.items():
                 partition.fence = fence
-        self._current = {
-            partition: last for partition, last in self._current.items() if partition in partitions
-        }
-        self._sent = {}
+        self._stored = {each: last for each, last in self._stored.items() if each in partitions}
         updates = [update for p in partitions if p.publishable and (update := self._prepare(p, version))]
         self._round = self._thread.submit(lambda: self._send(updates)) if updates else None
 
-    def settle(self, wait_s: float) -> None:
+    def wait(self, wait_s: float) -> None:
         if self._round is not None:
             wait([self._round], wait_s)
 
@@ -69,36 +62,28 @@ class Publisher:
         self._thread.stop(0)
 
     def _prepare(self, partition: Partition, version: int) -> _Update | None:
-        now, last = time.monotonic(), self._current.get(partition)
-        documents = dict(partition.rollup.documents(last is None))
-        if (
-            last
-            and not documents
-            and last[:2] == (partition.position, version)
-            and now - last[2] < HEARTBEAT_S
-        ):
+        now, last = time.monotonic(), self._stored.get(partition)
+        documents = partition.rollup.documents(whole=last is None)
+        unchanged = last and not documents and (last.position, last.version) == (partition.position, version)
+        if last and unchanged and now - last.time_s < HEARTBEAT_S:
             return None
         documents[DOCUMENT] = partition.status(version).model_dump_json().encode()
-        self._current.pop(partition, None)
-        self._sent[partition] = partition.position, version, now
-        return _Update(partition, partition.position, documents, whole=last is None)
+        self._stored.pop(partition, None)
+        return _Update(partition, partition.position, version, now, documents, whole=last is None)
 
-    def _send(self, updates: list[_Update]) -> _Outcome:
+    def _send(self, updates: list[_Update]) -> tuple[list[_Update], dict[Partition, int]]:
+        """Returns the updates that were stored, and the fence of each partition that proved stale."""
         try:
             answers = {
-                partition: self._store.publish(
-                    partition.number, position, partition.writer, documents, whole=whole
-                )
-                for partition, position, documents, whole in updates
+                each: self._store.publish(each.number, position, each.writer, documents, whole=whole)
+                for each, position, _, _, documents, whole in updates
             }
         except StoreUnavailable as error:
             self._retry_log.failed(error)
             time.sleep(RETRY_S)
-            return _Outcome(set(), {})
+            return [], {}
         self._retry_log.succeeded()
         stale = [partition for partition, answer in answers.items() if answer is Published.STALE]
         fences = self.fences() if stale else []
-        return _Outcome(
-            {partition for partition, answer in answers.items() if answer is Published.OK},
-            {partition: fences[partition.number] for partition in stale},
-        )
+        stored = [update for update in updates if answers[update.partition] is Published.OK]
+        return stored, {partition: fences[partition.number] for partition in stale}

@@ -1,4 +1,4 @@
-"""Bringing a partition up to the end of its archive, one file in memory at a time."""
+"""Rebuilds a partition by replaying the archive, with one file in memory at a time."""
 
 import logging
 from collections.abc import Callable

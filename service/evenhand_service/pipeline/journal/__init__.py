@@ -1,1 +1,1 @@
-"""The local buffer that holds every acknowledged record until Kafka or the archive has it."""
+"""The journal: a write-ahead log that holds each acknowledged record until Kafka or the archive has it."""

@@ -24,11 +24,11 @@ class Frame(NamedTuple):
 class Decoded(NamedTuple):
     frames: list[Frame]
     used_bytes: int
-    """Frames and damage. The rest is the beginning of a frame."""
+    """The bytes of whole frames and of damage. The rest is the beginning of a frame."""
     wanted_bytes: int
     """How long that next frame is, as far as is known."""
     damaged_records: int
-    """A guess at the records in damage after the last good frame. Earlier damage shows as a gap in seq."""
+    """An estimate of the records damaged after the last good frame. Earlier damage shows as a gap in seq."""
 
 
 def encode(seq: int, hashes: Sequence[int], lines: Sequence[bytes]) -> bytes:
@@ -38,7 +38,7 @@ def encode(seq: int, hashes: Sequence[int], lines: Sequence[bytes]) -> bytes:
 
 
 def decode(data: bytes) -> Decoded:
-    """Read every whole frame, stepping over damage. The header's own checksum tells torn from damaged."""
+    """Read every whole frame, skipping damage. The header's checksum tells a torn write from damage."""
     frames: list[Frame] = []
     at = good_until = 0
     wanted = HEADER_BYTES

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 SEGMENT_BYTES = 16 << 20
 SPARE_DISK_BYTES = 64 << 20
 """Left free, so that the archive and the store can still write, and so make room again."""
-UPKEEP_S = 0.25
+MEASURE_EVERY_S = 0.25
 SYNC_EVERY = 4
 
 
@@ -59,10 +59,8 @@ class Journal:
         """Write the records as one frame, all or none. Afterwards they survive this process."""
         if not bodies:
             return
-        line = self._line
-        frame = frames.encode(
-            self.next_seq, hashes, [line % pair for pair in enumerate(bodies, self.next_seq)]
-        )
+        lines = [self._line % pair for pair in enumerate(bodies, self.next_seq)]
+        frame = frames.encode(self.next_seq, hashes, lines)
         if self._written_bytes + len(frame) > self._limit_bytes:
             # Only a sealed segment can be deleted to make room.
             self.seal()
@@ -85,17 +83,17 @@ class Journal:
         self.loss_log.count_unlogged(self.source, exposures)
 
     def seal(self) -> None:
-        """Begin a new segment, unless this one is empty. If the disk refuses, the old one goes on."""
+        """Begin a new segment, unless this one is empty. If that fails, the old one stays open."""
         if self._size:
             with suppress(OSError):
                 self._begin_segment()
 
     async def run(self) -> None:
-        """Keep the quota, the disk and the ledger up to date, until cancelled."""
+        """Measure disk use, sync segments and publish the loss log, until cancelled."""
         with self.loss_log.publishing():
             while True:
                 for _ in range(SYNC_EVERY):
-                    await asyncio.sleep(UPKEEP_S)
+                    await asyncio.sleep(MEASURE_EVERY_S)
                     await asyncio.to_thread(self._measure)
                 if self._synced_seq != self.next_seq:
                     await asyncio.to_thread(self._sync)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 MAX_REPLICATION = 3
 WEAKNESSES = ("topic", "weaknesses")
-"""A note: how many the last check found."""
+"""The store's note of how many weaknesses the last check found."""
 
 
 def default_replication(brokers: int) -> int:

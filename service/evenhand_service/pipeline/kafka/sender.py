@@ -1,4 +1,4 @@
-"""Sending lines to their partitions, in order, on an event loop that has requests to answer."""
+"""The Kafka producer. It sends records in order, sharing the event loop with a worker's requests."""
 
 import asyncio
 import time
@@ -28,8 +28,8 @@ SLICE_S = 0.0002
 RETRY_S = 0.5
 
 
-class Turns:
-    """Shares the loop: a turn lasts as long as the others' last one did, and at least `SLICE_S`.
+class TimeSlicer:
+    """Cooperative scheduling: a slice lasts as long as the other tasks last ran, and at least `SLICE_S`.
 
     Requests then wait for about one more tick, and yet shipping keeps up with however much they write.
     """
@@ -37,7 +37,7 @@ class Turns:
     def __init__(self) -> None:
         self._until = time.perf_counter() + SLICE_S
 
-    async def give_way(self) -> None:
+    async def yield_if_due(self) -> None:
         if (left := time.perf_counter()) > self._until:
             await asyncio.sleep(0)
             back = time.perf_counter()
@@ -47,15 +47,15 @@ class Turns:
 class Sender:
     """At most one batch for each partition is unacknowledged, so a retry can repeat but never reorder.
 
-    That makes the producer's own idempotence needless, and with it the rights that it asks for.
+    That makes the producer's own idempotence needless, and with it the ACL that it requires.
     """
 
-    def __init__(self, settings: Settings, partitions: int, refused: Callable[[bytes], None]) -> None:
+    def __init__(self, settings: Settings, partitions: int, on_too_large: Callable[[bytes], None]) -> None:
         self.sent = 0
         self._settings = settings
         self._options = client_options(settings)
         self._topic = topic_name(settings)
-        self._refused = refused
+        self._on_too_large = on_too_large
         self._queues: list[list[bytes]] = [[] for _ in range(partitions)]
         self._batch_records = BATCH_BYTES
         self._producer: AIOKafkaProducer | None = None
@@ -63,7 +63,7 @@ class Sender:
 
     async def send(self, frames: Iterable[Frame]) -> None:
         """Returns once Kafka has acknowledged every record, however long that takes."""
-        turns, queues, count = Turns(), self._queues, len(self._queues)
+        slicer, queues, count = TimeSlicer(), self._queues, len(self._queues)
         waiting = 0
         for frame in frames:
             hashes = unpack(f"<{frame.records}I", frame.hashes)
@@ -71,7 +71,7 @@ class Sender:
                 queues[unit_hash % count].append(line)
             if (waiting := waiting + frame.records) >= SLICE_RECORDS:
                 waiting = 0
-                await turns.give_way()
+                await slicer.yield_if_due()
         while any(queues):
             try:
                 await self._send_batches()
@@ -95,11 +95,13 @@ class Sender:
         return self._producer
 
     async def _send_batches(self) -> None:
-        producer, turns = await self._connect(), Turns()
+        producer, slicer = await self._connect(), TimeSlicer()
         batches = {}
         for partition, lines in enumerate(self._queues):
             if lines:
-                batches[partition] = await _fill(producer.create_batch(), lines[: self._batch_records], turns)
+                batches[partition] = await _fill(
+                    producer.create_batch(), lines[: self._batch_records], slicer
+                )
         # Handed over together, they travel as one request to each broker.
         acknowledgements = [
             await producer.send_batch(batch, self._topic, partition=partition)
@@ -125,15 +127,15 @@ class Sender:
         if records > 1:
             self._batch_records = min(self._batch_records, records // 2)
         else:
-            self._refused(lines.pop(0))
+            self._on_too_large(lines.pop(0))
             self._batch_records = BATCH_BYTES
 
 
-async def _fill(batch: BatchBuilder, lines: list[bytes], turns: Turns) -> BatchBuilder:
+async def _fill(batch: BatchBuilder, lines: list[bytes], slicer: TimeSlicer) -> BatchBuilder:
     append, timestamp = batch.append, now_ms()
     for start in range(0, len(lines), SLICE_RECORDS):
         for line in lines[start : start + SLICE_RECORDS]:
             if append(timestamp=timestamp, key=None, value=line) is None:
                 return batch
-        await turns.give_way()
+        await slicer.yield_if_due()
     return batch

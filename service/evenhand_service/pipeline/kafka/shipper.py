@@ -61,7 +61,7 @@ class Shipper:
         """Ship until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._upkeep())
+                tasks.create_task(self._adopt_and_report())
                 tasks.create_task(self._ship())
         finally:
             self._report()
@@ -95,7 +95,7 @@ class Shipper:
                     await asyncio.sleep(LINGER_S)
 
     def _make_sender(self) -> Sender:
-        return Sender(self._settings, self._partitions(), self._count_refused)
+        return Sender(self._settings, self._partitions(), self._count_too_large)
 
     async def _ship_some(self, source: _Source, sender: Sender) -> bool:
         """Ship one round of a source. True if it has more."""
@@ -126,8 +126,8 @@ class Shipper:
             return True
         return self._own.acknowledged_seq < self._journal.next_seq
 
-    async def _upkeep(self) -> None:
-        """Apart from shipping, which waits for as long as Kafka is down."""
+    async def _adopt_and_report(self) -> None:
+        """A task of its own, because shipping blocks for as long as Kafka is down."""
         while True:
             for path in await asyncio.to_thread(lambda: list(claimable(self._journal.directory.parent))):
                 if all(path != source.reader.directory for source in (self._own, *self._adopted)):
@@ -156,7 +156,7 @@ class Shipper:
                 self._journal.loss_log.set_backlog(source.reader.directory.name, waiting, source.caught_up_ms)
                 source.reported = waiting > 0
 
-    def _count_refused(self, line: bytes) -> None:
+    def _count_too_large(self, line: bytes) -> None:
         log.error("A record of %d bytes is lost: raise the topic's max.message.bytes", len(line))
         self._journal.loss_log.count_lost_line(line)
 

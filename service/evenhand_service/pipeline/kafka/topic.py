@@ -1,4 +1,4 @@
-"""Reaching Kafka, making sure of the topic, and saying plainly why either fails."""
+"""Connects to Kafka, creates and describes the topic, and diagnoses failures to connect."""
 
 import asyncio
 import logging
@@ -120,7 +120,7 @@ async def _create(admin: AIOKafkaAdminClient, name: str, partitions: int, replic
 
 
 async def _diagnose(options: dict[str, Any]) -> str:
-    """aiokafka reports every failure to start alike, so connect once more to hear the reason."""
+    """aiokafka reports every failure to start alike, so connect once more to learn the cause."""
     host, port, _ = collect_hosts(options["bootstrap_servers"], randomize=False)[0]
     where = f"Kafka at {host}:{port}"
     try:

@@ -1,7 +1,7 @@
-"""The sums by arm that summaries are made from. Each is linear in units, so a unit can be taken out again."""
+"""The materialized view: sums by arm. Each is a sum over units, so a `sign` of -1 retracts a unit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -26,9 +26,6 @@ from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES
 WHOLE_ARM = 0
 """The slot for all of a cell's units. Other slots hold those with one value of a dimension."""
 UNLISTED_TYPES = LISTED_TYPES
-
-Reader = Callable[[Total, Ints], Floats]
-"""Gives a total for some rows."""
 
 
 class _Measured(NamedTuple):
@@ -70,7 +67,7 @@ class Aggregates:
         self.lacking = Accumulator(2)
         """The same, by type, for events that lack the view's unit type."""
         self.moments: dict[str, Accumulator] = defaultdict(partial(Accumulator, WIDTH))
-        """By measure. Each band of size has its own slots, so a giant does not round the others away."""
+        """By measure. Each band of size has its own slots, so an outlier costs the others no precision."""
         self.examples: dict[str, Examples] = defaultdict(Examples)
         self.quantiles: dict[str, Accumulator] = defaultdict(partial(Accumulator, QUANTILE_STEPS))
         """By measure, with a slot for each band of size and bucket."""
@@ -82,36 +79,29 @@ class Aggregates:
         """Those that hold users' values, which may be of any size."""
         return [self.events, *self.moments.values()]
 
-    def enter_events(
+    def apply_events(
         self, events: Events, members: Members, scope: Scope, sign: int, *, whole: bool
     ) -> dict[Total, Floats]:
         """Count events for the members that they belong to. Returns what they add to each member's totals."""
         attribution = Attribution(events, members, scope, whole=whole)
         for part, row, event in attribution.credited():
-            cell, types, values = (
-                members.cell[row],
-                _listed(part.type[event], scope.layout),
-                part.value[event],
-            )
-            self.events.add(cell, types, (np.full(len(row), float(sign)), sign * values))
-            timed = np.flatnonzero(types == LATENCY)
-            if len(timed):
-                buckets = bucket_of(part.value)[event[timed]]
-                self.latency.add(cell[timed], buckets, (np.full(len(timed), float(sign)),))
+            cell, types = members.cell[row], _listed(part.type, scope.layout)[event]
+            signs = np.full(len(row), float(sign))
+            self.events.add(cell, types, [signs, sign * part.value[event]])
+            if len(timed := np.flatnonzero(types == LATENCY)):
+                self.latency.add(cell[timed], bucket_of(part.value)[event[timed]], [signs[: len(timed)]])
         for row, types in attribution.early:
-            self.early_events.add(
-                members.cell[row], _listed(types, scope.layout), (np.full(len(row), float(sign)),)
-            )
+            self.early_events.add(members.cell[row], _listed(types, scope.layout), [np.full(len(row), sign)])
         self.changed_views.update(np.flatnonzero(np.bincount(members.view)).tolist())
         return attribution.totals
 
-    def enter_traffic(
+    def apply_traffic(
         self, events: Events, unit_types: Ints, assigned_at: Ints, scope: Scope, sign: int
     ) -> None:
         """For each event, its unit's type and the time of its first exposure record, or NEVER."""
         layout, others = scope.layout, events.type != EXPOSURE
 
-        def enter(accumulator: Accumulator, views: Ints, slot: int, chosen: Flags) -> None:
+        def count(accumulator: Accumulator, views: Ints, slot: int, chosen: Flags) -> None:
             start, end = layout.start[views], layout.end[views]
             counts, unmatched = _between(events.time[chosen], start, end), np.zeros(len(views))
             early = np.flatnonzero(chosen & (events.time < assigned_at))
@@ -123,17 +113,17 @@ class Aggregates:
 
         for unit_type in np.unique(layout.unit_type[scope.views]).tolist():
             views = np.flatnonzero(scope.views & layout.is_exposed & (layout.unit_type == unit_type))
-            enter(self.traffic, views, 0, others & (unit_types == unit_type))
+            count(self.traffic, views, 0, others & (unit_types == unit_type))
             if (foreign := others & (unit_types != unit_type)).any():
                 shared = events.other_unit_types & layout.unit_type_bit[views[0]] != 0
-                enter(self.shared, views, 0, foreign & shared)
+                count(self.shared, views, 0, foreign & shared)
                 foreign &= ~shared
                 types = _listed(events.type, layout)
                 for code in np.unique(types[foreign]).tolist():
-                    enter(self.lacking, views, code, foreign & (types == code))
+                    count(self.lacking, views, code, foreign & (types == code))
 
-    def enter_members(self, members: Members, totals: dict[Total, Floats], scope: Scope, sign: int) -> None:
-        """Put members in, or take them out, whole."""
+    def apply_members(self, members: Members, totals: dict[Total, Floats], scope: Scope, sign: int) -> None:
+        """Add or retract members, with all of their totals."""
 
         def read(total: Total, rows: Ints) -> Floats:
             return totals[total][rows] if total in totals else np.zeros(len(rows))
@@ -141,42 +131,45 @@ class Aggregates:
         everyone = _Groups.of(members, members.grouped)
         mixed = np.minimum(read(OTHER_ARMS, everyone.rows), 1)
         counts = np.column_stack([np.bincount(everyone.group, each) for each in (None, mixed)]).astype(float)
-        everyone.post(self.units, sign * counts)
+        everyone.add_to(self.units, sign * counts)
         for measure in scope.means:
             if not measure.early or any(total in totals for total in measure.inputs):
                 rows = _covered(members, everyone.rows, measure, scope)
                 found = _Measured.of(measure, rows, {total: read(total, rows) for total in measure.inputs})
-                self._post(members, measure, found, sign, everyone if found.rows is everyone.rows else None)
+                self._apply_moments(
+                    members, measure, found, sign, everyone if found.rows is everyone.rows else None
+                )
 
-    def move_members(
-        self, members: Members, before: Reader, added: dict[Total, Floats], scope: Scope
+    def grow_members(
+        self,
+        members: Members,
+        before: Callable[[Total, Ints], Floats],
+        added: dict[Total, Floats],
+        scope: Scope,
     ) -> None:
-        """Account for members' totals growing."""
+        """Update the sums for members whose totals grow by `added`. `before` reads some rows' old total."""
         if OTHER_ARMS in added:
             rows = members.grouped[added[OTHER_ARMS][members.grouped] > 0]
             groups = _Groups.of(members, rows[before(OTHER_ARMS, rows) == 0])
-            groups.post(self.units, np.outer(np.bincount(groups.group), [0.0, 1.0]))
+            groups.add_to(self.units, np.outer(np.bincount(groups.group), [0.0, 1.0]))
         for measure in scope.means:
             if changes := [added[total] != 0 for total in measure.inputs if total in added]:
                 rows = members.grouped[np.logical_or.reduce(changes)[members.grouped]]
                 rows = _covered(members, rows, measure, scope)
                 old = {total: before(total, rows) for total in measure.inputs}
                 new = old | {total: old[total] + added[total][rows] for total in old.keys() & added}
-                self._move(
-                    members, measure, _Measured.of(measure, rows, old), _Measured.of(measure, rows, new)
-                )
+                self._replace(members, measure, *(_Measured.of(measure, rows, each) for each in (old, new)))
 
-    def enter_refreshed(
+    def apply_refreshed(
         self, events: Events, included: Flags, members: Members, scope: Scope, sign: int
     ) -> None:
-        """Put in, or take out, the sums that need all of a member's events at once, from those included."""
+        """Add or retract the sums that need all of a member's `included` events: quantiles and credits."""
         if scope.interleaves:
             rows = members.grouped[scope.layout.interleaves[members.view[members.grouped]]]
             clicks, pages = credit(events, included, members, scope)
             views, groups = np.unique(members.view[rows], return_inverse=True)
-            self.preferences.add(
-                views, 0, sign * sum_preferences(groups, len(views), clicks[rows], pages[rows]).T
-            )
+            sums = sum_preferences(groups, len(views), clicks[rows], pages[rows])
+            self.preferences.add(views, 0, sign * sums.T)
             self.changed_views.update(views.tolist())
         for measures in scope.quantiles.values():
             for measure, row, buckets in observations(events, included, members, scope, measures):
@@ -189,7 +182,7 @@ class Aggregates:
                 self.quantiles[measure.key].add(members.cell[row], slots, steps)
                 self.changed_views.update(np.flatnonzero(np.bincount(members.view[row[starts]])).tolist())
 
-    def _move(self, members: Members, measure: Measure, old: _Measured, new: _Measured) -> None:
+    def _replace(self, members: Members, measure: Measure, old: _Measured, new: _Measured) -> None:
         if not measure.early:
             if (order := _by_band(np.where(old.bands == new.bands, old.bands, BANDS))) is None:
                 self._adjust(members, measure, old, new)
@@ -197,11 +190,11 @@ class Aggregates:
             staying, leaving = np.split(order, [np.count_nonzero(old.bands == new.bands)])
             self._adjust(members, measure, old.take(staying), new.take(staying))
             old, new = old.take(leaving), new.take(leaving)
-        self._post(members, measure, old, -1)
-        self._post(members, measure, new, 1)
+        self._apply_moments(members, measure, old, -1)
+        self._apply_moments(members, measure, new, 1)
 
     def _adjust(self, members: Members, measure: Measure, old: _Measured, new: _Measured) -> None:
-        """For members that stay in their bands, and are sorted by them."""
+        """For members that stay in their bands, and are sorted by them. It saves up to 15% of the rollup."""
         groups = _Groups.of(members, new.rows, new.bands)
         # Products of the variables that stay as they were would only cancel.
         pairs = enumerate(zip(old.variables.columns, new.variables.columns, strict=True), Y)
@@ -209,9 +202,9 @@ class Aggregates:
         before, after = (
             sum_moments(groups.group, len(groups.starts), *each.variables, changed) for each in (old, new)
         )
-        groups.post(self.moments[measure.key], after - before, new.bands)
+        groups.add_to(self.moments[measure.key], after - before, new.bands)
 
-    def _post(
+    def _apply_moments(
         self, members: Members, measure: Measure, found: _Measured, sign: int, groups: "_Groups | None" = None
     ) -> None:
         """`groups` are those of the rows as they stand, if the caller has them."""
@@ -224,7 +217,7 @@ class Aggregates:
             change(members.cell[found.rows], found.bands, members.unit[found.rows])
         groups = groups or _Groups.of(members, found.rows, found.bands)
         sums = sum_moments(groups.group, len(groups.starts), *found.variables)
-        groups.post(self.moments[measure.key], sign * sums, found.bands)
+        groups.add_to(self.moments[measure.key], sign * sums, found.bands)
 
 
 def _by_band(bands: Ints) -> Ints | None:
@@ -253,20 +246,15 @@ class _Groups:
         starts = run_starts(*(column[rows] for column in (members.cell, *members.values)), *bands)
         return cls(members, rows, starts, np.repeat(np.arange(len(starts)), run_lengths(starts, len(rows))))
 
-    def post(self, accumulator: Accumulator, sums: Floats, bands: Ints | None = None) -> None:
+    def add_to(self, accumulator: Accumulator, sums: Floats, bands: Ints | None = None) -> None:
         """Add each group's row of sums to its arm, and to its value of each dimension."""
         first = self.rows[self.starts]
-        slots = np.concatenate(list(self._slots(first)))
-        copies = 1 + len(self.members.values)
+        dimensions = len(values := self.members.values)
+        own = [1 + each[first].astype(np.int64) * dimensions + index for index, each in enumerate(values)]
+        slots, copies = np.concatenate([np.full(len(first), WHOLE_ARM), *own]), 1 + dimensions
         if bands is not None:
             slots = slots * BANDS + np.tile(bands[self.starts], copies)
         accumulator.add(np.tile(self.members.cell[first], copies), slots, np.tile(sums.T, copies))
-
-    def _slots(self, first: Ints) -> Iterator[Ints]:
-        yield np.full(len(first), WHOLE_ARM)
-        dimensions = len(self.members.values)
-        for index, values in enumerate(self.members.values):
-            yield 1 + values[first].astype(np.int64) * dimensions + index
 
 
 def dimension_slots(slots: Ints, index: int, dimensions: int) -> tuple[Ints, Ints]:

@@ -1,4 +1,4 @@
-"""Which events count for which member."""
+"""Attribution: which events count for which member, by exposure time, window and warm-up."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ HISTORY_GAP_MS = 60_000
 
 
 class Attribution:
-    """Adds up `totals`, a value a member, as `credited` is read."""
+    """Iterating over `credited` fills `totals`, which have one value for each member."""
 
     def __init__(self, events: Events, members: Members, scope: Scope, *, whole: bool = True) -> None:
         """`whole` says that these are all of the members' events, and not an addition to them."""
@@ -81,12 +81,12 @@ class Attribution:
         row = members.find(key)
         if not (found := (row >= 0) & ~layout.is_linked[layout.view_of_cell[cell]]).all():
             row, event, cell = row[found], event[found], cell[found]
-        astray = row[cell != members.cell[row]]
+        crossed = row[cell != members.cell[row]]
         if layout.is_triggered.any():
             twice = layout.has_triggered[members.view[row]]
             row, event = np.append(row, row[twice] + 1), np.append(event, event[twice])
-            astray = np.append(astray, astray[layout.has_triggered[members.view[astray]]] + 1)
-        self._accumulate(OTHER_ARMS, astray, None)
+            crossed = np.append(crossed, crossed[layout.has_triggered[members.view[crossed]]] + 1)
+        self._accumulate(OTHER_ARMS, crossed, None)
         return row, event
 
     def _add_earlier(self, events: Events) -> None:
@@ -153,7 +153,7 @@ def observations(
 ) -> Iterator[tuple[Measure, Ints, Ints]]:
     """Blocks of (measure, row, bucket) for quantile metrics of one event type.
 
-    Each block is sorted, and holds all of a row's.
+    Each block is sorted, and holds all the observations of each of its rows.
     """
     chosen = np.flatnonzero((events.type == measures[0].totals[0].type) & included)
     buckets = np.zeros(len(events), dtype=np.int16)
@@ -162,9 +162,8 @@ def observations(
     for rows, paired in members.pairs(events, chosen):
         spans = {"counted": _counted(events, rows, paired, members, scope)}
         if len(spans["counted"][0]) < len(rows):
-            early = _is_early(
-                members.exposed_at[rows] - clock_skew.times(events, rows, paired, members), rows, members
-            )
+            lead_ms = members.exposed_at[rows] - clock_skew.times(events, rows, paired, members)
+            early = _is_early(lead_ms, rows, members)
             spans["early"] = rows[early], paired[early]
         for measure in measures:
             if (total := measure.totals[0]).span not in spans:

@@ -49,11 +49,11 @@ def _of_unit(hashes: Ints, units: Ints) -> Ints:
     return hashes.astype(np.int64) + units * SPREAD
 
 
-def _count(rows: Ints, things: Ints, sides: NDArray[np.integer], size: int) -> Floats:
-    """Each row's distinct things on each side. One that retries have put on both sides counts for neither."""
-    order = np.lexsort((things, rows))
+def _count(rows: Ints, keys: Ints, sides: NDArray[np.integer], size: int) -> Floats:
+    """Each row's distinct keys on each side. One that retries have put on both sides counts for neither."""
+    order = np.lexsort((keys, rows))
     rows, sides = rows[order], sides[order]
-    starts = run_starts(rows, things[order])
+    starts = run_starts(rows, keys[order])
     ones = np.add.reduceat(sides, starts) if len(starts) else starts
     agreed = starts[(ones == 0) | (ones == run_lengths(starts, len(rows)))]
     return np.bincount(2 * rows[agreed] + sides[agreed], minlength=2 * size).reshape(-1, 2).astype(float)

@@ -1,4 +1,4 @@
-"""An outcome that names its request cannot have come before it, whatever its clock says.
+"""Corrects clock skew: an outcome that names its request cannot have happened before that request.
 
 So an event stamped up to an hour before a unit's first exposure counts from that exposure, if its `request`
 is the `id` or the `request` of one of the unit's exposures to the phase in the hour from then on.
@@ -26,16 +26,15 @@ def early_with_request(events: Events, members: Members) -> Ints:
     """The units that have an event which the rule may move."""
     found: list[Ints] = [np.zeros(0, dtype=np.int64)]
     if events.request.any():
-        for row, event in members.pairs(
-            events, np.flatnonzero((events.request != 0) & (events.type != EXPOSURE))
-        ):
+        outcomes = np.flatnonzero((events.request != 0) & (events.type != EXPOSURE))
+        for row, event in members.pairs(events, outcomes):
             lead_ms = members.exposed_at[row] - events.time[event]
             found.append(members.unit[row[is_early(lead_ms)]])
     return np.concatenate(found)
 
 
 def with_first_requests(events: Events, members: Members, scope: Scope) -> Members:
-    """For members whose whole history this is."""
+    """The members with `first_requests` filled in. `events` must be their whole history."""
     if not len(units := early_with_request(events, members)):
         return members
     events = events.where(np.isin(events.unit, units) & (events.type == EXPOSURE))

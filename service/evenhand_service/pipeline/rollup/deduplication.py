@@ -1,4 +1,4 @@
-"""Events with the same unit, type and id count once, and the earliest wins.
+"""Deduplication: events with the same unit, type and id count once, and the earliest wins.
 
 An exposure's id is claimed separately in each phase that it names. At the same instant the smaller value
 wins, or the arm whose name sorts first, so that the winner never depends on which arrived first.
@@ -19,18 +19,17 @@ def deduplicate(events: Events, vocabulary: Vocabulary) -> Events:
     same_as_next = (events.key[1:] == events.key[:-1]) & (events.key[1:] & ID_MASK != 0)
     if not same_as_next.any():
         return events
-    rivals = np.flatnonzero(np.append(same_as_next, False) | np.append(False, same_as_next))
-    identity = (events.check[rivals], events.key[rivals])
-    time, tie_break = events.time[rivals], fingerprints(events, rivals, vocabulary)
+    duplicates = np.flatnonzero(np.append(same_as_next, False) | np.append(False, same_as_next))
+    identity = (events.check[duplicates], events.key[duplicates])
+    time, tie_break = events.time[duplicates], fingerprints(events, duplicates, vocabulary)
     # An exact copy loses to its original.
-    arrival = events.arrival[rivals]
+    arrival = events.arrival[duplicates]
     counts = events.counts.copy()
-    counts[rivals] = _firsts(
-        (arrival, events.request[rivals], tie_break, events.value[rivals], time), identity
-    )
+    sort_keys = (arrival, events.request[duplicates], tie_break, events.value[duplicates], time)
+    counts[duplicates] = _firsts(sort_keys, identity)
 
-    lengths, positions = events.labels.locate(rivals)
-    owner, label = np.repeat(np.arange(len(rivals)), lengths), events.labels.items[positions]
+    lengths, positions = events.labels.locate(duplicates)
+    owner, label = np.repeat(np.arange(len(duplicates)), lengths), events.labels.items[positions]
     kept = np.ones(len(events.labels.items), dtype=bool)
     kept[positions] = _firsts(
         (arrival[owner], tie_break[owner], vocabulary.labels.ranks[label], time[owner]),
@@ -41,7 +40,7 @@ def deduplicate(events: Events, vocabulary: Vocabulary) -> Events:
 
 
 def admit(batch: Events, history: EventIndex, vocabulary: Vocabulary) -> tuple[Events, Ints]:
-    """What of a sorted batch wins against the history too, and the units whose past it may unseat."""
+    """Deduplicate a sorted batch against the history too. Also returns units whose old winner may lose."""
     keys = batch.key[batch.key & ID_MASK != 0]
     old = history.with_keys(keys[run_starts(keys)])
     if not len(old):
@@ -50,8 +49,8 @@ def admit(batch: Events, history: EventIndex, vocabulary: Vocabulary) -> tuple[E
     new = winners.where(winners.arrival == batch.arrival[0])
     starts = run_starts(old.key)
     keys, latest = old.key[starts], np.maximum.reduceat(old.time, starts)
-    rival = np.minimum(np.searchsorted(keys, new.key), len(keys) - 1)
-    return new, new.unit[(keys[rival] == new.key) & (new.time <= latest[rival])]
+    match = np.minimum(np.searchsorted(keys, new.key), len(keys) - 1)
+    return new, new.unit[(keys[match] == new.key) & (new.time <= latest[match])]
 
 
 def fingerprints(events: Events, chosen: Ints, vocabulary: Vocabulary) -> Ints:
@@ -60,9 +59,9 @@ def fingerprints(events: Events, chosen: Ints, vocabulary: Vocabulary) -> Ints:
     return np.bincount(np.repeat(np.arange(len(chosen)), lengths), hashes, len(chosen)).astype(np.int64)
 
 
-def _firsts(merits: tuple[np.ndarray, ...], identity: tuple[Ints, ...]) -> Flags:
-    """Flag the best of each identity. In both tuples the last array weighs most."""
-    order = np.lexsort((*merits, *identity))
+def _firsts(sort_keys: tuple[np.ndarray, ...], identity: tuple[Ints, ...]) -> Flags:
+    """Flag the first row of each identity. As in `np.lexsort`, the last sort key is the primary one."""
+    order = np.lexsort((*sort_keys, *identity))
     first = np.zeros(len(order), dtype=bool)
     first[order[run_starts(*(part[order] for part in identity))]] = True
     return first

@@ -1,4 +1,4 @@
-"""From an Arrow table of records to `Events`."""
+"""Encodes an Arrow table of records as `Events`, replacing text with codes and hashes."""
 
 from collections.abc import Callable, Iterable
 
@@ -17,11 +17,8 @@ from evenhand_service.pipeline.rollup.vocabulary import Vocabulary, unit_type_bi
 def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int | Ints) -> Events:
     """The table's events, sorted."""
     unit_types = _distinct(table["unit_type"])
-    unit = units.numbers(
-        _qualified_hashes(table["unit"], *unit_types),
-        _codes(*unit_types, vocabulary.unit_type_code),
-        table["unit"],
-    )
+    hashes = _qualified_hashes(table["unit"], *unit_types)
+    unit = units.numbers(hashes, _codes(*unit_types, vocabulary.unit_type_code), table["unit"])
     type_names, type_indices = _distinct(table["type"])
     types = _codes(type_names, type_indices, vocabulary.type_code)
     ids = np.zeros(len(table), dtype=np.int64)
@@ -48,9 +45,8 @@ def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int |
 def number_units(names: list[str], unit_type: str, vocabulary: Vocabulary, units: Units) -> Ints:
     same = np.zeros(len(names), dtype=np.int64)
     ids = pa.chunked_array([names], pa.string())
-    return units.numbers(
-        _qualified_hashes(ids, [unit_type], same), same + vocabulary.unit_type_code(unit_type), ids
-    )
+    hashes = _qualified_hashes(ids, [unit_type], same)
+    return units.numbers(hashes, same + vocabulary.unit_type_code(unit_type), ids)
 
 
 def exposure_ids(events: Events, exposures: Ints) -> Ints:

@@ -1,4 +1,4 @@
-"""Who is in which arm, and since when: the earliest exposure decides."""
+"""Enrolment: which arm each unit is in, and since when. Its earliest exposure decides."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from evenhand_service.pipeline.rollup.units import BLOCK_EVENTS
 
 
 def enrol(events: Events, scope: Scope) -> Members:
-    """The members among units whose whole history this is."""
+    """The members among these events' units. `events` must be their whole history."""
     layout, candidates = scope.layout, events
     if len(events) > 4 * BLOCK_EVENTS:
         parts = events.slices(BLOCK_EVENTS)
@@ -34,7 +34,7 @@ def enrol(events: Events, scope: Scope) -> Members:
     return members
 
 
-def unsettled(batch: Events, members: Members, scope: Scope) -> Ints:
+def enrolled_sooner(batch: Events, members: Members, scope: Scope) -> Ints:
     """The units for which these new events start a membership, or may start one sooner."""
     event, cell, key = scope.exposures(batch)
     # Row -1, no membership yet, reads the NEVER.

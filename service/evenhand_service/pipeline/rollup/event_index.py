@@ -1,4 +1,4 @@
-"""Every event of a partition, findable by unit or by id, and on disk but for the newest few.
+"""An index of every event of a partition, by unit and by id. All but the newest events are on disk.
 
 It is a log-structured merge tree without deletes: each batch is a sorted run, and runs of like size merge.
 Files are mapped, so memory holds only what the operating system chooses to cache.

@@ -65,14 +65,14 @@ class Lists:
 class Events:
     key: Ints
     """The unit's number, then 32 bits of the hash of (type, id): zero where there is no id.
-    Sorted by it, a unit's events lie together, and so do an event's repeats."""
+    Sorted by it, a unit's events lie together, and so do an event's duplicates."""
     check: Ints
     """The other 32 bits of that hash."""
     time: Ints
     type: Ints
     value: Floats
     counts: Flags
-    """False for an exposure that repeats another's id, and is kept only for phases that the other lacks."""
+    """False for an exposure with a duplicate id, and is kept only for phases that the winner lacks."""
     arrival: Ints
     """The number of the batch that brought it."""
     other_unit_types: Ints

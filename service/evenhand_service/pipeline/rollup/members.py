@@ -24,7 +24,7 @@ class Members:
     values: list[Ints]
     """For each dimension, 1 + the code of its value at first exposure, or 0 for none."""
     first_requests: Ints | None = None
-    """Hashes of `exposure_key` and request, by which `clocks` moves early events."""
+    """Hashes of `exposure_key` and request, by which `clock_skew` moves early events."""
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -77,12 +77,11 @@ class Members:
 
     def take(self, rows: Ints) -> "Members":
         values = [column[rows] for column in self.values]
-        return Members(
-            self.layout, self.unit[rows], self.cell[rows], self.since[rows], values, self.first_requests
-        )
+        unit, cell, since = self.unit[rows], self.cell[rows], self.since[rows]
+        return Members(self.layout, unit, cell, since, values, self.first_requests)
 
     def pairs(self, events: Events, chosen: Ints) -> Iterator[tuple[Ints, Ints]]:
-        """Each row with each of its unit's chosen events, in blocks that never divide a row's."""
+        """Each row with each of its unit's chosen events, in blocks. A row's pairs share a block."""
         if not len(chosen) or not len(self):
             return
         unit = events.unit[chosen]

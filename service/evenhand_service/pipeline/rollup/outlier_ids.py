@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenhand_analysis.aggregates.arrays import Ints, run_lengths, run_starts
+from evenhand_analysis.aggregates.arrays import Ints, ranges, run_lengths, run_starts
 
 _PER_BAND = 5
+_FILE_IDS = 1 << 15
 
 
 class Examples:
-    """One that leaves its band is not replaced until another enters, so a band may have fewer."""
+    """A unit that leaves its band is not replaced until another enters, so a band may have fewer."""
 
     def __init__(self) -> None:
         self._rows = np.zeros((0, 3), dtype=np.int64)
@@ -24,27 +25,22 @@ class Examples:
         rows = np.concatenate([self._rows, np.column_stack([cells[large], bands[large], units[large]])])
         rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))]
         starts = run_starts(rows[:, 0], rows[:, 1])
-        self._rows = rows[
-            np.arange(len(rows)) - np.repeat(starts, run_lengths(starts, len(rows))) < _PER_BAND
-        ]
+        self._rows = rows[ranges(starts, np.minimum(run_lengths(starts, len(rows)), _PER_BAND))]
 
     def remove(self, cells: Ints, bands: Ints, units: Ints) -> None:
         if len(large := np.flatnonzero(bands)):
             leaving = cells[large].astype(np.int64) << 32 | units[large]
             self._rows = self._rows[~np.isin(self._rows[:, 0] << 32 | self._rows[:, 2], leaving)]
 
-    def of(self, cell: int, bands: list[int]) -> list[list[int]]:
-        """Each one's band and unit."""
-        found: list[list[int]] = self._rows[
-            (self._rows[:, 0] == cell) & np.isin(self._rows[:, 1], bands), 1:
-        ].tolist()
-        return found
-
-
-_FILE_IDS = 1 << 15
+    def of(self, cell: int, bands: list[int]) -> list[tuple[int, int]]:
+        """The band and unit of the cell's examples in these bands."""
+        rows = self._rows[self._rows[:, 0] == cell].tolist()
+        return [(band, unit) for _, band, unit in rows if band in bands]
 
 
 class UnitIds:
+    """Each unit's id by its number, in files of _FILE_IDS ids."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._files = 0

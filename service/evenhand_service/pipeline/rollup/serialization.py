@@ -1,4 +1,4 @@
-"""A rollup's state in a directory. It is only a cache of the archive, for this very code to read again."""
+"""Pickles a rollup into a checkpoint directory, which only the same code may read."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ _STATE = "state.pickle"
 
 @cache
 def code_digest() -> str:
-    """Changes with any code whose objects a saved state may hold."""
+    """Changes with any code whose objects a checkpoint may hold."""
     digest = hashlib.sha256(f"{sys.version_info[:2]} {np.__version__}".encode())
     for file in (evenhand.__file__, evenhand_analysis.__file__, Path(__file__).parents[1]):
         for source in sorted(Path(file).parent.rglob("*.py")):
@@ -27,7 +27,7 @@ def code_digest() -> str:
 
 
 def save(state: object, scratch: Path, directory: Path) -> None:
-    """The files in `scratch` never change, so links to them are as good as copies."""
+    """The files in `scratch` never change, so hard links to them are as good as copies."""
 
     class Saver(pickle.Pickler):
         def persistent_id(self, value: object) -> str | None:

@@ -13,7 +13,7 @@ _SCAN_UNITS = 1 << 16
 
 
 class UnitState:
-    """A unit's rows lie together. When they change they are written anew at the end."""
+    """A unit's rows are contiguous. Replaced rows are appended, and the old ones compacted away later."""
 
     def __init__(self, scope: Scope) -> None:
         self._dimensions = range(len(scope.layout.dimensions))

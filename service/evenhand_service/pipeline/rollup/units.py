@@ -1,4 +1,4 @@
-"""A number for each unit, and the little that is kept about it whatever experiments it is in."""
+"""The unit table: a dense number for each unit, and the flags that do not depend on any experiment."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -24,14 +24,14 @@ class Units(Columns):
         self.define("unit_type")
         self.define("events")
         self.define("latest", np.int64)
-        # Has it any exposure record, in an experiment or not?
+        # It has an exposure record, in an experiment or not.
         self.define("assigned", bool)
-        # Has it named an arm that the config does not know yet?
-        self.define("waiting", bool)
+        # One of its exposures names an arm that the config does not have yet.
+        self.define("unknown_arm", bool)
         # The last batch that its quantile sums include, and whether a later one has more for them.
-        self.define("surveyed", np.uint32)
-        self.define("unsurveyed", bool)
-        # Has it an event just before a first exposure that names a request?
+        self.define("refreshed_batch", np.uint32)
+        self.define("stale", bool)
+        # It has an event that names a request and is stamped just before a first exposure.
         self.define("early_request", bool)
 
     def numbers(self, hashes: Ints, unit_types: Ints, ids: pa.ChunkedArray) -> Ints:

@@ -21,27 +21,24 @@ def unit_type_bits(codes: Ints) -> Ints:
 class Codes:
     def __init__(self, names: Sequence[str] = ()) -> None:
         self.names = list(names)
-        self._codes = {name: code for code, name in enumerate(names)}
+        self.codes = {name: code for code, name in enumerate(names)}
         self._ranks = np.zeros(0, dtype=np.int64)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._codes
-
     def code(self, name: str) -> int:
-        if name not in self._codes:
-            self._codes[name] = len(self.names)
+        if name not in self.codes:
+            self.codes[name] = len(self.names)
             self.names.append(name)
-        return self._codes[name]
+        return self.codes[name]
 
     def code_or_hash(self, name: str) -> int:
         """Past the listed names the code is a hash: still fit for comparing, but with no name kept."""
-        if name in self or len(self.names) < LISTED_TYPES:
+        if name in self.codes or len(self.names) < LISTED_TYPES:
             return self.code(name)
         return mmh3.hash(name, signed=False) >> 2 | 1 << 30
 
     @property
     def ranks(self) -> Ints:
-        """Each code's place in the order of names, which unlike the code owes nothing to arrival."""
+        """Each code's place in the order of names, which unlike the code does not depend on arrival order."""
         if len(self._ranks) != len(self.names):
             self._ranks = np.argsort(sorted(range(len(self.names)), key=self.names.__getitem__))
         return self._ranks
@@ -69,7 +66,7 @@ class Vocabulary:
         return self.labels.code(f"linked {label}")
 
     def value_code(self, pair: str) -> int:
-        if pair not in self.values:
+        if pair not in self.values.codes:
             dimension = pair.partition("=")[0]
             if self._values_listed[dimension] >= LISTED_VALUES:
                 return self.values.code(f"{dimension}={OTHER}")

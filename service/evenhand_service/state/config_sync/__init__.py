@@ -1,4 +1,4 @@
-"""Keeps a process's config current, and the store's history whole, whatever the store forgets."""
+"""Config sync: keeps a process's config current, and restores the history to an emptied or rewound store."""
 
 from evenhand_service.state.config_sync.sync import ConfigSync
 

@@ -4,6 +4,7 @@ A file is written once and named by its content, so the node's processes share t
 """
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from evenhand_service.runtime.disk import write_atomically
@@ -33,26 +34,24 @@ class LocalCache:
         path.unlink(missing_ok=True)
         return None
 
-    def write(self, link: ChainedVersion) -> None:
-        path = self._directory / f"{link.version.version:08}-{link.digest}.json"
+    def write(self, chained: ChainedVersion) -> None:
+        path = self._directory / f"{chained.version.version:08}-{chained.digest}.json"
         if not path.exists():
-            write_atomically(path, link.data)
+            write_atomically(path, chained.data)
 
     def partitions(self) -> int | None:
-        try:
+        with suppress(FileNotFoundError, ValueError):
             return int((self._directory / "partitions").read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
-
-    def applied_file(self) -> bytes | None:
-        """The digest of the config file that this node last started with."""
-        try:
-            return (self._directory / "applied-file").read_bytes()
-        except FileNotFoundError:
-            return None
-
-    def write_applied_file(self, digest: bytes) -> None:
-        write_atomically(self._directory / "applied-file", digest)
+        return None
 
     def write_partitions(self, count: int) -> None:
         write_atomically(self._directory / "partitions", b"%d" % count)
+
+    def applied_file(self) -> bytes | None:
+        """The digest of the config file that this node last started with."""
+        with suppress(FileNotFoundError):
+            return (self._directory / "applied-file").read_bytes()
+        return None
+
+    def write_applied_file(self, digest: bytes) -> None:
+        write_atomically(self._directory / "applied-file", digest)

@@ -1,7 +1,7 @@
-"""Joining two histories that diverged because the store forgot one of them.
+"""Merges two config histories that diverged because the store lost one of them.
 
-The longer line is kept, so that version numbers only rise. One more version then takes in what may not be
-forgotten of the other: its phases stay readable, what it ended stays ended, and no unit changes arm.
+The longer history is kept, so that version numbers only rise. One more version then carries over what matters
+of the other: its phases stay readable, what it ended stays ended, and no unit changes arm.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ _LISTED = 10
 
 
 def rank(one: ChainedVersion, other: ChainedVersion) -> tuple[ChainedVersion, ChainedVersion]:
-    """The line to keep and the line to set aside, the same whichever node asks."""
-    lost, kept = sorted((one, other), key=lambda link: (len(link.line), link.version.time_ms, link.digest))
+    """The history to keep and the one to set aside. Every node reaches the same answer."""
+    lost, kept = sorted((one, other), key=lambda tip: (len(tip.lineage), tip.version.time_ms, tip.digest))
     return kept, lost
 
 
@@ -35,14 +35,13 @@ def join(kept: Version, lost: Version, set_aside: Sequence[Version], *, now_ms: 
             halted.append(key)
             reason = f"the config history diverged, and {why}"
             ended_ms = other and other.ended_ms
+            source = kept if kept.phase(phase.experiment, phase.phase) else lost
             change = Change(version=number, time_ms=now_ms, author=AUTHOR, summary=f"halted: {reason}")
             updates |= {
                 "status": "halted",
                 "halt": (other and other.halt) or Halt(author=AUTHOR, reason=reason),
                 "ended_ms": ended_ms if ended_ms and ended_ms >= phase.started_ms else now_ms,
-                "final_metrics": (kept if kept.phase(phase.experiment, phase.phase) else lost).metrics_of(
-                    phase
-                ),
+                "final_metrics": source.metrics_of(phase),
                 "changes": (*phase.changes, change),
             }
         phases[key] = phase.model_copy(update=updates)
@@ -70,9 +69,8 @@ def _why_it_ends(phase: Phase, kept: Version, lost: Version) -> str | None:
     if other.status != "running":
         return f"the versions set aside had {other.status} it"
     entry = next(entry for entry in kept.config.entries() if entry.name == name)
-    if any(unsafe_changes(other, lost.config, entry, kept.config)) or _buckets(lost, other) - _buckets(
-        kept, phase
-    ):
+    released = _buckets(lost, other) - _buckets(kept, phase)
+    if released or any(unsafe_changes(other, lost.config, entry, kept.config)):
         return "carrying on would move units that the versions set aside had enrolled"
     return None
 

@@ -1,4 +1,4 @@
-"""One process's view of the config: read from the store, copied to disk, put back if the store forgets."""
+"""Reads the config from the store, caches it on disk, and restores it to an emptied or rewound Redis."""
 
 import logging
 import threading
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _EXCHANGE_EVERY_S = 30
 _EXCHANGE_AT_ONCE = 20
-"""Versions a refresh, so that copying a long history never keeps a halt waiting."""
+"""The most versions that one refresh copies, so that copying a long history never keeps a halt waiting."""
 _APPLIED_FILE = ("config-file", "digest")
 
 
@@ -64,29 +64,27 @@ class ConfigSync:
     def refresh(self) -> Version | None:
         """Raises `StoreUnavailable`, and then `current` stays as it was."""
         with self._lock:
-            self._agree()
+            self._reconcile()
         return self.current
 
     def commit(self, edit: Callable[[Version | None], Version], *, expected: int | None = None) -> Version:
         """Store `edit(current)` by compare-and-set. `edit` runs again if another writer came first."""
         while True:
             with self._lock:
-                head = self._agree()
+                head = self._reconcile()
                 if not head.hold_s:
-                    current = self.current
+                    current, latest = self.current, self._latest
                     if expected is not None and expected != (number := current.version if current else 0):
                         raise VersionConflict(
                             f"The config is at version {number}, not {expected}. Read it again, then retry."
                         )
                     proposed = edit(current)
-                    if proposed is current or self._advance(
-                        head, ChainedVersion.after(self._latest, proposed)
-                    ):
+                    if proposed is current or self._advance(head, ChainedVersion.after(latest, proposed)):
                         return proposed
             time.sleep(head.hold_s)
 
     def apply_file_if_changed(self, path: Path) -> Version | None:
-        """Apply the file unless it means what it did last time, so that a restart undoes no other file."""
+        """Apply the file if its config has changed since the last start, so a restart undoes no edit."""
         with path.open("rb") as file:
             text = decode(file.read(MAX_CONFIG_BYTES + 1))
         loaded = load_file(text)
@@ -114,25 +112,26 @@ class ConfigSync:
         return self.current
 
     def recover(self, history: Iterable[Version]) -> None:
-        """Take up a history that only the archive has, as if this node had kept a copy of it."""
-        links: list[ChainedVersion] = []
+        """Restore a history that only the archive has, by way of this node's local cache."""
+        chain: list[ChainedVersion] = []
         for version in history:
-            links.append(ChainedVersion.after(links[-1] if links else None, version))
+            chain.append(ChainedVersion.after(chain[-1] if chain else None, version))
         # The latest first: a process that is killed here must not start again from an earlier one.
-        for link in reversed(links):
-            self._cache.write(link)
+        for chained in reversed(chain):
+            self._cache.write(chained)
         with self._lock:
-            self._latest = links[-1]
-            self._agree()
+            self._latest = chain[-1]
+            self._reconcile()
 
     def history(self, first: int = 1) -> Iterator[Version]:
-        """From version `first` on, and one at a time, since each is a whole config. It outlasts the store."""
-        return (link.version for link in self._links(self._latest.line[first - 1 :] if self._latest else ()))
+        """From version `first` on, lazily, since each is a whole config. It works without the store."""
+        digests = self._latest.lineage[first - 1 :] if self._latest else ()
+        return (chained.version for chained in self._load(digests))
 
     def version(self, number: int) -> Version:
-        line = self._latest.line if self._latest else ()
-        for link in self._links(line[number - 1 : number] if number > 0 else ()):
-            return link.version
+        lineage = self._latest.lineage if self._latest else ()
+        for chained in self._load(lineage[number - 1 : number] if number > 0 else ()):
+            return chained.version
         raise NotFound(f"There is no version {number}. `evenhand config history` lists them.")
 
     def partitions(self) -> int:
@@ -147,7 +146,7 @@ class ConfigSync:
                 self._cache.write_partitions(count)
         return self._partitions
 
-    def _agree(self) -> Head:
+    def _reconcile(self) -> Head:
         """Bring this node and the store to the same latest version, and return where the store stands."""
         while True:
             head, ours = self._store.head(), self._latest
@@ -158,9 +157,9 @@ class ConfigSync:
                 return head
             if ours and (not head.digest or head.digest in ours.known):
                 if self._store.move_head(head, ours.digest, ours.data):
-                    log.warning("The store had forgotten config version %d: restored it", len(ours.line))
+                    log.warning("The store had forgotten config version %d: restored it", len(ours.lineage))
                 continue
-            theirs = next(self._links([head.digest]), None)
+            theirs = next(self._load([head.digest]), None)
             if theirs is None:
                 raise StoreUnavailable(
                     "The store has lost its latest config. A node with a copy will restore it."
@@ -177,22 +176,21 @@ class ConfigSync:
         return head
 
     def _join(self, head: Head, kept: ChainedVersion, lost: ChainedVersion) -> None:
-        set_aside = [
-            link.version for link in self._links(each for each in lost.line if each not in kept.known)
-        ]
+        diverged = self._load(digest for digest in lost.lineage if digest not in kept.known)
+        set_aside = [chained.version for chained in diverged]
         version = merge_histories.join(kept.version, lost.version, set_aside, now_ms=now_ms())
         if self._advance(head, ChainedVersion.after(kept, version, setting_aside=lost)):
             log.error("Config version %d: %s", version.version, version.note)
 
-    def _advance(self, head: Head, link: ChainedVersion) -> bool:
-        if moved := self._store.move_head(head, link.digest, link.data):
-            self._adopt(link)
+    def _advance(self, head: Head, chained: ChainedVersion) -> bool:
+        if moved := self._store.move_head(head, chained.digest, chained.data):
+            self._adopt(chained)
         return moved
 
-    def _adopt(self, link: ChainedVersion) -> None:
-        self._latest = link
+    def _adopt(self, chained: ChainedVersion) -> None:
+        self._latest = chained
         with _best_effort():
-            self._cache.write(link)
+            self._cache.write(chained)
 
     def _exchange(self) -> int:
         """Give the store versions that only this node has, and take those that it lacks. Returns how many."""
@@ -207,26 +205,26 @@ class ConfigSync:
         known = set(self._latest.known if self._latest else ())
         stored, copied = self._store.note_keys(VERSIONS), self._cache.paths().keys()
         moved = 0
-        for link in islice(self._links(known - stored), _EXCHANGE_AT_ONCE):
-            self._store.put_note(VERSIONS, link.digest, link.data)
+        for chained in islice(self._load(known - stored), _EXCHANGE_AT_ONCE):
+            self._store.put_note(VERSIONS, chained.digest, chained.data)
             moved += 1
         with _best_effort():
-            for link in islice(self._links(known - copied), _EXCHANGE_AT_ONCE):
-                self._cache.write(link)
+            for chained in islice(self._load(known - copied), _EXCHANGE_AT_ONCE):
+                self._cache.write(chained)
                 moved += 1
             if self._partitions and not self._cache.partitions():
                 self._cache.write_partitions(self._partitions)
         return moved
 
-    def _links(self, digests: Iterable[str]) -> Iterator[ChainedVersion]:
-        """Those that can be found: in memory, on disk or in the store."""
+    def _load(self, digests: Iterable[str]) -> Iterator[ChainedVersion]:
+        """Those of these versions that can be found in memory, on disk or in the store."""
         paths, latest = self._cache.paths(), self._latest
         for digest in digests:
             if latest and digest == latest.digest:
                 yield latest
-            elif data := (digest in paths and self._cache.read(paths[digest])) or self._store.note(
-                VERSIONS, digest
-            ):
+                continue
+            cached = self._cache.read(paths[digest]) if digest in paths else None
+            if data := cached or self._store.note(VERSIONS, digest):
                 try:
                     yield ChainedVersion.decode(data)
                 except (NewerFormat, ValueError) as error:

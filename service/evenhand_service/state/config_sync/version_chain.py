@@ -1,4 +1,4 @@
-"""A version as it is stored: named by the digest of its bytes, which list the digests of all before it.
+"""The version chain: a stored version is named by its digest, and lists the digests of its ancestors.
 
 Numbers alone cannot tell "behind" from "diverged" once a store has been rewound. Digests can.
 """
@@ -25,10 +25,10 @@ class ChainedVersion:
     data: bytes
     digest: str
     version: Version
-    line: tuple[str, ...]
+    lineage: tuple[str, ...]
     """The digests of versions 1, 2 and so on, up to and including this one."""
     set_aside: tuple[str, ...]
-    """The digests of versions that diverged from this line, and that it has taken into account."""
+    """The digests of versions that diverged from this history, and have been merged into it."""
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -40,17 +40,11 @@ class ChainedVersion:
         return cls(data, digest, version, (*stored["earlier"], digest), tuple(stored["set_aside"]))
 
     @classmethod
-    def after(
-        cls,
-        parent: "ChainedVersion | None",
-        version: Version,
-        *,
-        setting_aside: "ChainedVersion | None" = None,
-    ) -> Self:
-        earlier = parent.line if parent else ()
+    def after(cls, parent: Self | None, version: Version, *, setting_aside: Self | None = None) -> Self:
+        earlier = parent.lineage if parent else ()
         if version.version != len(earlier) + 1:
             raise ValueError(f"Version {version.version} cannot follow version {len(earlier)}.")
-        known = {digest for link in (parent, setting_aside) if link for digest in link.known}
+        known = {digest for chained in (parent, setting_aside) if chained for digest in chained.known}
         stored = {
             "format": FORMAT,
             "earlier": earlier,
@@ -63,4 +57,4 @@ class ChainedVersion:
     @property
     def known(self) -> tuple[str, ...]:
         """Every version that this one supersedes, and itself."""
-        return self.line + self.set_aside
+        return self.lineage + self.set_aside

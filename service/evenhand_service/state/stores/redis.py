@@ -1,4 +1,4 @@
-"""The store of a cluster: Redis hashes under the namespace, changed by scripts that are safe to repeat."""
+"""The store of a cluster: Redis hashes under the namespace, changed by idempotent Lua scripts."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from evenhand_service.state.stores.base import VERSIONS, Head, Published, Store,
 
 TIMEOUT_S = 2.0
 HOLD_S = 1.5
-"""Several of the polls in which a node finds that Redis has forgotten versions, and restores them."""
+"""How long new versions wait after Redis may have lost data: time for nodes to poll, and restore theirs."""
 
 # After a failover the old primary may keep its connections, and answer reads with data that never changes
 # again. So every read comes with a write that changes nothing, which a replica refuses with READONLY.
@@ -78,6 +78,9 @@ class RedisStore(Store):
         self._namespace = settings.namespace
         self._state = f"{self._namespace}:store"
         self._last_updates: dict[int, str] = {}
+
+    def check(self) -> None:
+        """Redis checks its own files."""
 
     def head(self) -> Head:
         with self._errors():

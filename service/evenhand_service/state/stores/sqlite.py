@@ -26,8 +26,6 @@ class SqliteStore(Store):
         self._file = SqliteFile(path, _set_up)
 
     def check(self) -> None:
-        """Read all of the file, so that corruption is found now and not by the call that meets it."""
-
         def read_all(db: sqlite3.Connection) -> None:
             (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
             if verdict != "ok":

@@ -15,7 +15,7 @@ from evenhand_service.state.stores.base import StoreUnavailable
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Work = Callable[[sqlite3.Connection], T]
+Transaction = Callable[[sqlite3.Connection], T]
 BUSY_S = 20
 """A halt waits for longer than the supervisor takes to kill a process that froze with the write lock."""
 # NORMAL can lose the last writes to a power cut. Summaries are rebuilt, and versions have a synced copy.
@@ -38,9 +38,9 @@ def write_progress() -> list[tuple[int, int]]:
 
 
 class SqliteFile:
-    """Safe from any thread. Work that meets corruption runs once more, on the empty replacement."""
+    """Safe from any thread. A transaction that meets corruption runs once more, on the empty replacement."""
 
-    def __init__(self, path: Path, set_up: Work[None]) -> None:
+    def __init__(self, path: Path, set_up: Transaction[None]) -> None:
         self.inode: int | None = None
         """Of the file that is open."""
         self._path = path
@@ -48,22 +48,22 @@ class SqliteFile:
         self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
 
-    def read(self, work: Work[T]) -> T:
-        return self._run("BEGIN", work, _CORRUPT)
+    def read(self, transaction: Transaction[T]) -> T:
+        return self._run("BEGIN", transaction, _CORRUPT)
 
-    def write(self, work: Work[T]) -> T:
+    def write(self, transaction: Transaction[T]) -> T:
         def watched(db: sqlite3.Connection) -> T:
             _writing.add(db)
             try:
-                return work(db)
+                return transaction(db)
             finally:
                 _writing.discard(db)
 
         return self._run("BEGIN IMMEDIATE", watched, _CORRUPT)
 
-    def check(self, work: Work[None]) -> None:
+    def check(self, transaction: Transaction[None]) -> None:
         """As `read`, but a header or a schema that does not fit also counts as corruption."""
-        self._run("BEGIN", work, _CORRUPT | {sqlite3.SQLITE_ERROR})
+        self._run("BEGIN", transaction, _CORRUPT | {sqlite3.SQLITE_ERROR})
 
     def close(self) -> None:
         with self._lock:
@@ -72,23 +72,23 @@ class SqliteFile:
                     self._db.close()
                 self._disconnect()
 
-    def _run(self, begin: str, work: Work[T], corrupt: set[int]) -> T:
+    def _run(self, begin: str, transaction: Transaction[T], corrupt: set[int]) -> T:
         try:
             with self._lock:
                 try:
-                    return self._transact(begin, work)
+                    return self._transact(begin, transaction)
                 except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
                     if _code(error) not in corrupt:
                         raise
                     self._set_aside(error)
-                return self._transact(begin, work)
+                return self._transact(begin, transaction)
         except (sqlite3.Error, OSError) as error:
             raise StoreUnavailable(f"Cannot use {self._path}: {error}") from error
 
-    def _transact(self, begin: str, work: Work[T]) -> T:
+    def _transact(self, begin: str, transaction: Transaction[T]) -> T:
         with self._connection() as db:
             db.execute(begin)
-            return work(db)
+            return transaction(db)
 
     def _connection(self) -> sqlite3.Connection:
         if self._db and self.inode == self._current_inode():

@@ -40,7 +40,7 @@ def small_sizes(monkeypatch):
 
 
 def run(directory, rng, records, versions):
-    """Two partitions, with batches, config versions, surveys, restarts and publications in a random order."""
+    """Two partitions, with batches, configs, refreshes, restarts and publications in a random order."""
     published = []
     for partition in range(2):
         own = [record for record in records if int(record["unit"][1:]) % 2 == partition]
@@ -74,14 +74,16 @@ def run(directory, rng, records, versions):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_rollup_equals_plain_sql_over_shuffled_repeated_late_and_rebatched_events(tmp_path, seed):
+def test_the_rollup_equals_plain_sql_over_shuffled_duplicate_late_and_rebatched_events(tmp_path, seed):
     rng = random.Random(seed)
     records = world.records(rng, rng.choice([60, 300, 600]), units=rng.choice([4, 25, 80]))
     records += [record for record in rng.sample(records, 40) if record["id"]]
     # From wholly shuffled to nearly in order, which takes the quick paths.
     disorder_ms = rng.choice([1, 3, 1000]) * world.MINUTE_MS
     records.sort(key=lambda record: record["time"] + rng.random() * disorder_ms)
-    versions = world.versions(world.TWISTS[seed // 3 % len(world.TWISTS)] if seed % 3 == 0 else None)
+    versions = world.versions(
+        world.INVALIDATING_EDITS[seed // 3 % len(world.INVALIDATING_EDITS)] if seed % 3 == 0 else None
+    )
     published = run(tmp_path, rng, records, versions)
 
     version = versions[-1]

@@ -1,4 +1,4 @@
-"""Attribution, repeats and limits, one at a time."""
+"""Attribution, duplicates and limits, one at a time."""
 
 import numpy as np
 import pytest

@@ -49,11 +49,11 @@ def _change_dimensions(config):
     config["dimensions"] = ["app"]
 
 
-TWISTS = [_define_a_metric, _redefine_and_remove_metrics, _change_dimensions]
-"""Edits after which what was gathered no longer holds."""
+INVALIDATING_EDITS = [_define_a_metric, _redefine_and_remove_metrics, _change_dimensions]
+"""Edits that force the rollup to recompute everything."""
 
 
-def versions(twist=None):
+def versions(edit=None):
     """A history in which phases start, end, restart, gain overrides, and are deleted and added again."""
     config = {
         "dimensions": ["country", "app"],
@@ -93,8 +93,8 @@ def versions(twist=None):
     history.append(
         edits.halt(history[-1], "second", author="test", reason="", now_ms=START_MS + 16 * MINUTE_MS)
     )
-    if twist:
-        twist(config)
+    if edit:
+        edit(config)
         apply(18)
         # Phases that ended with another `revenue` gain this one, though no definition is new.
         config["metrics"]["takings"] = config["metrics"]["revenue"]
@@ -128,7 +128,7 @@ def records(rng: random.Random, count, units):
                 "pairs": pairs,
                 "lengths": [None, None, [0, 4], [2, 3], [0, 0], [6, 1]][(number + 2 * request) % 6],
             }
-            # Rivals for an id at one instant are told apart by their arm and dimensions, not their items.
+            # Duplicates of an id at one instant are told apart by their arm and dimensions, not their items.
             record["id"] = record["id"] and f"{request}{pairs}"
         elif record["type"] == "click":
             record |= {"request": f"r{request}", "item": rng.choice([*"pqrstuv", None])}

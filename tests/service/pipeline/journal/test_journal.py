@@ -172,7 +172,7 @@ def test_a_journal_that_cannot_be_made_refuses_records_but_starts(settings):
 
 
 def test_the_quota_is_the_whole_nodes_and_frees_as_segments_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "UPKEEP_S", 0.01)
+    monkeypatch.setattr(writer, "MEASURE_EVERY_S", 0.01)
     settings = Settings(data_dir=tmp_path, journal_quota_bytes=20_000)
     with closing(Journal(settings)) as first, pytest.raises(JournalFull, match="20000 bytes"):
         write(first, range(1000), frame_records=5)
@@ -229,7 +229,7 @@ def test_a_rewound_store_does_not_bring_back_a_backlog_that_was_delivered(settin
     assert missing(settings) == []
 
 
-def test_a_backlog_stands_until_its_source_is_gone_even_if_nobody_lived_to_say_so(settings, journal):
+def test_a_backlog_stands_until_its_source_is_gone_even_if_no_worker_reported_that(settings, journal):
     write(journal, range(3))
     journal.loss_log.set_backlog(journal.source, 3, since_ms=0)
     journal.close()

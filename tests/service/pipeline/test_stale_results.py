@@ -1,4 +1,4 @@
-"""What reports, listings and the judge make of results that are late, or whose consumer has gone."""
+"""What reports, listings and the monitor make of results that are late, or whose consumer has gone."""
 
 import json
 
@@ -34,7 +34,7 @@ class Trial:
 
     def __init__(self, site):
         self.store, self.config_sync = site.store, site.config_sync
-        self.judge = Monitor(site.store, site.config_sync)
+        self.monitor = Monitor(site.store, site.config_sync)
         self.started_ms = now_ms() - HOUR_MS
         config = {"metrics": METRICS, "layers": {"ranking": {"experiments": {"trial": TRIAL}}}}
         self.config_sync.commit(
@@ -94,14 +94,14 @@ def test_a_silent_node_suspends_halts_only_if_it_holds_much_of_the_data(trial, r
     trial.publish()
     held = Missing(kind="backlog", records=records, since_ms=now_ms() - 600_000, until_ms=now_ms() - 590_000)
     trial.store.put_note(NOTE_KIND, "backlog-gone", held.model_dump_json().encode())
-    trial.judge.step()
+    trial.monitor.step()
     assert trial.config_sync.current.phase("trial").status == status
 
 
 def test_a_consumer_that_stays_a_little_behind_still_halts(trial):
     trial.send("treatment", clicking=3)
     trial.publish(as_of_ms=now_ms() - 600_000, lag=100)
-    trial.judge.step()
+    trial.monitor.step()
     assert trial.config_sync.current.phase("trial").status == "halted"
 
 
@@ -125,7 +125,7 @@ def test_summaries_that_never_take_up_a_stop_give_no_verdict(trial):
 def test_the_listing_and_gauges_stop_saying_ship_once_the_consumer_has_gone(trial):
     trial.send("treatment", clicking=50)
     trial.publish()
-    trial.judge.step()
+    trial.monitor.step()
     assert trial.shown() == ("ship", "ship", False)
     trial.publish(as_of_ms=now_ms() - 60_000)
     assert trial.shown() == ("keep_running", "keep_running", False)
@@ -152,12 +152,12 @@ def test_a_window_closes_only_when_the_log_has_been_read_past_its_end(trial):
 def test_an_alarm_stands_after_the_store_is_rewound_to_before_it(trial):
     trial.send("treatment", clicking=30)
     trial.publish()
-    trial.judge.step()
+    trial.monitor.step()
     earlier = trial.store.note(MONITOR_STATE, "trial:2")
     for arm in ("control", "treatment"):
         trial.send(arm, clicking=30, units=range(UNITS, 2 * UNITS))
         trial.publish()
         if arm == "treatment":
             trial.store.put_note(MONITOR_STATE, "trial:2", earlier)
-        trial.judge.step()
+        trial.monitor.step()
     assert trial.report().health["srm"].status == "fail"

@@ -42,7 +42,7 @@ def wait_for_balance(consumers):
     eventually(lambda: all(map(share, consumers)) and sum(len(share(c)) for c in consumers) == PARTITIONS)
 
 
-def test_replays_strangers_and_added_partitions_change_no_count(site, topic):
+def test_replays_foreign_messages_and_added_partitions_change_no_count(site, topic):
     site.ship(range(1000))
     with site.consumer() as consumer:
         site.expect(1000)

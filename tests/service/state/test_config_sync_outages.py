@@ -1,4 +1,4 @@
-"""The keeper against a real Redis that is down, emptied or rewound."""
+"""Config sync against a real Redis that is down, emptied or rewound."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -173,7 +173,7 @@ def test_a_fork_is_joined_and_reported_and_the_halt_survives(forgetful, node, ca
     assert fresh.commit(applying(x={}, z={})).phase("x").status == "halted"
 
 
-def test_a_node_left_on_the_line_set_aside_joins_without_another_version(redis, node):
+def test_a_node_left_on_the_history_set_aside_joins_without_another_version(redis, node):
     first, second, fresh = node("first"), node("second"), node("fresh")
     first.commit(applying(x={}))
     second.refresh()

@@ -1,13 +1,9 @@
-"""Parsing lines, and dropping the records that were seen before."""
+"""Parsing lines into records."""
 
 import json
 
-import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.consumer.parsing import parse_lines
 from evenhand_service.runtime.format_versions import NewerFormat
@@ -89,19 +85,6 @@ def test_a_record_reads_the_same_beside_a_bad_line():
 def test_a_record_of_a_newer_format_is_refused_rather_than_dropped(newer):
     with pytest.raises(NewerFormat, match=r"format 3.*Upgrade"):
         parse_lines([line(), newer])
-
-
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 5), st.integers(0, 5))), st.integers(1, 9))
-def test_however_sources_go_back_and_repeat_each_record_is_admitted_once(sendings, batch_size):
-    sent, log = dict.fromkeys("abc", 0), []
-    for source, back, ahead in sendings:
-        log += [(source, 3 * seq) for seq in range(max(0, sent[source] - back), sent[source] + ahead)]
-        sent[source] += ahead
-    marks, admitted = HighWaterMarks(), []
-    for start in range(0, len(log), batch_size):
-        table = pa.table(list(zip(*log[start : start + batch_size], strict=True)), ["source", "seq"])
-        admitted += [tuple(row.values()) for row in marks.admit(table).to_pylist()]
-    assert admitted == list(dict.fromkeys(log))
 
 
 @pytest.mark.parametrize("beside", [[], [b"x"]])

@@ -53,6 +53,6 @@ def test_each_mechanism_signs_in_and_reports_a_wrong_password_as_one(cluster, ka
         (dict.fromkeys(["kafka_sasl_mechanism", "kafka_username", "kafka_password"]), "SASL"),
     ],
 )
-def test_a_refusal_names_the_way_forward(cluster, kafka, change, advice):
+def test_a_failure_to_connect_names_its_remedy(cluster, kafka, change, advice):
     with pytest.raises(KafkaUnavailable, match=advice):
         ensure(Settings(**cluster | kafka.secure_settings() | change))

@@ -1,4 +1,4 @@
-"""Dealing faults from a seed, and injecting them alone or together.
+"""Planning faults from a seed, and injecting them alone or together.
 
 The seed fixes the faults, their targets and their lengths. How they overlap also depends on the machine.
 """
@@ -19,7 +19,7 @@ BURST = 8
 """So many faults fall due together."""
 
 
-class Card(NamedTuple):
+class PlannedFault(NamedTuple):
     name: str
     targets: tuple
     seed: float
@@ -27,7 +27,7 @@ class Card(NamedTuple):
     """The progress at which it may begin."""
 
 
-class Storm:
+class Injector:
     def __init__(self, fleet, seed, *, kafka=None, redis=None):
         self.fleet = fleet
         self.topic = Topic(fleet.settings)
@@ -64,51 +64,51 @@ class Storm:
         Faults that overlap never share a target.
         """
         shuffled = self._rng.sample(names, len(names))
-        deck = [self._deal(name, (n - n % BURST) / len(names)) for n, name in enumerate(shuffled)]
+        schedule = [self._plan(name, (n - n % BURST) / len(names)) for n, name in enumerate(shuffled)]
         with ThreadPoolExecutor(at_once) as pool:
-            injectors = [pool.submit(self._inject_from, deck, rest_s, progress) for _ in range(at_once)]
+            threads = [pool.submit(self._inject_from, schedule, rest_s, progress) for _ in range(at_once)]
             try:
-                for injector in injectors:
-                    injector.result()
+                for thread in threads:
+                    thread.result()
             finally:
                 with self._changed:
-                    deck.clear()
+                    schedule.clear()
         self._revive(*self.fleet.nodes, *self.fleet.consumers)
 
-    def _deal(self, name, due):
+    def _plan(self, name, due):
         shuffled = {kind: self._rng.sample(each, len(each)) for kind, each in self._targets.items()}
         targets = tuple(shuffled[kind].pop() for kind in FAULTS[name].targets)
-        return Card(name, targets, self._rng.random(), due)
+        return PlannedFault(name, targets, self._rng.random(), due)
 
-    def _inject_from(self, deck, rest_s, progress):
-        while card := self._take(deck, progress):
+    def _inject_from(self, schedule, rest_s, progress):
+        while planned := self._take(schedule, progress):
             try:
-                self._revive(*card.targets)
-                log.info("%s %s", card.name, " ".join(_names(card.targets)))
-                rng = random.Random(card.seed)
-                FAULTS[card.name].inject(self, rng, *card.targets)
-                self.injected.append(card.name)
+                self._revive(*planned.targets)
+                log.info("%s %s", planned.name, " ".join(_names(planned.targets)))
+                rng = random.Random(planned.seed)
+                FAULTS[planned.name].inject(self, rng, *planned.targets)
+                self.injected.append(planned.name)
                 # The target gets back to work, so that its next fault meets it at some other point.
                 time.sleep(rng.uniform(0, 2 * rest_s))
             except BaseException as error:
                 with self._changed:
-                    deck.clear()
-                error.add_note(f"While injecting {card.name}")
+                    schedule.clear()
+                error.add_note(f"While injecting {planned.name}")
                 raise
             finally:
                 with self._changed:
-                    self._busy -= set(card.targets)
+                    self._busy -= set(planned.targets)
                     self._changed.notify_all()
 
-    def _take(self, deck, progress):
+    def _take(self, schedule, progress):
         with self._changed:
-            while deck:
-                free = (card for card in deck if self._busy.isdisjoint(card.targets))
-                if (card := next(free, None)) and card.due <= progress():
-                    deck.remove(card)
+            while schedule:
+                free = (planned for planned in schedule if self._busy.isdisjoint(planned.targets))
+                if (planned := next(free, None)) and planned.due <= progress():
+                    schedule.remove(planned)
                     self.overlapping += bool(self._busy)
-                    self._busy.update(card.targets)
-                    return card
+                    self._busy.update(planned.targets)
+                    return planned
                 self._changed.wait(0.2)
         return None
 

@@ -1,18 +1,18 @@
-"""A saved rollup shortens a restart, and never changes what is counted."""
+"""A checkpoint shortens a restart, and never changes what is counted."""
 
 import shutil
 
 import pytest
 
 from evenhand_service.pipeline.consumer import checkpoints
-from tests.service.pipeline.test_embedded import by_hand
+from tests.service.pipeline.consumer.test_journal_feed import by_hand
 from tests.service.pipeline.traffic import Site
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """With 2,000 records archived and saved."""
-    monkeypatch.setattr(checkpoints, "WORTH_RECORDS", 300)
+    """With 2,000 records archived and checkpointed."""
+    monkeypatch.setattr(checkpoints, "MIN_RECORDS", 300)
     with Site(tmp_path) as site:
         site.journal(range(2000))
         assert restart(site, 2000) == 0
@@ -20,7 +20,7 @@ def site(tmp_path, monkeypatch):
 
 
 def restart(site, exposures):
-    """Runs a consumer until it has counted so many. Returns the records that it took from saves."""
+    """Runs a consumer until it has counted so many. Returns the records that it took from checkpoints."""
     resumed, resume = [], checkpoints.Partition.resume
     with pytest.MonkeyPatch.context() as patch, by_hand(site) as until:
         patch.setattr(
@@ -36,19 +36,19 @@ def restart(site, exposures):
     return sum(resumed)
 
 
-def test_a_restart_goes_on_from_the_save_through_what_was_archived_since(site):
+def test_a_restart_goes_on_from_the_checkpoint_through_what_was_archived_since(site):
     site.journal(range(2000, 2400))
     assert restart(site, 2400) == 2000
     assert restart(site, 2400) == 2000
 
 
-def test_a_damaged_save_is_passed_over(site):
+def test_a_damaged_checkpoint_is_ignored(site):
     for state in (site.directory / "saves").rglob("*.pickle"):
         state.write_bytes(state.read_bytes()[:100])
     assert restart(site, 2000) == 0
 
 
-def test_a_save_of_another_archive_is_passed_over(site, tmp_path_factory):
+def test_a_checkpoint_of_another_archive_is_ignored(site, tmp_path_factory):
     with Site(tmp_path_factory.mktemp("other")) as other:
         other.journal(range(2400))
         restart(other, 2400)

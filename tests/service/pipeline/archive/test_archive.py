@@ -36,9 +36,9 @@ def ranges(archive):
 
 
 def replay(archive):
-    marks = HighWaterMarks()
+    high_water_marks = HighWaterMarks()
     tables = (table for file in chain(archive.files(0)) for table in archive.read(file).tables())
-    return [seq for table in tables for seq in marks.admit(table)["seq"].to_pylist()]
+    return [seq for table in tables for seq in high_water_marks.admit(table)["seq"].to_pylist()]
 
 
 def tens(first, last):
@@ -50,7 +50,7 @@ def test_overlapping_files_replay_each_record_once(archive):
     assert replay(archive) == list(range(25))
 
 
-def test_compaction_leaves_one_file_with_no_repeats_and_the_cursor_to_go_on(archive_location, namespace):
+def test_compaction_leaves_one_file_with_no_duplicates_and_the_cursor_to_go_on(archive_location, namespace):
     archive = Archive(Settings(archive=archive_location, namespace=namespace))
     put(archive, *tens(10, 100), (15, 35), (11, 12))
     compaction.compact(archive, 0)
@@ -178,7 +178,7 @@ def test_files_of_both_formats_read_whole_before_and_after_they_are_merged(archi
 
 def test_the_manuals_query_reads_every_column_of_files_of_both_formats(archive, tmp_path):
     put_both_formats(archive)
-    manual = (Path(__file__).parents[3] / "docs/formats.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs/formats.md").read_text()
     query = re.search("```sql\n(.*?)```", manual, re.S)[1]
     query = query.replace("ARCHIVE/NAMESPACE", str(next(tmp_path.glob("archive/*"))))
     assert duckdb.sql(query).fetchall() == [("click", 10)]
