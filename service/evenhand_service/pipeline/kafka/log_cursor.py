@@ -15,7 +15,8 @@ from aiokafka import ConsumerRecord
 
 from evenhand_service.runtime.clock import now_ms
 
-SILENCE_S = 1.0
+SILENCE_S = 0.4
+"""Shorter than it takes to delete a topic, create it again and fill it."""
 
 
 class Batch(NamedTuple):

@@ -20,8 +20,7 @@ class Examples:
         """Cell, band and unit, sorted by the first two."""
 
     def add(self, cells: Ints, bands: Ints, units: Ints) -> None:
-        if not len(large := np.flatnonzero(bands)):
-            return
+        large = np.flatnonzero(bands)
         rows = np.concatenate([self._rows, np.column_stack([cells[large], bands[large], units[large]])])
         rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))]
         starts = run_starts(rows[:, 0], rows[:, 1])
