@@ -27,8 +27,7 @@ def choose(files: list[EventFile]) -> list[EventFile]:
     """
     for first, head in enumerate(files):
         run, total = [head], head.size_bytes
-        for index in range(first + 1, len(files)):
-            file = files[index]
+        for file in files[first + 1 :]:
             if file.start > run[-1].end or total + file.size_bytes > MAX_BYTES:
                 break
             run.append(file)

@@ -78,7 +78,6 @@ class OwnedPartitions:
     def _open(
         self, number: int, version: Version | None, fences: Future[list[int]], abandoned: threading.Event
     ) -> Partition:
-        fence = fences.result()[number]
         retry_log = RetryLog(f"Rebuilding partition {number}")
         while not abandoned.is_set():
             try:
@@ -90,7 +89,7 @@ class OwnedPartitions:
                 if partition.position:
                     start, end = partition.checkpointed_position, partition.position
                     log.info("Rebuilt partition %d from position %d to %d", number, start, end)
-                partition.fence = fence
+                partition.fence = fences.result()[number]
                 return partition
         raise _Abandoned
 

@@ -54,7 +54,30 @@ class SourceReader:
 
     def read(self, limit_bytes: int) -> list[frames.Frame]:
         """The next frames: about `limit_bytes` of them, and at least one if there is one."""
-        self._read_ahead(limit_bytes)
+        # Frames wait in the reader, so that an error part way through loses none.
+        self.at_end = False
+        while limit_bytes > 0:
+            # Listed before it is read: a segment that has a successor by now is complete.
+            if len(self._ahead) < 2:
+                self._ahead = [path for path in segments(self.directory) if path.name > self._last_spent]
+            if not self._ahead:
+                self.at_end = True
+                break
+            self._reach(self.segment_seq)
+            decoded, exhausted = self._decode(limit_bytes)
+            for frame in decoded.frames:
+                if frame.seq != self.next_seq:
+                    self._reach(frame.seq)
+                self.next_seq = frame.seq + frame.records
+            self._found += decoded.frames
+            self._damaged_records = decoded.damaged_records + (0 if decoded.frames else self._damaged_records)
+            self._offset += decoded.used_bytes
+            limit_bytes -= decoded.used_bytes
+            if exhausted:
+                if len(self._ahead) == 1 and not self.adopted:
+                    self.at_end = True
+                    break
+                self._spend()
         found, self._found = self._found, []
         return found
 
@@ -88,32 +111,6 @@ class SourceReader:
         if self._claim is not None:
             self._claim.release()
             self._claim = None
-
-    def _read_ahead(self, limit_bytes: int) -> None:
-        # Frames wait in the reader, so that an error part way through loses none.
-        self.at_end = False
-        while limit_bytes > 0:
-            # Listed before it is read: a segment that has a successor by now is complete.
-            if len(self._ahead) < 2:
-                self._ahead = [path for path in segments(self.directory) if path.name > self._last_spent]
-            if not self._ahead:
-                self.at_end = True
-                break
-            self._reach(self.segment_seq)
-            decoded, exhausted = self._decode(limit_bytes)
-            for frame in decoded.frames:
-                if frame.seq != self.next_seq:
-                    self._reach(frame.seq)
-                self.next_seq = frame.seq + frame.records
-            self._found += decoded.frames
-            self._damaged_records = decoded.damaged_records + (0 if decoded.frames else self._damaged_records)
-            self._offset += decoded.used_bytes
-            limit_bytes -= decoded.used_bytes
-            if exhausted:
-                if len(self._ahead) == 1 and not self.adopted:
-                    self.at_end = True
-                    break
-                self._spend()
 
     def _decode(self, limit_bytes: int) -> tuple[frames.Decoded, bool]:
         """Decode from the current offset, and say whether that reached the end of the segment."""

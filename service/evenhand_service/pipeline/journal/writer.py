@@ -101,8 +101,7 @@ class Journal:
     def close(self) -> None:
         """Leave whatever is undelivered for another process to adopt."""
         self._sync()
-        self._limit_bytes = 0
-        self._size = 0
+        self._limit_bytes = self._size = 0
         if self._descriptor is not None:
             os.close(self._descriptor)
         if self._claim is not None:

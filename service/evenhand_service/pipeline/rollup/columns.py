@@ -27,8 +27,8 @@ class Columns:
     def put(self, name: Hashable, rows: Ints | slice, values: NDArray[Any]) -> None:
         column = self._columns[name]
         if column.dtype.kind == "u" and len(values) and values.max() > np.iinfo(column.dtype).max:
-            column = self._reallocate(name, np.min_scalar_type(int(values.max())))
-        column[rows] = values
+            self._reallocate(name, np.min_scalar_type(int(values.max())))
+        self._columns[name][rows] = values
 
     def extend(self, count: int) -> slice:
         """Add rows of zeros."""
@@ -49,11 +49,10 @@ class Columns:
             self._columns[name][: len(rows)] = column[rows]
         self.size = len(rows)
 
-    def _reallocate(self, name: Hashable, dtype: DTypeLike) -> NDArray[Any]:
+    def _reallocate(self, name: Hashable, dtype: DTypeLike) -> None:
         values = self[name]
         self.define(name, dtype)
         self._columns[name][: self.size] = values
-        return self._columns[name]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"size": self.size, "_capacity": self.size, "_columns": {name: self[name] for name in self}}

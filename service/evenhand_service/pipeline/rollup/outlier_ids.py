@@ -27,9 +27,8 @@ class Examples:
         self._rows = rows[ranges(starts, np.minimum(run_lengths(starts, len(rows)), _PER_BAND))]
 
     def remove(self, cells: Ints, bands: Ints, units: Ints) -> None:
-        if len(large := np.flatnonzero(bands)):
-            leaving = cells[large].astype(np.int64) << 32 | units[large]
-            self._rows = self._rows[~np.isin(self._rows[:, 0] << 32 | self._rows[:, 2], leaving)]
+        leaving = (cells.astype(np.int64) << 32 | units)[bands > 0]
+        self._rows = self._rows[~np.isin(self._rows[:, 0] << 32 | self._rows[:, 2], leaving)]
 
     def of(self, cell: int, bands: list[int]) -> list[tuple[int, int]]:
         """The band and unit of the cell's examples in these bands."""

@@ -52,8 +52,7 @@ class Units(Columns):
 
     def blocks(self, units: Ints) -> Iterator[Ints]:
         """These units in groups of about BLOCK_EVENTS events."""
-        for part in split(self["events"][units], BLOCK_EVENTS):
-            yield units[part]
+        return (units[part] for part in split(self["events"][units], BLOCK_EVENTS))
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_numbering": self._numbering, "ids": self.ids}
