@@ -18,6 +18,8 @@ BANDS = 1 << 2 * _BAND_BITS
 _EDGE = 1 - math.pi * 1e-8
 """Moves the bands' edges off round numbers, where rounding error could put a sum on either side."""
 MIN_FENCE, MAX_FENCE = 16, 100
+NEARLY_EMPTY = 0.001
+"""As a share of the smaller units."""
 MIN_SHARE = 0.1
 """Outliers that hold less than this share of the sum of squares do no harm, and stay in."""
 
@@ -39,16 +41,18 @@ def unit_band(y: Floats, d: Floats, *, counts: bool) -> Ints:
 def outlying(bands: Ints, units: Floats, squares: Floats, fence: float | None = None) -> Flags:
     """Which rows hold outliers. A row has some units of one band, and the sum of their squared sizes.
 
-    The smaller half of the units are never outliers. Each further band joins them unless its root mean
-    square is over `fence` times theirs, and the first that is begins the outliers. By default the fence
-    grows with the number of units, as their natural maximum does.
+    The smaller half of the units are never outliers. The outliers begin at the first further band that
+    stands apart: its root mean square is over `fence` times that of the smaller units, and either the band
+    before it or all from it on are nearly empty. So a heavy tail with no gap stays in. By default the
+    fence grows with the number of units, as their natural maximum does.
     """
     count, total = np.bincount(bands, units), np.bincount(bands, squares)
     below = np.cumsum(count) - count
     for band in np.flatnonzero((count > 0.5) & (below > 0.5) & (2 * below >= count.sum())).tolist():
         rest = float(total[:band].sum())
         limit = fence or min(max(math.sqrt(below[band]) / 3, MIN_FENCE), MAX_FENCE)
-        if total[band] / count[band] > limit**2 * rest / below[band]:
+        apart = min(count[band - 1], count[band:].sum()) <= NEARLY_EMPTY * below[band]
+        if (apart or fence) and total[band] / count[band] > limit**2 * rest / below[band]:
             matters = fence or total[band:].sum() > MIN_SHARE * total.sum()
             return bands >= (band if matters else len(count))
     return np.zeros(len(bands), dtype=bool)

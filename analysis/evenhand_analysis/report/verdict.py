@@ -50,7 +50,9 @@ def decide(
         """What keeps a significant result from deciding yet."""
         withheld = primary.comparisons[arm].withheld
         delays = [
-            f"{c.title} may differ by arm: {c.detail.rstrip('.')}" for c in health.values() if arm in c.delays
+            f"the check of {c.title.lower()} is not yet settled: {c.detail.rstrip('.')}"
+            for c in health.values()
+            if arm in c.delays
         ]
         found = [withheld.reason if withheld else "", _guardrails(results, arm, "pending"), *delays]
         return "; ".join(filter(None, found))

@@ -45,9 +45,11 @@ def beyond(pair: Pair | QuantilePair, factor: float, alpha: float, *, above: boo
     if excess.estimate <= 0:
         return Evidence()
     if pair.gate_open:
-        return above_zero(excess, SCALE * pair.scale, alpha)
-    affected = _of_affected_units(pair, factor, alpha, above)
-    return affected | _of_skewed_residuals(pair, alpha) if factor == 1 else affected
+        # A small arm that is short of rare events by chance understates its own variance too.
+        pooled = pair.pooled.unit_variance * (1 / pair.treatment.units + factor**2 / pair.control.units)
+        se = excess.se if above else max(excess.se, math.sqrt(pooled))
+        return above_zero(Effect(excess.estimate, se), SCALE * pair.scale, alpha)
+    return _of_affected_units(pair, factor, alpha, above) | _of_skewed_residuals(pair, factor, alpha)
 
 
 def beyond_in_small_sample(
@@ -107,18 +109,19 @@ def _of_affected_units(pair: Pair, factor: float, alpha: float, above: bool) -> 
     return Evidence(found.suspect, found.decisive, found.statistics | affected)
 
 
-def _of_skewed_residuals(pair: Pair, alpha: float) -> Evidence:
-    """For a rare departure from the usual value, such as a request without its latency.
+def _of_skewed_residuals(pair: Pair, factor: float, alpha: float) -> Evidence:
+    """For rare departures from the usual value, such as missing latencies or storms of errors.
 
     The residuals are taken as the number of equal events that has their variance and skew.
     """
-    pooled = pair.pooled
-    if abs(skew := pooled.skew) < 1:
+    pooled, control, treatment = pair.pooled, pair.control, pair.treatment
+    if abs(skew := pooled.skew) < 1 or factor <= 0 or (control.value < 0 and factor != 1):
         return Evidence()
-    events, share = pooled.units / skew**2, pair.treatment.units / pooled.units
-    size = skew * math.sqrt(pooled.unit_variance)
-    surplus = pair.absolute.estimate * pooled.units * share * (1 - share) / size
-    share = share if surplus > 0 else 1 - share
+    events, size = pooled.units / skew**2, skew * math.sqrt(pooled.unit_variance)
+    weight = control.units + factor * treatment.units
+    # How many more of those events the treatment has than the null allows it.
+    surplus = (treatment.value - factor * control.value) * treatment.units * control.units / weight / size
+    share = (factor * treatment.units if surplus > 0 else control.units) / weight
     own = min(events, share * events + abs(surplus))
     return too_many(own, events - own, share, alpha)
 

@@ -18,7 +18,7 @@ Metrics = Annotated[
     list[str] | None,
     typer.Option("--metric", help="precision@K, recall@K, ndcg[@K], mrr[@K] or map[@K]. Repeatable."),
 ]
-RelevanceLevel = Annotated[int, typer.Option(help="The lowest grade that counts as relevant.")]
+RelevanceLevel = Annotated[float, typer.Option(help="The lowest grade that counts as relevant.")]
 SkipMissing = Annotated[
     bool, typer.Option("--skip-missing", help="Leave out judged topics that a run lacks, not score them 0.")
 ]

@@ -31,6 +31,7 @@ class Lead(BaseModel):
     arm: str
     outcome: Outcome
     summary: str
+    withheld: bool = False
 
 
 class ResultDigest(BaseModel):
@@ -134,7 +135,8 @@ def _lead(report: Report) -> Lead | None:
         return None
     arm = report.verdict.arm or max(gains, key=gains.__getitem__)
     found = primary.comparisons[arm]
-    return Lead(metric=report.primary, arm=arm, outcome=found.outcome, summary=found.summary)
+    shown = found.model_dump(include={"outcome", "summary"})
+    return Lead(metric=report.primary, arm=arm, withheld=found.withheld is not None, **shown)
 
 
 def _unstarted(entry: Entry) -> Listing:

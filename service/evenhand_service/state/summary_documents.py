@@ -11,7 +11,7 @@ import orjson
 from evenhand.versions.model import Phase
 from evenhand_analysis.aggregates.summary import Summary
 
-FORMAT = 2
+FORMAT = 3
 
 
 def counts_name(phase: Phase) -> str:

@@ -139,7 +139,7 @@ def test_harm_exactly_at_the_margin_rarely_halts(rng, show, margin, higher, coun
     assert at_most(share(halts), 0.01, runs)
 
 
-@pytest.mark.parametrize(("rate", "median"), [(0.04, 11_000), (0, 1000)])
+@pytest.mark.parametrize(("rate", "median"), [(0.04, 11_000), (0, 300)])
 def test_real_harm_halts_soon(rng, show, rate, median):
     runs, step, limit = 500, 100, Limit(0, higher_is_better=True, guardrails=4)
     units = [

@@ -119,3 +119,11 @@ def test_a_capped_unit_is_reported():
     clicks = measured(METRICS["ctr"], [1, 1e7], [5, 1e7])
     check = guarded("ctr", 0.1, clicks, clicks)[0].health["capped_units"]
     assert (check.status, check.observed) == ("warn", {"ctr": 2})
+
+
+@pytest.mark.parametrize("units", [800, 4000])
+def test_a_heavy_tail_with_no_gap_has_no_outliers(rng, units):
+    comments = [np.ceil(rng.pareto(0.7, units).clip(0, 1000)) for _ in range(2)]
+    arms = [arm(units, measured(METRICS["errors"], each)) for each in comments]
+    report = report_of(arms, phase_of(primary="errors"))
+    assert list(report.metrics["errors"].values.values()) == pytest.approx([each.mean() for each in comments])
