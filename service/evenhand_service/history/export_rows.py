@@ -37,7 +37,7 @@ def unit_rows(shard: Shard, view: View) -> pa.Table:
     }
     for dimension, codes in zip(shard.version.config.dimensions, members.values, strict=True):
         columns[f"dimension:{dimension}"] = _values(shard).take(codes[rows])
-    for name, metric in shard.version.metrics_of(view.cells.phase).items():
+    for name, metric in view.cells.phase.metrics.items():
         if metric.kind != "quantile":
             columns |= _metric(name, view.cells.measures[metric.key], view)
     return pa.table(columns)

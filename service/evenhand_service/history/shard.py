@@ -13,7 +13,7 @@ from evenhand_service.pipeline.rollup.deduplication import deduplicate
 from evenhand_service.pipeline.rollup.encoding import encode
 from evenhand_service.pipeline.rollup.enrolment import enrol
 from evenhand_service.pipeline.rollup.events import Events
-from evenhand_service.pipeline.rollup.layout import NEVER, Layout, Scope, Total
+from evenhand_service.pipeline.rollup.layout import NEVER, Layout, PhaseSpec, Scope, Total
 from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 
@@ -33,7 +33,8 @@ class Shard:
         rows: Any = np.arange(len(records))
         encoded = encode(self._records.drop_columns("linked_arms"), self.vocabulary, self.units, rows)
         self.events = deduplicate(encoded, self.vocabulary)
-        self.layout = Layout(version, self.vocabulary, self.units)
+        phases = [PhaseSpec.of(phase, version) for phase in version.phases]
+        self.layout = Layout(phases, version.config, self.vocabulary, self.units)
 
     def records(self, events: Events, chosen: Ints, columns: list[str]) -> pa.Table:
         return self._records.select(columns).take(events.arrival[chosen])
@@ -66,7 +67,7 @@ class View:
         return np.flatnonzero(np.isin(self.members.cell, self._own))
 
     def arms(self, rows: Ints) -> pa.Array:
-        names = pa.array([arm.name for arm in self.cells.phase.definition.arms])
+        names = pa.array(list(self.cells.phase.labels))
         return names.take(self.members.cell[rows] - self._own.start)
 
     def total(self, total: Total) -> Floats:

@@ -3,26 +3,30 @@
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Protocol, get_args, get_origin, get_type_hints
 
 import numpy as np
 import orjson
 
-from evenhand.versions.model import Phase
 from evenhand_analysis.aggregates.summary import Summary
 
 FORMAT = 3
 
 
-def counts_name(phase: Phase) -> str:
+class Keyed(Protocol):
+    @property
+    def key(self) -> str: ...
+
+
+def counts_name(phase: Keyed) -> str:
     return f"{phase.key}/counts"
 
 
-def quantiles_name(phase: Phase) -> str:
+def quantiles_name(phase: Keyed) -> str:
     return f"{phase.key}/quantiles"
 
 
-def breakdown_name(phase: Phase, dimension: str) -> str:
+def breakdown_name(phase: Keyed, dimension: str) -> str:
     return f"{phase.key}/by/{dimension}"
 
 

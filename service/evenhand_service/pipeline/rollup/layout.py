@@ -7,7 +7,7 @@ A *cell* is one arm of one view. Phases are only ever appended, so both keep the
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -16,7 +16,7 @@ import numpy as np
 
 from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
-from evenhand.config.model import DEFAULT_UNIT_TYPE
+from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_analysis.aggregates.unit_variables import observation_rate, warm_key
@@ -85,9 +85,43 @@ def early_key(key: str) -> str:
     return f"early {key}"
 
 
+class PhaseSpec(NamedTuple):
+    """All that the rollup needs to know of a phase."""
+
+    key: str
+    unit_type: str
+    labels: dict[str, str]
+    """Each arm's exposure label, by the arm's name."""
+    metrics: dict[str, Metric]
+    started_ms: int
+    ended_ms: int | None = None
+    trigger: str | None = None
+    guardrails: tuple[str, ...] = ()
+    warmup_ms: int = 0
+    merges_rankings: bool = False
+    overridden: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, phase: Phase, version: Version) -> "PhaseSpec":
+        experiment = phase.definition
+        return cls(
+            phase.key,
+            phase.unit_type,
+            {arm.name: phase.label(arm.name) for arm in experiment.arms},
+            version.metrics_of(phase),
+            phase.started_ms,
+            phase.ended_ms,
+            experiment.trigger,
+            tuple(experiment.guardrails),
+            experiment.warmup_ms,
+            kind_of(experiment).merges_rankings,
+            phase.overridden,
+        )
+
+
 @dataclass(frozen=True)
 class PhaseCells:
-    phase: Phase
+    phase: PhaseSpec
     views: range
     exposed: range
     triggered: range
@@ -102,9 +136,11 @@ class PhaseCells:
 
 
 class Layout:
-    def __init__(self, version: Version, vocabulary: Vocabulary, units: Units) -> None:
+    def __init__(
+        self, phases: Sequence[PhaseSpec], config: Config, vocabulary: Vocabulary, units: Units
+    ) -> None:
         self.vocabulary = vocabulary
-        self.dimensions = version.config.dimensions
+        self.dimensions = config.dimensions
         self.phases: list[PhaseCells] = []
         gathered: dict[tuple[str, int], dict[str, Measure]] = {}
 
@@ -121,54 +157,51 @@ class Layout:
             return range(len(view_of_cell) - count, len(view_of_cell))
 
         # Running phases gather every metric, so that listing another costs no pass over the history.
-        self.defined = measures(version.config.metrics.values())
+        self.defined = measures(config.metrics.values())
         self.warm_views: dict[str, list[int]] = defaultdict(list)
         """The views that each measure with a warm-up is gathered for."""
-        views: list[tuple[Phase, int]] = []
+        views: list[tuple[PhaseSpec, int]] = []
         view_of_cell: list[int] = []
         cell_of_label: dict[int, int] = {}
         overridden = [np.zeros(0, dtype=np.int64)]
-        for phase in version.phases:
-            experiment, view = phase.definition, len(views)
-            arms, trigger = experiment.arms, experiment.trigger
+        for phase in phases:
+            view, arms, trigger = len(views), phase.labels, phase.trigger
             views += [(phase, NO_TRIGGER), *([(phase, vocabulary.type_code(trigger))] if trigger else [])]
             views.append((phase, NO_TRIGGER))
             exposed = add_cells(view, len(arms))
             triggered = add_cells(view + 1, len(arms) if trigger else 0)
             untriggered = add_cells(view + 1, len(triggered))
             linked = add_cells(len(views) - 1, len(arms))
-            for arm, exposed_cell, linked_cell in zip(arms, exposed, linked, strict=True):
-                cell_of_label[vocabulary.labels.code(phase.label(arm.name))] = exposed_cell
-                cell_of_label[vocabulary.linked_label_code(phase.label(arm.name))] = linked_cell
+            for label, exposed_cell, linked_cell in zip(arms.values(), exposed, linked, strict=True):
+                cell_of_label[vocabulary.labels.code(label)] = exposed_cell
+                cell_of_label[vocabulary.linked_label_code(label)] = linked_cell
             if phase.overridden:
                 numbers = number_units(list(phase.overridden), phase.unit_type, vocabulary, units)
                 overridden.append(numbers << VIEW_BITS | view)
-            metrics = version.metrics_of(phase)
-            guarded = [metrics[name] for name in experiment.guardrails if experiment.warmup_ms]
-            warm = measures(guarded, experiment.warmup_ms)
+            warm = measures(
+                (phase.metrics[name] for name in phase.guardrails if phase.warmup_ms), phase.warmup_ms
+            )
             for key in warm:
                 self.warm_views[key] += range(view, len(views) - 1)
-            own_views, own = range(view, len(views)), measures(metrics.values()) | warm
+            own_views, own = range(view, len(views)), measures(phase.metrics.values()) | warm
             self.phases.append(PhaseCells(phase, own_views, exposed, triggered, untriggered, linked, own))
         self.overridden = np.concatenate(overridden)
-        unit_types = {DEFAULT_UNIT_TYPE, *(phase.unit_type for phase in version.phases)}
-        ids = list(version.config.exclude_units)
+        unit_types = {DEFAULT_UNIT_TYPE, *(phase.unit_type for phase in phases)}
+        ids = list(config.exclude_units)
         excluded = [number_units(ids, each, vocabulary, units) for each in sorted(unit_types) if ids]
         self.excluded = np.unique(np.concatenate([overridden[0], *excluded]))
         self.view_of_cell = np.array(view_of_cell, dtype=np.int64)
         self.start = np.array([phase.started_ms for phase, _ in views], dtype=np.int64)
         self.end = np.array([phase.ended_ms or NEVER for phase, _ in views], dtype=np.int64)
         self.trigger = np.array([code for _, code in views], dtype=np.int64)
-        self.arm_count = np.array([len(phase.definition.arms) for phase, _ in views], dtype=np.int64)
+        self.arm_count = np.array([len(phase.labels) for phase, _ in views], dtype=np.int64)
         self.unit_type = np.array([vocabulary.unit_type_code(phase.unit_type) for phase, _ in views])
         self.unit_type_bit = unit_type_bits(self.unit_type)
         self.is_exposed: Flags = np.isin(np.arange(len(views)), [each.view for each in self.phases])
         self.is_triggered: Flags = self.trigger != NO_TRIGGER
         self.is_linked: Flags = ~self.is_exposed & ~self.is_triggered
         self.has_triggered: Flags = np.append(self.is_triggered, False)[1:]
-        self.interleaves = self.is_exposed & np.array(
-            [kind_of(phase.definition).merges_rankings for phase, _ in views], bool
-        )
+        self.interleaves = self.is_exposed & np.array([phase.merges_rankings for phase, _ in views], bool)
         untriggered_cells = [cell for each in self.phases for cell in each.untriggered]
         self.untriggered = np.isin(np.arange(len(view_of_cell)), untriggered_cells)
         """By cell."""
@@ -188,7 +221,7 @@ class Layout:
             (self.dimensions, self.defined.keys()) == (old.dimensions, old.defined.keys())
             and len(self.phases) >= len(old.phases)
             and all(
-                _identity(before) == _identity(now)
+                _identity(before.phase) == _identity(now.phase)
                 and before.phase.ended_ms in (None, now.phase.ended_ms)
                 and now.measures.keys()
                 <= (before.measures | ({} if before.phase.ended_ms else old.defined)).keys()
@@ -212,10 +245,8 @@ class Layout:
         return self.cell_of_label.take(labels, mode="clip") >= 0
 
 
-def _identity(cells: PhaseCells) -> tuple[object, ...]:
-    phase = cells.phase
-    arms = [arm.name for arm in phase.definition.arms]
-    return phase.key, phase.unit_type, phase.started_ms, phase.definition.trigger, arms
+def _identity(phase: PhaseSpec) -> tuple[object, ...]:
+    return phase.key, phase.unit_type, phase.started_ms, phase.trigger, list(phase.labels)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from evenhand.config.model import Config
 from evenhand.versions.model import Version
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_service.pipeline.rollup import serialization
 from evenhand_service.pipeline.rollup.encoding import encode
 from evenhand_service.pipeline.rollup.event_index import EventIndex
 from evenhand_service.pipeline.rollup.incremental import IncrementalView
-from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells
+from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells, PhaseSpec
 from evenhand_service.pipeline.rollup.outlier_ids import UnitIds
 from evenhand_service.pipeline.rollup.summaries import Summaries
 from evenhand_service.pipeline.rollup.units import Units
@@ -45,10 +46,14 @@ class Rollup:
         self._unwritten = _Unwritten()
 
     def configure(self, version: Version) -> None:
-        if version is self._version:
-            return
-        old, layout = self._layout, Layout(version, self._vocabulary, self._units)
-        self._version, self._layout = version, layout
+        if version is not self._version:
+            self.lay_out([PhaseSpec.of(phase, version) for phase in version.phases], version.config)
+            self._version = version
+
+    def lay_out(self, phases: list[PhaseSpec], config: Config) -> None:
+        """Of the config, only the metrics, dimensions and excluded units are read."""
+        old, layout = self._layout, Layout(phases, config, self._vocabulary, self._units)
+        self._layout = layout
         self._unwritten.mark_all(layout)
         if self._view and old and layout.extends(old):
             self._view.follow(layout)

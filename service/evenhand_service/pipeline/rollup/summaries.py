@@ -78,7 +78,7 @@ class Summaries:
         return Summary(breakdowns={dimension: breakdown})
 
     def _arms(self, cells: range) -> dict[str, int]:
-        return {arm.name: cell for arm, cell in zip(self._cells.phase.definition.arms, cells, strict=False)}
+        return dict(zip(self._cells.phase.labels, cells, strict=False))
 
     @cached_property
     def _mean_keys(self) -> list[str]:
