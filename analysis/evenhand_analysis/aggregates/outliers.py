@@ -17,7 +17,7 @@ BANDS = 1 << 2 * _BAND_BITS
 """A band's number holds the band of Y and the band of D."""
 _EDGE = 1 - math.pi * 1e-8
 """Moves the bands' edges off round numbers, where rounding error could put a sum on either side."""
-MIN_FENCE, MAX_FENCE = 16, 100
+MIN_FENCE, MAX_FENCE = 32, 100
 NEARLY_EMPTY = 0.001
 """As a share of the smaller units."""
 MIN_SHARE = 0.1

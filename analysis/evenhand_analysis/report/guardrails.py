@@ -14,6 +14,7 @@ from evenhand_analysis.stats.samples import AnyPair
 from evenhand_analysis.stats.sequential import DEFAULT_SCALE, mixture
 
 MarginStatus = Literal["pass", "pending", "fail"]
+_FAR_BEYOND_Z = 4
 _SEVERITY = ("pass", "watching", "pending", "fail", "halt")
 
 
@@ -57,7 +58,7 @@ def evaluate(pair: AnyPair, relative: Effect | None, limit: Limit, among: str = 
             )
         where = {"pass": "within", "fail": "beyond", "pending": "not yet shown to be within"}[status]
         return GuardrailResult(status=status, reason=f"{where} {margin}")
-    if evidence.suspect:
+    if evidence.suspect or _far_beyond(pair, limit):
         return GuardrailResult(status="pending", reason=f"possibly beyond {margin}")
     if not (pair.control.has_value and pair.treatment.has_value):
         # A team may never send a quantile's events, whereas a mean's units or exposures will come.
@@ -84,3 +85,11 @@ def evaluate_sensitivity(check: SensitivityCheck, limit: Limit) -> GuardrailResu
 
 def worst(results: list[GuardrailResult]) -> GuardrailResult:
     return max(results, key=lambda each: _SEVERITY.index(each.status))
+
+
+def _far_beyond(pair: AnyPair, limit: Limit) -> bool:
+    """With too few events for any test, an estimate this far beyond the margin still delays a ship."""
+    if not (isinstance(pair, Pair) and pair.control.has_value and pair.treatment.has_value):
+        return False
+    excess = pair.excess_harm(limit.margin, limit.higher_is_better)
+    return excess.estimate > _FAR_BEYOND_Z * excess.se
