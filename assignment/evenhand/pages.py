@@ -7,7 +7,6 @@ from typing import Any
 from mmh3 import mmh3_x64_128_digest
 
 from evenhand.assign.engine import Reason, Snapshot
-from evenhand.config.kinds import kind_of
 from evenhand.errors import ErrorDetail, InvalidMessage
 from evenhand.formatting import show
 from evenhand.interleaving import Page, coin, length, merge
@@ -86,7 +85,7 @@ def _arms(snapshot: Snapshot, request: InterleaveRequest) -> tuple[str, ...]:
 def _enrolment(snapshot: Snapshot, request: InterleaveRequest) -> tuple[Phase | None, Reason, str | None]:
     """Returns the phase if the unit gets a merged list, the reason, and the arm of any override."""
     phase = snapshot.version.phase(request["experiment"])
-    if not (phase and phase.layer and kind_of(phase.definition).merges_rankings) or phase.status == "stopped":
+    if not (phase and phase.layer and phase.rankers) or phase.status == "stopped":
         return None, "no_experiment", None
     if phase.status == "halted":
         return None, "halted", None

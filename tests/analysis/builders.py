@@ -9,7 +9,7 @@ from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums, bucket_of, quantile_steps
 from evenhand_analysis.aggregates.moments import Moments, sum_moments
 from evenhand_analysis.aggregates.outliers import MomentsBySize, size_band, unit_band
-from evenhand_analysis.aggregates.summary import ArmSummary, Population, Summary, Tally
+from evenhand_analysis.aggregates.summary import ArmSummary, EventTotals, Population, Summary
 from evenhand_analysis.aggregates.unit_variables import unit_variables
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
@@ -55,7 +55,7 @@ def measured(metric, *totals, earlier=None):
         moments={metric.key: Moments(sums.sum(0))},
         moments_by_size={metric.key: MomentsBySize(bands.astype(float), sums)},
         events={
-            e: Tally(np.count_nonzero(t), t.sum())
+            e: EventTotals(np.count_nonzero(t), t.sum())
             for e, t in zip(metric.events, totals, strict=True)
             if e != "exposure"
         },
@@ -77,7 +77,7 @@ def timed(units, values, metric=METRICS["latency_p95"]):
     return ArmSummary(
         quantiles={metric.key: by_band},
         latency=Histogram.of(np.bincount(buckets, minlength=BUCKETS)),
-        events={"latency": Tally(len(units), float(np.sum(values)))},
+        events={"latency": EventTotals(len(units), float(np.sum(values)))},
     )
 
 
@@ -88,7 +88,7 @@ def quantile_sums(summary, metric=METRICS["latency_p95"]):
 
 def arm(units, *parts, exposures=None, mixed_units=0):
     exposures = exposures or units
-    return sum(parts, ArmSummary(units, mixed_units, {"exposure": Tally(exposures, exposures)}))
+    return sum(parts, ArmSummary(units, mixed_units, {"exposure": EventTotals(exposures, exposures)}))
 
 
 def binary(units, successes):

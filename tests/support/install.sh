@@ -44,6 +44,13 @@ kafka() {
         cp tests/support/pom.xml .cache/kafka.partial && mv .cache/kafka.partial .cache/kafka
 }
 
+oldest_python() {
+    has micromamba || return
+    echo "Installing Python 3.10 into .cache/python"
+    micromamba create --quiet --yes --prefix "$PWD/.cache/python" --override-channels --channel conda-forge python=3.10 &&
+        mkdir -p .cache/bin && ln -sf "$PWD/.cache/python/bin/python3.10" .cache/bin/python3.10
+}
+
 # Unpacked rather than installed: before Debian 13 it comes only with a Prometheus that would start as a service.
 promtool_from_debian() {
     has promtool && return
@@ -70,6 +77,8 @@ for need in "$@"; do
     s3) conda weed seaweedfs || skip "the tests on S3" "SeaweedFS or micromamba" ;;
     compose) conda docker-compose docker-compose || skip "the tests of docker-compose.yml" "docker-compose or micromamba" ;;
     traefik) conda traefik traefik || skip "the test that runs docker-compose.yml" "Traefik or micromamba" ;;
+    python3.10) { PYENV_VERSION=3.10 python3.10 -V >/dev/null 2>&1 || oldest_python; } ||
+        skip "the test of the client's lower bounds" "Python 3.10 or micromamba" ;;
     promtool) promtool_from_debian || skip "the tests of the alert rules" promtool ;;
     *) echo "Unknown argument: $need" >&2; exit 2 ;;
     esac

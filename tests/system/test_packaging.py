@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -17,7 +16,7 @@ from uv import find_uv_bin
 
 from tests.assignment.client.world import CONFIG
 from tests.support.evenhand import Server
-from tests.support.programs import ROOT, missing
+from tests.support.programs import ROOT, program
 from tests.support.waiting import eventually
 
 CLIENT = ROOT / "assignment"
@@ -102,9 +101,7 @@ def test_the_client_installs_beside_older_versions_of_the_servers_libraries(uv, 
 
 def oldest_python():
     # The variable makes pyenv's shim choose that version.
-    shim, environment = shutil.which(f"python{OLDEST_PYTHON}"), os.environ | {"PYENV_VERSION": OLDEST_PYTHON}
-    if not shim:
-        missing(f"Python {OLDEST_PYTHON}", f"put python{OLDEST_PYTHON} on the PATH")
+    shim, environment = program(f"python{OLDEST_PYTHON}"), os.environ | {"PYENV_VERSION": OLDEST_PYTHON}
     return run(shim, "-c", "import sys; print(sys.executable)", env=environment).strip()
 
 
@@ -122,8 +119,8 @@ def test_the_client_alone_is_small_and_agrees_with_the_server(uv, wheels, tmp_pa
 
     with Server(tmp_path / "data").start() as server:
         server.apply(CONFIG)
-        program = Path(__file__).with_name("client_program.py")
-        calls = json.loads(run(python, "-I", "-W", "error", program, server.url))
+        script = Path(__file__).with_name("client_program.py")
+        calls = json.loads(run(python, "-I", "-W", "error", script, server.url))
 
         def clicks():
             arms = server.admin.get("/v1/experiments/kept-back/results").json()["arms"]

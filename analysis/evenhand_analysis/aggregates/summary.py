@@ -35,12 +35,12 @@ def _add_listed(left: dict[str, _T], right: dict[str, _T]) -> dict[str, _T]:
 
 
 @dataclass(frozen=True)
-class Tally:
+class EventTotals:
     count: int
     sum: float
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.count + other.count, self.sum + other.sum)
+    def __add__(self, other: "EventTotals") -> "EventTotals":
+        return EventTotals(self.count + other.count, self.sum + other.sum)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ArmSummary:
     units: int = 0
     mixed_units: int = 0
     """Units that were later exposed to another arm as well."""
-    events: dict[str, Tally] = field(default_factory=dict)
+    events: dict[str, EventTotals] = field(default_factory=dict)
     """By event type, `exposure` included. Never capped."""
     latency: Histogram = EMPTY
     moments: dict[str, Moments] = field(default_factory=dict)

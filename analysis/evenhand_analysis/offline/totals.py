@@ -1,4 +1,4 @@
-"""Running totals by group, such as by unit, in a table that grows as new group groups appear."""
+"""Running totals by group, such as by unit, in a table that grows as new groups appear."""
 
 from collections.abc import Iterable
 

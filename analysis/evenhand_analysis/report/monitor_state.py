@@ -25,7 +25,7 @@ class MonitorState(Part):
     def _is_readable(cls, number: int) -> int:
         if number > FORMAT:
             raise ValueError(
-                f"findings are stored in format {number}, newer than {FORMAT}. Upgrade Evenhand."
+                f"the monitor's state is stored in format {number}, newer than {FORMAT}. Upgrade Evenhand."
             )
         return number
 

@@ -94,11 +94,17 @@ class _Layer:
 
         overridden = {arm: in_arm("override", arm) for arm in set(experiment.overrides.values())}
         self.overrides.update((unit, overridden[arm]) for unit, arm in experiment.overrides.items())
-        if kind_of(experiment).merges_rankings:
-            # A caller that does not interleave serves the control. It gets no label, so it is not analysed.
-            arms = [in_arm("interleave", experiment.arms[0].name, rankers=params)] * 2
-        else:
-            arms = [in_arm("assigned", arm, label=phase.label(arm)) for arm in params]
+        kind = kind_of(experiment)
+        rankers, assigned = (
+            {arm: params[arm] for arm in kind.rankers(experiment)},
+            kind.assigned_arms(experiment),
+        )
+        arms = [
+            in_arm(reason, arm, label=phase.label(arm))
+            if arm in assigned
+            else in_arm(reason, arm, rankers=rankers)
+            for reason, arm in kind.served(experiment)
+        ]
         if (targeting := canonical(experiment.targeting)) not in self._tests:
             self._tests[targeting] = compile_rules(experiment.targeting)
         salt = arm_salt(phase.experiment, phase.phase).encode()

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 from evenhand.bucketing import bucket, holdout_salt
-from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Phase, Version
 
 Labels = dict[str, list[str]]
@@ -29,7 +28,7 @@ def of_arms(version: Version, units: Mapping[str, str], arms: Sequence[str], tim
 
 def of_arm(version: Version, units: Mapping[str, str], phase: Phase, arm: str, time_ms: int) -> Labels:
     """Labels for an exposure to one experiment. Unit types that get no label are left out."""
-    if kind_of(phase.definition).merges_rankings:  # the preceding assignment logged the holdout
+    if phase.rankers:  # the preceding assignment logged the holdout
         return {phase.unit_type: [phase.label(arm)]}
     found = of_arms(version, units, [phase.label(arm)], time_ms)
     return {unit_type: labels for unit_type, labels in found.items() if labels}

@@ -19,6 +19,7 @@ from evenhand.errors import InvalidMessage, NotFound, Unavailable
 from evenhand.pages import serve_page, unmerged
 from evenhand.protocol.interleave_request import INTERLEAVE_REQUEST, InterleaveRequest
 from evenhand.protocol.messages import EVENT, Arrival, AssignRequest
+from evenhand.versions.model import EMPTY_VERSION
 
 T = TypeVar("T")
 Id = str | int
@@ -114,7 +115,7 @@ class Core:
         event["time"] = now_ms if time is None else time
         try:
             body = encoding.encode(event)
-            EVENT.parse(body, Arrival(now_ms, encoding.ANY_CONFIG))
+            EVENT.parse(body, Arrival(now_ms, EMPTY_VERSION))
         except InvalidMessage as invalid:
             event_queue.drop(invalid)
             raise
@@ -193,7 +194,7 @@ class Core:
 
     def _interleave(self, message: dict[str, Any], expose: bool) -> Interleaved | PendingRequest[Interleaved]:
         body, now_ms = encoding.encode(message | {"expose": False}), clock_offset.now_ms()
-        request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, encoding.ANY_CONFIG))
+        request = INTERLEAVE_REQUEST.parse(body, Arrival(now_ms, EMPTY_VERSION))
         threads = self._threads()
 
         def finish(items: list[Any], arms: list[str | None], reason: str, event: Any) -> Interleaved:

@@ -9,14 +9,10 @@ import orjson
 
 from evenhand.client.clock_offset import now_ms
 from evenhand.config.fields import MAX_UNIT_BYTES
-from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
+from evenhand.config.model import DEFAULT_UNIT_TYPE
 from evenhand.errors import ErrorDetail, InvalidMessage
 from evenhand.protocol.interleave_request import InterleaveRequest
 from evenhand.protocol.messages import ASSIGN_REQUEST, MAX_ATTRIBUTES, AssignRequest
-from evenhand.versions.model import Version
-
-ANY_CONFIG = Version(version=0, time_ms=0, author="", action="apply", config=Config(), phases=[])
-"""Calls are validated against this empty config, so that no config change can make a caller raise."""
 
 
 def encode(message: Mapping[str, Any]) -> bytes:

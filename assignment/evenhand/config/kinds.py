@@ -3,8 +3,8 @@
 `evenhand_analysis.report` has the matching strategies for analysing them.
 """
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Mapping
+from typing import Literal, Protocol
 
 from evenhand.config.model import Config, Entry, Experiment, Kind
 from evenhand.errors import ErrorDetail, FieldPath
@@ -12,8 +12,6 @@ from evenhand.formatting import show, suggest
 
 
 class ExperimentKind(Protocol):
-    merges_rankings: bool
-    """Whether a unit gets every arm's ranking, and enrols by a merged page. If not, it gets one arm."""
     uses_metrics: bool
     """Whether the config's metrics decide it."""
     start_summary: str
@@ -22,12 +20,35 @@ class ExperimentKind(Protocol):
 
     def check(self, entry: Entry, config: Config) -> Iterator[ErrorDetail]: ...
 
+    def rankers(self, experiment: Experiment) -> tuple[str, ...]:
+        """The arms whose rankings a caller is to merge."""
+
+    def assigned_arms(self, experiment: Experiment) -> tuple[str, ...]:
+        """The arms that an assignment enrols units in."""
+
+    def served(self, experiment: Experiment) -> list[tuple[Literal["assigned", "interleave"], str]]:
+        """For each arm's buckets: the answer's reason, and the arm whose params it has."""
+
+    def enrols(self, exposure: Mapping[str, object]) -> bool:
+        """Whether an exposure event that names one of its arms enrols the unit."""
+
 
 class AbTest(ExperimentKind):
-    merges_rankings = False
     uses_metrics = True
     start_summary = "starts, with arms drawn afresh"
     why_not_shippable = None
+
+    def rankers(self, experiment: Experiment) -> tuple[str, ...]:
+        return ()
+
+    def assigned_arms(self, experiment: Experiment) -> tuple[str, ...]:
+        return tuple(arm.name for arm in experiment.arms)
+
+    def served(self, experiment: Experiment) -> list[tuple[Literal["assigned", "interleave"], str]]:
+        return [("assigned", arm.name) for arm in experiment.arms]
+
+    def enrols(self, exposure: Mapping[str, object]) -> bool:
+        return True
 
     def check(self, entry: Entry, config: Config) -> Iterator[ErrorDetail]:
         experiment = entry.definition
@@ -57,10 +78,23 @@ class AbTest(ExperimentKind):
 
 
 class Interleaving(ExperimentKind):
-    merges_rankings = True
     uses_metrics = False
     start_summary = "starts: callers run both rankers"
     why_not_shippable = "is an interleaving: it shows preference, not lift. Run an A/B test first."
+
+    def rankers(self, experiment: Experiment) -> tuple[str, ...]:
+        return tuple(arm.name for arm in experiment.arms)
+
+    def assigned_arms(self, experiment: Experiment) -> tuple[str, ...]:
+        return ()
+
+    def served(self, experiment: Experiment) -> list[tuple[Literal["assigned", "interleave"], str]]:
+        """A caller that does not interleave serves the control."""
+        return [("interleave", experiment.arms[0].name)] * 2
+
+    def enrols(self, exposure: Mapping[str, object]) -> bool:
+        """Only a merged page does. Being told to merge does not."""
+        return "pairs" in exposure
 
     def check(self, entry: Entry, config: Config) -> Iterator[ErrorDetail]:
         experiment = entry.definition

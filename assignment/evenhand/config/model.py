@@ -61,11 +61,6 @@ class Experiment(Model):
     phase: Count = 1
 
     @property
-    def interleaves(self) -> bool:
-        """Whether each unit gets both arms' rankings, merged, and not one arm."""
-        return self.kind == "interleaving"
-
-    @property
     def min_duration_ms(self) -> int:
         return duration_ms(self.min_duration)
 

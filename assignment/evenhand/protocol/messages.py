@@ -26,7 +26,6 @@ from pydantic import (
 from typing_extensions import NotRequired, Required, TypedDict
 
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
-from evenhand.config.kinds import kind_of
 from evenhand.config.model import DEFAULT_UNIT_TYPE, MAX_LAYERS
 from evenhand.formatting import show
 from evenhand.protocol.parsing import InvalidField, Parser
@@ -258,9 +257,7 @@ def _check_event(event: Event, info: ValidationInfo) -> Event:
 
 def _check_pairs(event: Event, version: Version) -> None:
     phase = version.phase(event.get("experiment") or "", event.get("phase"))
-    if not event.get("experiment") or (
-        phase and event.get("phase") and not kind_of(phase.definition).merges_rankings
-    ):
+    if not event.get("experiment") or (phase and event.get("phase") and not phase.rankers):
         raise InvalidField("is only for an exposure to an experiment with `kind: interleaving`", "pairs")
     if "request" not in event:
         raise InvalidField("is required with pairs, since clicks are credited by it", "request")

@@ -66,7 +66,7 @@ def apply_file(
     )
 
 
-def standing_changes(version: Version) -> list[str]:
+def describe_drift(version: Version) -> list[str]:
     """A sentence for each recorded difference from the file last applied."""
     return _describe_drift(version.file, version) if version.file else []
 

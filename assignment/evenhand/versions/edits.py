@@ -16,11 +16,8 @@ from evenhand.errors import ErrorDetail, InvalidConfig, NotFound, UnsafeEdit
 from evenhand.formatting import percent, show, suggest
 from evenhand.versions import change_notes, drift
 from evenhand.versions.allocation import Allocation, size
-from evenhand.versions.model import Action, Change, Halt, Phase, Version
+from evenhand.versions.model import EMPTY_VERSION, Action, Change, Halt, Phase, Version
 from evenhand.versions.unsafe_edits import holds_out_more, unsafe_changes
-
-# What an empty store holds, so that the first apply is like any other.
-NOTHING = Version(version=0, time_ms=0, author="", action="apply", config=Config(), phases=[])
 
 
 def latest_phase(current: Version, experiment: str) -> Phase:
@@ -39,7 +36,7 @@ def apply(current: Version | None, config: Config, *, author: str, now_ms: int, 
         raise invalid
     if current is not None and canonical(current.config) == canonical(config):
         return current
-    edit = _Edit(current or NOTHING, config, author, now_ms)
+    edit = _Edit(current or EMPTY_VERSION, config, author, now_ms)
     errors = [*edit.update_running(), *edit.start(), *edit.allocate()]
     if errors:
         raise UnsafeEdit(errors)

@@ -54,6 +54,10 @@ class Phase(Model):
         held = bucket_count(self.definition.traffic) if self.layer else self.definition.arms[0].weight
         return held / BUCKETS
 
+    @property
+    def rankers(self) -> tuple[str, ...]:
+        return kind_of(self.definition).rankers(self.definition)
+
     def label(self, arm: str) -> str:
         return f"{self.experiment}:{self.phase}:{arm}"
 
@@ -110,19 +114,16 @@ class Version(Model):
     @cached_property
     def phases_by_label(self) -> dict[str, Phase]:
         """Phases by their arm labels. Interleavings are left out, because assign never labels them."""
-        split = (phase for phase in self.phases if not kind_of(phase.definition).merges_rankings)
-        return {phase.label(arm.name): phase for phase in split for arm in phase.definition.arms}
+        return {
+            p.label(arm): p for p in self.phases for arm in kind_of(p.definition).assigned_arms(p.definition)
+        }
 
     @cached_property
     def interleavings(self) -> dict[str, tuple[str, ...]]:
         """The arms of every past, present or draft interleaving, so a start or a stop fails no request."""
         started = [(phase.experiment, phase.definition) for phase in self.phases]
         waiting = [(entry.name, entry.definition) for entry in self.config.entries()]
-        return {
-            name: tuple(arm.name for arm in each.arms)
-            for name, each in waiting + started
-            if kind_of(each).merges_rankings
-        }
+        return {name: arms for name, each in waiting + started if (arms := kind_of(each).rankers(each))}
 
     @cached_property
     def holdouts(self) -> list[Phase]:
@@ -164,3 +165,7 @@ class Version(Model):
             for name, experiment in layer["experiments"].items():
                 experiment["buckets"] = [list(each) for each in self.buckets(layer_name, name)]
         return {"version": self.version, **shown}
+
+
+EMPTY_VERSION = Version(version=0, time_ms=0, author="", action="apply", config=Config(), phases=[])
+"""The first apply is an edit of this. The client validates calls against it, so no edit makes one raise."""

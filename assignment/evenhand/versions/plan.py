@@ -11,8 +11,7 @@ from evenhand.config.model import Config, Kind
 from evenhand.formatting import show
 from evenhand.versions import change_notes
 from evenhand.versions.allocation import size
-from evenhand.versions.edits import NOTHING
-from evenhand.versions.model import Phase, Version
+from evenhand.versions.model import EMPTY_VERSION, Phase, Version
 
 
 class PhasePlan(Model):
@@ -44,7 +43,7 @@ class Plan(Model):
 
 
 def plan(current: Version | None, proposed: Version) -> Plan:
-    before = current or NOTHING
+    before = current or EMPTY_VERSION
     return Plan(
         current_version=current.version if current else None,
         version=proposed.version,

@@ -7,7 +7,6 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from evenhand.config.kinds import kind_of
 from evenhand.versions.model import Version
 
 FORMAT = 1
@@ -35,8 +34,7 @@ def for_callers(version: Version) -> bytes:
     phases = [
         phase
         for phase in version.phases
-        if kind_of(phase.definition).merges_rankings
-        or (phase.experiment in named and phase is version.latest_phases[phase.experiment])
+        if phase.rankers or (phase.experiment in named and phase is version.latest_phases[phase.experiment])
     ]
     shown = version.model_copy(update={"format": FORMAT, "author": "", "note": "", "phases": phases})
     return shown.model_dump_json(exclude=_LEFT_OUT).encode()

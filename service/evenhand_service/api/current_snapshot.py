@@ -6,14 +6,14 @@ from time import monotonic
 
 from evenhand.assign.engine import Snapshot
 from evenhand_service.api.errors import RETRY_SOON, HttpProblem
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 
 REFRESH_S = 0.25
 CATCH_UP_S = 2.0
 NO_CONFIG = "There is no config yet. Apply one with `evenhand config apply FILE`."
 
 
-class LiveConfig:
+class CurrentSnapshot:
     def __init__(self, config_sync: ConfigSync) -> None:
         self.snapshot: Snapshot | None = None
         self._config_sync = config_sync

@@ -79,7 +79,7 @@ class FastPath(Connection):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._replies: Replies = self.app_state["replies"]
-        self._live, self._access = self._replies.worker.live, self._replies.worker.access
+        self._live, self._access = self._replies.worker.current, self._replies.worker.access
         self._head_cache: dict[bytes, tuple[FastRoute, int]] = self.app_state["head_cache"]
         self._route: FastRoute | None = None
         self._answered: FastRoute | None = None

@@ -158,8 +158,7 @@ def _answer_with_records(
             experiment, arm = event.pop("experiment", None), event.pop("arm", None)
             number = event.pop("phase", 0)
             phase = version.phase(experiment, number) if experiment else None
-            # A unit enrols in an interleaving only when it is shown a merged page, which has `pairs`.
-            if phase and ("pairs" in event or not kind_of(phase.definition).merges_rankings):
+            if phase and kind_of(phase.definition).enrols(event):
                 labels = exposure_labels.of_arm(version, units, phase, arm, time_ms)
             elif kind == records.EXPOSURE:
                 labels = exposure_labels.of_arms(version, units, event.pop("arms", ()), time_ms)

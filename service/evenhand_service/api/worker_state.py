@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from evenhand_service.api import counters as cells
 from evenhand_service.api.access import Access
 from evenhand_service.api.counters import Counters
-from evenhand_service.api.current_snapshot import REFRESH_S, LiveConfig
+from evenhand_service.api.current_snapshot import REFRESH_S, CurrentSnapshot
 from evenhand_service.api.recorder import Recorder
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.results.reports import Results
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.threads import PeriodicTask
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class WorkerState:
         self.access = Access(settings)
         self.store = open_store(settings)
         self.config_sync = ConfigSync(settings, self.store)
-        self.live = LiveConfig(self.config_sync)
+        self.current = CurrentSnapshot(self.config_sync)
         self.results = Results(self.store, self.config_sync.partitions)
         self.journal = Journal(settings)
         self.recorder = Recorder(self.journal, counters)
@@ -51,7 +51,7 @@ class WorkerState:
 
             self._shipper = Shipper(self.settings, self.journal, self.config_sync.partitions)
             jobs.append(self._shipper.run)
-        refresher = PeriodicTask("Refreshing the config", REFRESH_S, self.live.refresh)
+        refresher = PeriodicTask("Refreshing the config", REFRESH_S, self.current.refresh)
         tasks = [asyncio.create_task(keep_running(job)) for job in jobs]
         with closing(self.store), closing(self.journal):
             try:
@@ -66,7 +66,7 @@ class WorkerState:
                 refresher.stop(REFRESH_S)
 
     def update_gauges(self) -> None:
-        own, snapshot = self.counters.own, self.live.snapshot
+        own, snapshot = self.counters.own, self.current.snapshot
         own[cells.CONFIG_VERSION] = snapshot.version.version if snapshot else 0
         own[cells.CONFIG_CONFIRMED_AT_S] = time.time() - self.config_sync.age_s
         own[cells.JOURNAL_BACKLOG_BYTES] = self.journal.backlog_bytes

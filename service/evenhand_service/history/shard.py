@@ -9,7 +9,7 @@ import pyarrow as pa
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_service.pipeline.rollup.attribution import Attribution
-from evenhand_service.pipeline.rollup.deduplication import deduplicate
+from evenhand_service.pipeline.rollup.duplicate_event_ids import deduplicate
 from evenhand_service.pipeline.rollup.encoding import encode
 from evenhand_service.pipeline.rollup.enrolment import enrol
 from evenhand_service.pipeline.rollup.events import Events

@@ -84,7 +84,7 @@ def _start_ms(scan: Scan, unit_type: str, end_ms: int) -> int:
 
 
 def _enrolled(records: pa.Table, phases: list[PhaseSpec]) -> pa.Table:
-    """Label each exposure with the phases that had started, in place of its arms. The earliest is first."""
+    """Replace each exposure's arms by the phases that had started. The earliest comes first."""
     times = records["time"].cast(pa.int64()).to_numpy()
     started = np.searchsorted([phase.started_ms for phase in phases], times, side="right")
     started *= pc.equal(records["type"], EXPOSURE).to_numpy()

@@ -18,7 +18,7 @@ from evenhand_service.offline import LARGEST, Progress, silent, trec
 from evenhand_service.offline.score import Scorer
 from evenhand_service.offline.score_table import ScoreTable
 from evenhand_service.tables.reader import Files
-from evenhand_service.tables.source import folded
+from evenhand_service.tables.source import normalised_name
 
 MAX_METRICS = 100
 
@@ -85,7 +85,7 @@ def compare_scores(
     numbers = [*score_columns, *(fired or ())]
     if judge and not input_id:
         raise InvalidInput("--judge needs --input, the column that tells which rows judge the same input.")
-    if outcomes := [name for name in selection if folded(name) in map(folded, numbers)]:
+    if outcomes := [name for name in selection if normalised_name(name) in map(normalised_name, numbers)]:
         raise InvalidInput(
             f"{outcomes[0]} is an outcome of an arm, and selecting on it biases the comparison."
             " Select on a column that was fixed before either arm ran."
@@ -180,7 +180,7 @@ def _score_columns(controls: Sequence[str], treatments: Sequence[str]) -> dict[s
     pairs = list(zip(controls, treatments, strict=True))
     names = []
     for control, treatment in pairs:
-        if folded(control) == folded(treatment):
+        if normalised_name(control) == normalised_name(treatment):
             raise InvalidInput(f"--control and --treatment are both {show(control)}. Give two columns.")
         ours, theirs = (re.split(r"[\s_.-]+", column) for column in (control, treatment))
         names.append("_".join(word for word in ours if word in theirs))

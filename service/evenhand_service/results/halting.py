@@ -6,7 +6,7 @@ from evenhand.versions import edits
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.report.model import Harm
 from evenhand_service.runtime.clock import now_ms
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from evenhand_service.results.overview import store_digest
 from evenhand_service.results.reports import MONITOR_STATE, Results
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import partition_status
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import Store
 
 _GUARDED_EVERY_STEPS = 5

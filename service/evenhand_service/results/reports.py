@@ -53,9 +53,9 @@ class Results:
         published = self.published(found, by)
         return self.assemble(version, found, published, self.monitor_state(found), now_ms, by)
 
-    def coverage(self, now_ms: int) -> Completeness:
+    def completeness(self, now_ms: int) -> Completeness:
         """The completeness of all phases together."""
-        return partition_status.coverage(self._store, self._partitions(), None, now_ms)
+        return partition_status.completeness(self._store, self._partitions(), None, now_ms)
 
     def monitor_state(self, phase: Phase) -> MonitorState | None:
         stored = self._store.note(MONITOR_STATE, phase.key)

@@ -5,10 +5,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from evenhand.errors import InvalidConfig, InvalidInput
-from evenhand.versions.apply_file import standing_changes
+from evenhand.versions.apply_file import describe_drift
 from evenhand_service.api.current_snapshot import NO_CONFIG
 from evenhand_service.runtime.settings import Settings
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _apply(path: Path, config_sync: ConfigSync) -> None:
     except InvalidConfig as error:
         message = f"The config {str(path)!r} was not applied:\n{error}"
     else:
-        for sentence in standing_changes(version) if version else ():
+        for sentence in describe_drift(version) if version else ():
             log.warning("A change made outside the config file stands: %s", sentence)
         return
     if config_sync.current is None:

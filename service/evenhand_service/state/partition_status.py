@@ -40,7 +40,7 @@ def statuses(store: Store, partitions: int) -> list[Status | None]:
     ]
 
 
-def coverage(store: Store, partitions: int, phase: Phase | None, now_ms: int) -> Completeness:
+def completeness(store: Store, partitions: int, phase: Phase | None, now_ms: int) -> Completeness:
     """What the results of `phase` lack. Without a phase, what is lacking over all time."""
     return assess(statuses(store, partitions), read_missing(store).values(), phase, now_ms)
 

@@ -16,7 +16,7 @@ from evenhand_analysis.report.plan import AnalysisPlan
 from evenhand_analysis.sizing.sample_size import MAX_MDE
 from evenhand_service.tables.clusters import ClusterSearch
 from evenhand_service.tables.reader import Batch, Data, Table
-from evenhand_service.tables.source import folded
+from evenhand_service.tables.source import normalised_name
 from evenhand_service.tables.units import ROWS, CellNumbers, by_unit
 
 
@@ -68,12 +68,14 @@ def analyze(
         _quotient(covariate, table) if covariate else None,
     )
     summed, earlier = _columns(sums.metrics.values()), _columns(filter(None, [sums.covariate]))
-    if both := {*map(folded, summed)} & {*map(folded, earlier)}:
+    if both := {*map(normalised_name, summed)} & {*map(normalised_name, earlier)}:
         raise InvalidInput(f"{both.pop()} is in a metric. A covariate must be from before the experiment.")
 
     numbers = [name for name in (*summed, *earlier) if name != ROWS]
     optional = {*earlier, by or ""} - {arm, unit, *summed}
-    unused = [name for name in table.columns if folded(name) not in map(folded, [arm, *summed])]
+    unused = [
+        name for name in table.columns if normalised_name(name) not in map(normalised_name, [arm, *summed])
+    ]
     search = ClusterSearch(table, arm, [] if unit or independent_rows else unused)
     read = table.batches(
         numbers=numbers, texts=texts, labels=labels, unchecked=search.columns, may_be_empty=optional
@@ -142,7 +144,9 @@ def _over_units(metric: Quotient, unit: str | None) -> Quotient:
         return metric
     if metric.denominator is None:
         return Quotient(metric.numerator, ROWS)
-    return Quotient(metric.numerator) if folded(metric.denominator) == folded(unit) else metric
+    return (
+        Quotient(metric.numerator) if normalised_name(metric.denominator) == normalised_name(unit) else metric
+    )
 
 
 def _columns(quotients: Iterable[Quotient]) -> list[str]:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from evenhand.errors import InvalidInput
-from evenhand_service.tables.source import BATCH_ROWS, Cells, folded, without_empty
+from evenhand_service.tables.source import BATCH_ROWS, Cells, normalised_name, without_empty
 
 _DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 20
@@ -172,7 +172,7 @@ def _find_header(lines: list[str], expected: Sequence[str]) -> _Header | None:
 
 
 def _named(cells: Sequence[str], expected: Sequence[str]) -> int:
-    return len({*map(folded, cells)} & {*map(folded, expected)})
+    return len({*map(normalised_name, cells)} & {*map(normalised_name, expected)})
 
 
 def _trimmed(cells: pa.Array) -> pa.Array:

@@ -39,14 +39,16 @@ def numbered_row(path: Path, start: int, row: int) -> str:
     return f"{path}, row {start + row + 1}"
 
 
-def folded(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Normalises a column's name: case is ignored, and spaces and hyphens match underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def matches(source: Source, name: str) -> list[int]:
     exact = [i for i, held in enumerate(source.names) if held == name]
-    return exact or [i for i, held in enumerate(source.names) if folded(held) == folded(name)]
+    return exact or [
+        i for i, held in enumerate(source.names) if normalised_name(held) == normalised_name(name)
+    ]
 
 
 def position(source: Source, name: str) -> int:

@@ -5,7 +5,7 @@ import pytest
 
 from evenhand.config.metrics import Metric
 from evenhand_analysis.aggregates.summary import ArmSummary
-from evenhand_analysis.report import health_checks
+from evenhand_analysis.report import sample_ratio
 from evenhand_analysis.report.guardrails import relative_status
 from evenhand_analysis.report.halting import evidence_of_harm, halt_alpha
 from evenhand_analysis.report.plan import Limit, primary_boundary
@@ -219,7 +219,7 @@ def test_the_trigger_check_is_quiet_until_the_rates_differ(rng, show):
 
         def fails(i):
             exposed, triggered = ({"c": ArmSummary(a[i]), "t": ArmSummary(b[i])} for a, b in ((n, n), (c, t)))
-            return health_checks.trigger_balance(exposed, triggered).status == "fail"
+            return sample_ratio.trigger_balance(exposed, triggered).status == "fail"
 
         return first(abs(t - c) > 3.3 * np.sqrt(c + t), fails)
 

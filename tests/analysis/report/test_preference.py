@@ -5,7 +5,7 @@ from scipy import stats
 from evenhand.errors import NotFound
 from evenhand_analysis.aggregates.moments import WIDTH
 from evenhand_analysis.aggregates.preference import Preference, sum_preferences
-from evenhand_analysis.aggregates.summary import ArmSummary, Tally
+from evenhand_analysis.aggregates.summary import ArmSummary, EventTotals
 from evenhand_analysis.interleaving import compare_rankers
 from evenhand_analysis.render import markdown, terminal
 from evenhand_analysis.render.prometheus import gauges
@@ -22,7 +22,7 @@ def report(rows, coins=(500, 500), experiment=None, **options):
     sums = sum_preferences(np.zeros(len(rows), int), 1, rows, np.zeros((len(rows), 6)))[0]
     sums[WIDTH + 4 : WIDTH + 6] = coins
     phase = phase_of(kind="interleaving", primary="ctr", **experiment or {})
-    arms = [arm(900, ArmSummary(events={"click": Tally(2000, 2000)})), arm(600, mixed_units=500)]
+    arms = [arm(900, ArmSummary(events={"click": EventTotals(2000, 2000)})), arm(600, mixed_units=500)]
     return report_of(arms, phase, summary={"preference": Preference(sums)}, **options)
 
 

@@ -137,7 +137,7 @@ def test_every_form_of_exposure_event_enters_the_holdout(worker):
 
 def test_the_holdout_goes_by_the_exposures_time_and_not_its_arrival(editable, worker):
     worker.admin.post("/v1/experiments/kept-back/halt").raise_for_status()
-    phase = worker.runtime.live.snapshot.version.phase("kept-back")
+    phase = worker.runtime.current.snapshot.version.phase("kept-back")
     times_ms = (phase.started_ms - 1, phase.started_ms, phase.ended_ms - 1, phase.ended_ms)
     worker.post_events(*(ARMS | {"time": time_ms} for time_ms in times_ms))
     assert [len(record["arms"]) for record in worker.new_records()] == [1, 2, 2, 1]

@@ -143,7 +143,7 @@ def test_a_bad_request_is_told_its_field_and_logs_nothing(worker, body, field, w
 def test_the_holdout_is_labelled_on_the_record_of_its_unit_type(tmp_path):
     with running_worker(tmp_path, config=CONFIG + "holdout: {name: year, traffic: 0.5}") as worker:
         held = [assign(worker, unit=n)["layers"]["ranking"]["reason"] == "holdout" for n in range(20)]
-        phase = worker.runtime.live.snapshot.version.phase("year")
+        phase = worker.runtime.current.snapshot.version.phase("year")
         held_label, rest_label = (phase.label(arm.name) for arm in phase.definition.arms)
         assert set(held) == {True, False}
         assert [record["arms"] for record in worker.new_records()] == [

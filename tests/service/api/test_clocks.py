@@ -111,7 +111,7 @@ def test_a_bad_clock_names_its_field(post, fields, field):
 
 
 def test_a_request_dated_before_a_phase_is_history(_shared, post, page):
-    started_ms = _shared.runtime.live.snapshot.version.phase("two-tower").started_ms
+    started_ms = _shared.runtime.current.snapshot.version.phase("two-tower").started_ms
     request = {"units": {"user": "u5", "device": "d"}, "attributes": {"country": "DE", "build": 500}}
     answer, enrolled = post("assign", request | {"time": started_ms})
     assert all(record["arms"] and record["linked_arms"] for record in enrolled)
@@ -130,7 +130,7 @@ def test_a_dated_request_enrols_in_the_phases_that_had_begun(tmp_path):
     with running_worker(tmp_path, config=CONFIG) as worker:
         time.sleep(0.002)
         worker.admin.put("/v1/config", content=CONFIG.replace("targeting:", "phase: 2\n        targeting:"))
-        started_ms = worker.runtime.live.snapshot.version.phase("grid", 2).started_ms
+        started_ms = worker.runtime.current.snapshot.version.phase("grid", 2).started_ms
         request = {"units": {"user": "u5", "device": "d"}, "attributes": {"country": "DE", "build": 500}}
         worker.client.post("/v1/assign", json=request | {"time": started_ms - 1})
         user, device = worker.new_records()

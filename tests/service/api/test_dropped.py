@@ -7,15 +7,15 @@ import pytest
 from evenhand_service.api import counters
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import loss_log
-from evenhand_service.state.partition_status import coverage
+from evenhand_service.state.partition_status import completeness
 from tests.service.api.harness import CONFIG, problem, running_worker
 
 
 def dropped(worker, phase=None):
     runtime = worker.runtime
     runtime.journal.loss_log.publish()
-    found = phase and runtime.live.snapshot.version.phase("two-tower", phase)
-    return coverage(runtime.store, 1, found, now_ms()).dropped_events
+    found = phase and runtime.current.snapshot.version.phase("two-tower", phase)
+    return completeness(runtime.store, 1, found, now_ms()).dropped_events
 
 
 def report_dropped(worker, count, total=None, sender="../a\n", at_ms=None, **fields):

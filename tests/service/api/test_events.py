@@ -6,7 +6,7 @@ import pytest
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import unit_hash
 from evenhand.versions import edits
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.loss_log import read_missing
 from tests.service.api.harness import CONFIG, problem, running_worker, scrape
 from tests.support.waiting import eventually

@@ -4,7 +4,7 @@ import asyncio
 
 from evenhand.versions import edits
 from evenhand_service.api.worker_state import keep_running
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from tests.service.api.harness import scrape
 from tests.support.waiting import eventually
 

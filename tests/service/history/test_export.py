@@ -39,7 +39,7 @@ def archived(tmp_path, records, version, files=9):
     """One partition, in files that overlap as they do after a consumer is killed."""
     archive = Archive(settings := Settings(data_dir=tmp_path))
     archive.pin(1)
-    archive.keep_versions([version])
+    archive.write_versions([version])
     table = world.table([record | {"source": "s", "seq": seq} for seq, record in enumerate(records)])
     edges = np.linspace(0, len(table), files + 1).astype(int).tolist()
     for start, end in pairwise(edges):

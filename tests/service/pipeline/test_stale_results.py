@@ -73,7 +73,7 @@ class Trial:
 
     def shown(self):
         """The decisions in the listing and in the gauges, and the gauge of halts."""
-        version, read = self.config_sync.current, partition_status.coverage(self.store, 1, None, now_ms())
+        version, read = self.config_sync.current, partition_status.completeness(self.store, 1, None, now_ms())
         (listing,) = overview.list_experiments(self.store, version, read)
         raised = [gauge for gauge in overview.result_gauges(self.store, version, read) if gauge.value == 1]
         (gauged,) = (gauge.labels["decision"] for gauge in raised if "decision" in gauge.labels)

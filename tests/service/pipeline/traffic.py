@@ -22,8 +22,8 @@ from evenhand_service.results.reports import Results
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state import summary_documents
-from evenhand_service.state.config_sync import ConfigSync
-from evenhand_service.state.partition_status import coverage, statuses
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
+from evenhand_service.state.partition_status import completeness, statuses
 from evenhand_service.state.stores import open_store
 from tests.support.evenhand import Consumer
 from tests.support.process import Process
@@ -162,8 +162,8 @@ class Site:
             if arm.units
         )
 
-    def coverage(self):
-        return coverage(self.store, PARTITIONS, self.version.phase("trial"), now_ms())
+    def completeness(self):
+        return completeness(self.store, PARTITIONS, self.version.phase("trial"), now_ms())
 
     def statuses(self):
         return statuses(self.store, PARTITIONS)
@@ -174,9 +174,9 @@ class Site:
         eventually(lambda: all(status and (status.as_of_ms or 0) > asked_ms for status in self.statuses()))
 
     def expect(self, exposures, *, lost=0):
-        eventually(lambda: self.counted() >= exposures and self.coverage().lost_events >= lost)
+        eventually(lambda: self.counted() >= exposures and self.completeness().lost_events >= lost)
         self.settle()
-        assert (self.counted(), self.coverage().lost_events) == (exposures, lost)
+        assert (self.counted(), self.completeness().lost_events) == (exposures, lost)
 
     def event_files(self):
         return sorted(Path(self.settings.archive).glob("*/events/*/*.parquet"))

@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from evenhand_service.runtime.settings import Settings
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
 
 

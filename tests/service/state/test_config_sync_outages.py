@@ -144,7 +144,7 @@ def test_a_fresh_node_neither_serves_nor_edits_until_others_could_repair(forgetf
         forgetful.refresh()
         monkeypatch.setattr(redis_store, "HOLD_S", 0)
 
-    monkeypatch.setattr("evenhand_service.state.config_sync.sync.time.sleep", meanwhile)
+    monkeypatch.setattr("evenhand_service.state.config_sync.sync_and_restore.time.sleep", meanwhile)
     version = fresh.commit(applying(x={}, y={}))
     assert (version.version, statuses(version)) == (3, {"x:1": "halted", "y:1": "running"})
 
@@ -209,7 +209,7 @@ def test_of_two_applies_meant_for_one_version_the_slower_conflicts(node):
 
 
 def test_evicted_versions_come_back(redis, node, monkeypatch):
-    monkeypatch.setattr("evenhand_service.state.config_sync.sync._EXCHANGE_EVERY_S", 0)
+    monkeypatch.setattr("evenhand_service.state.config_sync.sync_and_restore._EXCHANGE_EVERY_S", 0)
     config_sync, fresh = node("a"), node("fresh")
     version = config_sync.commit(applying(x={}))
     redis.call("DEL", "evenhand:notes:versions")

@@ -4,7 +4,7 @@ import math
 
 from evenhand_analysis.aggregates.summary import Breakdown, Summary
 from evenhand_analysis.aggregates.unit_variables import observation_rate
-from evenhand_analysis.report import balance_checks, health_checks, uncounted_events
+from evenhand_analysis.report import balance_checks, health_checks, sample_ratio, uncounted_events
 from evenhand_analysis.report.kinds.strategy import Analysis, Strategy
 from evenhand_analysis.report.metric_results import Populations, metric_result, segment_result
 from evenhand_analysis.report.model import BreakdownResult, Check, Figures, Segment
@@ -19,12 +19,10 @@ class AbTest(Strategy):
     ) -> Analysis:
         exposed, early = plan.arms_in(summary.exposed), plan.arms_in(summary.early)
         triggered = plan.arms_in(summary.triggered) if plan.trigger else None
-        checks = {"srm": health_checks.sample_ratio("Sample ratio", exposed, plan.shares)}
+        checks = {"srm": sample_ratio.mismatch("Sample ratio", exposed, plan.shares)}
         if triggered:
-            checks["triggered_srm"] = health_checks.sample_ratio(
-                "Triggered sample ratio", triggered, plan.shares
-            )
-            checks["trigger_balance"] = health_checks.trigger_balance(exposed, triggered)
+            checks["triggered_srm"] = sample_ratio.mismatch("Triggered sample ratio", triggered, plan.shares)
+            checks["trigger_balance"] = sample_ratio.trigger_balance(exposed, triggered)
         checks |= alarms
         # Late data raises no alarm, but it can halt, and must not do so on a biased choice of units.
         balanced = not _fails(checks, "triggered_srm", "trigger_balance")

@@ -24,13 +24,13 @@ BODIES = {route.name: RequestBody(route.request.adapter) for route in FAST_ROUTE
 async def answer_with(route: FastRoute, worker: WorkerState, body: bytes) -> Response:
     arrival_ms = now_ms()
     try:
-        answer = route.handle(worker.live.require(), body, arrival_ms)
+        answer = route.handle(worker.current.require(), body, arrival_ms)
     except InvalidMessage as invalid:
         # Another worker may have served a phase that this worker's config does not have yet.
         if not any(detail.config_may_lag for detail in invalid.details):
             raise
-        await worker.live.catch_up()
-        answer = route.handle(worker.live.require(), body, arrival_ms)
+        await worker.current.catch_up()
+        answer = route.handle(worker.current.require(), body, arrival_ms)
     failure = worker.recorder.append(answer.hashes, answer.bodies)
     if problem := worker.recorder.count(route, answer, failure):
         raise problem
@@ -59,7 +59,7 @@ for _route in FAST_ROUTES:
 @router.get("/v1/snapshot", response_model=Version, responses={304: {"description": "The same as before."}})
 def get_snapshot(worker: Worker, if_none_match: Annotated[str, Header()] = "") -> Response:
     """All that deciding locally needs."""
-    return unless_unchanged(*_etag_and_body(worker.live.require()), if_none_match)
+    return unless_unchanged(*_etag_and_body(worker.current.require()), if_none_match)
 
 
 def unless_unchanged(etag: str, body: bytes, if_none_match: str) -> Response:

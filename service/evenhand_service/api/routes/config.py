@@ -23,7 +23,7 @@ from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand.protocol.parsing import Parser
 from evenhand.versions import edits, ramp_and_ship
 from evenhand.versions.apply_file import Applied, apply_file
-from evenhand.versions.model import Version
+from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand.versions.plan import Plan, plan
 from evenhand_service.api.current_snapshot import NO_CONFIG
 from evenhand_service.api.dependencies import ADMIN, Body, Worker
@@ -63,13 +63,13 @@ _CONFIG_RESPONSES: dict[int | str, dict[str, Any]] = {
 def newest(worker: Worker) -> Snapshot:
     """Refreshes first, so that a config applied through one worker can be read at once from any other."""
     try:
-        worker.live.refresh()
+        worker.current.refresh()
     except StoreUnavailable:
-        if worker.live.snapshot is None:
+        if worker.current.snapshot is None:
             raise
-    if worker.live.snapshot is None:
+    if worker.current.snapshot is None:
         raise HttpProblem(404, "no_config", NO_CONFIG)
-    return worker.live.snapshot
+    return worker.current.snapshot
 
 
 Newest = Annotated[Snapshot, Depends(newest)]
@@ -93,7 +93,7 @@ class Editor:
     def edit(self, edit: Callable[..., Version]) -> Committed:
         """Commit an edit that takes the current version, `author` and `now_ms`, such as `edits.halt`."""
         return self.commit(
-            lambda current: edit(current or edits.NOTHING, author=self.author, now_ms=now_ms())
+            lambda current: edit(current or EMPTY_VERSION, author=self.author, now_ms=now_ms())
         )
 
     def commit(self, edit: Callable[[Version | None], Version]) -> Committed:
@@ -106,7 +106,7 @@ class Editor:
             return proposed
 
         version = self.worker.config_sync.commit(attempt, expected=self._expected())
-        self.worker.live.compile()
+        self.worker.current.compile()
         wanted = {entry.name for entry in version.config.entries() if entry.definition.status == "running"}
         halted = [name for name, phase in version.latest_phases.items() if name in wanted and phase.halt]
         return Committed(**dict(Revision.of(version)), changed=changed, halted=halted)

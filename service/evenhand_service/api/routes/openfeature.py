@@ -26,7 +26,7 @@ async def evaluate_flags(
     worker: Worker, body: Body, if_none_match: Annotated[str, Header()] = ""
 ) -> Response:
     """Every parameter's value. It logs nothing."""
-    reply = ofrep.evaluate_all(worker.live.require(), body)
+    reply = ofrep.evaluate_all(worker.current.require(), body)
     return unless_unchanged(f'"{hashlib.sha256(body + reply).hexdigest()[:32]}"', reply, if_none_match)
 
 

@@ -31,7 +31,7 @@ async def alive() -> Probe:
 @router.get("/readyz")
 async def ready(worker: Worker) -> Probe:
     """The worker has a config. Redis and Kafka may be down, since it serves without them."""
-    worker.live.require()
+    worker.current.require()
     return Probe(status="ready")
 
 
@@ -53,7 +53,7 @@ def get_status(worker: Worker) -> NodeStatus:
         journal_quota_bytes=worker.settings.journal_quota_bytes,
     )
     try:
-        status.consumers = worker.results.coverage(now_ms())
+        status.consumers = worker.results.completeness(now_ms())
     except StoreUnavailable as error:
         status.store_error = str(error)
     return status
@@ -67,12 +67,12 @@ class _Collector:
     def collect(self) -> Iterator[Metric]:
         worker = self.worker
         yield from prometheus.node_metrics(worker.counters, worker.settings.journal_quota_bytes)
-        snapshot = worker.live.snapshot if self.with_results else None
+        snapshot = worker.current.snapshot if self.with_results else None
         if snapshot:
             yield prometheus.halt_times(snapshot.version)
         # The node's own series matter most when the store is down.
         with suppress(StoreUnavailable):
-            yield from prometheus.consumer_metrics(coverage := worker.results.coverage(now_ms()))
+            yield from prometheus.consumer_metrics(coverage := worker.results.completeness(now_ms()))
             if weaknesses := worker.store.note(*WEAKNESSES):
                 yield prometheus.topic_weaknesses(int(weaknesses))
             if snapshot:

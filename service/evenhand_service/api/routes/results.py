@@ -21,7 +21,7 @@ class Experiments(BaseModel):
 @router.get("/v1/experiments")
 def get_experiments(worker: Worker, snapshot: Newest) -> Experiments:
     """Every experiment, and where it stands."""
-    coverage = worker.results.coverage(now_ms())
+    coverage = worker.results.completeness(now_ms())
     return Experiments(experiments=list_experiments(worker.store, snapshot.version, coverage))
 
 

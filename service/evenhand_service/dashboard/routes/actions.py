@@ -14,7 +14,7 @@ from evenhand.errors import ErrorDetail, InvalidConfig, VersionConflict
 from evenhand.formatting import show
 from evenhand.versions import edits, ramp_and_ship
 from evenhand.versions.allocation import size
-from evenhand.versions.model import Version
+from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand.versions.plan import Plan
 from evenhand.versions.plan_rows import phase_row
 from evenhand_service.api.dependencies import Worker
@@ -119,9 +119,9 @@ def _confirm(worker: Worker, action: _Action, form: dict[str, str]) -> Response:
     author, reason = form.get("author", "").strip()[:_MAX_AUTHOR], form.get("reason", "")[:MAX_REASON]
     editor = Editor(worker, quote(author or "dashboard"), if_match=f'"{form.get("version", "")}"')
     try:
-        done = editor.commit(lambda base: action.edit(base or edits.NOTHING, editor.author, reason))
+        done = editor.commit(lambda base: action.edit(base or EMPTY_VERSION, editor.author, reason))
     except VersionConflict:
-        return action.show(worker.config_sync.current or edits.NOTHING, form, stale=True)
+        return action.show(worker.config_sync.current or EMPTY_VERSION, form, stale=True)
     return RedirectResponse(f"/history/{done.version}", 303)
 
 

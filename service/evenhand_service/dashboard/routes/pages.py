@@ -31,7 +31,7 @@ _UNIT = "unit."
 @router.get("/")
 def overview(worker: Worker, snapshot: Newest) -> Response:
     version, by_layer = snapshot.version, defaultdict(list)
-    listings = list_experiments(worker.store, version, worker.results.coverage(now_ms()))
+    listings = list_experiments(worker.store, version, worker.results.completeness(now_ms()))
     for listing in listings:
         by_layer[listing.layer].append(listing)
     node, now = get_status(worker), now_ms()

@@ -124,7 +124,7 @@ class Archive:
                 with suppress(FileNotFoundError):
                     self._fs.delete_file(info.path)
 
-    def keep_versions(self, history: Iterable[Version]) -> None:
+    def write_versions(self, history: Iterable[Version]) -> None:
         kept = {info.base_name for info in self._list("config")}
         for version in history:
             # With its time, since a store that was emptied for good counts from 1 again.

@@ -57,7 +57,7 @@ class Checkpoints:
             try:
                 partition.rollup.save(staging, partition.progress)
             except OSError as error:
-                log.warning("Cannot save partition %d: %s", partition.number, error)
+                log.warning("Cannot write the checkpoint of partition %d: %s", partition.number, error)
                 _remove([staging])
                 return
             self._finish(staging, partition.number, partition.position)
@@ -72,7 +72,7 @@ class Checkpoints:
                 if _matches_archive(archive, files, progress):
                     return rollup, progress
             except Exception as error:
-                log.warning("Cannot use the save of partition %d: %r", number, error)
+                log.warning("Cannot use the checkpoint of partition %d: %r", number, error)
             _remove([scratch])
         return None
 
@@ -93,7 +93,7 @@ class Checkpoints:
                 directory.mkdir(parents=True, exist_ok=True)
                 staging.rename(directory / f"{position:020d}")
             except OSError as error:
-                log.warning("Cannot save partition %d: %s", number, error)
+                log.warning("Cannot write the checkpoint of partition %d: %s", number, error)
                 older = [staging]
             _remove(older)
 

@@ -17,7 +17,7 @@ from evenhand_service.pipeline.consumer.archiver import Archiver
 from evenhand_service.pipeline.consumer.checkpoints import Checkpoints
 from evenhand_service.pipeline.consumer.feed import Feed
 from evenhand_service.pipeline.consumer.partition import Partition
-from evenhand_service.pipeline.consumer.rebuild import rebuild
+from evenhand_service.pipeline.consumer.replay_archive import rebuild
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.threads import JobThread, RetryLog

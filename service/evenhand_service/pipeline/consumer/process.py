@@ -24,7 +24,7 @@ from evenhand_service.runtime.disk import Claim, claimable
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.threads import PeriodicTask, RetryLog
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.loss_log import LossLog
 from evenhand_service.state.partition_status import FLUSH_REQUEST
 from evenhand_service.state.stores import Store, StoreUnavailable, open_store
@@ -122,7 +122,7 @@ def _periodic_tasks(
         if archived is None:
             _recover_config(archive, config_sync)
         if (current := config_sync.current) is not archived:
-            archive.keep_versions(config_sync.history())
+            archive.write_versions(config_sync.history())
             archived = current
 
     def take_flush_request() -> None:

@@ -72,13 +72,13 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """Every rebalance revokes everything. Only the assignment that follows says what is really lost."""
         self._rebalancing = True
-        self._unplace()
+        self._reset_positions()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         for key in assigned:
             self._consumer.seek(key, 0)
         self._consumer.pause(*assigned)
-        self._unplace()
+        self._reset_positions()
         # Partitions added to the topic later hold nothing of ours.
         self.assigned = frozenset(key.partition for key in assigned if key.partition < self._count)
         self._heard_ms, self._rebalancing = now_ms(), False
@@ -110,9 +110,9 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         finally:
             await stop_client(self._consumer)
 
-    def _unplace(self) -> None:
+    def _reset_positions(self) -> None:
         for cursor in self.cursors.copy().values():
-            cursor.placed = False
+            cursor.positioned = False
 
     def _followed(self) -> dict[TopicPartition, LogCursor]:
         cursors, assigned = self.cursors.copy(), self._consumer.assignment()
@@ -138,7 +138,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             records = await fetch(consumer, key)
         except errors.OffsetOutOfRangeError:
             if cursor := self.cursors.get(number):
-                cursor.lose_place()
+                cursor.reset_position()
             return
         except Undecodable as error:
             # Only this partition waits. Rejoining would stop the whole group, and meet the same batch.
@@ -146,17 +146,17 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             self._retry_at[number], self._heard_ms = time.monotonic() + DECODE_RETRY_S, now_ms()
             records = []
             if cursor := self.cursors.get(number):
-                cursor.placed = False
+                cursor.positioned = False
         if key not in consumer.assignment():
             return  # A rebalance took it away during the fetch.
         # Nothing below waits, so the high-water mark is the one that came with these records.
         cursor = self.cursors.get(number)
-        if cursor and cursor.placed and records:
+        if cursor and cursor.positioned and records:
             offset = cursor.offset
             cursor.receive(records)
             if cursor.offset > offset:
                 self._decode_retry_log[number].succeeded()
-        if not (cursor and cursor.placed):
+        if not (cursor and cursor.positioned):
             consumer.pause(key)
         elif (time_ms := consumer.last_poll_timestamp(key)) is not None:
             cursor.measure(await consumer.position(key), consumer.highwater(key), time_ms)
@@ -169,8 +169,10 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             for key, cursor in lost.items():
                 cursor.relocate(begins[key], ends[key])
         for key, cursor in self._followed().items():
-            if not (cursor.placed or cursor.needs_bounds or time.monotonic() < self._retry_at[key.partition]):
-                self._consumer.seek(key, cursor.place())
+            if not (
+                cursor.positioned or cursor.needs_bounds or time.monotonic() < self._retry_at[key.partition]
+            ):
+                self._consumer.seek(key, cursor.seek_offset())
                 self._consumer.resume(key)
 
     def _check_silence(self, expecting: bool) -> None:

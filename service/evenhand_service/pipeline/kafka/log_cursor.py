@@ -58,7 +58,7 @@ class LogCursor:
         """Without an offset, the log is taken to be a different one."""
         self.updates: deque[Batch | Expired | Replaced | Measured] = deque()
         self.offset = offset or 0
-        self.placed = False
+        self.positioned = False
         """Whether the client fetches from the offset that `place` gave."""
         self.needs_bounds = offset is None
         self.queued_bytes = self.taken_bytes = 0
@@ -68,9 +68,9 @@ class LogCursor:
         self._heard_at = 0.0
         self._measured_ms = 0
 
-    def place(self) -> int:
+    def seek_offset(self) -> int:
         """The offset to seek to."""
-        self.placed, self._verifying = True, self._anchor is not None
+        self.positioned, self._verifying = True, self._anchor is not None
         self._heard_at, self._measured_ms = time.monotonic(), now_ms()
         return self.offset - self._verifying
 
@@ -79,12 +79,12 @@ class LogCursor:
             if records[0].offset == self.offset - 1:
                 if anchor_of(records[0]) != self._anchor:
                     self._replaced = True
-                    self.lose_place()
+                    self.reset_position()
                     return
                 records = records[1:]
             self._verifying = False
         elif self._anchor is not None and time.monotonic() - self._heard_at > SILENCE_S:
-            self.placed = False
+            self.positioned = False
             return
         self._heard_at = time.monotonic()
         if records:
@@ -100,7 +100,7 @@ class LogCursor:
         self._measured_ms = time_ms
         if self._verifying:
             if log_end == position == self.offset - 1:
-                self.lose_place()
+                self.reset_position()
             return
         if position > self.offset:
             # Transaction markers take offsets, but are not handed to a reader.
@@ -108,8 +108,8 @@ class LogCursor:
             self.updates.append(Batch([], position, None))
         self.updates.append(Measured(max(0, log_end - self.offset), time_ms))
 
-    def lose_place(self) -> None:
-        self.placed, self.needs_bounds = False, True
+    def reset_position(self) -> None:
+        self.positioned, self.needs_bounds = False, True
 
     def relocate(self, begin: int, end: int) -> None:
         """Choose the next offset, given the offsets that the log spans."""

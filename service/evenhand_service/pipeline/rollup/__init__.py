@@ -6,7 +6,7 @@ exposure, has its unit's contribution retracted and then recomputed from the uni
 One click's way through the files, from `Rollup.fold` in `rollup`:
 
 1. `encoding` makes it a row of `events`, with codes from `vocabulary` and a unit number from `units`.
-2. `incremental` drives the rest. First `deduplication` drops the click if its id has been seen.
+2. `incremental` drives the rest. First `duplicate_event_ids` drops the click if its id has been seen.
 3. `unit_state` loads the unit's `members`: a row for each phase that `enrolment` has put it in.
 4. `attribution` finds the members and totals that the click counts for, according to `layout`.
 5. `aggregates` replaces the unit's old moments with its new ones, in each metric's `accumulator`.

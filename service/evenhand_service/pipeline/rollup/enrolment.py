@@ -4,7 +4,7 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Ints, run_lengths, run_starts
 from evenhand_service.pipeline.rollup import clock_skew
-from evenhand_service.pipeline.rollup.deduplication import fingerprints
+from evenhand_service.pipeline.rollup.duplicate_event_ids import fingerprints
 from evenhand_service.pipeline.rollup.events import Events
 from evenhand_service.pipeline.rollup.layout import NEVER, Layout, Scope
 from evenhand_service.pipeline.rollup.members import Members

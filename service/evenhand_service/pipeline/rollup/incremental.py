@@ -10,7 +10,7 @@ import numpy as np
 from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
 from evenhand_service.pipeline.rollup import clock_skew
 from evenhand_service.pipeline.rollup.aggregates import Aggregates
-from evenhand_service.pipeline.rollup.deduplication import admit, deduplicate
+from evenhand_service.pipeline.rollup.duplicate_event_ids import admit, deduplicate
 from evenhand_service.pipeline.rollup.enrolment import enrol, enrolled_sooner
 from evenhand_service.pipeline.rollup.event_index import EventIndex
 from evenhand_service.pipeline.rollup.events import EXPOSURE, Events

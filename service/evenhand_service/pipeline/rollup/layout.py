@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
 from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
 from evenhand.versions.model import Phase, Version
@@ -114,7 +113,7 @@ class PhaseSpec(NamedTuple):
             experiment.trigger,
             tuple(experiment.guardrails),
             experiment.warmup_ms,
-            kind_of(experiment).merges_rankings,
+            bool(phase.rankers),
             phase.overridden,
         )
 

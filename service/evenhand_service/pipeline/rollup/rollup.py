@@ -21,9 +21,9 @@ from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 from evenhand_service.state import summary_documents
 
-_BREAKDOWN_REST = 500
+_BREAKDOWN_PAUSE = 500
 """Breakdowns are large, so after writing them out a partition waits this many times as long."""
-_RECOUNT_REST = 50
+_RECOMPUTE_PAUSE = 50
 """The same for recomputing to regain precision, which one unit could otherwise force with every batch."""
 
 
@@ -113,7 +113,7 @@ class Rollup:
                 for dimension in layout.dimensions:
                     name = summary_documents.breakdown_name(cells.phase, dimension)
                     written[name] = _dump(cells, summaries.breakdown(dimension))
-            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_REST
+            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_PAUSE
         return written
 
     def save(self, directory: Path, companion: object) -> None:
@@ -137,7 +137,7 @@ class Rollup:
             self._view = IncrementalView(self._events, self._units, layout, self._clock_ms, self._arrival)
             self._unwritten.mark_all(layout)
             if eroded:
-                self._recompute_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOUNT_REST
+                self._recompute_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOMPUTE_PAUSE
         return self._view
 
 

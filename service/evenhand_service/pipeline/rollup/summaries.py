@@ -16,9 +16,9 @@ from evenhand_analysis.aggregates.summary import (
     OTHER,
     ArmSummary,
     Breakdown,
+    EventTotals,
     Population,
     Summary,
-    Tally,
 )
 from evenhand_service.pipeline.rollup.accumulator import Accumulator
 from evenhand_service.pipeline.rollup.aggregates import UNLISTED_TYPES, WHOLE_ARM, Aggregates, dimension_slots
@@ -115,14 +115,14 @@ class Summaries:
         moments = {key: Moments(np.add.reduce(each.sums)) for key, each in by_size.items()}
         if early:
             counts = self._by_type(aggregates.early_events, cell)
-            tallies = {name: Tally(round(count), 0.0) for name, (count,) in counts.items()}
-            return ArmSummary(events=self._keep_listed(tallies), moments=moments, moments_by_size=by_size)
+            totals = {name: EventTotals(round(count), 0.0) for name, (count,) in counts.items()}
+            return ArmSummary(events=self._keep_listed(totals), moments=moments, moments_by_size=by_size)
         units, mixed = _whole(aggregates.units, cell).tolist()
         sums_by_type = self._by_type(aggregates.events, cell)
-        tallies = {name: Tally(round(count), total) for name, (count, total) in sums_by_type.items()}
+        totals = {name: EventTotals(round(count), total) for name, (count, total) in sums_by_type.items()}
         buckets, counted = aggregates.latency.of_cell(cell)
         latency = Histogram.of(np.bincount(buckets, counted[:, 0]).astype(float))
-        return ArmSummary(round(units), round(mixed), self._keep_listed(tallies), latency, moments, by_size)
+        return ArmSummary(round(units), round(mixed), self._keep_listed(totals), latency, moments, by_size)
 
     def _name_outliers(self, population: Population, cells: range) -> None:
         for key in self._mean_keys if cells else ():
@@ -140,11 +140,11 @@ class Summaries:
         rows = zip(types.tolist(), sums.tolist(), strict=True)
         return {self._type_name(code): row for code, row in rows if row[0]}
 
-    def _keep_listed(self, tallies: dict[str, Tally]) -> dict[str, Tally]:
-        if OTHER not in tallies:
-            return tallies
+    def _keep_listed(self, totals: dict[str, EventTotals]) -> dict[str, EventTotals]:
+        if OTHER not in totals:
+            return totals
         # A type that a metric reads never hides in OTHER. Its zero keeps it listed when partitions add up.
-        return dict.fromkeys(self._layout.type_names.values(), Tally(0, 0.0)) | tallies
+        return dict.fromkeys(self._layout.type_names.values(), EventTotals(0, 0.0)) | totals
 
     def _quantile_sums(self, cell: int, early: bool) -> ArmSummary:
         summary = ArmSummary()

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.runtime.settings import Settings
-from evenhand_service.state.config_sync import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
 from tests.service.pipeline.traffic import Site
 from tests.service.state.nodes import applying, halting, statuses
@@ -38,9 +38,9 @@ def test_a_config_applied_before_the_archive_is_read_does_not_revive_a_halted_ph
         (lost, archive), (fresh, _) = config_sync("lost"), config_sync("fresh")
         for edit in (applying(slow={}, fine={}), halting("slow")):
             lost.commit(edit)
-        archive.keep_versions(lost.history())
+        archive.write_versions(lost.history())
         fresh.commit(applying(slow={}, fine={}))
-        archive.keep_versions(fresh.history())
+        archive.write_versions(fresh.history())
         fresh.recover(archive.history())
         assert statuses(fresh.current) == {"slow:1": "halted", "fine:1": "running"}
         assert list(fresh.history())[:2] == list(lost.history())

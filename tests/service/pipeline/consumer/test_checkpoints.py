@@ -32,7 +32,7 @@ def restart(site, exposures):
                 now and (now.as_of_ms or 0) > then for now, then in zip(site.statuses(), began, strict=True)
             )
         )
-        assert (site.counted(), site.coverage().lost_events) == (exposures, 0)
+        assert (site.counted(), site.completeness().lost_events) == (exposures, 0)
     return sum(resumed)
 
 

@@ -51,7 +51,7 @@ def by_hand(site):
 
 def consume(site, exposures):
     with by_hand(site) as until:
-        until(lambda: site.counted() == exposures and site.coverage().as_of_ms)
+        until(lambda: site.counted() == exposures and site.completeness().as_of_ms)
 
 
 def test_records_count_once_through_kills_and_a_clean_stop_leaves_only_the_archive(site):
@@ -125,7 +125,7 @@ def test_an_unreadable_record_is_kept_aside_and_reported_lost(site):
         hashes, bodies = exposures(range(10))
         journal.append([5, *hashes], [b'"type":7}', *bodies])
     consume(site, 10)
-    assert site.coverage().lost_events == 1
+    assert site.completeness().lost_events == 1
     [aside] = Path(site.settings.archive).glob("*/set-aside/*/*")
     assert aside.read_bytes().endswith(b'"type":7}\n')
 
@@ -140,10 +140,10 @@ def test_a_missing_or_damaged_archive_file_is_reported_and_results_go_on(site, h
     lost = len(numbers_in(victim))
     harm(victim)
     consume(site, 800 - lost)
-    assert site.coverage().lost_events == lost
+    assert site.completeness().lost_events == lost
     site.journal(range(800, 900))
     consume(site, 900 - lost)
-    assert site.coverage().lost_events == lost
+    assert site.completeness().lost_events == lost
 
 
 def test_an_emptied_store_is_filled_again_from_the_archive(site):
@@ -153,7 +153,7 @@ def test_an_emptied_store_is_filled_again_from_the_archive(site):
     shutil.rmtree(site.settings.data_dir)
     with Site(site.directory) as again:
         consume(again, 300)
-        assert again.coverage().lost_events == 0
+        assert again.completeness().lost_events == 0
 
 
 def test_a_stalled_archive_holds_records_in_the_journal_and_not_in_memory(site, monkeypatch):
@@ -172,7 +172,7 @@ def test_a_stalled_archive_holds_records_in_the_journal_and_not_in_memory(site, 
                 consumer.step(site.version)
             assert sum(partition.position for partition in consumer.partitions.values()) < 1000
             assert used_bytes(site.settings.journal_root) == written_bytes
-            assert site.coverage().missing_partitions == tuple(range(PARTITIONS))
+            assert site.completeness().missing_partitions == tuple(range(PARTITIONS))
         finally:
             working.set()
         until(lambda: site.counted() == 3000)

@@ -122,7 +122,7 @@ def test_a_batch_that_cannot_be_decoded_is_named_and_holds_up_only_its_partition
     with site.consumer() as consumer:
         eventually(lambda: f"offset 0 of {topic.name}, partition 2: CorruptRecordException" in consumer.log)
         eventually(lambda: site.counted() == 1000 - behind)
-        assert site.coverage().missing_partitions == (2,)
+        assert site.completeness().missing_partitions == (2,)
         flip_a_bit()
         site.expect(1000)
         assert consumer.log.count("Assigned partitions") == 1
@@ -206,7 +206,7 @@ def test_records_that_went_with_a_topic_before_they_were_archived_do_not_freeze_
         site.ship(range(400, 440))
         consumer.start()
         eventually(lambda: site.counted() == 40)
-        assert site.coverage().lost_events >= 360
+        assert site.completeness().lost_events >= 360
 
 
 def test_one_two_and_three_consumers_give_the_same_report(tmp_path, cluster, archive_location):

@@ -54,7 +54,7 @@ def test_a_dead_workers_journal_is_adopted_by_exactly_one_of_the_living(site):
 
     asyncio.run(adopt())
     assert shipped(site) == list(range(450))
-    assert site.coverage().lost_events == 0
+    assert site.completeness().lost_events == 0
 
 
 def test_a_topic_with_a_small_limit_loses_only_the_record_that_cannot_fit(site):
@@ -69,7 +69,7 @@ def test_a_topic_with_a_small_limit_loses_only_the_record_that_cannot_fit(site):
 
     asyncio.run(ship())
     assert shipped(site) == list(range(400))
-    assert site.coverage().lost_events == 1
+    assert site.completeness().lost_events == 1
 
 
 def test_a_topic_with_too_few_partitions_is_explained(site):
@@ -88,19 +88,19 @@ def test_kafka_down_at_start_and_then_killed_loses_nothing_and_shows_as_backlog(
         async with site.worker() as (journal, shipper):
             write(journal, range(1000))
             assert not await shipper.drain(0.1)
-        assert site.coverage().lag_events == 1000, "it shows after the worker has gone"
+        assert site.completeness().lag_events == 1000, "it shows after the worker has gone"
         async with site.worker() as (journal, shipper):
             await until(lambda: all("cannot connect to Kafka" in log for log in (caplog.text, consumer.log)))
             await asyncio.to_thread(kafka.start)
-            await until(lambda: site.counted() == 1000 and site.coverage().lag_events == 0)
+            await until(lambda: site.counted() == 1000 and site.completeness().lag_events == 0)
             write(journal, range(1000, 2000))
             await until(lambda: shipper.shipped == 2000)
             kafka.kill()
             write(journal, range(2000, 3000))
-            await until(lambda: site.coverage().lag_events >= 1000)
+            await until(lambda: site.completeness().lag_events >= 1000)
             await asyncio.to_thread(kafka.start)
             assert await shipper.drain(60)
-            await until(lambda: site.coverage().lag_events == 0)
+            await until(lambda: site.completeness().lag_events == 0)
 
     try:
         with Site(tmp_path, **cluster | {"kafka": kafka.bootstrap}) as site, site.consumer() as consumer:

@@ -36,7 +36,7 @@ def small_sizes(monkeypatch):
     for name, size in (("_SMALL_RUN", 4), ("_DISK_RUN", 32), ("_FINAL_RUN", 128)):
         monkeypatch.setattr(event_index, name, size)
     monkeypatch.setattr(outlier_ids, "_FILE_IDS", 8)
-    monkeypatch.setattr(rollup, "_BREAKDOWN_REST", 0)
+    monkeypatch.setattr(rollup, "_BREAKDOWN_PAUSE", 0)
 
 
 def run(directory, rng, records, versions):

@@ -173,7 +173,7 @@ def test_large_purchases_and_their_refunds_do_not_count_the_history_again(run, r
 
 
 def test_a_bot_cannot_have_the_history_counted_again_with_every_batch(run, recounts, monkeypatch):
-    monkeypatch.setattr(rollup, "_RECOUNT_REST", 1e9)
+    monkeypatch.setattr(rollup, "_RECOMPUTE_PAUSE", 1e9)
     run.send(exposure(1), exposure(1, unit="other"), event("purchase", 1, "other", value=3.0))
     for second in range(2, 22):
         run.send(event("purchase", second, value=1e15 * (-1) ** second))

@@ -37,7 +37,7 @@ class ConfigSync:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store
-        # Apart, so that a directory once used for something else cannot bring its history into a cluster.
+        # Each mode and namespace has its own cache, so a reused directory brings no foreign history along.
         owner = f"cluster-{settings.namespace}" if settings.cluster else "embedded"
         self._cache = LocalCache(settings.data_dir / "versions" / owner)
         self._lock = threading.Lock()
@@ -97,7 +97,7 @@ class ConfigSync:
                 current, loaded, self.history, author=path.name, now_ms=now_ms(), may_be_copy=False
             ).version
 
-        # Format 1 kept it in the store, where a corrupt file would take it along.
+        # Format 1 kept this digest in the store, where it was lost if the SQLite file was corrupt.
         last = self._cache.applied_file() or self._store.note(*_APPLIED_FILE)
         if self.refresh() is None or last not in unchanged:
             with with_lines(text):
