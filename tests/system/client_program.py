@@ -10,7 +10,9 @@ for name in ("fork", "register_at_fork", "getuid", "uname"):
     vars(os).pop(name, None)
 
 import asyncio
+import importlib
 import json
+import pkgutil
 import socket
 import time
 from dataclasses import asdict
@@ -19,6 +21,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import evenhand
 from evenhand.versions import public_snapshot
+
+for module in pkgutil.walk_packages(evenhand.__path__, "evenhand."):
+    importlib.import_module(module.name)
 
 URL = sys.argv[1]
 calls = []

@@ -76,7 +76,9 @@ def test_the_full_distribution_contains_the_client_and_does_not_require_it(wheel
     def package(distribution):
         return {(str(file), file.hash.value) for file in distribution.files if file.parts[0] == "evenhand"}
 
-    assert package(client) == package(full)
+    settings = tomllib.loads((ROOT / "assignment/pyproject.toml").read_text())
+    server_only = settings["tool"]["hatch"]["build"]["targets"]["wheel"]["exclude"]
+    assert package(client) == {(name, digest) for name, digest in package(full) if name not in server_only}
     assert {"evenhand/py.typed", "evenhand/client/core.py"} <= {name for name, _ in package(client)}
     assert client.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()
 
