@@ -154,7 +154,11 @@ def kafka_frozen_for_a_minute(injector, rng, kafka):
 def kafka_leader_lost(injector, rng, kafka):
     leader = rng.choice(on_kafka(lambda: [each for each in injector.topic.leaders().values() if each > 0]))
     kafka.brokers[leader - 1].kill()
-    on_kafka(lambda: not {leader, -1} & set(injector.topic.leaders().values()))
+    # If the other replicas have not yet caught up after a crash, Kafka rightly waits for this broker.
+    restart_s = time.monotonic() + 20
+    on_kafka(
+        lambda: time.monotonic() > restart_s or not {leader, -1} & set(injector.topic.leaders().values())
+    )
     kafka.start()
 
 
