@@ -7,6 +7,14 @@ import duckdb
 from loadtest.bench.rig import Row
 from tests.support.oracle import Oracle
 
+# A request that is dated before a phase began gets its arm, but is logged without it. That happens when it
+# waits for a worker, or is sent again, while the phase begins.
+ACKNOWLEDGED = """
+create table acknowledged as
+    select * replace (list_filter(arms, lambda label:
+        epoch_ms(time) >= coalesce(map($phases, $starts)[regexp_extract(label, '(.*):', 1)], 0)) as arms)
+    from answered
+"""
 # Events are compared by content, and differences keep duplicates (`except all`). `landed` is the one thing
 # taken from the archive: which of the requests that got no answer had been journalled.
 COMPARE = """
@@ -32,7 +40,7 @@ select (select count(*) - count(distinct (source, seq)) from stored)
 MOVED = """
 select count(*) from (
     select unit from (
-        select unit, unnest(arms) as label from (select unit, arms from acknowledged
+        select unit, unnest(arms) as label from (select unit, arms from answered
                                                  union all select unit, arms from landed))
     group by unit, regexp_extract(label, '(.*):', 1) having min(label) <> max(label))
 """
@@ -100,9 +108,11 @@ def audit(fleet, traffic, *, lossy=False):
     fleet.flush_archive()
 
     with duckdb.connect() as db:
-        db.register("acknowledged", traffic.acknowledged.table())
+        db.register("answered", traffic.acknowledged.table())
         db.register("unanswered", traffic.unanswered.table())
         db.read_parquet(str(fleet.archive / "events/*/*.parquet"), filename=True).create_view("files")
+        starts = {phase.key: phase.started_ms for phase in version.phases}
+        db.execute(ACKNOWLEDGED, {"phases": list(starts), "starts": list(starts.values())})
         db.sql(COMPARE)
 
         def number(query):

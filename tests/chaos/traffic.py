@@ -100,7 +100,7 @@ class Client:
                 # After a stall it catches up by a few seconds at most, so that the load stays bounded.
                 due = max(due, time.monotonic() - 5) + self._visit() * CLIENTS / self._traffic.rate
         finally:
-            self._disconnect()
+            self.disconnect()
 
     def _visit(self):
         """Assign some units, then send what they did. Returns how many events that made."""
@@ -126,7 +126,7 @@ class Client:
                 entry["id"] = name
         wanted = 2 if has_ids and self._rng.random() < 0.03 else 1
         while wanted and not self._traffic.stopping.is_set():
-            record = self._attempt(kind, entries)
+            record = self.attempt(kind, entries)
             if record is self._traffic.acknowledged:
                 wanted -= 1
             elif record is self._traffic.refused or (record is self._traffic.unanswered and not has_ids):
@@ -134,7 +134,7 @@ class Client:
             else:
                 time.sleep(0.05)
 
-    def _attempt(self, kind, entries):
+    def attempt(self, kind, entries):
         """Returns the record that the entries went into, or None if they never left."""
         traffic = self._traffic
         if kind == "event":
@@ -153,7 +153,7 @@ class Client:
         except (OSError, HTTPException) as error:
             if self._node.calm_since(self._connected):
                 traffic.failures.append(f"{path} on {self._node.data_dir.name}: {error!r}")
-            self._disconnect()
+            self.disconnect()
         else:
             record = traffic.acknowledged if response.status < 300 else traffic.refused
             if record is traffic.acknowledged and kind == "exposure":
@@ -162,7 +162,7 @@ class Client:
             elif record is traffic.refused and (kind, reply["code"]) != ("event", "journal_full"):
                 traffic.failures.append(f"{path} on {self._node.data_dir.name}: {reply}")
             if response.will_close:
-                self._disconnect()
+                self.disconnect()
         if record is not None:
             record.add(rows)
         return record
@@ -170,14 +170,14 @@ class Client:
     def _connect(self):
         """Short-lived connections reach every worker, and keep the excuse for a broken one narrow."""
         if self._connection is None or not self._requests_left:
-            self._disconnect()
+            self.disconnect()
             self._node = self._rng.choice(self._traffic.nodes)
             self._connected, self._requests_left = self._node.moment(), REQUESTS_A_CONNECTION
             self._connection = HTTPConnection("127.0.0.1", self._node.port, timeout=TIMEOUT_S)
             self._connection.connect()
         self._requests_left -= 1
 
-    def _disconnect(self):
+    def disconnect(self):
         if self._connection is not None:
             self._connection.close()
             self._connection = None
