@@ -9,6 +9,7 @@ from evenhand.config.model import Config
 _HELP = {
     "dimensions": "The only attributes that are logged. Results can be broken down by them.",
     "exclude_units": "Ids of any unit type that are served as usual, and left out of every phase's results.",
+    "retention": "Events older than this are deleted, as in 400d. At least 1d. By default none are.",
     "holdout": "Units that join no experiment, to show what all launches added up to.",
     "layers": "By name. A unit is in at most one experiment of each.",
     "metrics": "By name. ctr and latency_p95 are built in.",

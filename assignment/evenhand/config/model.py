@@ -17,6 +17,7 @@ MAX_LAYERS = 500
 MAX_ARMS = 100
 MAX_DIMENSIONS = 20
 MAX_EXCLUDED_UNITS = 1000
+MIN_RETENTION = "1d"
 
 
 def _share(share: float) -> float:
@@ -27,6 +28,16 @@ def _share(share: float) -> float:
     return share
 
 
+def _retention(duration: str) -> str:
+    if duration_ms(duration) < duration_ms(MIN_RETENTION):
+        raise ValueError(
+            f"{duration} is too short, since events are deleted by whole dates. Use at least "
+            f"{MIN_RETENTION}, or remove `retention` to keep them for ever."
+        )
+    return duration
+
+
+Retention = Annotated[Duration, AfterValidator(_retention)]
 Share = Annotated[Number, AfterValidator(_share), Field(json_schema_extra={"minimum": 0, "maximum": 1})]
 Effect = Annotated[Number, Field(gt=0, le=1000)]
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]
@@ -132,6 +143,7 @@ class Entry:
 class Config(Model):
     dimensions: Annotated[tuple[Name, ...], Field(max_length=MAX_DIMENSIONS)] = ()
     exclude_units: Annotated[tuple[Unit, ...], Field(max_length=MAX_EXCLUDED_UNITS), OMITTED_IF_EMPTY] = ()
+    retention: Annotated[Retention | None, OMITTED_IF_EMPTY] = None
     metrics: dict[Name, Metric] = Field(default_factory=BUILT_IN.copy)
     holdout: Holdout | None = None
     layers: Annotated[dict[Name, Layer], Field(max_length=MAX_LAYERS)] = Field(default_factory=dict)
@@ -140,6 +152,11 @@ class Config(Model):
     @classmethod
     def _with_built_in(cls, metrics: dict[str, Metric]) -> dict[str, Metric]:
         return BUILT_IN | metrics
+
+    @property
+    def retention_ms(self) -> int | None:
+        """How long events are kept. None means for ever."""
+        return None if self.retention is None else duration_ms(self.retention)
 
     def entries(self) -> Iterator[Entry]:
         """The holdout, then every experiment in file order."""

@@ -1,4 +1,4 @@
-"""Describes changes to layer defaults and excluded units, for the config history and the plan."""
+"""Describes changes to layer defaults, excluded units and retention, for the config history and the plan."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,18 @@ def clauses(old: Config, new: Config) -> Iterator[str]:
             yield f"default {key} of layer {name} {before} → {after}"
     for units, verb in changed_exclusions(old, new):
         yield f"results {verb} {units}"
+    if old.retention != new.retention:
+        deleted = ", so older events are deleted" if shortens_retention(old, new) else ""
+        yield f"retention {retention(old)} → {retention(new)}{deleted}"
+
+
+def retention(config: Config) -> str:
+    return config.retention or "for ever"
+
+
+def shortens_retention(old: Config, new: Config) -> bool:
+    before, after = old.retention_ms, new.retention_ms
+    return after is not None and (before is None or after < before)
 
 
 def changed_values(old: Params, new: Params) -> Iterator[tuple[str, str, str]]:

@@ -108,6 +108,11 @@ class Version(Model):
         return {phase.experiment: phase for phase in self.phases}
 
     @cached_property
+    def running_phases(self) -> list[Phase]:
+        """In the order that they started."""
+        return [phase for phase in self.phases if phase.status == "running"]
+
+    @cached_property
     def _numbered_phases(self) -> dict[tuple[str, int], Phase]:
         return {(phase.experiment, phase.phase): phase for phase in self.phases}
 

@@ -57,7 +57,7 @@ def plan(current: Version | None, proposed: Version) -> Plan:
             if before.allocations.get(name) != proposed.allocations[name]
         ],
         settings=list(_settings(before, proposed)),
-        warnings=list(_warnings(proposed)),
+        warnings=[*_deletions(before.config, proposed.config), *_warnings(proposed)],
     )
 
 
@@ -94,6 +94,10 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
     old, new = before.config, after.config
     if old.dimensions != new.dimensions:
         yield f"Dimensions go from {show(old.dimensions)} to {show(new.dimensions)}."
+    if old.retention != new.retention:
+        was_kept, kept = change_notes.retention(old), change_notes.retention(new)
+        longer = change_notes.shortens_retention(new, old)
+        yield f"Retention goes from {was_kept} to {kept}." + " Deleted events do not come back." * longer
     for units, verb in change_notes.changed_exclusions(old, new):
         yield f"The results of every phase, past ones too, {verb} {units}."
     for name, verb in _differences(old.metrics, new.metrics):
@@ -121,6 +125,14 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
 
 def _definitions(config: Config) -> dict[str, object]:
     return {entry.name: entry.definition for entry in config.entries()}
+
+
+def _deletions(old: Config, new: Config) -> Iterator[str]:
+    if change_notes.shortens_retention(old, new):
+        yield (
+            f"Events older than {new.retention} will be deleted from the archive, and this cannot be undone. "
+            "Events that a phase still needs are kept, and ended phases keep their results."
+        )
 
 
 def _warnings(version: Version) -> Iterator[str]:

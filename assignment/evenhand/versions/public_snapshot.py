@@ -18,6 +18,7 @@ _LEFT_OUT: dict[str, Any] = {
     "edited_from": True,
     "config": {
         "exclude_units": True,
+        "retention": True,
         "holdout": _PROSE,
         "layers": {"__all__": {"experiments": {"__all__": _PROSE}}},
     },

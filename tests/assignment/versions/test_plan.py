@@ -1,3 +1,5 @@
+import pytest
+
 from evenhand.versions.plan import plan
 from tests.assignment.configs import apply, experiment, halt, one_layer
 
@@ -47,3 +49,28 @@ def test_warmup_and_excluded_units_change_on_a_running_experiment_and_are_spelle
         'The results of every phase, past ones too, again count "qa".',
     ]
     assert second.note == f'e warmup none → 5m; results now leave out {listed}; results again count "qa"'
+
+
+def kept_for(retention):
+    return one_layer(e=experiment()) | ({"retention": retention} if retention else {})
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, "400d"), ("400d", "8w")])
+def test_setting_or_shortening_retention_warns_that_events_are_deleted(old, new):
+    first = apply(None, kept_for(old))
+    second = apply(first, kept_for(new))
+    planned = plan(first, second)
+    assert planned.settings == [f"Retention goes from {old or 'for ever'} to {new}."]
+    (warning,) = planned.warnings
+    assert warning.startswith(f"Events older than {new} will be deleted from the archive, and this cannot be")
+    assert second.note == f"retention {old or 'for ever'} → {new}, so older events are deleted"
+
+
+@pytest.mark.parametrize("new", [None, "400d"])
+def test_lengthening_retention_deletes_nothing_and_brings_nothing_back(new):
+    first = apply(None, kept_for("8w"))
+    planned = plan(first, apply(first, kept_for(new)))
+    assert planned.settings == [
+        f"Retention goes from 8w to {new or 'for ever'}. Deleted events do not come back."
+    ]
+    assert planned.warnings == []
