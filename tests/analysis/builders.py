@@ -67,7 +67,8 @@ def timed(units, values, metric=METRICS["latency_p95"]):
     buckets = bucket_of(np.asarray(values, float))
     order = np.argsort(units * BUCKETS + buckets)
     units, buckets = units[order], buckets[order]
-    steps, bands = quantile_steps(units, metric.limit), size_band(np.bincount(units), counts=True)[units]
+    steps = quantile_steps(units, np.ones_like(units), metric.limit)
+    bands = size_band(np.bincount(units), counts=True)[units]
     by_band = {
         str(band): QuantileSums.of(
             np.array([np.bincount(buckets, each * (bands == band), BUCKETS) for each in steps])

@@ -93,19 +93,19 @@ class QuantileSums:
         return QuantileSums(*map(add, vars(self).values(), vars(other).values()))
 
 
-def quantile_steps(units: Ints, cap: float) -> Floats:
-    """What each observation adds to its bucket: a row for each field of `QuantileSums`.
+def quantile_steps(units: Ints, counts: Ints, cap: float) -> Floats:
+    """What some observations of one unit add to their bucket: a row for each field of `QuantileSums`.
 
-    A unit's observations must lie together, sorted by bucket.
+    A unit's entries must lie together, sorted by bucket. Each stands for `counts` observations.
     """
     starts = run_starts(units)
-    lengths = run_lengths(starts, len(units))
-    total = np.repeat(lengths, lengths)
-    rank = np.arange(1, len(units) + 1) - np.repeat(starts, lengths)
+    lengths, running = run_lengths(starts, len(units)), np.cumsum(counts)
+    rank = running - np.repeat(running[starts] - counts[starts], lengths)
+    total = np.repeat(rank[starts + lengths - 1], lengths)
     weight = np.minimum(1.0, cap / total)
     last = rank == total
-    # A unit's k-th observation raises its S² by k² − (k − 1)² and its SN by N.
-    squared = weight**2
+    # A unit's c observations up to the k-th raise its S² by k² − (k − c)² and its SN by cN.
+    kept, squared = counts * weight, counts * weight**2
     return np.stack(
-        [weight, (2 * rank - 1) * squared, total * squared, last, 1 - weight, last & (total > cap)]
+        [kept, (2 * rank - counts) * squared, total * squared, last, counts - kept, last & (total > cap)]
     )

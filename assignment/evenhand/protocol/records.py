@@ -10,6 +10,7 @@ What comes after them is called the body, and is made here.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import mmh3
 import orjson
 
 from evenhand.bucketing import murmur
@@ -22,6 +23,11 @@ MAX_DIMENSION_CHARACTERS = 64
 def unit_hash(unit: str) -> int:
     """A record's partition is this modulo the partition count. It is frozen, as archives depend on it."""
     return murmur(unit.encode())
+
+
+def unit_key(unit_type: str, unit: str) -> int:
+    """The signed 64-bit hash that stands for a unit in the archive and in results. It is frozen too."""
+    return mmh3.hash64(f"{unit_type}:{unit}".encode())[0] | 1
 
 
 def body(kind: str, unit_type: str, unit: str, time_ms: int, details: Mapping[str, Any]) -> bytes:

@@ -27,3 +27,10 @@ SCHEMA = pa.schema(
 
 COLUMNS_BY_FORMAT = {1: SCHEMA.names[:14], 2: SCHEMA.names[:17]}
 """Each format appends columns."""
+
+KEYED = SCHEMA.append(pa.field("unit_key", pa.int64())).append(pa.field("id_key", pa.int64()))
+"""With the hashes of `keys.with_keys`."""
+
+DATED = KEYED.append(pa.field("repeat", pa.bool_()))
+"""The columns of the compacted files. A `repeat` is an exposure whose id an earlier one has. It is kept only
+for the phases that the earlier one lacks, so its `arms` and `linked_arms` hold only those."""

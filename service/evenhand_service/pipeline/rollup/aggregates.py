@@ -177,7 +177,7 @@ class Aggregates:
                 lengths, slots = run_lengths(starts, len(row)), buckets.astype(np.int64)
                 if (bands := size_band(lengths, counts=True)).any():
                     slots += np.repeat(bands * BUCKETS, lengths)
-                steps = quantile_steps(row, measure.metric.limit or np.inf)
+                steps = quantile_steps(row, np.ones_like(row), measure.metric.limit or np.inf)
                 steps *= sign
                 self.quantiles[measure.key].add(members.cell[row], slots, steps)
                 self.changed_views.update(np.flatnonzero(np.bincount(members.view[row[starts]])).tolist())
