@@ -12,6 +12,10 @@ from evenhand_service.state.stores import Store
 DOCUMENT = "status"
 FLUSH_REQUEST = ("archive", "flush")
 """A note in the store. When it changes, consumers flush to the archive, so that an export is current."""
+MANIFEST_CHANGED = ("archive", "manifest")
+"""A note that changes with each import, erasure and trim, so that consumers read the manifest at once."""
+REPAIRS = "repairs"
+"""Notes by partition. When one changes, its consumer reads the archive again, and refills any gap."""
 SILENT_MS = 3_600_000
 """A backlog that no process has reported for this long counts as lost, until its node comes back."""
 
@@ -31,6 +35,9 @@ class Status(BaseModel, frozen=True):
     """Ranges of the log that neither the archive nor Kafka holds."""
     set_aside: int = 0
     set_aside_ms: int = 0
+    imports: int = 0
+    erasures: int = 0
+    """How many of the manifest's imports and erasures the partition has applied."""
 
 
 def statuses(store: Store, partitions: int) -> list[Status | None]:
