@@ -20,4 +20,5 @@ def with_keys(records: pa.Table) -> pa.Table:
 def text_keys(texts: pa.ChunkedArray) -> Ints:
     """The first half of each text's MurmurHash3 x64 128, made odd so that no key is zero."""
     digests = map(mmh3.mmh3_x64_128_digest, texts.cast(pa.binary()).to_numpy().tolist())
-    return np.frombuffer(b"".join(digests), dtype="<i8")[::2] | 1
+    keys: Ints = np.frombuffer(b"".join(digests), dtype="<i8")[::2] | 1
+    return keys
