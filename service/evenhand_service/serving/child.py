@@ -11,7 +11,7 @@ import threading
 import time
 
 from evenhand_service.api.counters import HEARTBEATS, Counters
-from evenhand_service.serving.supervisor import CHECK_S, Watchdog
+from evenhand_service.runtime.supervisor import CHECK_S, Watchdog, die_with_supervisor
 from evenhand_service.state.stores.sqlite_file import write_progress
 
 log = logging.getLogger("evenhand_service.serving.child")  # `__name__` is "__main__" here.
@@ -19,7 +19,7 @@ log = logging.getLogger("evenhand_service.serving.child")  # `__name__` is "__ma
 
 def main(role: str, *numbers: str) -> None:
     # This comes first, because the imports below are slow.
-    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    threading.Thread(target=die_with_supervisor, daemon=True).start()
     # Ctrl-C reaches the whole group, and the supervisor answers it by stopping everything in order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -37,15 +37,6 @@ def main(role: str, *numbers: str) -> None:
         from evenhand_service.serving import worker
 
         worker.run(settings, *map(int, numbers))
-
-
-def _die_with_supervisor() -> None:
-    """Standard input is a pipe from the supervisor, so it closes however the supervisor dies.
-
-    Nothing needs saving first, because every acknowledged event is already in the journal.
-    """
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
 
 
 def _send_heartbeats(counters_fd: int) -> None:

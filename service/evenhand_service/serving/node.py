@@ -20,12 +20,13 @@ from evenhand_service.api.access import is_loopback
 from evenhand_service.dashboard.session_tokens import fresh_link
 from evenhand_service.runtime import logs
 from evenhand_service.runtime.settings import Settings, variable
+from evenhand_service.runtime.supervisor import CHECK_S, Child, stop
 from evenhand_service.serving.startup import prepare_embedded
-from evenhand_service.serving.supervisor import CHECK_S, Child, stop
 
 log = logging.getLogger(__name__)
 
 _LOCK_WAIT_S = 2.0
+_CHILD = "evenhand_service.serving.child"
 _EXIT_S = 3.0
 """How long a process has, after its drain period, to close its files."""
 
@@ -84,6 +85,8 @@ def _supervise(
     shared = (listener.fileno(), counters_fd)
     workers = [
         Child(
+            "worker",
+            _CHILD,
             ("worker", n, *shared),
             environment,
             (lock, *shared),
@@ -93,7 +96,9 @@ def _supervise(
         for n in range(settings.workers)
     ]
     arguments = ("consumer", consumer_fd)
-    consumer = Child(arguments, environment, (lock, consumer_fd), consumer_died, consumer_activity)
+    consumer = Child(
+        "consumer", _CHILD, arguments, environment, (lock, consumer_fd), consumer_died, consumer_activity
+    )
     consumers = [] if settings.cluster else [consumer]
 
     host, port = listener.getsockname()[:2]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evenhand_service.serving.supervisor import CHECK_S, FROZEN_S, STARTING_S, Watchdog
+from evenhand_service.runtime.supervisor import CHECK_S, FROZEN_S, STARTING_S, Watchdog
 from tests.chaos import lossless
 from tests.chaos.audit import misses
 from tests.service.api.harness import CONFIG

@@ -15,6 +15,7 @@ from evenhand.errors import InvalidInput
 from evenhand_service.pipeline.archive.compaction import compact
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.consumer.feed import Feed
+from evenhand_service.pipeline.consumer.history_child import supervising_history
 from evenhand_service.pipeline.consumer.journal_feed import JournalFeed
 from evenhand_service.pipeline.consumer.loop import Consumer
 from evenhand_service.results.halt_webhook import Webhook
@@ -77,6 +78,7 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
         stack.callback(consumer.close, max(1.0, settings.drain_s / 2))
         for task in _periodic_tasks(settings, store, config_sync, archive, consumer):
             stack.callback(task.stop, 1.0)
+        stack.enter_context(supervising_history(settings, lambda: 0 in consumer.partitions))
         log.info("Consuming %d partitions from %s", partitions, settings.kafka or "the journal")
         while not stopping():
             started, busy_s = time.monotonic(), time.thread_time()

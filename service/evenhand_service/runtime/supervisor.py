@@ -1,6 +1,7 @@
 """Restarts child processes that die or hang, and stops them gracefully."""
 
 import logging
+import os
 import subprocess
 import sys
 import time
@@ -45,15 +46,17 @@ class Child:
 
     def __init__(
         self,
+        role: str,
+        module: str,
         arguments: Sequence[object],
         environment: Mapping[str, str],
         descriptors: Sequence[int],
         on_death: Callable[[int], None],
         activity: Callable[[int], object],
     ) -> None:
-        self._role = arguments[0]
+        self._role = role
         # -P keeps the working directory's files from shadowing our imports.
-        self._command = [sys.executable, "-P", "-m", "evenhand_service.serving.child", *map(str, arguments)]
+        self._command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
         self._environment = environment
         self._descriptors = descriptors
         self._on_death = on_death
@@ -99,6 +102,15 @@ class Child:
             log.warning("The %s was killed before it had drained. The journal keeps its events.", self._role)
             self._process.kill()
         self._process.communicate()
+
+
+def die_with_supervisor() -> None:
+    """For a thread of the child. Its standard input is a pipe, which closes however the supervisor dies.
+
+    Nothing needs saving first, because every acknowledged event is already in the journal.
+    """
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
 
 
 def stop(children: Sequence[Child], within_s: float, hurried: Callable[[], bool]) -> None:

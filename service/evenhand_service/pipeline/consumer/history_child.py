@@ -1,0 +1,58 @@
+"""Runs the history process as a child of the consumer that owns partition 0."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.runtime.supervisor import CHECK_S, Child, stop
+from evenhand_service.runtime.threads import PeriodicTask
+
+_MODULE = "evenhand_service.history.process"
+_EXIT_S = 1.0
+"""All its work is safe under kill -9, so it is not given long."""
+
+
+@contextmanager
+def supervising_history(settings: Settings, wanted: Callable[[], bool]) -> Iterator[None]:
+    """While `wanted`, the process is kept running, and replaced if it dies or freezes."""
+    heartbeats, childs_end = os.pipe()
+    os.set_blocking(heartbeats, False)
+    environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
+    children: list[Child] = []
+    lock, closed, beats = threading.Lock(), False, 0
+
+    def activity(pid: int) -> object:
+        nonlocal beats
+        with suppress(BlockingIOError):
+            beats += len(os.read(heartbeats, 4096))
+        # A long call can keep the GIL from the heartbeat, so CPU time also counts as activity.
+        with suppress(psutil.Error):
+            return beats, psutil.Process(pid).cpu_times()[:2]
+        return None
+
+    def step() -> None:
+        with lock:
+            if closed or not wanted():
+                stop(children, _EXIT_S, hurried=lambda: False)
+                children.clear()
+                return
+            if not children:
+                passed = [childs_end]
+                children.append(
+                    Child("history process", _MODULE, passed, environment, passed, lambda _: None, activity)
+                )
+            children[0].keep_alive()
+
+    task = PeriodicTask("Running the history process", CHECK_S, step)
+    try:
+        yield
+    finally:
+        task.stop()
+        closed = True
+        step()
+        os.close(heartbeats)
+        os.close(childs_end)
