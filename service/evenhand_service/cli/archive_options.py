@@ -27,6 +27,12 @@ Location = Annotated[
 Namespace = Annotated[str | None, typer.Option(metavar="NAME", show_default="evenhand")]
 Redis = Annotated[str | None, typer.Option(metavar="URL", help="A cluster's, to reach its consumers.")]
 Kafka = Annotated[str | None, typer.Option(metavar="HOSTS", help="A cluster's.")]
+Engine = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", help="A Spark master or Spark Connect server for history.", show_default="DuckDB"
+    ),
+]
 Wait = Annotated[
     float,
     typer.Option(

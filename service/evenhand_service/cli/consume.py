@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from evenhand.errors import InvalidInput
+from evenhand_service.cli.archive_options import Engine
 
 
 def consume(
@@ -24,6 +25,7 @@ def consume(
             help="A path or s3://BUCKET/PREFIX that all consumers share. Default: DIR/archive.",
         ),
     ] = None,
+    engine: Engine = None,
 ) -> None:
     """Read events from Kafka, archive them and keep results current. Run several to share the work.
 
@@ -33,7 +35,7 @@ def consume(
     from evenhand_service.runtime.settings import Settings
 
     settings = Settings.load(
-        redis=redis, kafka=kafka, namespace=namespace, data_dir=data_dir, archive=archive
+        redis=redis, kafka=kafka, namespace=namespace, data_dir=data_dir, archive=archive, engine=engine
     )
     if not settings.cluster:
         raise InvalidInput(

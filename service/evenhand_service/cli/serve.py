@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from evenhand_service.cli.archive_options import Engine
+
 
 def serve(
     config: Annotated[
@@ -28,6 +30,7 @@ def serve(
     namespace: Annotated[
         str | None, Option(metavar="NAME", help="The prefix of topics and keys.  [default: evenhand]")
     ] = None,
+    engine: Engine = None,
 ) -> None:
     """Serve the API. Without --redis and --kafka, it needs no other server.
 
@@ -46,5 +49,6 @@ def serve(
             redis=redis,
             kafka=kafka,
             namespace=namespace,
+            engine=engine,
         )
     )

@@ -25,6 +25,7 @@ from evenhand.errors import InvalidInput
 from evenhand_service.runtime.disk import write_atomically
 
 _SECRETS = ("redis", "redis_password", "api_key", "admin_token", "webhook_url", "kafka_password")
+_SPARK = re.compile(r"local(\[[\d*, ]+\])?|yarn|(spark|k8s|sc)://\S+")
 _HOST_AND_PORT = re.compile(r"[^\s,/@]+:\d{1,5}")
 
 
@@ -46,6 +47,7 @@ class Settings(BaseSettings):
     workers: int = Field(1, ge=1, le=1024)
     namespace: str = Field("evenhand", pattern=NAME_PATTERN, max_length=100)
     archive: str | None = None
+    engine: str | None = None
     partitions: int = Field(12, ge=1, le=1024)
     journal_quota_bytes: int = Field(10 * 2**30, ge=1)
     drain_s: float = Field(10, ge=0, allow_inf_nan=False)
@@ -122,7 +124,8 @@ class Settings(BaseSettings):
         # The address of Redis is worth logging. Its password is not, wherever the URL holds it.
         url = urlsplit(values.pop("redis", ""))
         in_url = [url.password or "", unquote(url.password or ""), *parse_qs(url.query).get("password", [])]
-        return {*values.values(), *in_url} - {""}
+        spark_tokens = re.findall(r";token=([^;]*)", self.engine or "")
+        return {*values.values(), *in_url, *spark_tokens} - {""}
 
     def kafka_options(self) -> dict[str, Any]:
         """The connection arguments that aiokafka's producer, consumer and admin client share."""
@@ -184,6 +187,16 @@ class Settings(BaseSettings):
             raise ValueError("expected printable ASCII with no spaces, since it travels in a header")
         return token
 
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, url: str | None) -> str | None:
+        if url is not None and not _SPARK.fullmatch(url):
+            raise ValueError(
+                "expected nothing for DuckDB, a Spark master such as spark://HOST:7077 or local[4], "
+                "or Spark Connect's sc://HOST:15002"
+            )
+        return url
+
     @field_validator("kafka")
     @classmethod
     def _check_brokers(cls, text: str | None) -> str | None:
@@ -235,6 +248,6 @@ def _describe(error: ErrorDetails) -> str:
         return message
     field = str(error["loc"][0])
     value = error["input"]
-    hidden = field in _SECRETS or "@" in str(value)
+    hidden = field in _SECRETS or "@" in str(value) or "token=" in str(value)
     shown = "" if hidden else f", got {str(value)!r}"
     return f"{field} ({variable(field)}): {message}{shown}."

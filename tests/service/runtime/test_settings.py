@@ -51,6 +51,7 @@ def test_a_missing_empty_or_binary_secret_file_never_means_no_secret(monkeypatch
         (CLUSTER | {"redis_ca_file": __file__}, "rediss://"),
         ({"webhook_url": "hooks/hunter2"}, "expected http://"),
         ({"admin_token": "hunter2 é"}, "EVENHAND_ADMIN_TOKEN.*ASCII"),
+        ({"engine": "sparkk://host/;token=hunter2"}, "EVENHAND_ENGINE.*nothing for DuckDB"),
         ({"api_key": ""}, "EVENHAND_API_KEY"),
     ],
 )
