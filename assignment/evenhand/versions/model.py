@@ -12,7 +12,7 @@ from evenhand.config.metrics import Metric
 from evenhand.config.model import Config, Experiment
 from evenhand.versions.allocation import Allocation, Ranges
 
-FORMAT = 2
+FORMAT = 3
 
 Action = Literal["apply", "halt", "rollback"]
 
@@ -124,9 +124,14 @@ class Version(Model):
         }
 
     @cached_property
+    def last_interleavings(self) -> dict[str, Phase]:
+        """For each experiment that has run as an interleaving, the last phase in which it did."""
+        return {phase.experiment: phase for phase in self.phases if phase.rankers}
+
+    @cached_property
     def interleavings(self) -> dict[str, tuple[str, ...]]:
         """The arms of every past, present or draft interleaving, so a start or a stop fails no request."""
-        started = [(phase.experiment, phase.definition) for phase in self.phases]
+        started = [(name, phase.definition) for name, phase in self.last_interleavings.items()]
         waiting = [(entry.name, entry.definition) for entry in self.config.entries()]
         return {name: arms for name, each in waiting + started if (arms := kind_of(each).rankers(each))}
 

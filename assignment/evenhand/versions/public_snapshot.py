@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
+from evenhand.config.model import Experiment
 from evenhand.versions.model import Version
 
 FORMAT = 1
@@ -27,18 +28,22 @@ _LEFT_OUT: dict[str, Any] = {
         | {"overridden": True, "final_metrics": True}
     },
 }
+_ONLY_RANKERS: dict[str, Any] = {
+    "ended_ms": True,
+    "definition": dict.fromkeys(Experiment.model_fields.keys() - {"kind", "traffic", "arms"}, True)
+    | {"arms": {"__all__": {"weight": True, "params": True}}},
+}
 
 
 def for_callers(version: Version) -> bytes:
-    """Leaves out past phases too, except interleavings, since a request may name one that has ended."""
-    named = {entry.name for entry in version.config.entries()} | set(version.interleavings)
-    phases = [
-        phase
-        for phase in version.phases
-        if phase.rankers or (phase.experiment in named and phase is version.latest_phases[phase.experiment])
-    ]
+    """Leaves out past phases too, except the arms of an ended interleaving, which a request may name."""
+    interleavings, latest = version.last_interleavings, version.latest_phases
+    named = {entry.name for entry in version.config.entries()} | interleavings.keys()
+    wanted = {id(phase) for phase in (*interleavings.values(), *map(latest.get, named))}
+    phases = [phase for phase in version.phases if id(phase) in wanted]
+    ended = {index: _ONLY_RANKERS for index, each in enumerate(phases) if each.ended_ms and each.rankers}
     shown = version.model_copy(update={"format": FORMAT, "author": "", "note": "", "phases": phases})
-    return shown.model_dump_json(exclude=_LEFT_OUT).encode()
+    return shown.model_dump_json(exclude=_LEFT_OUT | {"phases": _LEFT_OUT["phases"] | ended}).encode()
 
 
 def read(body: bytes) -> Version:

@@ -76,7 +76,7 @@ def apply(
     """Apply what a config changes from the last one applied. Changes made outside the file stand."""
     if first and if_version:
         raise InvalidInput("--first and --if-version contradict each other. Give one of them.")
-    with _printing_errors(file, "was response, and nothing changed", as_json):
+    with _printing_errors(file, "was refused, and nothing changed", as_json):
         admin, headers = Admin(url, data_dir, author), _YAML | _if_match(0 if first else if_version)
         try:
             done = admin.call("PUT", "/v1/config", content=_read(file), headers=headers)

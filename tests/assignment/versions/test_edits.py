@@ -249,4 +249,4 @@ def test_a_version_survives_json_and_its_shown_config_applies_as_no_change():
 
 def test_a_version_in_a_newer_format_is_refused():
     with pytest.raises(ValidationError, match="Upgrade Evenhand"):
-        Version.model_validate(apply(None, config()).model_dump() | {"format": 3})
+        Version.model_validate(apply(None, config()).model_dump() | {"format": 4})

@@ -62,4 +62,26 @@ def test_a_newer_servers_fields_are_ignored_but_not_its_targeting_rules(version)
 
 
 def test_the_snapshot_stays_in_format_1_which_is_the_highest_that_released_clients_read(version):
-    assert (version.format, public_snapshot.read(public_snapshot.for_callers(version)).format) == (2, 1)
+    assert (version.format, public_snapshot.read(public_snapshot.for_callers(version)).format) == (3, 1)
+
+
+def test_of_past_phases_only_the_arms_of_each_ended_interleaving_are_sent():
+    def applied(current, experiments):
+        config = load_file(f"layers: {{ranking: {{experiments: {{{experiments}}}}}}}").config
+        return edits.apply(current, config, author="", now_ms=1)
+
+    current, sizes = None, []
+    for phase in range(100, 200):
+        merged = "kind: interleaving, traffic: 0.1, arms: [{name: c}, {name: t, params: {model: SECRET}}]"
+        plain = "traffic: 0.1, arms: [{name: c}, {name: t}]"
+        current = applied(current, f"merged: {{phase: {phase}, {merged}}}, e{phase}: {{{plain}}}")
+        sizes.append(len(public_snapshot.for_callers(applied(current, ""))))
+    assert max(sizes) < 1.05 * min(sizes)
+    body = public_snapshot.for_callers(applied(current, ""))
+    assert b"SECRET" not in body
+    shown = public_snapshot.read(body)
+    assert (shown.interleavings, shown.phase("merged").status) == ({"merged": ("c", "t")}, "stopped")
+    reused = public_snapshot.read(
+        public_snapshot.for_callers(applied(current, f"merged: {{phase: 200, {plain}}}"))
+    )
+    assert (reused.interleavings, reused.phase("merged").phase) == ({"merged": ("c", "t")}, 200)

@@ -116,7 +116,7 @@ def test_a_halt_works_when_no_copy_can_be_written(start_config_sync, tmp_path, c
 
 def test_a_copy_in_a_newer_format_is_refused_and_left_alone(start_config_sync, tmp_path):
     start_config_sync().commit(applying(x={}))
-    data = json.dumps({"format": 2}).encode()
+    data = json.dumps({"format": 4}).encode()
     path = tmp_path / f"node/versions/embedded/00000002-{digest_of(data)}.json"
     path.write_bytes(data)
     with pytest.raises(NewerFormat, match="Upgrade"):

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
@@ -15,21 +14,7 @@ from evenhand_service.state.config_sync.version_chain import digest_of
 from evenhand_service.state.stores import StoreUnavailable
 from evenhand_service.state.stores import redis as redis_store
 from tests.service.state.nodes import applying, config_text, halting, statuses
-from tests.support.redis import RedisServer
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def redis(tmp_path, monkeypatch):
-    # Tests of the hold itself set it again, to last until they end it.
-    monkeypatch.setattr(redis_store, "HOLD_S", 0)
-    with RedisServer(tmp_path / "redis") as server:
-        yield server
-
-
-@pytest.fixture
-def node(start_config_sync, redis):
-    return partial(start_config_sync, redis=redis.url, kafka="127.0.0.1:1")
 
 
 @pytest.fixture(params=["flushed", "rewound"])
@@ -221,7 +206,7 @@ def test_evicted_versions_come_back(redis, node, monkeypatch):
 def test_a_version_in_a_newer_format_is_refused_and_the_last_good_one_kept(redis, node):
     config_sync = node("a")
     version = config_sync.commit(applying(x={}))
-    data = json.dumps({"format": 2}).encode()
+    data = json.dumps({"format": 4}).encode()
     redis.call("HSET", "evenhand:notes:versions", digest_of(data), data)
     redis.call("HSET", "evenhand:store", "head", digest_of(data))
     with pytest.raises(StoreUnavailable, match="Upgrade"):

@@ -172,7 +172,8 @@ def plan_config(worker: Worker, editor: Editing, body: Body) -> Plan:
 @router.get("/v1/config/history")
 def list_versions(worker: Worker, _: Newest) -> History:
     """Every apply, halt and rollback."""
-    return History(versions=[Revision.of(version) for version in worker.config_sync.history()])
+    versions = [Revision(**each._asdict()) for each in worker.config_sync.revisions()]
+    return History(versions=versions[::-1])
 
 
 @router.get("/v1/config/history/{version}", responses=_CONFIG_RESPONSES)

@@ -1,6 +1,7 @@
 """The read-only pages. They block, so FastAPI runs them in threads."""
 
 from collections import defaultdict
+from itertools import islice
 from typing import Annotated
 
 import orjson
@@ -8,14 +9,13 @@ from fastapi import Path, Query, Request, Response
 
 from evenhand.assign.explanation import explain
 from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
-from evenhand.errors import InvalidMessage
+from evenhand.errors import InvalidMessage, NotFound
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand_analysis.report import health_checks
 from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
 from evenhand_service.api.routes.results import get_results
-from evenhand_service.api.schemas import Revision
 from evenhand_service.dashboard.config_diff import differences
 from evenhand_service.dashboard.routes.common import authenticated_router, page
 from evenhand_service.results.overview import list_experiments
@@ -24,7 +24,6 @@ from evenhand_service.runtime.clock import now_ms
 router = authenticated_router()
 
 _VERSIONS_A_PAGE = 10
-"""It is small because each version is a whole config to read."""
 _UNIT = "unit."
 
 
@@ -69,9 +68,10 @@ def experiment(
 @router.get("/history")
 def history(worker: Worker, snapshot: Newest, before: Annotated[int | None, Query(ge=2)] = None) -> Response:
     current = snapshot.version.version
-    newest = current if before is None else min(before - 1, current)
-    numbers = range(newest, 0, -1)[:_VERSIONS_A_PAGE]
-    revisions = [Revision.of(worker.config_sync.version(number)) for number in numbers]
+    older = (each for each in worker.config_sync.revisions() if before is None or each.version < before)
+    revisions = list(islice(older, _VERSIONS_A_PAGE))
+    if not revisions:
+        raise NotFound(f"The history has no version before {before}.")
     return page("history", revisions=revisions, current=current)
 
 

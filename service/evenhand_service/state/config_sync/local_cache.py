@@ -4,40 +4,50 @@ A file is written once and named by its content, so the node's processes share t
 """
 
 import logging
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from evenhand_service.runtime.disk import write_atomically
-from evenhand_service.state.config_sync.version_chain import ChainedVersion, digest_of
+from evenhand_service.state.config_sync.version_chain import digest_of
 
 log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"([0-9]+)-([0-9a-f]+)\.json")
 
 
 class LocalCache:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
-    def paths(self) -> dict[str, Path]:
-        """By digest, the highest version first."""
-        paths = sorted(self._directory.glob("[0-9]*-*.json"), reverse=True)
-        return {path.stem.partition("-")[2]: path for path in paths}
+    def numbers(self) -> dict[str, int]:
+        """Of every version here, by digest. This lists the whole directory."""
+        try:
+            names = os.listdir(self._directory)  # noqa: PTH208 (making a Path of each takes ten times as long)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        return {match[2]: int(match[1]) for match in map(_NAME.fullmatch, names) if match}
 
-    def read(self, path: Path) -> bytes | None:
+    def path(self, number: int, digest: str) -> Path:
+        return self._directory / f"{number:08}-{digest}.json"
+
+    def read(self, number: int, digest: str) -> bytes | None:
         """None if the file is gone or damaged. A damaged one is removed, so that it is fetched again."""
+        path = self.path(number, digest)
         try:
             data = path.read_bytes()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        if path.stem.endswith(digest_of(data)):
+        if digest_of(data) == digest:
             return data
         log.warning("Removing %s: it is damaged", path)
         path.unlink(missing_ok=True)
         return None
 
-    def write(self, chained: ChainedVersion) -> None:
-        path = self._directory / f"{chained.version.version:08}-{chained.digest}.json"
-        if not path.exists():
-            write_atomically(path, chained.data)
+    def write(self, number: int, data: bytes) -> None:
+        if not (path := self.path(number, digest_of(data))).exists():
+            write_atomically(path, data)
 
     def partitions(self) -> int | None:
         with suppress(FileNotFoundError, ValueError):

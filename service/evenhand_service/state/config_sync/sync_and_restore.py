@@ -20,7 +20,13 @@ from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.config_sync import merge_histories
 from evenhand_service.state.config_sync.local_cache import LocalCache
-from evenhand_service.state.config_sync.version_chain import ChainedVersion, digest_of
+from evenhand_service.state.config_sync.version_chain import (
+    ChainedVersion,
+    Link,
+    Revision,
+    digest_of,
+    revision_of,
+)
 from evenhand_service.state.stores.base import VERSIONS, Head, Store, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -42,14 +48,18 @@ class ConfigSync:
         self._cache = LocalCache(settings.data_dir / "versions" / owner)
         self._lock = threading.Lock()
         self._partitions = self._cache.partitions()
-        self._exchanged: tuple[str, str] | None = None
+        self._exchanged_in_epoch: str | None = None
         self._exchange_due = 0.0
         self._confirmed = time.monotonic()
         self._latest: ChainedVersion | None = None
-        for path in self._cache.paths().values():
-            if data := self._cache.read(path):
-                self._latest = ChainedVersion.decode(data)
-                self._confirmed -= max(0, time.time() - path.stat().st_mtime)
+        self._whole_revisions: dict[str, Revision] = {}
+        for digest, number in sorted(
+            self._cache.numbers().items(), key=lambda each: each[::-1], reverse=True
+        ):
+            if data := self._cache.read(number, digest):
+                # If a base is lost, wait for the store. The latest version without it may be months old.
+                self._latest = ChainedVersion.decode(data, self._cache.read, {})
+                self._confirmed -= max(0, time.time() - self._cache.path(number, digest).stat().st_mtime)
                 break
 
     @property
@@ -113,24 +123,40 @@ class ConfigSync:
 
     def recover(self, history: Iterable[Version]) -> None:
         """Restore a history that only the archive has, by way of this node's local cache."""
-        chain: list[ChainedVersion] = []
+        latest, links = None, []
         for version in history:
-            chain.append(ChainedVersion.after(chain[-1] if chain else None, version))
+            latest = ChainedVersion.after(latest, version)
+            links.append(latest.links[-1])
         # The latest first: a process that is killed here must not start again from an earlier one.
-        for chained in reversed(chain):
-            self._cache.write(chained)
+        for link in reversed(links):
+            self._cache.write(link.number, link.data)
         with self._lock:
-            self._latest = chain[-1]
+            self._latest, self._exchanged_in_epoch = latest, None
             self._reconcile()
 
     def history(self, first: int = 1) -> Iterator[Version]:
         """From version `first` on, lazily, since each is a whole config. It works without the store."""
         digests = self._latest.lineage[first - 1 :] if self._latest else ()
-        return (chained.version for chained in self._load(digests))
+        return (chained.version for chained in self._load(enumerate(digests, first)))
+
+    def revisions(self) -> Iterator[Revision]:
+        """The latest first. They are in memory, except those of formats 1 and 2, which are read once."""
+        if (latest := self._latest) is None:
+            return
+        yield from latest.revisions()
+        if (whole := latest.links[0]).revisions:
+            return
+        for number in range(whole.number, 0, -1):
+            digest = whole.digests[number - 1]
+            if digest not in self._whole_revisions:
+                if not (data := whole.data if number == whole.number else self._fetch(number, digest)):
+                    continue
+                self._whole_revisions[digest] = revision_of(data)
+            yield self._whole_revisions[digest]
 
     def version(self, number: int) -> Version:
         lineage = self._latest.lineage if self._latest else ()
-        for chained in self._load(lineage[number - 1 : number] if number > 0 else ()):
+        for chained in self._load([(number, lineage[number - 1])] if 0 < number <= len(lineage) else ()):
             return chained.version
         raise NotFound(f"There is no version {number}. `evenhand config history` lists them.")
 
@@ -141,7 +167,7 @@ class ConfigSync:
             count = self._store.pin_partitions(self._settings.partitions)
             if count != self._settings.partitions:
                 log.warning("Keeping the %d partitions that the data is laid out in", count)
-            self._partitions, self._exchanged = count, None
+            self._partitions, self._exchanged_in_epoch = count, None
             with _best_effort():
                 self._cache.write_partitions(count)
         return self._partitions
@@ -156,11 +182,13 @@ class ConfigSync:
                 # What the store holds may be a rewound version, in which an ended phase still runs.
                 return head
             if ours and (not head.digest or head.digest in ours.known):
+                self._store_links(ours.links[:-1])
+                self._exchanged_in_epoch = None
                 if self._store.move_head(head, ours.digest, ours.data):
                     log.warning("The store had forgotten config version %d: restored it", len(ours.lineage))
                 continue
-            theirs = next(self._load([head.digest]), None)
-            if theirs is None:
+            data = self._store.note(VERSIONS, head.digest) or self._cached(head.digest)
+            if not data or (theirs := self._decode(data, ours)) is None:
                 raise StoreUnavailable(
                     "The store has lost its latest config. A node with a copy will restore it."
                 )
@@ -169,28 +197,48 @@ class ConfigSync:
                 break
             self._join(head, *merge_histories.rank(ours, theirs))
         self._confirmed = time.monotonic()
-        due = self._exchanged != (head.digest, head.epoch) or self._confirmed > self._exchange_due
+        due = self._exchanged_in_epoch != head.epoch or self._confirmed > self._exchange_due
         if due and self._exchange() < _EXCHANGE_AT_ONCE:
-            self._exchanged = (head.digest, head.epoch)
+            self._exchanged_in_epoch = head.epoch
             self._exchange_due = self._confirmed + _EXCHANGE_EVERY_S
         return head
 
     def _join(self, head: Head, kept: ChainedVersion, lost: ChainedVersion) -> None:
-        diverged = self._load(digest for digest in lost.lineage if digest not in kept.known)
+        known = set(kept.known)
+        diverged = self._load(each for each in enumerate(lost.lineage, 1) if each[1] not in known)
         set_aside = [chained.version for chained in diverged]
         version = merge_histories.join(kept.version, lost.version, set_aside, now_ms=now_ms())
+        self._store_links(kept.links)
+        self._exchanged_in_epoch = None
         if self._advance(head, ChainedVersion.after(kept, version, setting_aside=lost)):
             log.error("Config version %d: %s", version.version, version.note)
 
-    def _advance(self, head: Head, chained: ChainedVersion) -> bool:
+    def _advance(self, head: Head, proposed: ChainedVersion) -> bool:
+        # Reading it back gives this process what every other will have, and stores nothing unreadable.
+        chained = self._decode(proposed.data, proposed)
+        assert chained is not None
+        if (bases := chained.links[:-1]) and self._store.note(VERSIONS, bases[-1].digest) is None:
+            self._store_links(bases)
         if moved := self._store.move_head(head, chained.digest, chained.data):
             self._adopt(chained)
         return moved
 
     def _adopt(self, chained: ChainedVersion) -> None:
-        self._latest = chained
+        before, self._latest = self._latest, chained
+        held = set(before.links if before else ())
+        new = [link for link in chained.links if link not in held]
+        if len(chained.known) != len(before.known if before else ()) + len(new):
+            self._exchanged_in_epoch = None  # There are versions between the two to fetch.
         with _best_effort():
-            self._cache.write(chained)
+            for link in reversed(new):
+                self._cache.write(link.number, link.data)
+
+    def _store_links(self, links: Iterable[Link]) -> None:
+        """Give the store those that it lacks. No other node can read a version without its bases."""
+        stored = self._store.note_keys(VERSIONS)
+        for link in links:
+            if link.digest not in stored:
+                self._store.put_note(VERSIONS, link.digest, link.data)
 
     def _exchange(self) -> int:
         """Give the store versions that only this node has, and take those that it lacks. Returns how many."""
@@ -202,35 +250,52 @@ class ConfigSync:
                 pinned,
                 self._partitions,
             )
-        known = set(self._latest.known if self._latest else ())
-        stored, copied = self._store.note_keys(VERSIONS), self._cache.paths().keys()
+        links, known = (self._latest.links, set(self._latest.known)) if self._latest else ((), set())
+        self._store_links(links)
+        stored, copied = known & self._store.note_keys(VERSIONS), self._cache.numbers()
         moved = 0
-        for chained in islice(self._load(known - stored), _EXCHANGE_AT_ONCE):
-            self._store.put_note(VERSIONS, chained.digest, chained.data)
+        for digest in islice((known - stored) & copied.keys(), _EXCHANGE_AT_ONCE):
+            if data := self._cache.read(copied[digest], digest):
+                self._store.put_note(VERSIONS, digest, data)
             moved += 1
         with _best_effort():
-            for chained in islice(self._load(known - copied), _EXCHANGE_AT_ONCE):
-                self._cache.write(chained)
-                moved += 1
+            for link in reversed(links):
+                if link.digest not in copied:
+                    self._cache.write(link.number, link.data)
+            for digest in islice(stored - copied.keys(), _EXCHANGE_AT_ONCE):
+                if (data := self._store.note(VERSIONS, digest)) and digest_of(data) == digest:
+                    self._cache.write(revision_of(data).version, data)
+                    moved += 1
             if self._partitions and not self._cache.partitions():
                 self._cache.write_partitions(self._partitions)
         return moved
 
-    def _load(self, digests: Iterable[str]) -> Iterator[ChainedVersion]:
-        """Those of these versions that can be found in memory, on disk or in the store."""
-        paths, latest = self._cache.paths(), self._latest
-        for digest in digests:
+    def _load(self, wanted: Iterable[tuple[int, str]]) -> Iterator[ChainedVersion]:
+        """Those of these versions, by number and digest, that are in memory, on disk or in the store."""
+        previous = latest = self._latest
+        held = latest.decoded() if latest else {}
+        for number, digest in wanted:
             if latest and digest == latest.digest:
                 yield latest
-                continue
-            cached = self._cache.read(paths[digest]) if digest in paths else None
-            if data := cached or self._store.note(VERSIONS, digest):
-                try:
-                    yield ChainedVersion.decode(data)
-                except (NewerFormat, ValueError) as error:
-                    raise StoreUnavailable(
-                        f"The store holds a config that cannot be read. {error}"
-                    ) from error
+            elif digest in held:
+                yield (previous := ChainedVersion(held[digest]))
+            elif (data := self._fetch(number, digest)) and (chained := self._decode(data, previous)):
+                yield (previous := chained)
+
+    def _decode(self, data: bytes, related: ChainedVersion | None) -> ChainedVersion | None:
+        """Shares the bases that `related` has. None if another base is lost."""
+        try:
+            chained = ChainedVersion.decode(data, self._fetch, related.decoded() if related else {})
+            return chained if chained and chained.version else None  # The config is parsed on first use.
+        except (NewerFormat, ValueError) as error:
+            raise StoreUnavailable(f"The store holds a config that cannot be read. {error}") from error
+
+    def _fetch(self, number: int, digest: str) -> bytes | None:
+        return self._cache.read(number, digest) or self._store.note(VERSIONS, digest)
+
+    def _cached(self, digest: str) -> bytes | None:
+        number = self._cache.numbers().get(digest)
+        return self._cache.read(number, digest) if number else None
 
 
 @contextmanager
