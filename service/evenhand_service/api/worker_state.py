@@ -12,6 +12,7 @@ from evenhand_service.api.access import Access
 from evenhand_service.api.counters import Counters
 from evenhand_service.api.current_snapshot import REFRESH_S, CurrentSnapshot
 from evenhand_service.api.recorder import Recorder
+from evenhand_service.pipeline.journal.erasure_agent import POLL_S, ErasureAgent
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.results.reports import Results
 from evenhand_service.runtime.settings import Settings
@@ -38,6 +39,7 @@ class WorkerState:
         self.results = Results(self.store, self.config_sync.partitions)
         self.journal = Journal(settings)
         self.recorder = Recorder(self.journal, counters)
+        self.erasure_agent = ErasureAgent(settings, self.store)
         self.arriving_bytes = 0
         """The memory held by large request bodies that are still arriving."""
         self._shipper: Shipper | None = None
@@ -52,8 +54,9 @@ class WorkerState:
             self._shipper = Shipper(self.settings, self.journal, self.config_sync.partitions)
             jobs.append(self._shipper.run)
         refresher = PeriodicTask("Refreshing the config", REFRESH_S, self.current.refresh)
+        erasures = PeriodicTask("Following erasures", POLL_S, self.erasure_agent.step)
         tasks = [asyncio.create_task(keep_running(job)) for job in jobs]
-        with closing(self.store), closing(self.journal):
+        with closing(self.store), closing(self.erasure_agent), closing(self.journal):
             try:
                 yield
                 if self._shipper is not None:
@@ -63,6 +66,7 @@ class WorkerState:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=1)
+                erasures.stop()
                 refresher.stop(REFRESH_S)
 
     def update_gauges(self) -> None:

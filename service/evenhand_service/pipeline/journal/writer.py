@@ -13,7 +13,7 @@ from pathlib import Path
 from evenhand.errors import Unavailable
 from evenhand.protocol.records import FORMAT
 from evenhand_service.pipeline.journal import frames
-from evenhand_service.pipeline.journal.paths import segment_path, used_bytes
+from evenhand_service.pipeline.journal.paths import seal_requests, segment_path, used_bytes
 from evenhand_service.runtime.disk import Claim, sync
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.loss_log import LossLog
@@ -53,6 +53,8 @@ class Journal:
         self._synced_seq = 0
         self._written_bytes = 0
         self._limit_bytes = 0
+        self._seals_requested: set[Path] = set()
+        self._seals_done: set[Path] = set()
         self._measure()
 
     def append(self, hashes: Sequence[int], bodies: Sequence[bytes]) -> None:
@@ -89,12 +91,13 @@ class Journal:
                 self._begin_segment()
 
     async def run(self) -> None:
-        """Measure disk use, sync segments and publish the loss log, until cancelled."""
+        """Measure disk use, seal on request, sync segments and publish the loss log, until cancelled."""
         with self.loss_log.publishing():
             while True:
                 for _ in range(SYNC_EVERY):
                     await asyncio.sleep(MEASURE_EVERY_S)
                     await asyncio.to_thread(self._measure)
+                    self._seal_on_request()
                 if self._synced_seq != self.next_seq:
                     await asyncio.to_thread(self._sync)
 
@@ -108,6 +111,12 @@ class Journal:
             self._claim.release()
         self._descriptor = self._claim = None
         self.loss_log.close()
+
+    def _seal_on_request(self) -> None:
+        if self._seals_requested - self._seals_done:
+            self.seal()
+            if not self._size:
+                self._seals_done = self._seals_requested
 
     def _write(self, frame: bytes) -> None:
         descriptor = self._begin_segment() if self._descriptor is None else self._descriptor
@@ -135,6 +144,7 @@ class Journal:
         written = self._written_bytes
         try:
             self._root.mkdir(parents=True, exist_ok=True)
+            self._seals_requested = seal_requests(self._root)
             self.backlog_bytes = used_bytes(self._root)
             disk = shutil.disk_usage(self._root)
         except OSError:

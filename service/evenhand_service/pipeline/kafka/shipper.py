@@ -49,7 +49,6 @@ class Shipper:
         self._adopted: list[_Source] = []
         self._sender: Sender | None = None
         self._sealed_at = 0.0
-        self._sealed_seq = 0
         self._adoption_retry_log = RetryLog("Adopting a journal")
 
     @property
@@ -120,8 +119,8 @@ class Shipper:
     def _own_has_work(self) -> bool:
         # While Kafka keeps up, segments last a second, so that little is sent again after a crash.
         due = time.monotonic() - self._sealed_at >= UPKEEP_S
-        if due and self._own.reader.at_end and self._sealed_seq < self._own.acknowledged_seq:
-            self._sealed_at, self._sealed_seq = time.monotonic(), self._journal.next_seq
+        if due and self._own.reader.at_end and self._own.deleted_seq < self._own.acknowledged_seq:
+            self._sealed_at = time.monotonic()
             self._journal.seal()
             return True
         return self._own.acknowledged_seq < self._journal.next_seq
