@@ -8,21 +8,29 @@ from evenhand_service.pipeline.archive.schema import SCHEMA
 WINNERS = """
 create table events as
 select * exclude (arms) from records
-qualify id is null or 1 = row_number() over (partition by unit_type, unit, type, id order by time, value);
+qualify id is null or time - lag(time, 1, -1000000000000000) over (
+    partition by unit_type, unit, type, id order by time, value) > 14 * 86400000;
 
 create table linked as
 select * from (
     select *, regexp_extract(label, '(.*):', 1) as phase, regexp_extract(label, '[^:]*$') as arm
     from (select *, unnest(linked_arms) as label from records)
 )
-qualify id is null or 1 = row_number() over (partition by unit_type, unit, id, phase order by time, arm);
+qualify id is null or time - lag(time, 1, -1000000000000000) over (
+    partition by unit_type, unit, id, phase order by time, arm) > 14 * 86400000;
 
 create table exposures as
 select * from (
     select *, regexp_extract(label, '(.*):', 1) as phase, regexp_extract(label, '[^:]*$') as arm
     from (select *, unnest(arms) as label from records)
 )
-qualify id is null or 1 = row_number() over (partition by unit_type, unit, id, phase order by time, arm)
+qualify id is null or time - lag(time, 1, -1000000000000000) over (
+    partition by unit_type, unit, id, phase order by time, arm) > 14 * 86400000;
+
+create table assignments as
+select unit_type, unit, time from events where type = 'exposure'
+union all select unit_type, unit, time from exposures
+union all select unit_type, unit, time from linked
 """
 
 MEMBERS = """
@@ -102,6 +110,8 @@ STEPS = {
 
 class Oracle:
     """`records` are dicts in the shape of the journal's, or an Arrow table of them."""
+
+    assigned_days = 14
 
     def __init__(self, records, excluded=()):
         self.excluded = list(excluded)
@@ -230,10 +240,10 @@ class Oracle:
         """By type, the phase's events that lack its unit type, and those of units never assigned."""
         rows = self.rows(
             """select type, count(*), count(*) filter ((unit_type, unit) not in (
-                       select (unit_type, unit) from records where type = 'exposure' and time < $3))
+                       select (unit_type, unit) from assignments where time >= $4 and time < $3))
                from events where type <> 'exposure' and unit_type <> $1 and time >= $2 and time < $3
                    and not coalesce(list_contains(other_unit_types, $1), false) group by type""",
-            *(self.phase.unit_type, self.phase.started_ms, self.end),
+            *(self.phase.unit_type, self.phase.started_ms, self.end, self._assigned_since()),
         )
         return {kind: (every, unassigned) for kind, every, unassigned in rows}
 
@@ -245,14 +255,17 @@ class Oracle:
         )[0][0]
 
     def traffic(self):
-        """Events in the phase's time, and those whose unit had no exposure record by its end."""
+        """Events in the phase's time, and those whose unit had no exposure record then or just before."""
         return self.rows(
             """select count(*), count(*) filter (
                    unit not in (
-                       select unit from records where type = 'exposure' and unit_type = $1 and time < $3))
+                       select unit from assignments where unit_type = $1 and time >= $4 and time < $3))
                from events where type <> 'exposure' and unit_type = $1 and time >= $2 and time < $3""",
-            *(self.phase.unit_type, self.phase.started_ms, self.end),
+            *(self.phase.unit_type, self.phase.started_ms, self.end, self._assigned_since()),
         )[0]
+
+    def _assigned_since(self):
+        return self.phase.started_ms - self.assigned_days * 86_400_000
 
     def _closed(self, window, now_ms):
         return f"since + {window.to_ms} <= {self.phase.ended_ms or now_ms}" if window else "true"

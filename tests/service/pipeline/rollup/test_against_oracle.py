@@ -80,6 +80,7 @@ def test_the_rollup_equals_plain_sql_over_shuffled_duplicate_late_and_rebatched_
 
     version = versions[-1]
     oracle = Oracle(records, version.config.exclude_units)
+    oracle.assigned_days = 1000
     for phase in version.phases:
         summary = world.summary_of(published, version, phase)
         named = version.metrics_of(phase)

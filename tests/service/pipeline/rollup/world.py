@@ -155,6 +155,9 @@ def records(rng: random.Random, count, units):
             record["other_unit_types"] = [
                 rng.choice(["session", "device" if unit_type == "user" else "user"])
             ]
+        if record["id"] and minute < -FORTNIGHT_MINUTES // 2:
+            # In a chain of repeats that spans over a fortnight, the order of arrival decides which count.
+            record["id"] += " before"
         made.append(record)
     return made
 
