@@ -36,7 +36,11 @@ class _Row(NamedTuple):
 
 
 class Delimited:
-    def __init__(self, path: Path, expected: Sequence[str]) -> None:
+    """A file that holds `exact_header` in its first line was written by a program that quotes all text."""
+
+    share_read: float | None = None
+
+    def __init__(self, path: Path, expected: Sequence[str], exact_header: bytes | None = None) -> None:
         self.path = path
         with pa.input_stream(path) as stream:
             lines = stream.read(_HEAD_BYTES).splitlines(keepends=True)
@@ -50,15 +54,18 @@ class Delimited:
         self._has_rows = len(lines) > header.last_line
         # Spreadsheets write semicolons where the comma is decimal, and there a point groups thousands.
         self.point_is_decimal = self._delimiter != ";"
+        self.text_is_exact = exact_header is not None and exact_header in lines[0]
         self._cursor: Iterator[_Row] | None = None
         self._next_index = 0
 
     def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         if not self._has_rows:
             return
-        start, last_cell = 0, None
+        start, last_cell, self._cursor = 0, None, None
+        size_bytes = None if self.path.suffix.lower() == ".gz" else self.path.stat().st_size
         try:
-            for batch in self._batches([*positions, *unchecked]):
+            for blocks, batch in enumerate(self._batches([*positions, *unchecked]), 1):
+                self.share_read = size_bytes and min(1.0, blocks * _BLOCK_BYTES / size_bytes)
                 if batch.num_rows:
                     yield self._cells(
                         [batch[str(i)] for i in (*positions, *unchecked)], len(positions), start
@@ -97,7 +104,7 @@ class Delimited:
 
     def _cells(self, columns: list[pa.Array], checked: int, start: int) -> Cells:
         """Trims the cells, and drops the wholly empty rows that a spreadsheet leaves between others."""
-        columns[:checked] = map(_trimmed, columns[:checked])
+        columns[:checked] = map(_exact if self.text_is_exact else _trimmed, columns[:checked])
         indices: Sequence[int] = range(start, start + len(columns[0]))
         if all(column.null_count for column in columns[:checked]):
             keep = np.any([np.asarray(column.is_valid()) for column in columns[:checked]], axis=0)
@@ -173,6 +180,10 @@ def _find_header(lines: list[str], expected: Sequence[str]) -> _Header | None:
 
 def _named(cells: Sequence[str], expected: Sequence[str]) -> int:
     return len({*map(normalised_name, cells)} & {*map(normalised_name, expected)})
+
+
+def _exact(cells: pa.Array) -> pa.Array:
+    return without_empty(cells.cast(pa.string()))
 
 
 def _trimmed(cells: pa.Array) -> pa.Array:

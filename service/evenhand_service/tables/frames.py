@@ -17,7 +17,8 @@ class Frame(Protocol):
 
 class InMemory:
     path = Path("table")
-    point_is_decimal = True
+    point_is_decimal = text_is_exact = True
+    share_read: float | None = None
 
     def __init__(self, frame: Frame) -> None:
         self._table = pa.table(frame)

@@ -17,11 +17,15 @@ _BATCH_ROWS = 20_000
 
 
 class JsonLines:
-    point_is_decimal = True
+    """The columns are the keys of the first rows, or with `every_key` of all, which takes a second pass."""
 
-    def __init__(self, path: Path) -> None:
+    point_is_decimal = text_is_exact = True
+    share_read: float | None = None
+
+    def __init__(self, path: Path, every_key: bool = False) -> None:
         self.path = path
-        self.names = list({name: None for _, row in islice(self._rows(), _BATCH_ROWS) for name in row})
+        rows = islice(self._rows(), None if every_key else _BATCH_ROWS)
+        self.names = list({name: None for _, row in rows for name in row})
 
     def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         rows = self._rows()
@@ -52,5 +56,10 @@ class JsonLines:
 
 
 def _text(values: list[Any]) -> pa.Array:
-    cells = [v or None if isinstance(v, str) else None if v is None else orjson.dumps(v) for v in values]
+    cells = [v or None if isinstance(v, str) else None if v is None else _json(v) for v in values]
     return pa.array(cells, pa.binary()).cast(pa.string())
+
+
+def _json(value: Any) -> bytes:
+    """JSON has one kind of number, so 7.0 is 7."""
+    return orjson.dumps(value).removesuffix(b".0")

@@ -1,6 +1,5 @@
 """Parsing cells as numbers, including TRUE and FALSE, and decimal commas where they are unambiguous."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -9,10 +8,7 @@ import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.arrays import Floats
-from evenhand_service.tables.source import as_numpy
-
-Describe = Callable[[int], str]
-"""Gives the start of a row's error message, such as `a.csv, line 3: price is "1,234"`."""
+from evenhand_service.tables.source import Describe, as_numpy
 
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 _COULD_BE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"

@@ -10,7 +10,8 @@ from evenhand_service.tables.source import BATCH_ROWS, Cells, numbered_row
 
 
 class Parquet:
-    point_is_decimal = True
+    point_is_decimal = text_is_exact = True
+    share_read: float | None = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -26,6 +27,7 @@ class Parquet:
             self.path, read_dictionary=self._low_cardinality, pre_buffer=False, buffer_size=1 << 20
         ) as file:
             for batch in file.iter_batches(BATCH_ROWS, columns=list(dict.fromkeys(names))):
+                self.share_read = (start + batch.num_rows) / max(1, file.metadata.num_rows)
                 yield Cells([batch[name] for name in names], partial(numbered_row, self.path, start))
                 start += batch.num_rows
 

@@ -4,26 +4,35 @@ import glob
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_analysis.aggregates.arrays import Floats
+from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_service.tables.delimited import Delimited
 from evenhand_service.tables.frames import Frame, InMemory
+from evenhand_service.tables.ids import Ids
 from evenhand_service.tables.json_lines import JsonLines
 from evenhand_service.tables.numbers import Numbers
 from evenhand_service.tables.parquet import Parquet
 from evenhand_service.tables.source import Cells, Source, as_numpy, matches, position, without_empty
+from evenhand_service.tables.times import Times
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Data = Files | Frame
+
+
+class NoRows(InvalidInput):
+    """The files have a header and nothing else."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,12 @@ class Batch:
     """Arrow strings; null for an empty cell where that is allowed."""
     labels: dict[str, pa.DictionaryArray]
     """Dictionary-encoded strings, for columns of few values. A dictionary may hold unused values."""
+    ids: dict[str, pa.Array]
+    """As `texts`, but an id that was saved as the number 7.0 is "7"."""
+    times: dict[str, Ints]
+    """In epoch milliseconds."""
+    lists: dict[str, pa.ListArray]
+    """Of words, from a list or from text such as `a b` or `["a", "b"]`. An empty one is null."""
     unchecked: dict[str, pa.Array]
     """Columns as the file holds them, in any type and without validation."""
     place: Callable[[int], str]
@@ -45,8 +60,16 @@ class Batch:
     def reject(self, bad: ArrayLike, column: str, advice: str) -> None:
         """Raises for the first row where `bad` holds, if any: "a.csv, line 12: COLUMN is VALUE. ADVICE"."""
         if (mask := np.asarray(bad)).any():
-            cells = pa.array((self.labels | self.texts | self.numbers)[column])
+            cells = pa.array((self.labels | self.texts | self.ids | self.lists | self.numbers)[column])
             raise InvalidInput(f"{_describe(self.place, column, cells, int(mask.argmax()))}. {advice}")
+
+
+class _Parsers(NamedTuple):
+    """One file's."""
+
+    numbers: Numbers
+    ids: dict[str, Ids]
+    times: dict[str, Times]
 
 
 class Table:
@@ -54,29 +77,39 @@ class Table:
 
     `expected` names columns that the caller will ask for: they tell a header from a title above it.
     Names match whatever their case, and a space matches an underscore.
+    `every_key` is as for `JsonLines`, and `exact_header` as for `Delimited`.
     """
 
-    def __init__(self, data: Data, expected: Sequence[str] = ()) -> None:
-        self._sources: list[Source] = (
-            [InMemory(data)] if isinstance(data, Frame) else [_open(path, expected) for path in expand(data)]
+    def __init__(
+        self,
+        data: Data,
+        expected: Sequence[str] = (),
+        *,
+        every_key: bool = False,
+        exact_header: bytes | None = None,
+    ) -> None:
+        self.sources: list[Source] = (
+            [InMemory(data)]
+            if isinstance(data, Frame)
+            else [_open(path, expected, every_key, exact_header) for path in expand(data)]
         )
 
     @property
     def name(self) -> str:
-        first, *others = self._sources
+        first, *others = self.sources
         return first.path.name + (f" and {len(others)} more" if others else "")
 
     @property
     def columns(self) -> list[str]:
         """The names that every file has exactly once."""
-        names = (name.strip() for name in self._sources[0].names)
+        names = (name.strip() for name in self.sources[0].names)
         return [
-            name for name in names if name and all(len(matches(each, name)) == 1 for each in self._sources)
+            name for name in names if name and all(len(matches(each, name)) == 1 for each in self.sources)
         ]
 
     def has(self, name: str) -> bool:
         """Whether any file has the column. Reading it then fails with the name of a file that lacks it."""
-        return any(matches(source, name) for source in self._sources)
+        return any(matches(source, name) for source in self.sources)
 
     def batches(
         self,
@@ -84,24 +117,31 @@ class Table:
         numbers: Sequence[str] = (),
         texts: Sequence[str] = (),
         labels: Sequence[str] = (),
+        ids: Sequence[str] = (),
+        times: Sequence[str] = (),
+        lists: Sequence[str] = (),
         unchecked: Sequence[str] = (),
         may_be_empty: Collection[str] = (),
     ) -> Iterator[Batch]:
         """Read to the end before trusting any batch: a file's last row can show that it was misread."""
-        kinds = {"number": numbers, "text": texts, "label": labels}
+        kinds = {"number": numbers, "text": texts, "label": labels, "id": ids, "time": times, "list": lists}
         asked = [(kind, name) for kind, names in kinds.items() for name in dict.fromkeys(names)]
-        wanted = [[position(source, name) for _, name in asked] for source in self._sources]
+        wanted = [[position(source, name) for _, name in asked] for source in self.sources]
         rows = 0
-        for source, positions in zip(self._sources, wanted, strict=True):
-            parser = Numbers(source.point_is_decimal)
+        for source, positions in zip(self.sources, wanted, strict=True):
+            parsers = _Parsers(
+                Numbers(source.point_is_decimal),
+                {name: Ids(partial(_column, source, name), source.text_is_exact) for name in ids},
+                {name: Times(partial(_column, source, name)) for name in times},
+            )
             with _reading(source.path):
                 for cells in source.read(positions, [position(source, name) for name in unchecked]):
                     if len(cells.columns[0]):
                         rows += len(cells.columns[0])
-                        yield _checked(cells, parser, asked, unchecked, may_be_empty)
-                parser.finish()
+                        yield _checked(cells, parsers, asked, unchecked, may_be_empty)
+                parsers.numbers.finish()
         if not rows:
-            raise InvalidInput(f"{self._sources[0].path} has a header but no rows.")
+            raise NoRows(f"{self.sources[0].path} has a header but no rows.")
 
 
 def expand(files: Files) -> list[Path]:
@@ -121,14 +161,21 @@ def expand(files: Files) -> list[Path]:
     return list(found.values())
 
 
-def _open(path: Path, expected: Sequence[str]) -> Source:
+def _open(path: Path, expected: Sequence[str], every_key: bool, exact_header: bytes | None) -> Source:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InvalidInput(f"{path} is a workbook. Save the sheet as CSV in UTF-8.")
     with _reading(path):
         if suffix in (".parquet", ".pq"):
             return Parquet(path)
-        return JsonLines(path) if suffix in (".jsonl", ".ndjson", ".json") else Delimited(path, expected)
+        if suffix in (".jsonl", ".ndjson", ".json"):
+            return JsonLines(path, every_key)
+        return Delimited(path, expected, exact_header)
+
+
+def _column(source: Source, name: str) -> Iterator[pa.Array]:
+    """Reads with a copy of the source, so as not to disturb the reading that is under way."""
+    return (cells.columns[0] for cells in copy(source).read([position(source, name)]))
 
 
 @contextmanager
@@ -141,18 +188,28 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _checked(
     cells: Cells,
-    parser: Numbers,
+    parsers: _Parsers,
     asked: list[tuple[str, str]],
     unchecked: Sequence[str],
     may_be_empty: Collection[str],
 ) -> Batch:
     others = dict(zip(unchecked, cells.columns[len(asked) :], strict=True))
-    batch = Batch(len(cells.columns[0]), {}, {}, {}, others, cells.place)
+    batch = Batch(len(cells.columns[0]), {}, {}, {}, {}, {}, {}, others, cells.place)
     for (kind, name), column in zip(asked, cells.columns[: len(asked)], strict=True):
         describe = partial(_describe, cells.place, name, column)
         if kind == "number":
-            batch.numbers[name] = parser.parse(column, describe)
+            batch.numbers[name] = parsers.numbers.parse(column, describe)
             empty = np.isnan(batch.numbers[name])
+        elif kind == "id":
+            batch.ids[name] = parsers.ids[name].parse(column, describe)
+            empty = as_numpy(batch.ids[name].is_null().cast(pa.uint8()))
+        elif kind == "time":
+            empty = as_numpy(column.is_null(nan_is_null=True).cast(pa.uint8()))
+            if not empty.any():
+                batch.times[name] = parsers.times[name].parse(column, describe)
+        elif kind == "list":
+            batch.lists[name] = _words(column)
+            empty = as_numpy(batch.lists[name].is_null().cast(pa.uint8()))
         elif kind == "text":
             batch.texts[name] = without_empty(column.cast(pa.string()))
             empty = as_numpy(batch.texts[name].is_null().cast(pa.uint8()))
@@ -169,6 +226,14 @@ def _checked(
     return batch
 
 
+def _words(cells: pa.Array) -> pa.ListArray:
+    if pa.types.is_nested(cells.type):
+        cells = pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
+    distinct = cells.cast(pa.string()).dictionary_encode()
+    spaced = pc.replace_substring_regex(distinct.dictionary, r"""[\s,\[\]{}"']+""", " ")
+    return pc.split_pattern(without_empty(pc.utf8_trim_whitespace(spaced)), " ").take(distinct.indices)
+
+
 def _describe(place: Callable[[int], str], name: str, cells: pa.Array, row: int) -> str:
-    value = cells[row].as_py()
+    value = (cells[row].cast(pa.string()) if pa.types.is_temporal(cells.type) else cells[row]).as_py()
     return f"{place(row)}: {name} is {'empty' if value in (None, '') else show(value)}"

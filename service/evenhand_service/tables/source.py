@@ -16,6 +16,9 @@ from evenhand.formatting import show
 BATCH_ROWS = 1 << 16
 _NAMES_SHOWN = 30
 
+Describe = Callable[[int], str]
+"""Gives the start of a row's error message, such as `a.csv, line 3: price is "1,234"`."""
+
 
 class Cells(NamedTuple):
     """Rows as the file holds them, with one array for each column. An empty cell is null."""
@@ -30,6 +33,10 @@ class Source(Protocol):
     names: list[str]
     point_is_decimal: bool
     """Whether the point in 1.234 is certainly a decimal mark, and not a thousands separator."""
+    text_is_exact: bool
+    """Whether the format tells text from numbers, so that the text 7.0 was never the number 7."""
+    share_read: float | None
+    """How far `read` has got, if that is known."""
 
     def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         """The `unchecked` columns come last, and nothing in them is an error. Text may be left as bytes."""
