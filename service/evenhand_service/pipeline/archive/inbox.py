@@ -2,19 +2,24 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from evenhand_service.pipeline.archive.parquet import Contents, DamagedFile
-from evenhand_service.pipeline.archive.storage import Storage
+from pydantic import ValidationError
 
-_EVENT_FILE = re.compile(r"(\d{20})-(\d{20})\.parquet")
+from evenhand_service.pipeline.archive.manifest import Gap
+from evenhand_service.pipeline.archive.parquet import Contents, DamagedFile
+from evenhand_service.pipeline.archive.storage import Entry, Storage
+from evenhand_service.state.loss_log import Missing
+
+_EVENT_FILE = re.compile(r"\w+/partition=(\d+)/(\d{20})-(\d{20})\.parquet")
 ABANDONED_AFTER_S = 3600
 
 
 class VanishedFile(Exception):
-    """A compaction has replaced the file since it was listed."""
+    """A compaction or an erasure has removed the file since it was listed."""
 
 
 class EventFile(NamedTuple):
@@ -24,6 +29,11 @@ class EventFile(NamedTuple):
     start: int
     end: int
     size_bytes: int = 0
+    written_ms: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"events/{self.stem}.parquet"
 
     @property
     def stem(self) -> str:
@@ -46,27 +56,49 @@ class Inbox:
     storage: Storage
 
     def files(self, partition: int) -> list[EventFile]:
-        return [
-            EventFile(partition, int(match[1]), int(match[2]), entry.size_bytes)
-            for entry in self.storage.list(f"events/partition={partition:02d}")
-            if (match := _EVENT_FILE.fullmatch(entry.base_name))
-        ]
+        return _event_files(self.storage.list(f"events/partition={partition:02d}"))
+
+    def all_files(self) -> dict[int, list[EventFile]]:
+        """By partition, for those that have any."""
+        found = defaultdict(list)
+        for name in self.storage.directories("events"):
+            if name.startswith("partition="):
+                for file in _event_files(self.storage.list(f"events/{name}")):
+                    found[file.partition].append(file)
+        return dict(found)
 
     def read(self, file: EventFile) -> Contents:
-        name = f"events/{file.stem}.parquet"
         try:
-            return Contents(self.storage.uri(name), self.storage.read(name))
+            return Contents(self.storage.uri(file.name), self.storage.read(file.name))
         except FileNotFoundError:
-            raise VanishedFile(f"{name} was merged into a larger file") from None
+            raise VanishedFile(f"{file.name} has been compacted") from None
 
     def write(self, file: EventFile, data: bytes) -> None:
-        self.storage.write(f"events/{file.stem}.parquet", data)
+        self.storage.write(file.name, data)
 
     def write_set_aside(self, file: EventFile, lines: list[bytes]) -> None:
         self.storage.write(f"set-aside/{file.stem}.txt", b"\n".join([*lines, b""]))
 
+    def write_gap(self, file: EventFile, missing: Missing) -> None:
+        """Declare the file's range lost, which lets compaction pass it."""
+        gap = Gap(**missing.model_dump(exclude={"start", "end"}), start=file.start, end=file.end)
+        self.storage.write(f"gaps/{file.stem}.json", gap.model_dump_json().encode())
+
+    def declared_gaps(self, partition: int) -> list[Gap]:
+        """In order. Once compaction has passed a gap, it is in the manifest instead."""
+        gaps = []
+        for entry in sorted(self.storage.list(f"gaps/partition={partition:02d}")):
+            # One that cannot be read is declared again when the partition is repaired.
+            with suppress(FileNotFoundError, ValidationError):
+                if entry.name.endswith(".json"):
+                    gaps.append(Gap.model_validate_json(self.storage.read(entry.name)))
+        return gaps
+
+    def delete_gap(self, partition: int, gap: Gap) -> None:
+        self.storage.delete(f"gaps/{EventFile(partition, gap.start, gap.end).stem}.json")
+
     def delete(self, file: EventFile) -> None:
-        self.storage.delete(f"events/{file.stem}.parquet")
+        self.storage.delete(file.name)
 
     @contextmanager
     def reading(self, file: EventFile) -> Iterator[Contents]:
@@ -75,7 +107,7 @@ class Inbox:
             yield self.read(file)
         except DamagedFile:
             with suppress(FileNotFoundError):
-                data = self.storage.read(f"events/{file.stem}.parquet")
+                data = self.storage.read(file.name)
                 self.storage.write(f"set-aside/{file.stem}.damaged", data)
             self.delete(file)
             raise
@@ -85,3 +117,11 @@ class Inbox:
         for entry in self.storage.list(f"events/partition={partition:02d}"):
             if entry.name.endswith(".partial") and entry.mtime_ns / 1e9 < time.time() - ABANDONED_AFTER_S:
                 self.storage.delete(entry.name)
+
+
+def _event_files(entries: Iterable[Entry]) -> list[EventFile]:
+    return [
+        EventFile(int(match[1]), int(match[2]), int(match[3]), entry.size_bytes, entry.mtime_ns // 1_000_000)
+        for entry in entries
+        if (match := _EVENT_FILE.fullmatch(entry.name))
+    ]

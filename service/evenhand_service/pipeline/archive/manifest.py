@@ -21,8 +21,24 @@ class DatedFile(BaseModel, frozen=True):
     checksum: str
     position: int
     """None of its records came after this position of the partition's log."""
+    has_ids: bool = True
     damaged: bool = False
     """It is missing or fails its checksum. Readers skip it, and its records count as lost."""
+
+    def overlaps(self, since_ms: int, until_ms: int) -> bool:
+        """Both ends are included."""
+        return self.last_ms >= since_ms and self.first_ms <= until_ms
+
+
+class Gap(Missing, frozen=True):
+    """The positions `[start, end)`, which a consumer has declared lost."""
+
+    start: int
+    end: int
+
+    @property
+    def missing(self) -> Missing:
+        return Missing(kind=self.kind, records=self.records, since_ms=self.since_ms, until_ms=self.until_ms)
 
 
 class Compacted(BaseModel, frozen=True):
@@ -31,7 +47,7 @@ class Compacted(BaseModel, frozen=True):
     position: int = 0
     cursor: Cursor = Cursor()
     high_water_marks: dict[str, int] = {}
-    gaps: tuple[Missing, ...] = ()
+    gaps: tuple[Gap, ...] = ()
 
 
 class Import(BaseModel, frozen=True):
@@ -56,6 +72,8 @@ class Manifest(BaseModel, frozen=True):
 
     format: int = FORMAT
     files: tuple[DatedFile, ...] = ()
+    repeats: tuple[DatedFile, ...] = ()
+    """Files of schema REPEATS. Queries do not need them, but a copy of the archive does."""
     partitions: dict[int, Compacted] = {}
     first_exposures_ms: dict[str, int] = {}
     """By phase, the earliest time of a record that names it, in `arms` or `linked_arms`."""
@@ -64,6 +82,7 @@ class Manifest(BaseModel, frozen=True):
     imports: tuple[Import, ...] = ()
     erasures: tuple[Erasure, ...] = ()
     """Both are only ever appended to."""
+    unfinished_erasures: tuple[Erasure, ...] = ()
 
     def compacted(self, partition: int) -> Compacted:
         return self.partitions.get(partition, Compacted())

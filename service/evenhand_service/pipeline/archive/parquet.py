@@ -12,7 +12,7 @@ from evenhand_service.runtime.format_versions import require_format
 
 FORMAT = 2
 GROUP_RECORDS = 65_536
-_REPETITIVE = [
+REPETITIVE = [
     *("source", "type", "unit_type"),
     *(f"{name}.list.element" for name in ("arms", "dimensions", "linked_arms", "other_unit_types")),
 ]
@@ -44,7 +44,7 @@ def encode(tables: Iterable[pa.Table], cursor: Cursor) -> bytes:
         sink,
         SCHEMA.with_metadata({"evenhand.format": str(FORMAT), "evenhand.cursor": cursor.model_dump_json()}),
         compression="zstd",
-        use_dictionary=_REPETITIVE,
+        use_dictionary=REPETITIVE,
         column_encoding={"seq": "DELTA_BINARY_PACKED", "time": "DELTA_BINARY_PACKED"},
         write_statistics=["time"],
         write_page_checksum=True,
@@ -72,7 +72,7 @@ class Contents:
 
         The columns that an earlier format lacks are null.
         """
-        held = [path for path in _REPETITIVE if path.partition(".")[0] in self._columns]
+        held = [path for path in REPETITIVE if path.partition(".")[0] in self._columns]
         with self._decoding():
             file = pq.ParquetFile(
                 pa.BufferReader(self._data),

@@ -5,6 +5,8 @@ replayed topic and overlapping archive files can all go back and repeat, but non
 is new exactly when its seq is above every seq that the partition has had from its source.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
@@ -12,8 +14,8 @@ import pyarrow as pa
 class HighWaterMarks:
     """One partition's highest seq for each source."""
 
-    def __init__(self) -> None:
-        self._highest: dict[str, int] = {}
+    def __init__(self, initial: Mapping[str, int] = {}) -> None:
+        self.highest = dict(initial)
 
     def admit(self, table: pa.Table) -> pa.Table:
         """The records of `table` that are new, in their order."""
@@ -27,7 +29,7 @@ class HighWaterMarks:
         )
         new = np.empty(len(seqs), bool)
         for source, rows in zip(sources.dictionary.to_pylist(), groups, strict=True):
-            highest = np.maximum.accumulate(np.concatenate(([self._highest.get(source, -1)], seqs[rows])))
+            highest = np.maximum.accumulate(np.concatenate(([self.highest.get(source, -1)], seqs[rows])))
             new[rows] = highest[1:] > highest[:-1]
-            self._highest[source] = int(highest[-1])
+            self.highest[source] = int(highest[-1])
         return table if new.all() else table.filter(new)

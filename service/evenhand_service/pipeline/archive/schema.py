@@ -34,3 +34,9 @@ KEYED = SCHEMA.append(pa.field("unit_key", pa.int64())).append(pa.field("id_key"
 DATED = KEYED.append(pa.field("repeat", pa.bool_()))
 """The columns of the compacted files. A `repeat` is an exposure whose id an earlier one has. It is kept only
 for the phases that the earlier one lacks, so its `arms` and `linked_arms` hold only those."""
+
+REPEATS = pa.schema(
+    [*map(KEYED.field, ("type", "unit_key", "time", "id_key")), pa.field("scope", pa.string())]
+)
+"""When the repeats that were removed occurred, since each makes a repeat of the next in turn. The `scope` is
+empty for an event, and `arms:PHASE` or `linked_arms:PHASE` for an exposure in one phase."""

@@ -1,7 +1,9 @@
 """Named bytes on a disk or in S3. Each file appears whole or not at all."""
 
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +48,13 @@ class Storage:
             Entry(info.path[len(self.root) + 1 :], info.size, info.mtime_ns) for info in found if info.is_file
         ]
 
+    def directories(self, directory: str) -> Iterator[str]:
+        """The base names of its subdirectories."""
+        selector = fs.FileSelector(f"{self.root}/{directory}", allow_not_found=True)
+        return (
+            info.base_name for info in self._fs.get_file_info(selector) if info.type == fs.FileType.Directory
+        )
+
     def open(self, name: str) -> pa.NativeFile:
         """For reading. Raises FileNotFoundError."""
         return self._fs.open_input_file(f"{self.root}/{name}")
@@ -68,6 +77,16 @@ class Storage:
         """It is no error if the file is gone already."""
         with suppress(FileNotFoundError):
             self._fs.delete_file(f"{self.root}/{name}")
+
+    def move(self, name: str, to: str) -> None:
+        """Its time of modification becomes the present. It is no error if the file is gone already."""
+        source, target = f"{self.root}/{name}", f"{self.root}/{to}"
+        with suppress(FileNotFoundError):
+            if self.is_local:
+                Path(target).parent.mkdir(exist_ok=True)
+                os.utime(Path(source).replace(target))
+            elif self._fs.get_file_info(source).is_file:
+                self._fs.move(source, target)
 
     def upload(self, path: Path, name: str) -> None:
         """As `write`, from a local file that is mapped and not loaded."""

@@ -1,0 +1,109 @@
+"""The compacted file format: one partition's rows of one date, sorted by type, unit key and time."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from evenhand_analysis.aggregates.arrays import Ints
+from evenhand_service.pipeline.archive.manifest import FORMAT, DatedFile
+from evenhand_service.pipeline.archive.parquet import REPETITIVE, DamagedFile
+
+T = TypeVar("T")
+DAY_MS = 86_400_000
+GROUP_RECORDS = 131_072
+LARGE_TYPE_RECORDS = 2_048
+"""A type with this many rows in a file has row groups of its own, which a query for another type skips."""
+
+
+class Written(NamedTuple):
+    records: int
+    first_ms: int
+    last_ms: int
+    has_ids: bool
+
+
+def times_ms(table: pa.Table) -> Ints:
+    times: Ints = table["time"].cast(pa.int64()).to_numpy()
+    return times
+
+
+def replaced_name(name: str) -> str:
+    """Where a file stays for a while after a compaction has replaced it, for readers that still need it."""
+    return f"replaced/{name.rpartition('/')[2]}"
+
+
+def at_either_name(name: str, use: Callable[[str], T]) -> T:
+    try:
+        return use(name)
+    except FileNotFoundError:
+        return use(replaced_name(name))
+
+
+def checksum(source: pa.NativeFile) -> str:
+    digest = hashlib.sha256()
+    while chunk := source.read_buffer(1 << 20):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def verify(source: pa.NativeFile, file: DatedFile, uri: str) -> None:
+    if checksum(source) != file.checksum:
+        raise DamagedFile(f"The archive file {uri} is damaged: it fails its checksum")
+
+
+def row_groups(source: pa.NativeFile | str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    file = pq.ParquetFile(source)
+    for group in range(file.num_row_groups):
+        yield file.read_row_group(group, columns, use_threads=False)
+
+
+def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
+    """The tables come in the file's order."""
+    records, first_ms, last_ms, has_ids = 0, 2**63, 0, False
+    with pq.ParquetWriter(
+        path,
+        schema,
+        compression="zstd",
+        use_dictionary=REPETITIVE,
+        column_encoding={"seq": "DELTA_BINARY_PACKED", "time": "DELTA_BINARY_PACKED"},
+        # Statistics quote values, so no column that can identify a unit has them.
+        write_statistics=["type", "time"],
+        write_page_checksum=True,
+        store_schema=False,
+    ) as writer:
+        writer.add_key_value_metadata({"evenhand.format": str(FORMAT)})
+        for group in _by_type(tables):
+            writer.write_table(group, row_group_size=len(group))
+            times = times_ms(group)
+            records += len(group)
+            first_ms, last_ms = min(first_ms, int(times.min())), max(last_ms, int(times.max()))
+            has_ids |= group["id_key"].null_count < len(group)
+    return Written(records, first_ms, last_ms, has_ids)
+
+
+def _by_type(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Row groups. The last is always held back, since the next table may continue its type."""
+    held = None
+    for table in filter(len, tables):
+        held = table if held is None else pa.concat_tables([held, table])
+        types = held["type"]
+        changes = np.flatnonzero(pc.not_equal(types[1:], types[:-1]).to_numpy()) + 1
+        starts, ends = np.append(0, changes), np.append(changes, len(held))
+        large = ends - starts >= LARGE_TYPE_RECORDS
+        edges = sorted({0, len(held), *starts[large].tolist(), *ends[large].tolist()})
+        cuts = [
+            cut
+            for start, end in pairwise(edges)
+            for cut in range(start, max(start + 1, end - LARGE_TYPE_RECORDS), GROUP_RECORDS)
+        ]
+        yield from (held[start:end] for start, end in pairwise(cuts))
+        held = held[cuts[-1] :]
+    if held is not None:
+        yield held

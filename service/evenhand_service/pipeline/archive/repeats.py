@@ -1,0 +1,191 @@
+"""Removes repeats: the events that a caller sent again with the same id.
+
+A row with an id makes one claim as an event, and one for each phase that it names. A claim loses if the
+previous one with its unit, type, id and scope is at most REPEAT_MS older, whether that one won or lost. More
+rows can thus only turn winners into losers. So the compacted files keep the claims that have won, the files
+of repeats keep the times of those that have lost, and no order of arrival changes the outcome.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from evenhand_analysis.aggregates.arrays import Flags, Ints
+from evenhand_analysis.aggregates.measures import REPEAT_MS
+from evenhand_service.pipeline.archive import sql
+from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
+from evenhand_service.pipeline.archive.manifest import DatedFile
+from evenhand_service.pipeline.archive.schema import DATED, REPEATS
+
+_STORED = """
+select file_index::bigint as file, file_row_number as row, unit_key, id_key
+from (select file_index, file_row_number, unit_key, id_key
+      from read_parquet($paths, hive_partitioning = false))
+semi join new using (unit_key, id_key)
+order by file, row
+"""
+
+_STORED_REPEATS = """
+select type, unit_key, time, id_key, scope
+from read_parquet($paths, hive_partitioning = false) semi join new using (unit_key, id_key)
+"""
+
+# Of claims at one instant, the content decides. Of exact copies, the one that is stored already stays.
+_CLAIMS = f"""
+create temporary table judged as
+with made as (
+    select n, '' as field, null as label from rivals where not repeat
+    union all select n, 'arms', unnest(arms) from rivals
+    union all select n, 'linked_arms', unnest(linked_arms) from rivals
+), claims as (
+    select *, coalesce(field || ':' || regexp_extract(label, '(.*):', 1), '') as scope,
+           epoch_ms(time) as time_ms
+    from made join rivals using (n)
+    union all by name select * exclude (time), epoch_ms(time) as time_ms from earlier_losers
+)
+select n, field, label, type, unit_key, id_key, scope, time_ms, time_ms - lag(time_ms) over (
+    partition by unit_key, id_key, type, scope
+    order by time_ms, n is null, label, coalesce(value, 1), imported, dimensions, request, item, propensity,
+             pairs, other_unit_types, lengths, is_new, arms, linked_arms, source, seq
+) as after_ms, coalesce(after_ms <= {REPEAT_MS}, false) as lost
+from claims
+"""
+
+_LOSERS = """
+select n, count(*) filter (not lost) > 0 as stays, count(*) filter (field = '' and not lost) = 0 as repeat,
+       list(label order by label) filter (field = 'arms' and not lost) as arms,
+       list(label order by label) filter (field = 'linked_arms' and not lost) as linked_arms
+from judged where n is not null group by n having bool_or(lost) order by n
+"""
+
+# Whatever comes later on a date loses to its first loser, and the next date needs only its last.
+_LOST_CLAIMS = f"""
+select type, unit_key, unnest(list_distinct([min(time_ms), max(time_ms)])) as time, id_key, scope
+from (select * from judged where lost and after_ms > 0 and n is not null
+      and (type, unit_key, id_key, scope, time_ms) not in (
+          select (type, unit_key, id_key, scope, time_ms) from judged where n is null))
+group by type, unit_key, id_key, scope, time_ms // {DAY_MS}
+"""
+
+
+class Resolved(NamedTuple):
+    rows: pa.Table
+    """The new rows that stay, and what remains of the superseded ones."""
+    superseded: pa.Table
+    """The stored rows that have lost a claim, with the `name` of the file and their `row` in it."""
+    repeats: pa.Table
+    """The claims that have lost, as REPEATS."""
+
+
+_PLACED = DATED.append(pa.field("name", pa.string())).append(pa.field("row", pa.int64()))
+_NO_ROWS, _NO_REPEATS = _PLACED.empty_table(), REPEATS.empty_table()
+
+Locate = Callable[[list[DatedFile]], dict[str, str]]
+"""Gives the verified local paths of files, by name."""
+
+
+def as_dated(keyed: pa.Table) -> pa.Table:
+    return keyed.append_column("repeat", pa.repeat(False, len(keyed)))
+
+
+def remove_repeats(
+    new: pa.Table,
+    files: Sequence[DatedFile],
+    repeats: Sequence[DatedFile],
+    locate: Locate,
+    *,
+    imported: bool = False,
+) -> Resolved:
+    """`new` has the schema DATED, and the files are those of its partitions. An imported row loses a tie."""
+    with_id = np.flatnonzero(new["id_key"].is_valid().to_numpy()) if len(new) else np.zeros(0, np.int64)
+    if not len(with_id):
+        return Resolved(new, _NO_ROWS, _NO_REPEATS)
+    keys = new.select(["unit_key", "id_key", "time"]).take(with_id)
+    times = times_ms(keys)
+
+    def within_reach(listed: Iterable[DatedFile]) -> dict[str, str]:
+        reach = int(times.min()) - REPEAT_MS, int(times.max()) + REPEAT_MS
+        return locate([file for file in listed if file.has_ids and file.overlaps(*reach)])
+
+    stored = _stored_rivals(keys, within_reach(files))
+    losers = _stored_repeats(keys, list(within_reach(repeats).values()))
+    contested = with_id[_contested(_pairs(keys), np.append(_pairs(stored), _pairs(losers)))]
+    if not len(contested):
+        return Resolved(new, _NO_ROWS, _NO_REPEATS)
+    rivals = pa.concat_tables([new.take(contested), stored.select(DATED.names)])
+    verdicts, lost_claims = _judge(rivals, len(contested), losers, imported)
+    lost = verdicts["n"].to_numpy()
+    remainders = rivals.take(lost)
+    for name in ("arms", "linked_arms", "repeat"):
+        field = DATED.field(name)
+        remainders = remainders.set_column(
+            DATED.get_field_index(name), field, verdicts[name].cast(field.type)
+        )
+    untouched = np.ones(len(new), bool)
+    untouched[contested[lost[lost < len(contested)]]] = False
+    return Resolved(
+        pa.concat_tables([new.filter(untouched), remainders.filter(verdicts["stays"])]),
+        stored.take(lost[lost >= len(contested)] - len(contested)),
+        lost_claims,
+    )
+
+
+def _stored_rivals(keys: pa.Table, paths: dict[str, str]) -> pa.Table:
+    """The stored rows with these units and ids. Other columns are read only where something matches."""
+    if not paths:
+        return _NO_ROWS
+    [found] = sql.run(_STORED, paths=list(paths.values()), new=keys)
+    files, rows, parts = found["file"].to_numpy(), found["row"].to_numpy(), [_NO_ROWS]
+    names = list(paths)
+    for index in np.unique(files).tolist():
+        wanted = rows[files == index]
+        table = _read_rows(paths[names[index]], wanted)
+        table = table.append_column("name", pa.repeat(names[index], len(table)))
+        parts.append(table.append_column("row", pa.array(wanted)))
+    return pa.concat_tables(parts)
+
+
+def _read_rows(path: str, rows: Ints) -> pa.Table:
+    parts, start = [], 0
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            end = start + file.metadata.row_group(group).num_rows
+            if len(wanted := rows[(rows >= start) & (rows < end)]):
+                parts.append(file.read_row_group(group, use_threads=False).take(wanted - start))
+            start = end
+    return pa.concat_tables(parts).cast(DATED)
+
+
+def _stored_repeats(keys: pa.Table, paths: list[str]) -> pa.Table:
+    if not paths:
+        return _NO_REPEATS
+    return sql.run(_STORED_REPEATS, paths=paths, new=keys)[0].cast(REPEATS)
+
+
+def _pairs(table: pa.Table) -> Ints:
+    """A hash of the unit and the id. A collision only sends two more rows to be judged."""
+    pairs: Ints = table["unit_key"].to_numpy() * 31 + table["id_key"].to_numpy()
+    return pairs
+
+
+def _contested(new: Ints, stored: Ints) -> Flags:
+    ordered = np.sort(new)
+    shared = np.append(ordered[1:][ordered[1:] == ordered[:-1]], stored)
+    contested: Flags = pc.is_in(new, pa.array(shared)).to_numpy(zero_copy_only=False)
+    return contested
+
+
+def _judge(rivals: pa.Table, new: int, losers: pa.Table, imported: bool) -> tuple[pa.Table, pa.Table]:
+    """What is left of each rival that loses a claim, and the claims lost. The `new` rivals come first."""
+    numbers = np.arange(len(rivals))
+    added = {"n": numbers, "is_new": numbers < new, "imported": (numbers < new) & imported}
+    for name, column in added.items():
+        rivals = rivals.append_column(name, pa.array(column))
+    verdicts, lost_claims = sql.run(
+        _LOSERS, _LOST_CLAIMS, setup=_CLAIMS, rivals=rivals, earlier_losers=losers
+    )
+    return verdicts, lost_claims.cast(REPEATS)

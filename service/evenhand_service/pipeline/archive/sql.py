@@ -1,0 +1,31 @@
+"""The DuckDB database in which compaction and snapshots compare rows. It stores nothing."""
+
+import functools
+from collections.abc import Sequence
+
+import duckdb
+import pyarrow as pa
+
+
+def run(*queries: str, setup: str = "", paths: Sequence[str] = (), **tables: pa.Table) -> list[pa.Table]:
+    """Each query's result. They can name the tables, and the local files as `$paths`."""
+    with _database().cursor() as cursor:
+        for name, table in tables.items():
+            cursor.register(name, table)
+        if setup:
+            cursor.execute(setup)
+        params = {"paths": list(paths)} if paths else None
+        return [cursor.sql(query, params=params).to_arrow_table() for query in queries]
+
+
+@functools.cache
+def _database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "enable_external_file_cache": False,
+            "temp_directory": "",
+            "threads": 1,
+        }
+    )
