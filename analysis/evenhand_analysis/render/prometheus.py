@@ -62,7 +62,7 @@ def _status(decided: Decision, status: str, checks: dict[str, Check]) -> _Sample
 def _samples(report: Report) -> _Samples:
     yield from _status(report.verdict.decision, report.status, report.health)
     # Totals of only some partitions would graph as a drop that never happened.
-    if report.health["partitions"].status == "fail":
+    if report.health["partitions"].status == "fail" or "final_results" in report.health:
         return
     for name, arm in report.arms.items():
         yield "arm_units", {"arm": name}, arm.units
@@ -85,5 +85,5 @@ def _samples(report: Report) -> _Samples:
                 yield "metric_lift", labels, comparison.lift
                 yield "metric_lift_low", labels, low
                 yield "metric_lift_high", labels, high
-                if comparison.guardrail:
+                if comparison.guardrail and metric not in report.pending:
                     yield "guardrail_breached", labels, comparison.guardrail.status in ("fail", "halt")

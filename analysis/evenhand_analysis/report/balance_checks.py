@@ -177,7 +177,7 @@ def outliers(
     if failure := health_checks.withheld(results, "outliers"):
         imbalances.append(Imbalance(failure, fails=True))
     counts = {name: count for name, count in counts.items() if count}
-    named = [repr(formatting.one_line(unit)) for unit in list(dict.fromkeys(ids))[:5]]
+    named = [repr(formatting.one_line(unit)) for unit in ids]
     listed = [f"{formatting.count(count, 'unit')} in {name}" for name, count in counts.items()]
     among = f", among them {formatting.listed(named)}" if named else ""
     advice = (

@@ -1,6 +1,7 @@
 """Builds a report from an analysis plan and a summary, and makes a phase's plan."""
 
 import math
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -18,6 +19,7 @@ from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.kinds.strategy import Analysis
 from evenhand_analysis.report.monitor_state import MonitorState
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
 from evenhand_analysis.report.verdict import decide, overruling
 from evenhand_analysis.stats.quantiles import quantile_of
 
@@ -56,31 +58,44 @@ def build_report(
     now_ms: int,
     by: str | None = None,
     monitor_state: MonitorState | None = None,
+    sources: Sources = ONE_SUMMARY,
 ) -> model.Report:
     """`metrics` must hold the primary and the guardrails. `by` names a dimension to break results down by."""
     plan, state = plan_of(phase, metrics), monitor_state or MonitorState()
     strategy = STRATEGIES[plan.kind]
+    # The primary metric shows its sums from the start, so it needs none from after the warm-up.
+    plan = replace(plan, pending=sources.pending | (sources.pending_guardrails - {plan.primary}))
+    pending = [name for name in metrics if name in sources.pending | sources.pending_guardrails]
     counted = summary.events + sum(arm.exposures for arm in summary.exposed.arms.values())
     required = health_checks.completeness_checks(completeness, counted, now_ms, phase.ended_ms)
     if required["lag"].status != "fail" and strategy.needs_refresh(plan):
         required["lag"] = (
             health_checks.refresh_lag(completeness, phase.started_ms, phase.ended_ms) or required["lag"]
         )
+    if sources.provisional:
+        required["final_results"] = sources.provisional
     incomplete = [check for check in required.values() if check.status == "fail"]
     until_ms = min(completeness.as_of_ms or 0, now_ms if phase.ended_ms is None else phase.ended_ms)
     elapsed_ms = max(0, until_ms - phase.started_ms)
 
-    analysis = strategy.analyze(plan, summary, state.alarms, elapsed_ms)
+    analysis = strategy.analyze(plan, summary, state.alarms, elapsed_ms, sources)
     health = analysis.balance_checks
     if incomplete:  # Partial data can look unbalanced when it is not.
-        pending = {"status": "pending", "advice": None, "delays": list[str]()}
-        health = {name: check.model_copy(update=pending) for name, check in health.items()}
+        unjudged = {"status": "pending", "advice": None, "delays": list[str]()}
+        health = {name: check.model_copy(update=unjudged) for name, check in health.items()}
     health |= state.alarms | analysis.other_checks
     health |= health_checks.loss_checks(summary, completeness, counted) | required
     may_halt = not incomplete or halting.fit_to_halt(completeness, counted)
     verdict = overruling(phase, incomplete) or decide(
         plan, analysis.results, health, elapsed_ms, state.points
     )
+    awaited = [name for name in pending if name == plan.primary or name in plan.guardrails]
+    if awaited and verdict.decision == "inconclusive":
+        verdict = model.Verdict(decision="keep_running", reason=_being_computed(awaited))
+    fields = analysis_fields(plan, summary, analysis, verdict, None, halted=bool(phase.halt))
+    fields["breakdown"] = _breakdown(plan, summary, by, sources) if by else None
+    fields["notes"] += sources.notes
+    exploratory_ms = min((each.as_of_ms for each in sources.separate.values()), default=None)
     changes = [
         model.ConfigChange(
             time=formatting.instant(c.time_ms), version=c.version, author=c.author, summary=c.summary
@@ -88,7 +103,7 @@ def build_report(
         for c in phase.changes
     ]
     return model.Report(
-        **analysis_fields(plan, summary, analysis, verdict, by, halted=bool(phase.halt)),
+        **fields,
         phase=phase.phase,
         layer=phase.layer,
         status=phase.status,
@@ -97,8 +112,10 @@ def build_report(
         ended=_instant(phase.ended_ms),
         as_of=_instant(completeness.as_of_ms),
         quantiles_as_of=_instant(completeness.quantiles_as_of_ms),
+        exploratory_as_of=_instant(exploratory_ms),
+        pending=pending,
         complete=not incomplete,
-        freshness=_freshness(completeness),
+        freshness=_freshness(completeness, exploratory_ms, pending),
         population=analysis.population,
         health=health,
         halts=halting.harms(analysis.results) if may_halt else [],
@@ -129,6 +146,34 @@ def analysis_fields(
         "breakdown": STRATEGIES[plan.kind].breakdown(plan, summary, by) if by else None,
         "notes": _notes(plan, analysis.results, verdict.decision == "ship", halted),
     }
+
+
+def _breakdown(plan: AnalysisPlan, summary: Summary, by: str, sources: Sources) -> model.BreakdownResult:
+    left_out, dated = sources.pending_in_breakdown | sources.absent_from_breakdown, sources.breakdown
+    shown = {name: metric for name, metric in plan.metrics.items() if name not in left_out}
+    found = STRATEGIES[plan.kind].breakdown(
+        replace(plan, metrics=shown), dated.summary if dated else summary, by
+    )
+    pending = [name for name in plan.metrics if name in sources.pending_in_breakdown]
+    absent = [name for name in plan.metrics if name in sources.absent_from_breakdown]
+    sentences = [found.note] if found.segments or not left_out else []
+    if dated:
+        sentences.append(f"As of {_clock(dated.as_of_ms)}.")
+    if pending:
+        sentences.append(_being_computed(pending) if dated else "The breakdown is still being computed.")
+    if absent:
+        lacking = formatting.listed(absent) if dated else "this breakdown"
+        sentences.append(f"The stored results lack {lacking}, and the events are no longer all kept.")
+    as_of = _instant(dated.as_of_ms) if dated else None
+    return found.model_copy(update={"note": " ".join(sentences), "as_of": as_of, "pending": pending})
+
+
+def _being_computed(names: list[str]) -> str:
+    return f"{formatting.listed(names)} {'is' if len(names) == 1 else 'are'} still being computed."
+
+
+def _clock(epoch_ms: int) -> str:
+    return formatting.clock(formatting.instant(epoch_ms))
 
 
 def _arm_result(analysis: Analysis, name: str) -> model.ArmResult:
@@ -167,14 +212,19 @@ def _instant(epoch_ms: int | None) -> datetime | None:
     return None if epoch_ms is None else formatting.instant(epoch_ms)
 
 
-def _freshness(completeness: Completeness) -> str:
+def _freshness(completeness: Completeness, exploratory_ms: int | None, pending: list[str]) -> str:
+    sentences = [_age(completeness)]
+    if exploratory_ms is not None and abs(exploratory_ms - (completeness.as_of_ms or 0)) >= 1000:
+        sentences.append(f"Exploratory metrics as of {_clock(exploratory_ms)}.")
+    return " ".join([*sentences, _being_computed(pending)] if pending else sentences)
+
+
+def _age(completeness: Completeness) -> str:
     if completeness.as_of_ms is None:
         return "The events are still being read."
     older_ms = completeness.as_of_ms - (completeness.quantiles_as_of_ms or completeness.as_of_ms)
-    older = (
-        f" Quantile metrics and breakdowns are {formatting.span(older_ms)} older." if older_ms > 2000 else ""
-    )
-    return f"Data as of {formatting.clock(formatting.instant(completeness.as_of_ms))}.{older}"
+    older = f" Quantile metrics are {formatting.span(older_ms)} older." if older_ms > 2000 else ""
+    return f"Data as of {_clock(completeness.as_of_ms)}.{older}"
 
 
 def _notes(

@@ -74,6 +74,18 @@ def lag(completeness: Completeness, counted: int, now_ms: int, ended_ms: int | N
     )
 
 
+def final_results_pending(*, stand_in: bool) -> Check:
+    detail = "The phase has ended, and its results are being computed from the archive."
+    detail += " These are its last live figures." * stand_in
+    advice = "If this lasts, see `evenhand status`, and read the log of the consumer that owns partition 0."
+    return check("Final results", "fail", detail, advice, {"pending": 1})
+
+
+def final_results_lost() -> Check:
+    detail = "The archive holds neither this phase's results nor all its events."
+    return check("Final results", "fail", detail, "Restore the archive's results folder from a backup.")
+
+
 def refresh_lag(completeness: Completeness, started_ms: int, ended_ms: int | None) -> Check | None:
     """Quantiles and interleaving always trail the counts. This fails if they miss too much of the phase."""
     if completeness.as_of_ms is None or completeness.quantiles_as_of_ms is None:

@@ -43,25 +43,54 @@ def metric_result(plan: MetricPlan, units: Populations) -> tuple[MetricResult, S
         compared = compared if is_guardrail else _compare_arms(plan, guarded)
         for arm, result in _guardrail_results(plan, plan.limit, units, guarded, compared).items():
             comparisons[arm] = comparisons[arm].model_copy(update={"guardrail": result})
-    return _result(plan, next(iter(arms)), samples, comparisons), samples
+    return _result_of(plan, next(iter(arms)), samples, comparisons), samples
+
+
+def pending_result(plan: MetricPlan, arms: Arms) -> MetricResult:
+    """A metric that is still being computed has no figures, and as a guardrail it does not hold."""
+    _, *treatments = arms
+    reason = None if plan.role == "guardrail" else "It is still being computed."
+    comparison = Comparison(outcome="no_estimate", summary="no estimate yet", reason=reason)
+    result = _result(
+        plan, dict.fromkeys(arms), dict.fromkeys(arms, 0), 0, dict.fromkeys(treatments, comparison)
+    )
+    return with_pending_guardrail(result) if plan.limit else result
+
+
+def with_pending_guardrail(result: MetricResult) -> MetricResult:
+    update = {"guardrail": GuardrailResult(status="pending", reason="still being computed")}
+    comparisons = {arm: each.model_copy(update=update) for arm, each in result.comparisons.items()}
+    return result.model_copy(update={"comparisons": comparisons})
 
 
 def segment_result(plan: MetricPlan, arms: Arms) -> MetricResult:
     """A breakdown decides nothing, so its segments have no sensitivity checks or guardrails."""
     samples = samples_of(arms, plan.metric)
     comparisons = {arm: each.comparison for arm, each in _compare_arms(plan, samples).items()}
-    return _result(plan, next(iter(arms)), samples, comparisons)
+    return _result_of(plan, next(iter(arms)), samples, comparisons)
 
 
 def _compare_arms(plan: MetricPlan, samples: Samples) -> dict[str, Compared]:
     return {arm: compare(plan, pair) for arm, pair in samples.pairs.items()}
 
 
-def _result(
+def _result_of(
     plan: MetricPlan, control: str, samples: Samples, comparisons: dict[str, Comparison]
 ) -> MetricResult:
     first = next(iter(samples.pairs.values()))
     by_arm = {control: first.control} | {arm: pair.treatment for arm, pair in samples.pairs.items()}
+    values = {name: each.value if each.has_value else None for name, each in by_arm.items()}
+    units = {name: each.units for name, each in by_arm.items()}
+    return _result(plan, values, units, samples.capped_units, comparisons)
+
+
+def _result(
+    plan: MetricPlan,
+    values: dict[str, float | None],
+    units: dict[str, int],
+    capped_units: int,
+    comparisons: dict[str, Comparison],
+) -> MetricResult:
     adjusted = any(each.cuped for each in comparisons.values())
     return MetricResult(
         role=plan.role,
@@ -70,9 +99,9 @@ def _result(
         alpha=plan.boundary.alpha,
         margin=plan.limit.margin if plan.limit else None,
         tolerated_lift=plan.limit.tolerated_lift if plan.limit else None,
-        values={name: each.value if each.has_value else None for name, each in by_arm.items()},
-        units={name: each.units for name, each in by_arm.items()},
-        capped_units=samples.capped_units,
+        values=values,
+        units=units,
+        capped_units=capped_units,
         comparisons=comparisons,
     )
 

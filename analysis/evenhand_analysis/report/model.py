@@ -223,6 +223,9 @@ class BreakdownResult(Part):
     dimension: str
     note: str
     segments: dict[str, Segment]
+    as_of: datetime | None = None
+    pending: list[str] = []
+    """The metrics that are still being computed for it. The segments leave them out."""
 
 
 class Point(Part):
@@ -276,6 +279,10 @@ class Report(Part):
     ended: datetime | None
     as_of: datetime | None
     quantiles_as_of: datetime | None
+    exploratory_as_of: datetime | None = None
+    """Of the oldest exploratory metric that was computed apart from the rest."""
+    pending: list[str] = []
+    """The metrics that are still being computed."""
     complete: bool
     """Whether the data is whole and fresh. Without that there is no verdict and no halt."""
     freshness: str

@@ -1,5 +1,7 @@
 """The monitor's state of a phase, kept between looks: alarms, changes of verdict, and a thinned timeline."""
 
+import re
+
 from pydantic import Field, field_validator
 
 from evenhand_analysis import formatting
@@ -11,6 +13,13 @@ LATCHED = ("srm", "triggered_srm", "trigger_balance", "coin")
 MAX_POINTS = 120
 MAX_DECISIONS = 20
 _PLOTTED = {"difference", "se", "difference_interval", "lift", "lift_interval"}
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_NAMED_UNITS = re.compile(rf", among them {_QUOTED}(?:(?:,| and|, and) {_QUOTED})*")
+
+
+def without_unit_ids(text: str) -> str:
+    """Earlier releases stored sentences that named outliers."""
+    return _NAMED_UNITS.sub("", text)
 
 
 class MonitorState(Part):
@@ -28,6 +37,23 @@ class MonitorState(Part):
                 f"the monitor's state is stored in format {number}, newer than {FORMAT}. Upgrade Evenhand."
             )
         return number
+
+    def without_unit_ids(self) -> "MonitorState":
+        alarms = {
+            name: each.model_copy(update={"detail": without_unit_ids(each.detail)})
+            for name, each in self.alarms.items()
+        }
+        decisions = [
+            each.model_copy(update={"reason": without_unit_ids(each.reason)}) for each in self.decisions
+        ]
+        return self.model_copy(update={"alarms": alarms, "decisions": decisions})
+
+
+def restored(stored: MonitorState | None, remembered: MonitorState | None) -> MonitorState:
+    """A store that was emptied has lost the state, and one that was rewound has lost the later alarms."""
+    if stored and remembered:
+        return stored.model_copy(update={"alarms": remembered.alarms | stored.alarms})
+    return stored or remembered or MonitorState()
 
 
 def update_monitor_state(monitor_state: MonitorState, report: Report) -> MonitorState:

@@ -69,6 +69,8 @@ class AnalysisPlan:
     holdout: bool = False
     history_is_treated: bool = False
     """Whether the arms were treated differently before the start, which rules out CUPED."""
+    pending: frozenset[str] = frozenset()
+    """The metrics that are still being computed. No check reads their sums."""
 
     @property
     def control(self) -> str:
@@ -88,7 +90,8 @@ class AnalysisPlan:
 
     @property
     def decision_metrics(self) -> dict[str, Metric]:
-        return {name: self.metrics[name] for name in (self.primary, *self.guardrails)}
+        names = (self.primary, *self.guardrails)
+        return {name: self.metrics[name] for name in names if name not in self.pending}
 
     def arms_in(self, population: Population) -> Arms:
         return {name: population.arms.get(name) or ArmSummary() for name in self.shares}

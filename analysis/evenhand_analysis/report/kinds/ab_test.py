@@ -6,16 +6,30 @@ from evenhand_analysis.aggregates.summary import Breakdown, Summary
 from evenhand_analysis.aggregates.unit_variables import observation_rate
 from evenhand_analysis.report import balance_checks, health_checks, sample_ratio, uncounted_events
 from evenhand_analysis.report.kinds.strategy import Analysis, Strategy
-from evenhand_analysis.report.metric_results import Populations, metric_result, segment_result
+from evenhand_analysis.report.metric_results import (
+    Populations,
+    metric_result,
+    pending_result,
+    segment_result,
+    with_pending_guardrail,
+)
 from evenhand_analysis.report.model import BreakdownResult, Check, Figures, Segment
 from evenhand_analysis.report.plan import AnalysisPlan, MetricPlan
+from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
 from evenhand_analysis.stats.samples import samples_of
 from evenhand_analysis.stats.sequential import ALPHA, Boundary
+
+_NAMED_OUTLIERS = 5
 
 
 class AbTest(Strategy):
     def analyze(
-        self, plan: AnalysisPlan, summary: Summary, alarms: dict[str, Check], elapsed_ms: int
+        self,
+        plan: AnalysisPlan,
+        summary: Summary,
+        alarms: dict[str, Check],
+        elapsed_ms: int,
+        sources: Sources = ONE_SUMMARY,
     ) -> Analysis:
         exposed, early = plan.arms_in(summary.exposed), plan.arms_in(summary.early)
         triggered = plan.arms_in(summary.triggered) if plan.trigger else None
@@ -34,9 +48,21 @@ class AbTest(Strategy):
 
         results, samples, outlier_ids = {}, {}, []
         for name, metric in plan.metrics.items():
-            results[name], samples[name] = metric_result(plan.for_metric(name), units)
+            if name in plan.pending:
+                results[name] = pending_result(plan.for_metric(name), exposed)
+                continue
+            own = units
+            if dated := sources.separate.get(name):
+                own_triggered = trusted and plan.arms_in(dated.summary.triggered)
+                own = units._replace(exposed=plan.arms_in(dated.summary.exposed), triggered=own_triggered)
+            unguarded = name in sources.pending_guardrails
+            own = own._replace(warming_up=True) if unguarded else own
+            result, samples[name] = metric_result(plan.for_metric(name), own)
+            results[name] = with_pending_guardrail(result) if unguarded else result
             if samples[name].with_outliers:
-                named = samples_of(exposed, observation_rate(metric)) if metric.quantile else samples[name]
+                named = (
+                    samples_of(own.exposed, observation_rate(metric)) if metric.quantile else samples[name]
+                )
                 outlier_ids += named.outlier_ids
 
         checks["silent_arms"] = balance_checks.silent_arms(plan, exposed)
@@ -46,14 +72,16 @@ class AbTest(Strategy):
         checks["unit_type"] = uncounted_events.missing_unit_type(
             plan, exposed, summary, results[plan.primary]
         )
-        checks["outliers"] = balance_checks.outliers(plan, samples, outlier_ids, results)
+        named_ids = sources.name_units(list(dict.fromkeys(outlier_ids))[:_NAMED_OUTLIERS])
+        checks["outliers"] = balance_checks.outliers(plan, samples, named_ids, results)
         checks["history"] = balance_checks.history(plan, exposed, results)
         if plan.metrics[plan.primary].ratio:
             checks["denominator"] = health_checks.denominator(results)
+        computed = {name: metric for name, metric in plan.metrics.items() if name in samples}
         others = {
             "mixed_units": health_checks.mixed_units(exposed),
             "capped_units": health_checks.capped_units(results),
-            "silent_metrics": health_checks.silent_metrics(plan.metrics, exposed),
+            "silent_metrics": health_checks.silent_metrics(computed, exposed),
         }
         population = _population(plan, balanced, unaffected)
         return Analysis(population, exposed, plan.shares, results, checks, others, triggered)

@@ -13,6 +13,7 @@ from evenhand_analysis.report.comparisons import one_look
 from evenhand_analysis.report.kinds.strategy import Analysis, Strategy
 from evenhand_analysis.report.model import Check, Comparison, InterleavingResult, MetricResult, Outcome
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
 from evenhand_analysis.stats.difference_test import SCALE, Evidence, above_zero
 from evenhand_analysis.stats.estimates import MIN_UNITS, Effect, Sample
 from evenhand_analysis.stats.sequential import ALPHA, BALANCE_ALPHA, SRM_ALARM, Boundary, srm_evidence
@@ -27,7 +28,12 @@ class Interleaving(Strategy):
     caveats = ("Preference is not lift: confirm a winner by an A/B test before you ship it.",)
 
     def analyze(
-        self, plan: AnalysisPlan, summary: Summary, alarms: dict[str, Check], elapsed_ms: int
+        self,
+        plan: AnalysisPlan,
+        summary: Summary,
+        alarms: dict[str, Check],
+        elapsed_ms: int,
+        sources: Sources = ONE_SUMMARY,
     ) -> Analysis:
         # Every unit gets both rankers. The summary splits them by their first coin, which means nothing.
         everyone = sum(plan.arms_in(summary.exposed).values(), ArmSummary())

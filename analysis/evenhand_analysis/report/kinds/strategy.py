@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report.model import BreakdownResult, Check, Figures, InterleavingResult, MetricResult
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
 from evenhand_analysis.stats.samples import Arms
 
 
@@ -27,7 +28,12 @@ class Strategy(Protocol):
     """Sentences that go with every report and every verdict to ship."""
 
     def analyze(
-        self, plan: AnalysisPlan, summary: Summary, alarms: dict[str, Check], elapsed_ms: int
+        self,
+        plan: AnalysisPlan,
+        summary: Summary,
+        alarms: dict[str, Check],
+        elapsed_ms: int,
+        sources: Sources = ONE_SUMMARY,
     ) -> Analysis:
         """`alarms` are the checks that failed at an earlier look."""
 

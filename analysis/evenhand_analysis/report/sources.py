@@ -1,0 +1,37 @@
+"""Where a report's figures come from, when one summary does not hold them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evenhand_analysis.aggregates.summary import Summary
+from evenhand_analysis.report.model import Check
+
+
+class Dated(NamedTuple):
+    summary: Summary
+    as_of_ms: int
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Metrics are given by name. By default the report's own summary holds everything."""
+
+    separate: dict[str, Dated] = field(default_factory=dict)
+    """Exploratory metrics that are read from another summary, which has its own units."""
+    pending: frozenset[str] = frozenset()
+    """Metrics that are still being computed."""
+    pending_guardrails: frozenset[str] = frozenset()
+    """Guardrails of which only the sums after the warm-up are still being computed."""
+    breakdown: Dated | None = None
+    pending_in_breakdown: frozenset[str] = frozenset()
+    absent_from_breakdown: frozenset[str] = frozenset()
+    """Metrics that can no longer be computed for it."""
+    provisional: Check | None = None
+    """It says why the summary only stands in for an ended phase's own, and so gives no verdict."""
+    notes: tuple[str, ...] = ()
+    name_units: Callable[[list[str]], list[str]] = list
+    """Gives the ids of those that it can among some outliers, as the summary names them."""
+
+
+ONE_SUMMARY = Sources()
