@@ -93,7 +93,8 @@ class _Edit:
         self.now_ms = max(now_ms, current.time_ms)
         self.started: set[str] = set()
         self.entries = {entry.name: entry for entry in self.config.entries()}
-        self.phases = {phase.key: phase for phase in self.current.phases}
+        # Only running and new phases, since an edit never changes one that has ended.
+        self.phases = {phase.key: phase for phase in self.current.running_phases}
         self.allocations = dict(self.current.allocations)
 
     def running(self) -> list[tuple[Phase, Entry | None]]:
@@ -235,6 +236,11 @@ class _Edit:
         )
         self.phases[phase.key] = phase.model_copy(update={**updates, "changes": (*phase.changes, change)})
 
+    def all_phases(self) -> list[Phase]:
+        running, edited = self.current.running_phases, list(self.phases.values())
+        replaced = {id(before): after for before, after in zip(running, edited, strict=False)}
+        return [replaced.get(id(phase), phase) for phase in self.current.phases] + edited[len(running) :]
+
     def finish(self, action: Action, note: str) -> Version:
         number = self.current.version + 1
         touched = [phase for phase in self.phases.values() if phase.changes[-1].version == number]
@@ -249,7 +255,7 @@ class _Edit:
             action=action,
             note="; ".join(clauses),
             config=self.config,
-            phases=list(self.phases.values()),
+            phases=self.all_phases(),
             allocations=self.allocations,
         )
         if self.current.file is None:

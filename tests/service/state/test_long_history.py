@@ -103,8 +103,8 @@ def test_a_phase_that_is_edited_again_and_again_does_not_repeat_its_changes():
 
 
 def test_every_version_reads_back_as_it_was_made(start_config_sync, archive):
-    history = grown(start_config_sync(), range(LENGTH))
-    restarted = start_config_sync()
+    grown(start_config_sync(), range(LENGTH))
+    history, restarted = list(aged_history(LENGTH)), start_config_sync()
     ConfigArchiver(archive, restarted).step()
     expected = [version.model_dump_json() for version in history]
     for versions in (restarted.history(), map(restarted.version, range(1, LENGTH + 1)), archive.history()):

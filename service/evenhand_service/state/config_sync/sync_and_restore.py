@@ -89,8 +89,10 @@ class ConfigSync:
                             f"The config is at version {number}, not {expected}. Read it again, then retry."
                         )
                     proposed = edit(current)
-                    if proposed is current or self._advance(head, ChainedVersion.after(latest, proposed)):
+                    if proposed is current:
                         return proposed
+                    if stored := self._advance(head, ChainedVersion.after(latest, proposed)):
+                        return stored
             time.sleep(head.hold_s)
 
     def apply_file_if_changed(self, path: Path) -> Version | None:
@@ -213,15 +215,17 @@ class ConfigSync:
         if self._advance(head, ChainedVersion.after(kept, version, setting_aside=lost)):
             log.error("Config version %d: %s", version.version, version.note)
 
-    def _advance(self, head: Head, proposed: ChainedVersion) -> bool:
+    def _advance(self, head: Head, proposed: ChainedVersion) -> Version | None:
+        """The version as it was stored, or None if the head has moved."""
         # Reading it back gives this process what every other will have, and stores nothing unreadable.
         chained = self._decode(proposed.data, proposed)
         assert chained is not None
         if (bases := chained.links[:-1]) and self._store.note(VERSIONS, bases[-1].digest) is None:
             self._store_links(bases)
-        if moved := self._store.move_head(head, chained.digest, chained.data):
-            self._adopt(chained)
-        return moved
+        if not self._store.move_head(head, chained.digest, chained.data):
+            return None
+        self._adopt(chained)
+        return chained.version
 
     def _adopt(self, chained: ChainedVersion) -> None:
         before, self._latest = self._latest, chained
