@@ -14,7 +14,7 @@ from evenhand_service.cli.output import say
 from evenhand_service.cli.progress import progress_bar
 
 if TYPE_CHECKING:
-    from evenhand_service.history.scan import Scan
+    from evenhand_service.history.reading import Reading
 
 WAIT_S = 60.0
 
@@ -42,19 +42,22 @@ Wait = Annotated[
 
 
 @contextmanager
-def scanning(wait_s: float, **options: object) -> Iterator["Scan"]:
+def reading(wait_s: float, **options: object) -> Iterator["Reading"]:
     """Opens the archive with `options` as settings, and afterwards warns of any missing records."""
-    from evenhand_service.history.scan import Scan
+    from evenhand_service.history.reading import read_archive
     from evenhand_service.runtime.settings import Settings
 
     try:
-        with progress_bar() as show:
-            yield (scan := Scan(Settings.load(**options), wait_s, partial(show, "Reading the archive")))
+        with (
+            progress_bar() as show,
+            read_archive(Settings.load(**options), wait_s, partial(show, "Reading the archive")) as opened,
+        ):
+            yield opened
     except BrokenPipeError:
         raise
     except OSError as error:
         raise InvalidInput(str(error)) from None
     if not wait_s:
         say("The archive was read as it is: it may lack the last two minutes, and any backlog.", err=True)
-    if lost := sum(scan.gaps.values()):
+    if lost := sum(each.records for each in opened.snapshot.missing):
         say(f"The archive has gaps: {count(lost, 'record')} could not be read.", err=True)

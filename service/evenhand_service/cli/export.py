@@ -1,6 +1,6 @@
 """`evenhand export`: the archive's events, units or logged choices, as Parquet or CSV."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -45,6 +45,7 @@ def export(
     namespace: archive_options.Namespace = None,
     redis: archive_options.Redis = None,
     kafka: archive_options.Kafka = None,
+    engine: archive_options.Engine = None,
 ) -> None:
     """Write deduplicated events from the archive, or a row for each unit."""
     from evenhand_service.history.export import Request, tables
@@ -62,10 +63,10 @@ def export(
     if out and not out.parent.is_dir():
         raise InvalidInput(f"--out is {out}, but there is no directory {out.parent}.")
     since_ms = 0 if since is None else _time_ms(since)
-    with archive_options.scanning(
-        wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
-    ) as scan:
-        found = None if experiment is None else find_phase(scan.version, experiment, phase)
+    with archive_options.reading(
+        wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka, engine=engine
+    ) as opened:
+        found = None if experiment is None else find_phase(opened.version, experiment, phase)
         if found and triggered and not found.definition.trigger:
             raise InvalidInput(f"{experiment} has no trigger. Leave out --triggered.")
         request = Request(
@@ -76,8 +77,8 @@ def export(
             reward,
             unit_type,
         )
-        exported = tables(scan.shards(), scan.version, request, now_ms())
-        rows = write_file(exported, out) if out else write_standard_output(exported)
+        with closing(tables(*opened, request, now_ms())) as exported:
+            rows = write_file(exported, out) if out else write_standard_output(exported)
     hint = (
         f" --ope needs events of a {unit_type} with request, item and propensity." if ope and not rows else ""
     )

@@ -14,7 +14,7 @@ from evenhand_service.cli.output import Json, print_json, print_table, say
 if TYPE_CHECKING:
     from evenhand_analysis.sizing.duration import Horizon
     from evenhand_analysis.sizing.sample_size import Baseline, Size
-    from evenhand_service.history.scan import Scan
+    from evenhand_service.history.reading import Reading
 
 _SMALL, _LARGE = 1e-9, 1e15
 
@@ -54,6 +54,7 @@ def size(
     namespace: archive_options.Namespace = None,
     redis: archive_options.Redis = None,
     kafka: archive_options.Kafka = None,
+    engine: archive_options.Engine = None,
 ) -> None:
     """Size an experiment before launch."""
     from evenhand_analysis.sizing.duration import forecast
@@ -89,10 +90,16 @@ def size(
         print_size(size_for(control), as_json)
     elif from_metric is not None and (baseline, sd, denominator, units_per_day) == (None,) * 4:
         share = _within("--traffic", traffic, 1e-4, 1)
-        with archive_options.scanning(
-            wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
-        ) as scan:
-            result = forecast(_horizons(scan, from_metric, unit_type), size_for, share)
+        with archive_options.reading(
+            wait,
+            data_dir=data_dir,
+            archive=archive,
+            namespace=namespace,
+            redis=redis,
+            kafka=kafka,
+            engine=engine,
+        ) as opened:
+            result = forecast(_horizons(opened, from_metric, unit_type), size_for, share)
         print_size(result, as_json)
         if not as_json:
             say(result.basis)
@@ -102,13 +109,13 @@ def size(
         )
 
 
-def _horizons(scan: "Scan", name: str, unit_type: str) -> list["Horizon"]:
+def _horizons(opened: "Reading", name: str, unit_type: str) -> list["Horizon"]:
     from evenhand_service.history.sizing import horizons
 
-    if name not in (metrics := scan.version.config.metrics):
+    if name not in (metrics := opened.version.config.metrics):
         raise InvalidInput(f"The applied config has no metric {show(name)}. {suggest(name, metrics)}")
     try:
-        return horizons(scan, metrics[name], unit_type)
+        return horizons(opened.engine, opened.snapshot, metrics[name], unit_type)
     except InvalidInput as error:
         raise InvalidInput(f"{name} cannot be sized from the archive. {error}") from None
 

@@ -1,1 +1,1 @@
-"""Reading the archive for exports and sizing, with the same counting rules as the reports."""
+"""The history tier: SQL over the archive, for summaries, exports and sizing."""

@@ -1,6 +1,6 @@
-"""`evenhand export`: building the requested tables from shards of the archive."""
+"""`evenhand export`: events, units, or logged choices with their rewards, from the queries behind reports."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,9 +9,23 @@ import pyarrow.compute as pc
 
 from evenhand.config.model import DEFAULT_UNIT_TYPE
 from evenhand.versions.model import Phase, Version
-from evenhand_service.history.export_rows import choice_rows, event_rows, unit_rows
-from evenhand_service.history.shard import Shard, View
+from evenhand_analysis.aggregates.measures import ANY_EARLIER, Measure, PhaseSpec
+from evenhand_service.history import queries
+from evenhand_service.history.cohorts import NEVER, VALUE, Cohort, enrol, only_triggered
+from evenhand_service.history.engine import Engine
+from evenhand_service.history.member_sums import closed, inputs, read_totals, variables
+from evenhand_service.history.sql import text
+from evenhand_service.history.summaries import each_shard, phase_shards
 from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.pipeline.archive.snapshot import Snapshot
+
+_CARRIED = ("time", "unit_type", "unit", "id", "request", "item", "propensity", "arms", "dimensions")
+_EVENT_COLUMNS = ("time", "type", "unit_type", "unit", "value", "id", "request", "item", "propensity", "arms")
+_CHOICE_COLUMNS = ("unit", "request", "item", "arm", "time", "propensity")
+_TYPES = {"time": SCHEMA.field("time").type, "mixed": pa.bool_()} | dict.fromkeys(
+    ("value", "propensity", "reward"), pa.float64()
+)
+"""The other columns are text, apart from the metrics."""
 
 
 @dataclass(frozen=True)
@@ -26,20 +40,106 @@ class Request:
     """Selects the choices if there is no phase, since an event is logged once for each of its units."""
 
 
-def tables(shards: Iterable[pa.Table], version: Version, request: Request, now_ms: int) -> Iterator[pa.Table]:
+def tables(
+    engine: Engine, snapshot: Snapshot, version: Version, request: Request, now_ms: int
+) -> Generator[pa.Table, None, None]:
     """Yields at least one table, so that an export with no rows still has its columns."""
-    yield _rows(SCHEMA.empty_table(), version, request, now_ms)
-    for records in shards:
-        yield _rows(records, version, request, now_ms)
+    spec = PhaseSpec.of(request.phase, version) if request.phase else None
+    export = _Export(request, spec, tuple(version.config.dimensions), now_ms)
+    yield export.schema.empty_table()
+    # A choice that was logged before `since_ms` hides its repeats, so only plain events can skip files.
+    since_ms = request.since_ms if request.shape == "events" else 0
+    for _ in each_shard(engine, phase_shards(snapshot, spec) if spec else snapshot.shards(since_ms, NEVER)):
+        for table in export.rows(engine):
+            yield table.filter(pc.greater_equal(table["time"].cast(pa.int64()), request.since_ms))
 
 
-def _rows(records: pa.Table, version: Version, request: Request, now_ms: int) -> pa.Table:
-    shard = Shard(records, version)
-    view = View(shard, request.phase, request.triggered, now_ms) if request.phase else None
-    rows = unit_rows(shard, view) if view and request.shape == "units" else event_rows(shard, view)
-    if request.shape == "choices":
-        rows = choice_rows(
-            rows, request.phase.unit_type if request.phase else request.unit_type, request.reward
+class _Export:
+    def __init__(
+        self, request: Request, spec: PhaseSpec | None, dimensions: tuple[str, ...], now_ms: int
+    ) -> None:
+        self._request, self._spec, self._now_ms = request, spec, now_ms
+        self._dimensions = {f"dimension_{index}": name for index, name in enumerate(dimensions)}
+        """By their names in the queries. Spark would not tell two apart that differ only in case."""
+        self._measures = {
+            name: Measure.all_for(metric)[metric.key]
+            for name, metric in (spec.metrics.items() if spec and request.shape == "units" else ())
+            if not metric.quantile
+        }
+        columns = {
+            "events": ("arm", *_EVENT_COLUMNS, *self._dimensions),
+            "units": ("unit", "arm", "time", "mixed", *self._dimensions),
+            "choices": (*_CHOICE_COLUMNS, *self._dimensions, "reward"),
+        }[request.shape]
+        self._columns = [name for name in columns if spec or name != "arm"]
+        titles = {column: f"dimension:{name}" for column, name in self._dimensions.items()}
+        fields = [(titles.get(name, name), _TYPES.get(name, pa.string())) for name in self._columns]
+        fields += [
+            (f"{when}{part}:{name}", pa.float64())
+            for name, measure in self._measures.items()
+            for when in ("", "earlier_")
+            for part in (("numerator", "denominator") if measure.metric.ratio else ("metric",))
+        ]
+        self.schema = pa.schema(fields)
+
+    def rows(self, engine: Engine) -> Iterator[pa.Table]:
+        """Those of the shard that the engine is reading."""
+        request, cohort = self._request, None
+        if self._spec:
+            carried = ("unit", "dimensions") if request.shape == "units" else _CARRIED
+            if not (cohort := enrol(engine, Cohort.of(self._spec, columns=carried))):
+                return
+            cohort = only_triggered(engine, cohort) if request.triggered else cohort
+        if cohort and request.shape == "units":
+            query = self._units(cohort)
+        else:
+            query = self._choices(cohort) if request.shape == "choices" else self._events(cohort)
+        for batch in engine.batches(query, large=True):
+            columns = {name: batch[name] for name in self._columns}
+            if cohort:
+                columns["arm"] = pa.array(cohort.arms).take(batch["arm"])
+            arrays = [*columns.values(), *self._metrics(batch)]
+            yield pa.table(arrays, names=self.schema.names).cast(self.schema)
+
+    def _events(self, cohort: Cohort | None) -> str:
+        """Every event that counts; with a cohort, those that count for one of its arms."""
+        columns = f"""time, type, unit_type, unit, id, request, item, propensity,
+            nullif(array_to_string(arms, ' '), '') as arms{self._dimension_columns}"""
+        if cohort:
+            return f"select arm, value, {columns} from {cohort.timeline} where {queries.SPANS['counted']}"
+        return f"select {VALUE} as value, {columns} from events where not repeat or array_length(arms) > 0"
+
+    def _choices(self, cohort: Cohort | None) -> str:
+        """A choice logged twice counts once, and so does its reward."""
+        unit_type = cohort.spec.unit_type if cohort else self._request.unit_type
+        reward, same = text(self._request.reward), "partition by unit, request, item"
+        return f"""
+            select {", ".join(self._columns)} from (
+                select *, sum(case when type = {reward} then value else 0e0 end) over ({same}) as reward,
+                       row_number() over ({same} order by propensity is null, time, propensity) as place
+                from ({self._events(cohort)})
+                where unit_type = {text(unit_type)} and request is not null and item is not null
+                  and (propensity is not null or type = {reward}))
+            where place = 1 and propensity is not null"""
+
+    def _units(self, cohort: Cohort) -> str:
+        return f"""
+            select members.*, since_ms as time, unit{self._dimension_columns}
+            from ({queries.totals(cohort, inputs(self._measures.values()))}) as members
+            join {cohort.first_exposures} as firsts on members.unit_key = firsts.unit_key"""
+
+    @property
+    def _dimension_columns(self) -> str:
+        return "".join(
+            f", {queries.dimension(name)} as {column}" for column, name in self._dimensions.items()
         )
-    # Filter by time last, because deduplication and attribution need the earlier events.
-    return rows.filter(pc.greater_equal(rows["time"].cast(pa.int64()), request.since_ms))
+
+    def _metrics(self, batch: pa.RecordBatch) -> Iterator[pa.Array]:
+        """In the order of the schema."""
+        totals = read_totals(batch, inputs(self._measures.values()))
+        for measure in self._measures.values():
+            assert self._spec
+            y, d, earlier_y, earlier_d, _ = variables(measure, totals).columns
+            is_open = ~closed(measure, batch, self._spec.ended_ms or self._now_ms)
+            for parts, null in (((y, d), is_open), ((earlier_y, earlier_d), totals[ANY_EARLIER] == 0)):
+                yield from (pa.array(part, mask=null) for part in parts[: 2 if measure.metric.ratio else 1])

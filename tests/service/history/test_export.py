@@ -4,26 +4,21 @@ import csv
 import io
 import random
 from collections import Counter
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evenhand.errors import InvalidInput
+from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.moments import OVER_CAP, sum_moments
-from evenhand_service.history import scan
-from evenhand_service.history.export import Request, tables
+from evenhand_service.history.export import Request
 from evenhand_service.history.export_files import write_standard_output
+from evenhand_service.history.summaries import summarize
 from evenhand_service.offline.ope import evaluate_policies
-from evenhand_service.pipeline.archive import parquet
-from evenhand_service.pipeline.archive.compaction import compact
-from evenhand_service.pipeline.archive.files import Archive, EventFile
-from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.runtime.clock import now_ms
-from evenhand_service.runtime.settings import Settings
 from evenhand_service.tables.analyze import analyze
+from tests.service.history.archives import archived, every_measure, exported
 from tests.service.pipeline.rollup import world
 from tests.service.tables.helpers import exposure, send, settled_report
 from tests.support.evenhand import Consumer, Server, evenhand
@@ -35,37 +30,18 @@ layers: {ranking: {experiments: {tower: {traffic: 1, arms: [{name: old}, {name: 
 """
 
 
-def archived(tmp_path, records, version, files=9):
-    """One partition, in files that overlap as they do after a consumer is killed."""
-    archive = Archive(settings := Settings(data_dir=tmp_path))
-    archive.pin(1)
-    archive.write_versions([version])
-    table = world.table([record | {"source": "s", "seq": seq} for seq, record in enumerate(records)])
-    edges = np.linspace(0, len(table), files + 1).astype(int).tolist()
-    for start, end in pairwise(edges):
-        cursor = parquet.Cursor(latest_ms=max(record["time"] for record in records[:end]))
-        archive.write(
-            EventFile(0, start := max(0, start - 5), end), parquet.encode([table[start:end]], cursor)
-        )
-    return archive, scan.Scan(settings, 0, lambda _: None)
-
-
 @pytest.mark.parametrize("seed", range(3))
-def test_exports_equal_the_rollups_sums_in_every_phase_and_view(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(scan, "SHARD_RECORDS", 300)
+def test_exports_equal_the_summaries_in_every_phase_and_view(tmp_path, engine, monkeypatch, seed):
+    monkeypatch.setattr("evenhand_service.pipeline.archive.snapshot.SHARD_RECORDS", 300)
     records, version = world.records(random.Random(seed), 800, 40), world.versions()[-1]
-    rollup = Rollup(tmp_path / "rollup")
-    rollup.configure(version)
-    rollup.fold(world.table(records))
-    rollup.refresh(world.NOW_MS)
-    published, shards = rollup.documents(whole=True), list(archived(tmp_path, records, version)[1].shards())
-    assert len(shards) == 3
+    snapshot = archived(tmp_path, records)
+    assert len(list(snapshot.shards(0, world.NOW_MS))) == 2
     for phase in version.phases:
-        summary = world.summary_of([published], version, phase)
+        spec = PhaseSpec.of(phase, version)
+        summary = summarize(engine, snapshot, spec, every_measure(spec), world.NOW_MS, whole=True)
         for triggered in {False, bool(phase.definition.trigger)}:
             events, units = (
-                pa.concat_tables(tables(shards, version, Request(shape, phase, triggered), world.NOW_MS))
-                for shape in ("events", "units")
+                exported(engine, snapshot, Request(shape, phase, triggered)) for shape in ("events", "units")
             )
             for name, arm in (summary.triggered if triggered else summary.exposed).arms.items():
                 own = [row for row in units.to_pylist() if row["arm"] == name]
@@ -89,18 +65,18 @@ def sums_of(rows, name):
     return sum_moments(nobody, 1, list(np.array(variables, float)), nobody > 0)[0, : OVER_CAP.start]
 
 
-def test_a_compaction_during_a_scan_loses_nothing_and_a_gap_or_damage_is_reported(tmp_path):
-    archive, scan = archived(tmp_path, world.records(random.Random(0), 90, 9), world.versions()[-1])
-    reading = next(scan.partitions())
-    first = next(reading)
-    compact(archive, 0)
-    assert len(archive.files(0)) == 1
-    assert (pa.concat_tables([first, *reading])["seq"].to_pylist(), scan.gaps) == (list(range(90)), {})
-    archive.write(EventFile(0, 97, 98), parquet.encode([], parquet.Cursor()))
-    assert (sum(map(len, scan.shards())), list(scan.gaps.values())) == (90, [7])
-    archive.write(EventFile(0, 98, 99), b"rubbish")
-    with pytest.raises(InvalidInput, match="is damaged"):
-        list(scan.shards())
+def test_an_export_has_the_documented_columns_even_with_no_rows(tmp_path, engine):
+    [phase] = [each for each in world.versions()[-1].phases if each.key == "brief:1"]
+    snapshot, dimensions = archived(tmp_path, []), ["dimension:country", "dimension:app"]
+    events = ["time", "type", "unit_type", "unit", "value", "id", "request", "item", "propensity", "arms"]
+    choices = ["unit", "request", "item", "time", "propensity", *dimensions, "reward"]
+    assert exported(engine, snapshot, Request()).column_names == [*events, *dimensions]
+    assert exported(engine, snapshot, Request("events", phase)).column_names == ["arm", *events, *dimensions]
+    assert exported(engine, snapshot, Request("choices")).column_names == choices
+    units = exported(engine, snapshot, Request("units", phase)).column_names
+    assert units[:6] == ["unit", "arm", "time", "mixed", *dimensions]
+    ratio = [f"{when}{part}:ctr" for when in ("", "earlier_") for part in ("numerator", "denominator")]
+    assert sorted(units[6:]) == sorted([*ratio, "metric:revenue", "earlier_metric:revenue"])
 
 
 def traffic():

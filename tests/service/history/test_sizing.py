@@ -12,7 +12,7 @@ from evenhand_analysis.sizing.duration import Horizon, forecast
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect
 from evenhand_service.history.sizing import horizons
 from evenhand_service.runtime.clock import now_ms
-from tests.service.history.test_export import archived
+from tests.service.history.archives import archived
 from tests.service.pipeline.rollup import world
 from tests.service.tables.helpers import exposure, send, settled_report
 from tests.support.evenhand import Server, evenhand
@@ -32,15 +32,15 @@ def test_days_follow_new_units_and_not_visits():
     assert days(lambda days: 500) is None
 
 
-def test_a_fixed_cohort_gets_there_by_returning(tmp_path):
+def test_a_fixed_cohort_gets_there_by_returning(tmp_path, engine):
     """1,000 people see five pages a day and click a fifth, so after d days a unit's variance is 0.16 / 5d."""
     rng, records = np.random.default_rng(0), []
     for page in range(40):
         seen = {"unit_type": "user", "time": world.START_MS + page * DAY_MS // 5}
         records += [seen | {"type": "exposure", "unit": str(unit)} for unit in range(1000)]
         records += [seen | {"type": "click", "unit": str(u)} for u in np.flatnonzero(rng.random(1000) < 0.2)]
-    scan = archived(tmp_path, records, world.versions()[-1])[1]
-    found = forecast(horizons(scan, Metric(ratio=("click", "exposure")), "user"), SIZE, 1.0)
+    snapshot = archived(tmp_path, records)
+    found = forecast(horizons(engine, snapshot, Metric(ratio=("click", "exposure")), "user"), SIZE, 1.0)
     assert found.days == pytest.approx(SIZE(Baseline(0.2, 0.16 / 5)).sequential_total / 1000, rel=0.12)
     assert (found.observed_units, found.sequential_total) == (1000, pytest.approx(1000, rel=0.01))
 

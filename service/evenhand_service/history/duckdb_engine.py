@@ -1,0 +1,74 @@
+"""The default engine: DuckDB, in this process and within a memory limit."""
+
+import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from evenhand_service.history.sql import text
+from evenhand_service.pipeline.archive.schema import DATED
+from evenhand_service.pipeline.archive.snapshot import Shard
+
+MEMORY_LIMIT = "1GB"
+MAX_THREADS = 8
+"""Each thread needs a share of the memory limit that it cannot spill."""
+BATCH_ROWS = 1 << 16
+
+
+class DuckDBEngine:
+    def __init__(self, spill: Path) -> None:
+        self._db = duckdb.connect(
+            config={
+                "memory_limit": MEMORY_LIMIT,
+                "threads": min(pa.cpu_count(), MAX_THREADS),
+                "temp_directory": str(spill),
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                "preserve_insertion_order": False,
+                "enable_external_file_cache": False,
+                # Every query has the smaller side of a join on the right. Estimates would only spoil that.
+                "disabled_optimizers": "join_order,build_side_probe_side",
+            }
+        )
+        self._db.execute("set enable_progress_bar = false")
+        self._tables: set[str] = set()
+
+    @contextmanager
+    def reading(self, shard: Shard) -> Iterator[None]:
+        columns = ", ".join(f'"{name}"' for name in DATED.names)
+        parts = [f"select {columns} from tail"] if len(shard.tail) or not shard.paths else []
+        if shard.paths:
+            paths = ", ".join(text(glob.escape(path)) for path in shard.paths)
+            current = "anti join superseded using (source, seq)" if len(shard.superseded) else ""
+            parts.append(
+                f"select {columns} from read_parquet([{paths}], hive_partitioning = false) {current}"
+            )
+        self._db.register("tail", shard.tail)
+        self._db.register("superseded", shard.superseded)
+        try:
+            self._db.execute(
+                f"create temp view events as select *, epoch_ms(time) as time_ms"
+                f" from ({' union all '.join(parts)})"
+            )
+            yield
+        finally:
+            self._db.execute("drop view if exists events")
+            while self._tables:
+                self._db.execute(f"drop table if exists {self._tables.pop()}")
+            self._db.unregister("tail")
+            self._db.unregister("superseded")
+
+    def store(self, table: str, query: str) -> int:
+        self._tables.add(table)
+        [(rows,)] = self._db.execute(f"create or replace temp table {table} as {query}").fetchall()
+        return int(rows)
+
+    def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
+        yield from filter(len, self._db.sql(query).to_arrow_reader(BATCH_ROWS))
+
+    def close(self) -> None:
+        self._db.close()

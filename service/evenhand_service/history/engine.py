@@ -1,0 +1,71 @@
+"""The query engine: what the queries need of one, and how it is opened."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+from evenhand.errors import InvalidInput
+from evenhand_service.history.duckdb_engine import DuckDBEngine
+from evenhand_service.pipeline.archive.snapshot import Shard
+from evenhand_service.runtime.disk import Claim
+from evenhand_service.runtime.settings import Settings
+
+_SPILL = "evenhand-spill-"
+
+
+class Engine(Protocol):
+    """Runs queries that are written in DuckDB's dialect, for one thread and on one shard at a time."""
+
+    def reading(self, shard: Shard) -> AbstractContextManager[None]:
+        """Defines the view `events`, which has the columns of DATED and `time_ms`. Drops all tables after."""
+
+    def store(self, table: str, query: str) -> int:
+        """Keeps a query's result as a table, in place of any of that name. Returns its number of rows."""
+
+    def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
+        """A query's result, in batches that are never empty. Read it to its end before the next query.
+
+        A `large` result may not fit in memory, and its rows may come in any order.
+        """
+
+    def close(self) -> None: ...
+
+
+@contextmanager
+def open_engine(settings: Settings, scratch: Path | None = None) -> Iterator[Engine]:
+    """DuckDB, or the Spark that the settings name. Raises `InvalidInput`.
+
+    What does not fit in memory spills to a directory in `scratch`, by default the data directory.
+    """
+    with ExitStack() as stack:
+        spill = _spill_directory(scratch or settings.data_dir)
+        stack.callback(spill.remove)
+        engine = _spark(settings.engine, spill.path) if settings.engine else DuckDBEngine(spill.path)
+        stack.callback(engine.close)
+        yield engine
+
+
+def _spark(url: str, spill: Path) -> Engine:
+    try:
+        from evenhand_service.history.spark_engine import SparkEngine
+    except ModuleNotFoundError as error:
+        raise InvalidInput(
+            f"--engine (EVENHAND_ENGINE) names Spark, but {error.name} is not installed. "
+            "Run `pip install 'evenhand[spark]'`, or leave the option out to use DuckDB."
+        ) from None
+    return SparkEngine(url, spill)
+
+
+def _spill_directory(parent: Path) -> Claim:
+    """Also deletes those that killed processes left behind."""
+    for path in parent.glob(f"{_SPILL}*"):
+        with suppress(OSError):
+            if abandoned := Claim.attempt(path):
+                abandoned.remove()
+    claim = Claim.fresh(parent, _SPILL + secrets.token_hex(8))
+    claim.path.chmod(0o700)
+    return claim

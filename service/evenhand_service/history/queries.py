@@ -1,0 +1,143 @@
+"""The queries that reduce a cohort's events to a row for each member, compiled from `Total`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from evenhand_analysis.aggregates.histogram import GROWTH, OVERFLOW, UNDERFLOW, bucket_of
+from evenhand_analysis.aggregates.measures import (
+    ANY_EARLIER,
+    HISTORY_GAP_MS,
+    HISTORY_MS,
+    MAX_SKEW_MS,
+    PhaseSpec,
+    Span,
+    Total,
+)
+from evenhand_service.history.cohorts import NEVER, Cohort
+from evenhand_service.history.sql import double, one_of, text
+
+SPANS: dict[Span, str] = {
+    "counted": "time_ms >= since_ms",
+    "early": f"exposed_ms - time_ms between 1 and {MAX_SKEW_MS}",
+    "history": f"exposed_ms - time_ms between {HISTORY_GAP_MS + 1} and {HISTORY_MS}",
+}
+_BUCKET = f"""cast(least({OVERFLOW}, greatest({UNDERFLOW}, {bucket_of(np.ones(1))[0]} +
+    ceil(ln(greatest(value, 1e-9)) / {double(math.log(GROWTH))}))) as int)"""
+"""`bucket_of`, in SQL."""
+
+
+def dimension(name: str) -> str:
+    """A record's value of a dimension, or null."""
+    own = f"list_filter(dimensions, lambda pair: starts_with(pair, {text(f'{name}=')}))"
+    return f"substring(list_min({own}), {len(name) + 2})"
+
+
+def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
+    """Each member, with `total_0` and so on. A total that no event touches may be null."""
+    if not wanted:
+        return f"select * from {cohort.members}"
+    return f"""
+        select * from {cohort.members} left join (
+            select unit_key, {_aggregates(cohort, wanted)}
+            from {cohort.timeline} where {_of_types(wanted)} group by unit_key
+        ) as totals using (unit_key)"""
+
+
+def observations(cohort: Cohort, wanted: Sequence[Total]) -> str:
+    """As `totals`, but for each member and histogram bucket, and in that order."""
+    return f"""
+        select unit_key, segment, arm, since_ms, bucket, {_aggregates(cohort, wanted)}
+        from (select *, {_BUCKET} as bucket from {cohort.timeline} where {_of_types(wanted)})
+        group by unit_key, segment, arm, since_ms, bucket order by unit_key, bucket"""
+
+
+def event_totals(cohort: Cohort) -> str:
+    """The count and sum of each arm's counted and early events by type, and of latencies by bucket too."""
+    return f"""
+        select segment, arm, early, type, bucket, count(*) as events, sum(value) as total from (
+            select *, {SPANS["early"]} as early, case when type = 'latency' then {_BUCKET} end as bucket
+            from {cohort.timeline} where {SPANS["counted"]} or {SPANS["early"]})
+        group by segment, arm, early, type, bucket"""
+
+
+def traffic(spec: PhaseSpec) -> str:
+    """The events of all units during the phase, by type and by how they relate to its unit type."""
+    unit_type, end_ms = text(spec.unit_type), spec.ended_ms or NEVER
+    return f"""
+        select relation, type, count(*) as events, count(*) - count(assigned) as unassigned from (
+            select unit_key, type, case
+                when unit_type = {unit_type} then 'own'
+                when list_contains(other_unit_types, {unit_type}) then 'shared'
+                else 'lacking' end as relation
+            from events where type <> 'exposure' and time_ms >= {spec.started_ms} and time_ms < {end_ms}
+        ) as outcomes left join (
+            select distinct unit_key, true as assigned from events
+            where type = 'exposure' and time_ms >= {spec.started_ms - HISTORY_MS} and time_ms < {end_ms}
+        ) as assignments using (unit_key)
+        group by relation, type"""
+
+
+def preferences(cohort: Cohort) -> str:
+    """For each unit of an interleaving: its credited clicks, coins, empty lists and short lists.
+
+    Each is a pair of columns, the control's first. A click counts once for its request and item, even if it
+    is dated before the list. A request or an item that retries have put on both sides counts for neither.
+    """
+    control = cohort.arms.index(next(iter(cohort.spec.labels)))
+    pages = f"""(
+        select unit_key, request, pairs, case when arm = {control} then 0 else 1 end as coin,
+               case when array_length(lengths) = 2 then cast(lengths as int[])[1] end as winners,
+               case when array_length(lengths) = 2 then cast(lengths as int[])[2] end as losers
+        from {cohort.exposures} where request is not null)"""
+    # Competitive pairs are listed in served order, so the coin's winner has the odd places.
+    facts = f"""
+        select unit_key, 'click' as fact, min(side) as side from (
+            select unit_key, request, item, (coin + array_position(pairs, item) + 1) % 2 as side
+            from (select unit_key, request, pairs, coin, unnest(pairs) as item from {pages}) as listed
+            join (
+                select distinct unit_key, request, item from events
+                where type = 'click' and time_ms < {cohort.end_ms}
+            ) as clicks using (unit_key, request, item))
+        group by unit_key, request, item having min(side) = max(side)
+        union all
+        select unit_key, 'coin' as fact, min(coin) as side from {pages}
+        group by unit_key, request having min(coin) = max(coin)
+        union all
+        select unit_key, case when own = 0 then 'empty' else 'shorter' end as fact, side from (
+            select unit_key, side, case when side = coin then winners else losers end as own,
+                   greatest(winners, losers) as longest
+            from (select *, unnest([0, 1]) as side from {pages}))
+        where own = 0 or own < longest"""
+    kinds = {"clicks": ["click"], "coins": ["coin"], "empty": ["empty"], "short": ["empty", "shorter"]}
+    counts = ", ".join(
+        f"count(*) filter (where {one_of('fact', own)} and side = {side}) as {name}_{side}"
+        for name, own in kinds.items()
+        for side in (0, 1)
+    )
+    return f"select {counts} from ({facts}) group by unit_key"
+
+
+def _aggregates(cohort: Cohort, wanted: Sequence[Total]) -> str:
+    return ", ".join(
+        f"{'sum(value)' if total.of_values else 'count(*)'} filter (where {_selects(cohort, total)})"
+        f" as total_{index}"
+        for index, total in enumerate(wanted)
+    )
+
+
+def _selects(cohort: Cohort, total: Total) -> str:
+    """Whether an event of the timeline is part of a total."""
+    conditions = [] if total == ANY_EARLIER else [f"type = {text(total.type)}"]
+    conditions.append(SPANS[total.span])
+    if total.window:
+        conditions.append(f"time_ms - since_ms between {total.window[0]} and {total.window[1] - 1}")
+    if total.warmup_ms:
+        conditions.append(f"time_ms >= {cohort.spec.started_ms + total.warmup_ms}")
+    return " and ".join(conditions)
+
+
+def _of_types(wanted: Sequence[Total]) -> str:
+    """Lets the engine skip the row groups of other types."""
+    return "true" if ANY_EARLIER in wanted else one_of("type", (total.type for total in wanted))

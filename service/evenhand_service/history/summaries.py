@@ -1,0 +1,167 @@
+"""A phase's `Summary` from the archive. A shard holds whole units, so the shards' sums add."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from evenhand.protocol.records import EXPOSURE
+from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
+from evenhand_analysis.aggregates.preference import Preference, sum_preferences
+from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population, Summary
+from evenhand_service.history import queries
+from evenhand_service.history.cohorts import NEVER, Cohort, enrol, only_triggered, split_by, split_by_trigger
+from evenhand_service.history.engine import Engine
+from evenhand_service.history.event_counts import ArmEvents, Traffic
+from evenhand_service.history.member_sums import MemberSums
+from evenhand_service.history.sql import one_of, text
+from evenhand_service.pipeline.archive.horizon import horizon_ms
+from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
+
+LISTED_VALUES = 250
+
+
+def summarize(
+    engine: Engine,
+    snapshot: Snapshot,
+    spec: PhaseSpec,
+    measures: dict[str, Measure],
+    now_ms: int,
+    *,
+    whole: bool,
+    by: str | None = None,
+) -> Summary:
+    """With `whole`, all that the live tier gives. With `by`, only that breakdown.
+
+    Otherwise it has only the units and the measures' sums, in `exposed` and `triggered`.
+    """
+    clock_ms, every = spec.ended_ms or now_ms, list(measures.values())
+    counted = [each for each in every if not each.early]
+    if by is not None:
+        means = [each for each in counted if not each.metric.quantile]
+        return Summary(breakdowns={by: _breakdown(engine, snapshot, spec, means, clock_ms, by)})
+    if whole:
+        return _whole(engine, snapshot, spec, every, clock_ms)
+    sums = MemberSums(sorted(spec.labels), counted, clock_ms)
+    for _ in each_shard(engine, phase_shards(snapshot, spec)):
+        if cohort := enrol(engine, Cohort.of(spec)):
+            add_members(engine, cohort, sums)
+            if spec.trigger:
+                add_members(engine, only_triggered(engine, cohort), sums)
+    exposed, triggered = (_without_mixed(sums.with_examples(name)) for name in ("exposed", "triggered"))
+    return Summary(exposed, triggered)
+
+
+def phase_shards(snapshot: Snapshot, spec: PhaseSpec) -> Iterator[Shard]:
+    since_ms = horizon_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key))
+    return snapshot.shards(since_ms, spec.ended_ms or NEVER)
+
+
+def each_shard(engine: Engine, shards: Iterable[Shard]) -> Iterator[None]:
+    """Each turn of a loop over this has another shard as `events`."""
+    for shard in shards:
+        with engine.reading(shard):
+            yield
+
+
+def add_members(engine: Engine, cohort: Cohort, sums: MemberSums) -> None:
+    sums.add_members(engine.batches(queries.totals(cohort, sums.totals)))
+    if sums.observed:
+        sums.add_observations(engine.batches(queries.observations(cohort, sums.observed)))
+
+
+def _without_mixed(population: Population) -> Population:
+    return Population({name: replace(arm, mixed_units=0) for name, arm in population.arms.items()})
+
+
+class _Populations:
+    """All the sums of one cohort's segments."""
+
+    def __init__(self, spec: PhaseSpec, measures: list[Measure], clock_ms: int, types: list[str]) -> None:
+        self._sums = MemberSums(sorted(spec.labels), measures, clock_ms)
+        self._events = ArmEvents(sorted(spec.labels), types)
+
+    def add(self, engine: Engine, cohort: Cohort) -> None:
+        add_members(engine, cohort, self._sums)
+        self._events.add(engine.batches(queries.event_totals(cohort)))
+
+    def plain(self, segment: str, *, early: bool = False) -> Population:
+        return self._events.added_to(self._sums.population(segment, early=early), segment, early=early)
+
+    def with_examples(self, segment: str) -> Population:
+        return self._events.added_to(self._sums.with_examples(segment), segment)
+
+
+def _whole(
+    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], clock_ms: int
+) -> Summary:
+    metrics = [*spec.metrics.values(), *(each.metric for each in measures)]
+    types = sorted({EXPOSURE, *(name for metric in metrics for name in metric.events)})
+    counted = [each for each in measures if not each.early]
+    exposed = _Populations(spec, measures, clock_ms, types)
+    by_trigger = _Populations(spec, counted, clock_ms, types)
+    linked = _Populations(spec, [each for each in counted if not each.totals[0].warmup_ms], clock_ms, types)
+    traffic, preference = Traffic(types), Preference()
+    for _ in each_shard(engine, phase_shards(snapshot, spec)):
+        traffic.add(engine.batches(queries.traffic(spec)))
+        if cohort := enrol(engine, Cohort.of(spec)):
+            exposed.add(engine, cohort)
+            if spec.trigger:
+                by_trigger.add(engine, split_by_trigger(engine, cohort))
+            if spec.merges_rankings:
+                preference = sum(map(_preference, engine.batches(queries.preferences(cohort))), preference)
+        if cohort := enrol(engine, Cohort.of(spec, linked=True)):
+            linked.add(engine, cohort)
+    return replace(
+        traffic.summary(),
+        exposed=exposed.with_examples("exposed"),
+        early=exposed.plain("exposed", early=True),
+        triggered=by_trigger.with_examples("triggered") if spec.trigger else Population(),
+        untriggered=by_trigger.plain("untriggered") if spec.trigger else Population(),
+        linked=linked.plain("exposed"),
+        preference=preference,
+    )
+
+
+def _preference(batch: pa.RecordBatch) -> Preference:
+    counts = np.column_stack([column.to_numpy() for column in batch.columns]).astype(float)
+    return Preference(sum_preferences(np.zeros(len(batch), np.int64), 1, counts[:, :2], counts[:, 2:])[0])
+
+
+def _breakdown(
+    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], clock_ms: int, by: str
+) -> Breakdown:
+    """Most dimensions have few values and take one pass. The others are counted first."""
+    value = f"coalesce({queries.dimension(by)}, {text(NO_VALUE)})"
+
+    def cohorts(segment: str) -> Iterator[Cohort]:
+        for _ in each_shard(engine, phase_shards(snapshot, spec)):
+            if cohort := enrol(engine, Cohort.of(spec, columns=("dimensions",))):
+                yield split_by(engine, only_triggered(engine, cohort) if spec.trigger else cohort, segment)
+
+    sums, units = MemberSums(sorted(spec.labels), measures, clock_ms), _NO_VALUES
+    for cohort in cohorts(value):
+        counts = f"""select segment, count(*) as units from {cohort.members}
+                     where not ({one_of("segment", [NO_VALUE, OTHER])}) group by segment"""
+        found = [pa.Table.from_batches([each]).cast(units.schema) for each in engine.batches(counts)]
+        units = pa.concat_tables([units, *found]).group_by("segment").aggregate([("units", "sum")])
+        units = units.rename_columns({"units_sum": "units"})
+        if len(units) <= LISTED_VALUES:
+            add_members(engine, cohort, sums)
+    if len(units) > LISTED_VALUES:
+        top = units.sort_by([("units", "descending"), ("segment", "ascending")])[:LISTED_VALUES]
+        listed = one_of(value, [NO_VALUE, *top["segment"].to_pylist()])
+        sums = MemberSums(sorted(spec.labels), measures, clock_ms)
+        for cohort in cohorts(f"case when {listed} then {value} else {text(OTHER)} end"):
+            add_members(engine, cohort, sums)
+    return Breakdown({name: _units_and_moments(sums.population(name)) for name in sorted(sums.segments)})
+
+
+_NO_VALUES = pa.schema({"segment": pa.string(), "units": pa.int64()}).empty_table()
+
+
+def _units_and_moments(population: Population) -> Population:
+    return Population(
+        {name: ArmSummary(arm.units, moments=arm.moments) for name, arm in population.arms.items()}
+    )
