@@ -1,5 +1,6 @@
 """`evenhand results`: an experiment's report."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,17 +9,23 @@ import typer
 from evenhand.errors import InvalidInput
 from evenhand_service.cli.admin_client import Admin, DataDir, Url, experiment_path
 from evenhand_service.cli.output import Html, Json, print_json, screen, write_html
+from evenhand_service.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from evenhand_analysis.report.model import Report
 
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
+_POLL_S = 0.5
 
 
 def results(
     experiment: str,
     phase: Annotated[int | None, typer.Option(help="An earlier phase.", show_default="the latest")] = None,
     by: Annotated[str | None, typer.Option(help="Break the results down by this dimension.")] = None,
+    wait: Annotated[
+        float,
+        typer.Option(min=0, metavar="SECONDS", help="How long to wait for what is still being computed."),
+    ] = 60,
     as_json: Json = False,
     markdown: Markdown = False,
     html: Html = None,
@@ -31,14 +38,36 @@ def results(
     from evenhand_analysis.report.model import Report
 
     query = {name: value for name, value in (("phase", phase), ("by", by)) if value is not None}
-    answer = Admin(url, data_dir).call("GET", experiment_path(experiment, "results"), params=query)
-    try:
-        report = Report.model_validate(answer)
-    except ValidationError:
-        raise InvalidInput(
-            "The server's report has another shape. Use the server's version of Evenhand."
-        ) from None
+    admin, deadline = Admin(url, data_dir), time.monotonic() + wait
+
+    def fetch() -> Report:
+        try:
+            return Report.model_validate(
+                admin.call("GET", experiment_path(experiment, "results"), params=query)
+            )
+        except ValidationError:
+            raise InvalidInput(
+                "The server's report has another shape. Use the server's version of Evenhand."
+            ) from None
+
+    if _awaited(report := fetch()):
+        with progress_bar() as show:
+            while (awaited := _awaited(report)) and time.monotonic() < deadline:
+                show(f"Computing {', '.join(awaited)}", None)
+                time.sleep(_POLL_S)
+                report = fetch()
     print_report(report, as_json, markdown, html)
+
+
+def _awaited(report: "Report") -> list[str]:
+    """Nothing is on its way while the consumers are down, and the report says that they are."""
+    if report.health["lag"].status == "fail" and report.as_of is not None:
+        return []
+    final = report.health.get("final_results")
+    awaited = ["the final results"] if final and final.observed.get("pending") else list(report.pending)
+    if report.breakdown and report.breakdown.pending:
+        awaited.append(f"the breakdown by {report.breakdown.dimension}")
+    return awaited
 
 
 def print_report(

@@ -10,14 +10,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from evenhand_service.runtime import logs
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.supervisor import CHECK_S, Watchdog, die_with_supervisor
 from evenhand_service.runtime.threads import PeriodicTask
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
-from evenhand_service.state.stores import open_store
+from evenhand_service.state.stores import StoreUnavailable, open_store
 from evenhand_service.state.stores.sqlite_file import write_progress
 
 log = logging.getLogger("evenhand_service.history.process")  # `__name__` is "__main__" here.
@@ -37,7 +37,8 @@ def main(heartbeats_fd: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     settings = Settings.load()
     logs.configure(settings)
-    tasks = list(_periodic_tasks(settings))
+    on_exit = ExitStack()
+    tasks = list(_periodic_tasks(settings, on_exit))
     beats = 0
     writes = Watchdog(lambda: write_progress() or beats)
     while not signals:
@@ -52,19 +53,24 @@ def main(heartbeats_fd: int) -> None:
         task.stop()
     for task in tasks:
         task.stop(max(0.0, deadline - time.monotonic()))
+    with suppress(StoreUnavailable):
+        on_exit.close()
     # A query may still be running, and the engine's threads would hold up an ordinary exit.
     os._exit(0)
 
 
-def _periodic_tasks(settings: Settings) -> Iterator[PeriodicTask]:
+def _periodic_tasks(settings: Settings, on_exit: ExitStack) -> Iterator[PeriodicTask]:
     # The slow imports are here, so that they run at low priority.
+    from evenhand_service.history.answering.scheduler import Scheduler
     from evenhand_service.pipeline.archive.files import Archive
 
     store = open_store(settings)
     config_sync = ConfigSync(settings, store)
     archive = Archive(settings)
-    log.debug("The history process has opened %s", archive)
+    scheduler = Scheduler(settings, store, config_sync, archive)
+    on_exit.callback(scheduler.heartbeats.stop)
     yield PeriodicTask("Refreshing the config", 0.25, config_sync.refresh)
+    yield from scheduler.tasks()
 
 
 if __name__ == "__main__":

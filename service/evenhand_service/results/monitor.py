@@ -1,17 +1,20 @@
-"""The monitor: builds each report in turn, halts a harmful experiment, and stores its state and digest."""
+"""The monitor: builds each running phase's report, halts it on harm, and stores its state and digest."""
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evenhand.versions.model import Phase, Version
-from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
+from evenhand_analysis.report.monitor_state import MonitorState, restored, update_monitor_state
+from evenhand_service.results.assembly import assemble
 from evenhand_service.results.halting import can_halt, commit_halt
-from evenhand_service.results.overview import store_digest
+from evenhand_service.results.overview import remove_unit_ids_from_digests, store_digest
+from evenhand_service.results.queries import Query
 from evenhand_service.results.reports import MONITOR_STATE, Results
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import partition_status
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
+from evenhand_service.state.history_answers import ANSWERS
 from evenhand_service.state.stores import Store
 
 _GUARDED_EVERY_STEPS = 5
@@ -37,11 +40,12 @@ class Monitor:
         self._store, self._config_sync = store, config_sync
         self._results = Results(store, config_sync.partitions)
         self._looks: dict[str, _Look] = {}
+        self._upgraded = False
 
     def step(self) -> None:
         if (version := self._config_sync.current) is None:
             return
-        latest = version.latest_phases.values()
+        latest = version.running_phases
         self._looks = {phase.key: self._looks.get(phase.key) or _Look() for phase in latest}
         waiting = sorted(latest, key=lambda phase: self._looks[phase.key].time_ms)
         guarded = [phase for phase in waiting if can_halt(phase)]
@@ -53,6 +57,17 @@ class Monitor:
             if time.thread_time() > deadline:
                 break
             self._look(version, phase)
+        if not self._upgraded:
+            self._remove_unit_ids()
+            self._upgraded = True
+
+    def _remove_unit_ids(self) -> None:
+        """Earlier releases named outliers in what they stored."""
+        remove_unit_ids_from_digests(self._store)
+        for key in self._store.note_keys(MONITOR_STATE):
+            if b"among them" in (note := self._store.note(MONITOR_STATE, key) or b""):
+                state = MonitorState.model_validate_json(note).without_unit_ids()
+                self._store.put_note(MONITOR_STATE, key, state.model_dump_json().encode())
 
     def _look(self, version: Version, phase: Phase) -> None:
         look = self._looks[phase.key]
@@ -61,19 +76,17 @@ class Monitor:
         summaries = [
             data for own in published for name, data in own.items() if name != partition_status.DOCUMENT
         ]
-        inputs_hash = hash((version.version, *summaries))
+        inputs_hash = hash((version.version, self._store.note(ANSWERS, phase.key), *summaries))
         if inputs_hash == look.inputs_hash and look.time_ms < look.reported_ms + _UNCHANGED_MS:
             return
-        stored = self._results.monitor_state(phase)
-        monitor_state = stored or look.monitor_state or MonitorState()
-        if look.monitor_state:  # A store that was rewound has forgotten the later alarms.
-            alarms = look.monitor_state.alarms | monitor_state.alarms
-            monitor_state = monitor_state.model_copy(update={"alarms": alarms})
-        report = self._results.assemble(version, phase, published, monitor_state, look.time_ms)
-        if report.halts and phase.status == "running":
+        inputs = self._results.inputs(Query(version, phase), published=published)
+        stored = inputs.monitor_state
+        monitor_state = restored(stored, look.monitor_state)
+        report = assemble(replace(inputs, monitor_state=monitor_state), look.time_ms)
+        if report.halts:
             commit_halt(self._config_sync, phase, report.halts)
         look.monitor_state = update_monitor_state(monitor_state, report)
         if look.monitor_state != stored:
             self._store.put_note(MONITOR_STATE, phase.key, look.monitor_state.model_dump_json().encode())
-        store_digest(self._store, phase, report)
+        store_digest(self._store, version, phase, report)
         look.reported_ms, look.inputs_hash = look.time_ms, inputs_hash if report.complete else None

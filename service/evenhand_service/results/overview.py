@@ -1,8 +1,10 @@
-"""The list of experiments and their gauges, from the digest that the monitor stores of each report.
+"""The list of experiments and their gauges, from a stored digest of each report.
 
-A digest outlives the monitor, so its verdict is shown only while the consumers are keeping up.
+The monitor stores a running phase's, and its verdict is shown only while the consumers are keeping up.
+The history process stores an ended phase's.
 """
 
+import zlib
 from datetime import datetime
 
 from pydantic import BaseModel
@@ -15,13 +17,16 @@ from evenhand_analysis.render import labels
 from evenhand_analysis.render.prometheus import Gauge, gauges, status_gauges
 from evenhand_analysis.report import health_checks
 from evenhand_analysis.report.model import Check, Decision, Outcome, Report, Verdict
+from evenhand_analysis.report.monitor_state import without_unit_ids
 from evenhand_analysis.report.verdict import overruling
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import Store
 
 DIGESTS = "glances"
 GAUGES = "gauges"
-"""Kinds of note, by `Phase.key`."""
+ENDED_DIGESTS = "ended-digests"
+ENDED_GAUGES = "ended-gauges"
+"""Kinds of note, by `Phase.key`. An ended phase's gauges are compressed, as there may be thousands."""
 
 
 class Lead(BaseModel):
@@ -62,7 +67,9 @@ class _Gauges(BaseModel):
     gauges: list[Gauge]
 
 
-def store_digest(store: Store, phase: Phase, report: Report) -> None:
+def store_digest(store: Store, version: Version, phase: Phase, report: Report) -> None:
+    if version.latest_phases[phase.experiment].phase != phase.phase:
+        return
     digest = ResultDigest(
         as_of=report.as_of,
         decision=report.verdict.decision,
@@ -72,15 +79,44 @@ def store_digest(store: Store, phase: Phase, report: Report) -> None:
         headline=labels.decision(report),
         lead=_lead(report),
     )
-    store.put_note(DIGESTS, phase.key, digest.model_dump_json().encode())
-    store.put_note(GAUGES, phase.key, _Gauges(gauges=list(gauges(report))).model_dump_json().encode())
+    samples = _Gauges(gauges=list(gauges(report))).model_dump_json().encode()
+    if phase.ended_ms is None:
+        store.put_note(DIGESTS, phase.key, digest.model_dump_json().encode())
+        store.put_note(GAUGES, phase.key, samples)
+        return
+    if any(entry.name == phase.experiment for entry in version.config.entries()):
+        store.put_note(ENDED_GAUGES, phase.key, zlib.compress(samples))
+    store.put_note(ENDED_DIGESTS, phase.key, digest.model_dump_json().encode())
+    for kind in (DIGESTS, GAUGES):
+        store.drop_note(kind, phase.key)
+
+
+def drop_unlisted_digests(store: Store, version: Version) -> None:
+    """Only an experiment's latest phase is listed. A phase that `version` does not know may be newer."""
+    earlier = {phase.key for phase in version.phases} - {each.key for each in version.latest_phases.values()}
+    for kind in (DIGESTS, GAUGES, ENDED_DIGESTS, ENDED_GAUGES):
+        for key in store.note_keys(kind) & earlier:
+            store.drop_note(kind, key)
+
+
+def remove_unit_ids_from_digests(store: Store) -> None:
+    for key, note in store.notes(DIGESTS).items():
+        if b"among them" in note:
+            digest = ResultDigest.model_validate_json(note)
+            digest.reason = without_unit_ids(digest.reason)
+            store.put_note(DIGESTS, key, digest.model_dump_json().encode())
 
 
 def list_experiments(store: Store, version: Version, completeness: Completeness) -> list[Listing]:
     """Those in the config, then those that ran and have been deleted from it."""
-    digests = store.notes(DIGESTS)
+    digests, ended = store.notes(DIGESTS), store.notes(ENDED_DIGESTS)
     listed = {entry.name: _unstarted(entry) for entry in version.config.entries()}
     for name, phase in version.latest_phases.items():
+        digest: ResultDigest | None
+        if phase.key in ended:
+            digest = ResultDigest.model_validate_json(ended[phase.key])
+        else:
+            digest = _digest(digests[phase.key], phase, completeness) if phase.key in digests else None
         listed[name] = Listing(
             experiment=name,
             layer=phase.layer,
@@ -90,17 +126,20 @@ def list_experiments(store: Store, version: Version, completeness: Completeness)
             arms=[arm.name for arm in phase.definition.arms],
             started=instant(phase.started_ms),
             ended=None if phase.ended_ms is None else instant(phase.ended_ms),
-            results=_digest(digests[phase.key], phase, completeness) if phase.key in digests else None,
+            results=digest,
         )
     return list(listed.values())
 
 
 def result_gauges(store: Store, version: Version, completeness: Completeness) -> list[Gauge]:
     """Of the latest phase of each experiment in the config, so that deleting one ends its series."""
-    stored = store.notes(GAUGES)
-    phases = [version.phase(entry.name) for entry in version.config.entries()]
-    recorded = [phase for phase in phases if phase and phase.key in stored]
-    return [gauge for phase in recorded for gauge in _gauges(stored[phase.key], phase, completeness)]
+    found = list[Gauge]()
+    for phase in filter(None, (version.phase(entry.name) for entry in version.config.entries())):
+        if phase.ended_ms is not None and (note := store.note(ENDED_GAUGES, phase.key)):
+            found += _Gauges.model_validate_json(zlib.decompress(note)).gauges
+        elif note := store.note(GAUGES, phase.key):
+            found += _gauges(note, phase, completeness)
+    return found
 
 
 def _digest(note: bytes, phase: Phase, completeness: Completeness) -> ResultDigest:
@@ -124,7 +163,8 @@ def _gauges(note: bytes, phase: Phase, completeness: Completeness) -> list[Gauge
 def _overruled(phase: Phase, completeness: Completeness) -> tuple[Verdict | None, dict[str, Check]]:
     checks = health_checks.completeness_checks(completeness, 0, now_ms(), phase.ended_ms)
     failed = {name: check for name, check in checks.items() if check.status == "fail"}
-    return overruling(phase, list(failed.values())), failed
+    awaited = [] if phase.ended_ms is None else [health_checks.final_results_pending(stand_in=False)]
+    return overruling(phase, [*failed.values(), *awaited]), failed
 
 
 def _lead(report: Report) -> Lead | None:

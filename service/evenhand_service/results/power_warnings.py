@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache
 from itertools import pairwise
-from operator import add
 
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
@@ -15,7 +14,6 @@ from evenhand_analysis.aggregates.summary import ArmSummary, Summary
 from evenhand_analysis.sizing.sample_size import days_needed
 from evenhand_analysis.stats.estimates import MIN_UNITS, NO_UNITS
 from evenhand_service.results.reports import Results
-from evenhand_service.state import summary_documents
 
 _PRECEDENTS = 3
 """How many earlier phases are tried, so that a plan's cost does not grow with the history."""
@@ -27,11 +25,8 @@ def power_warnings(
     """For the phases that `proposed` starts or edits. `version` gives an earlier config by its number."""
 
     @cache
-    def summary_of(index: int) -> Summary | None:
-        phase = current.phases[index]
-        name, published = summary_documents.counts_name(phase), results.published(phase)
-        parts = [part for own in published if name in own and (part := summary_documents.load(own[name], ()))]
-        return reduce(add, parts) if len(parts) == len(published) else None
+    def summary_of(index: int, key: str) -> Summary | None:
+        return results.summary_with(current, current.phases[index], key)
 
     for phase in proposed.latest_phases.values():
         experiment, touched = phase.definition, phase.changes[-1].version > current.version
@@ -44,7 +39,7 @@ def power_warnings(
         # Those that gathered most come first.
         alike.sort(key=lambda i: -current.phases[i].share * _duration_ms(current.phases[i], now_ms))
         for index in alike[:_PRECEDENTS]:
-            if not (summary := summary_of(index)):
+            if not (summary := summary_of(index, key)):
                 continue
             with suppress(InvalidInput):
                 precedent = current.phases[index]

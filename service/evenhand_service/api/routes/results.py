@@ -33,5 +33,5 @@ def get_results(
     phase: Annotated[int | None, Query(ge=1, description="The latest by default.")] = None,
     by: Annotated[str | None, Query(description="A declared dimension to break the results down by.")] = None,
 ) -> Report:
-    """The verdict, health checks and metrics of one phase."""
+    """The verdict, health checks and metrics of one phase. It may wait a few seconds for history."""
     return worker.results.report(snapshot.version, name, phase=phase, by=by, now_ms=now_ms())

@@ -15,7 +15,6 @@ from evenhand_analysis.report import health_checks
 from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
-from evenhand_service.api.routes.results import get_results
 from evenhand_service.dashboard.config_diff import differences
 from evenhand_service.dashboard.routes.common import authenticated_router, page
 from evenhand_service.results.overview import list_experiments
@@ -61,7 +60,7 @@ def experiment(
     phases = [each for each in version.phases if each.experiment == name]
     if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
         return page("unstarted", entry=entry)
-    report = get_results(worker, snapshot, name, phase, by)
+    report = worker.results.report(version, name, phase, by, now_ms=now_ms(), polling=True)
     return page("experiment", report=report, version=version, phases=phases)
 
 

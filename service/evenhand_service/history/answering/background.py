@@ -1,0 +1,137 @@
+"""The work that nobody has asked for: refreshing answers, storing due results, and restoring digests."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from evenhand.versions.model import Phase, Version
+from evenhand_service.history.answering.heartbeats import Heartbeats
+from evenhand_service.history.answering.lanes import Lane
+from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.settled import Settled
+from evenhand_service.history.answering.unsettled import Unsettled
+from evenhand_service.history.answering.views import View, Views
+from evenhand_service.history.stored_results import StoredResults
+from evenhand_service.pipeline.archive.horizon import SETTLING_MS
+from evenhand_service.results.overview import ENDED_DIGESTS, drop_unlisted_digests
+from evenhand_service.results.queries import Query
+from evenhand_service.state.stores import Store
+
+REFRESH_SHARE = 0.1
+BACKLOG_SHARE = 0.5
+"""Of the time: for refreshing answers, and for work that is done only once."""
+_PLAN_S = 2.0
+_RUNNING_MS = 15_000
+_ENDED_MS = 600_000
+"""With no new events, phases are looked at this often, since windows close and results fall due."""
+
+
+class Background:
+    """Takes running and ended phases in turn. One with stored results and a digest is never visited."""
+
+    def __init__(
+        self,
+        store: Store,
+        views: Views,
+        heartbeats: Heartbeats,
+        stored: StoredResults,
+        listings: Listings,
+        unsettled: Unsettled,
+        settled: Settled,
+        attempt: Callable[[str, Callable[[], None]], bool],
+    ) -> None:
+        self._store, self._views, self._heartbeats, self._stored = store, views, heartbeats, stored
+        self._listings, self._unsettled, self._settled, self._attempt = listings, unsettled, settled, attempt
+        self._running, self._ended, self._unlisted = deque[Phase](), deque[Phase](), deque[Phase]()
+        self._turns = deque([self._running, self._ended, self._unlisted])
+        self._surveyed: tuple[Version | None, int] = (None, 0)
+        self._queried: list[Phase] = []
+        self._unstored: dict[str, Phase] = {}
+        self._failed: set[str] = set()
+        self._running_basis: object = None
+        self._ended_basis: object = None
+        self._plan_s = self._resume_s = 0.0
+
+    def step(self, version: Version, lane: Lane) -> None:
+        """Works for as long as its share of the time allows."""
+        while time.monotonic() >= self._resume_s - _PLAN_S / 20:
+            if time.monotonic() >= self._plan_s:
+                self._plan_s = time.monotonic() + _PLAN_S
+                self._plan(version)
+                return
+            if not any(self._turns):
+                lane.rest()
+                return
+            self._turns.rotate()
+            if self._turns[0]:
+                planned = self._turns[0].popleft()
+                if phase := version.phase(planned.experiment, planned.phase):
+                    self._visit(Query(version, phase), lane)
+
+    def _visit(self, query: Query, lane: Lane) -> None:
+        started_s, paused_s, share = time.monotonic(), lane.paused_s, BACKLOG_SHARE
+
+        def work() -> None:
+            nonlocal started_s, share
+            if self._stored.has(query.phase):
+                self._settled.list_again(query, lane)
+                return
+            view, started_s = self._views.recent(), time.monotonic()
+            if _is_due(query.phase, view):
+                self._settled.settle(query, lane, view)
+                self._unstored.pop(query.key, None)
+            elif query.needed:
+                share = REFRESH_SHARE if self._unsettled.read(query) else share
+                self._unsettled.update(query, lane, view, refresh=True)
+
+        if self._attempt(query.key, work):
+            self._failed.discard(query.key)
+        else:
+            self._failed.add(query.key)
+        spent_s = time.monotonic() - started_s - (lane.paused_s - paused_s)
+        self._resume_s = max(self._resume_s, started_s) + (lane.paused_s - paused_s) + spent_s / share
+
+    def _plan(self, version: Version) -> None:
+        generation = self._heartbeats.generation
+        if self._surveyed[0] is not version or self._surveyed[1] != generation:
+            self._survey(version)
+            self._surveyed = version, generation
+        if not self._unlisted:
+            again = (Query.named(version, key) for key in self._failed | self._listings.provisional)
+            self._unlisted.extend(query.phase for query in again if query)
+        if not ((self._queried and not self._running) or (self._unstored and not self._ended)):
+            return
+        view, config = self._views.recent(), version.config
+        archive = view.positions, len(view.snapshot.manifest.imports), view.snapshot.missing, generation
+        as_of_ms = view.as_of_ms(None)
+        basis: object = archive, version.version, as_of_ms // _RUNNING_MS
+        if not self._running and basis != self._running_basis:
+            self._running_basis = basis
+            self._running.extend(self._queried)
+        losses = [each for each in view.losses if each.kind != "backlog"]
+        ended = len(version.phases) - len(version.running_phases)
+        basis = archive, config.metrics, config.exclude_units, ended, losses, as_of_ms // _ENDED_MS
+        if not self._ended and basis != self._ended_basis:
+            self._ended_basis = basis
+            newest_first = sorted(self._unstored.values(), key=lambda phase: -(phase.ended_ms or 0))
+            # Retention waits for the oldest phase without stored results.
+            due = {p.key: p for p in reversed(newest_first) if config.retention and _is_due(p, view)}
+            self._ended.extend([*due.values(), *(phase for phase in newest_first if phase.key not in due)])
+
+    def _survey(self, version: Version) -> None:
+        """The only loop over all phases. It runs when the config changes, or the store has lost its notes."""
+        self._queried = [phase for phase in version.running_phases if Query(version, phase).needed]
+        ended = [phase for phase in version.phases if phase.ended_ms is not None]
+        self._unstored = {phase.key: phase for phase in ended if not self._stored.has(phase)}
+        listed = self._store.note_keys(ENDED_DIGESTS) | self._unstored.keys()
+        self._unlisted.clear()
+        self._unlisted.extend(
+            phase
+            for phase in reversed(ended)
+            if phase.key not in listed and version.latest_phases[phase.experiment].phase == phase.phase
+        )
+        drop_unlisted_digests(self._store, version)
+
+
+def _is_due(phase: Phase, view: View) -> bool:
+    return phase.ended_ms is not None and view.as_of_ms(phase) >= phase.ended_ms + SETTLING_MS

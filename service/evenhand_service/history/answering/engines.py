@@ -1,0 +1,65 @@
+"""An engine that is open only while it has work, and that threads may share by taking turns at shards."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import pyarrow as pa
+
+from evenhand_service.history.engine import Engine, open_engine
+from evenhand_service.pipeline.archive.snapshot import Shard
+from evenhand_service.runtime.settings import Settings
+
+_IDLE_S = 60.0
+
+
+class OnDemand:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._stack = ExitStack()
+        self._engine: Engine | None = None
+        self._users = 0
+        self._close_s = 0.0
+
+    @contextmanager
+    def engine(self) -> Iterator[Engine]:
+        with self._lock:
+            if self._engine is None:
+                self._engine = _InTurns(self._stack.enter_context(open_engine(self._settings)))
+            engine, self._users = self._engine, self._users + 1
+        idle_s = 0.0
+        try:
+            yield engine
+            idle_s = _IDLE_S
+        finally:
+            with self._lock:
+                self._users, self._close_s = self._users - 1, time.monotonic() + idle_s
+            self.rest()
+
+    def rest(self) -> None:
+        """Closes an engine that has long been idle, or that may be broken."""
+        with self._lock:
+            if not self._users and time.monotonic() >= self._close_s:
+                self._engine = None
+                self._stack.close()
+
+
+class _InTurns:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._turn = engine, threading.Lock()
+
+    @contextmanager
+    def reading(self, shard: Shard) -> Iterator[None]:
+        with self._turn, self._engine.reading(shard):
+            yield
+
+    def store(self, table: str, query: str) -> int:
+        return self._engine.store(table, query)
+
+    def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
+        return self._engine.batches(query, large=large)
+
+    def close(self) -> None:
+        self._engine.close()

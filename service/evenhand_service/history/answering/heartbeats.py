@@ -1,0 +1,88 @@
+"""The history process's heartbeat, and what an erasure does to its notes."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from evenhand_service.history.answering.views import Views
+from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.history_answers import ANSWERS
+from evenhand_service.state.history_status import HEARTBEAT, Heartbeat, read_heartbeat
+from evenhand_service.state.history_unit_ids import UNIT_IDS, UnitIds
+from evenhand_service.state.partition_status import MANIFEST_CHANGED
+from evenhand_service.state.stores import Store
+
+BEAT_S = 1.0
+_SNAPSHOT_S = 10.0
+
+
+class Erased(Exception):
+    """Units were erased while a query ran, so its result is discarded."""
+
+
+class Heartbeats:
+    def __init__(self, archive: Archive, store: Store, views: Views) -> None:
+        self._archive, self._store, self._views = archive, store, views
+        self.last = Heartbeat()
+        self.generation = 0
+        """It grows whenever notes may have gone: at the start, at an erasure, or by a loss of data."""
+        self.failing: dict[str, float] = {}
+        """The queries that failed, each with the time until which it is not tried again."""
+        self._lock = threading.Lock()
+        self._erasures = 0
+        self._seen: object = None
+        self._due_s = 0.0
+
+    def step(self) -> None:
+        """Call it often. It beats when one is due, and at once when there is news."""
+        seen = self._store.note(*MANIFEST_CHANGED), self._views.stalled, tuple(self.failing)
+        if seen == self._seen and time.monotonic() < self._due_s:
+            return
+        stored, erasures = read_heartbeat(self._store), len(self._archive.manifest().erasures)
+        if erasures != stored.erasures or erasures != self._erasures:
+            self._apply(erasures, discard=erasures != stored.erasures)
+        if stored != self.last or not self.generation:
+            self.generation += 1
+        # While two processes overlap, the older one may write back what this one has discarded.
+        if (note := self._store.note(*UNIT_IDS)) and UnitIds.model_validate_json(note).erasures < erasures:
+            self._store.drop_note(*UNIT_IDS)
+        snapshot = self._views.snapshot(_SNAPSHOT_S)
+        beat = Heartbeat(
+            time_ms=now_ms(),
+            imports=len(snapshot.manifest.imports),
+            erasures=erasures,
+            records=snapshot.records,
+            missing=tuple(snapshot.missing),
+            stalled=seen[1],
+            failing=seen[2],
+        )
+        self._store.put_note(*HEARTBEAT, beat.model_dump_json().encode())
+        self.last, self._seen, self._due_s = beat, seen, time.monotonic() + BEAT_S
+
+    def stop(self) -> None:
+        """Readers stop waiting at once."""
+        if self.last.time_ms:
+            self._store.put_note(
+                *HEARTBEAT, self.last.model_copy(update={"time_ms": 0}).model_dump_json().encode()
+            )
+
+    @contextmanager
+    def writing(self, snapshot: Snapshot) -> Iterator[None]:
+        """For storing what was read from this snapshot. Raises `Erased` if an erasure has come since."""
+        with self._lock:
+            if len(snapshot.manifest.erasures) < self._erasures:
+                raise Erased
+            yield
+
+    def _apply(self, erasures: int, *, discard: bool) -> None:
+        with self._lock:
+            self._erasures = erasures
+            self._views.forget()
+            if discard:
+                self._store.drop_note(*UNIT_IDS)
+                for key in self._store.note_keys(ANSWERS):
+                    self._store.drop_note(ANSWERS, key)
+            self.generation += 1

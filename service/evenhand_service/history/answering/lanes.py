@@ -1,0 +1,76 @@
+"""Lanes: the threads that run queries. Each pauses between shards while a more urgent one is busy."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+from evenhand_analysis.aggregates.measures import Measure
+from evenhand_analysis.aggregates.summary import Summary
+from evenhand_service.history.answering.engines import OnDemand
+from evenhand_service.history.engine import Engine
+from evenhand_service.history.stored_results import horizon_of
+from evenhand_service.history.summaries import summarize
+from evenhand_service.history.unit_ids import look_up
+from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
+from evenhand_service.results.queries import Query
+
+_LONGEST_PAUSE_S = 20.0
+"""For each shard, so that a steady stream of requests cannot keep results from being stored."""
+
+
+class Lane:
+    """It belongs to one thread."""
+
+    def __init__(self, on_demand: OnDemand, more_urgent: Sequence["Lane"] = ()) -> None:
+        self._on_demand, self._more_urgent = on_demand, more_urgent
+        self.paused_s = 0.0
+        """In all."""
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def summarize(
+        self, snapshot: Snapshot, query: Query, measures: dict[str, Measure], clock_ms: int, *, whole: bool
+    ) -> Summary:
+        with self._running(snapshot) as (engine, pausing):
+            return summarize(engine, pausing, query.spec, measures, clock_ms, whole=whole, by=query.by)
+
+    def look_up(self, snapshot: Snapshot, query: Query, keys: list[int]) -> dict[int, str]:
+        with self._running(snapshot) as (engine, pausing):
+            since_ms, until_ms = horizon_of(query.phase, snapshot), query.phase.ended_ms or snapshot.latest_ms
+            return look_up(engine, pausing, keys, since_ms, until_ms)
+
+    def rest(self) -> None:
+        """Call it when there is no work."""
+        self._on_demand.rest()
+
+    @contextmanager
+    def _running(self, snapshot: Snapshot) -> Iterator[tuple[Engine, Snapshot]]:
+        self._idle.clear()
+        try:
+            with self._on_demand.engine() as engine:
+                yield engine, cast(Snapshot, _Pausing(snapshot, self._pause))
+        finally:
+            self._idle.set()
+
+    def _pause(self) -> None:
+        started_s = time.monotonic()
+        for lane in self._more_urgent:
+            lane._idle.wait(max(0.0, started_s + _LONGEST_PAUSE_S - time.monotonic()))
+        self.paused_s += time.monotonic() - started_s
+
+
+class _Pausing:
+    """A snapshot that calls `pause` before it gives each shard."""
+
+    def __init__(self, snapshot: Snapshot, pause: Callable[[], None]) -> None:
+        self._snapshot, self._pause = snapshot, pause
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._snapshot, name)
+
+    def shards(self, since_ms: int, until_ms: int) -> Iterator[Shard]:
+        for shard in self._snapshot.shards(since_ms, until_ms):
+            self._pause()
+            yield shard

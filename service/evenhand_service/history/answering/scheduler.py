@@ -1,0 +1,191 @@
+"""Takes readers' requests from the store, and gives each query to the lane that suits its cost.
+
+The quick lane computes newly defined metrics, and every request while the archive is small. The slow lane
+computes other requests, and the background lane what nobody has asked for.
+"""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from evenhand.versions.model import Version
+from evenhand_service.history.answering.background import Background
+from evenhand_service.history.answering.engines import OnDemand
+from evenhand_service.history.answering.heartbeats import Erased, Heartbeats
+from evenhand_service.history.answering.lanes import Lane
+from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.settled import Settled
+from evenhand_service.history.answering.unsettled import Unsettled
+from evenhand_service.history.answering.views import NotReady, Views
+from evenhand_service.history.stored_results import StoredResults
+from evenhand_service.pipeline.archive.files import Archive, VanishedFile
+from evenhand_service.pipeline.archive.parquet import DamagedFile
+from evenhand_service.results.queries import Query
+from evenhand_service.results.reports import Results
+from evenhand_service.runtime.settings import Settings
+from evenhand_service.runtime.threads import PeriodicTask
+from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
+from evenhand_service.state.history_status import REQUESTS, SMALL_RECORDS
+from evenhand_service.state.history_unit_ids import UNIT_IDS, WANTED, read_unit_ids
+from evenhand_service.state.stores import Store, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.1
+QUICK_METRICS = 4
+"""In a large archive, the quick lane computes at most this many missing metrics of a phase."""
+_RETRY_S = 10.0
+_EVICT_S = 60.0
+
+Job = Callable[[], None]
+
+
+class _Queue:
+    """Jobs by name. One that is asked for again keeps its place, and requested ones come first."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: dict[tuple[bool, str], Job] = {}
+
+    def put(self, name: str, job: Job, *, requested: bool = True) -> None:
+        with self._changed:
+            self._jobs[requested, name] = job
+            self._changed.notify()
+
+    def take(self, wait_s: float) -> tuple[bool, str, Job] | None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._jobs, wait_s):
+                return None
+            first = max(self._jobs, key=lambda each: each[0])
+            return *first, self._jobs.pop(first)
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, store: Store, config_sync: ConfigSync, archive: Archive) -> None:
+        self._store, self._config_sync = store, config_sync
+        self._views = views = Views(archive, store)
+        self.heartbeats = heartbeats = Heartbeats(archive, store, views)
+        self._stored = stored = StoredResults(archive)
+        listings = Listings(store, Results(store, config_sync.partitions))
+        self._unsettled = Unsettled(store, config_sync, heartbeats, stored, listings)
+        self._settled = Settled(store, heartbeats, stored, listings, views)
+        self._background = Background(
+            store, views, heartbeats, stored, listings, self._unsettled, self._settled, self._attempt
+        )
+        # A process has only one Spark session. With DuckDB, a lane need not even wait for another's shard.
+        shared = OnDemand(settings) if settings.engine else None
+        self._quick = Lane(shared or OnDemand(settings))
+        self._slow = Lane(shared or OnDemand(settings), [self._quick])
+        self._idle = Lane(shared or OnDemand(settings), [self._slow, self._quick])
+        self._queues = {self._quick: _Queue(), self._slow: _Queue()}
+        self._seen: tuple[Version | None, int] = (None, 0)
+        self._wanted: defaultdict[str, set[str]] = defaultdict(set)
+
+    def tasks(self) -> Iterator[PeriodicTask]:
+        yield PeriodicTask("Sending history's heartbeat", POLL_S, self.heartbeats.step)
+        yield PeriodicTask("Taking requests for history", POLL_S, self._take_requests)
+        yield PeriodicTask("Running quick queries", 0, partial(self._run_next, self._quick))
+        yield PeriodicTask("Running slow queries", 0, partial(self._run_next, self._slow))
+        yield PeriodicTask("Refreshing answers", POLL_S, self._run_background)
+        yield PeriodicTask("Evicting settled answers", _EVICT_S, self._settled.evict)
+
+    def _take_requests(self) -> None:
+        if (version := self._config_sync.current) is None or not self.heartbeats.last.time_ms:
+            return
+        for key, number in self._store.notes(REQUESTS).items():
+            if int(number) > version.version:
+                version = self._config_sync.refresh() or version
+            self._store.drop_note(REQUESTS, key)
+            self._queues[self._quick].put(key, partial(self._answer, key, self._quick, requested=True))
+        for unit_key, note in self._store.notes(WANTED).items():
+            self._store.drop_note(WANTED, unit_key)
+            self._wanted[key := note.decode()].add(unit_key)
+            lane = self._quick if self._is_small() else self._slow
+            self._queues[lane].put(f"{key}/ids", partial(self._name_units, key, lane))
+        earlier, generation = self._seen
+        if earlier is not version or generation != self.heartbeats.generation:
+            self._seen = version, self.heartbeats.generation
+            running = {phase.key for phase in version.running_phases}
+            for key in running.union(phase.key for phase in (earlier.running_phases if earlier else ())):
+                job = partial(self._answer, key, self._quick, requested=key not in running)
+                self._queues[self._quick].put(key, job, requested=False)
+
+    def _run_next(self, lane: Lane) -> None:
+        if not (taken := self._queues[lane].take(wait_s=2 * POLL_S)):
+            lane.rest()
+            return
+        requested, name, job = taken
+        if not self._attempt(name, job) and name not in self.heartbeats.failing:
+            self._queues[lane].put(name, job, requested=requested)
+
+    def _run_background(self) -> None:
+        if (version := self._config_sync.current) is not None and self.heartbeats.last.time_ms:
+            with suppress(NotReady):
+                self._background.step(version, self._idle)
+
+    def _attempt(self, name: str, job: Job) -> bool:
+        """A query that fails is rested for a while, so that it holds up neither other queries nor readers."""
+        failing = self.heartbeats.failing
+        if time.monotonic() < failing.get(name, 0):
+            return False
+        try:
+            job()
+        except (NotReady, StoreUnavailable):
+            time.sleep(POLL_S)
+        except (Erased, VanishedFile, DamagedFile):
+            self._views.forget()
+            time.sleep(POLL_S)
+        except Exception as error:
+            failing[name] = time.monotonic() + _RETRY_S
+            log.warning("Computing %s from the archive failed, and will be tried again: %r", name, error)
+        else:
+            failing.pop(name, None)
+            return True
+        return False
+
+    def _is_small(self) -> bool:
+        return self.heartbeats.last.records <= SMALL_RECORDS
+
+    def _query(self, key: str) -> Query | None:
+        version = self._config_sync.current
+        return Query.named(version, key) if version else None
+
+    def _answer(self, key: str, lane: Lane, *, requested: bool) -> None:
+        """Without a request, only what is missing is computed."""
+        if not (query := self._query(key)) or not query.needed:
+            return
+        may_be_slow = lane is self._slow or self._is_small()
+        if self._stored.has(query.phase):
+            done = self._settled.serve(query, lane if may_be_slow else None)
+        elif query.is_answered(answer := self._unsettled.read(query)) and not requested:
+            done = True
+        elif may_be_slow:
+            view = self._views.current() if requested else self._views.recent()
+            self._unsettled.update(query, lane, view, refresh=requested)
+            done = True
+        else:
+            quick = (
+                not (query.by or query.lacks_main_part(answer))
+                and 0 < len(query.lacking(answer)) <= QUICK_METRICS
+            )
+            if quick:
+                self._unsettled.update(query, lane, self._views.recent(), refresh=False)
+            done = quick and not requested
+        if not done:
+            job = partial(self._answer, key, self._slow, requested=requested)
+            self._queues[self._slow].put(key, job, requested=requested)
+
+    def _name_units(self, key: str, lane: Lane) -> None:
+        wanted = self._wanted[key] - read_unit_ids(self._store, self.heartbeats.last.erasures).ids.keys()
+        if wanted and (query := self._query(key)):
+            snapshot = self._views.current().snapshot
+            found = lane.look_up(snapshot, query, [int(each) for each in wanted])
+            with self.heartbeats.writing(snapshot):
+                known = read_unit_ids(self._store, len(snapshot.manifest.erasures))
+                ids = known.adding({each: found.get(int(each)) for each in wanted})
+                self._store.put_note(*UNIT_IDS, ids.model_dump_json().encode())
+        self._wanted[key] -= wanted

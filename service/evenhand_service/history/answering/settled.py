@@ -1,0 +1,155 @@
+"""Answers for the phases that only an import can change. The archive keeps them."""
+
+import time
+from dataclasses import replace
+
+from evenhand.config.kinds import kind_of
+from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_service.history.answering.heartbeats import Heartbeats
+from evenhand_service.history.answering.lanes import Lane
+from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.views import BACKGROUND_AGE_S, View, Views
+from evenhand_service.history.stored_results import StoredResults, horizon_of
+from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.results.assembly import completeness_of
+from evenhand_service.results.queries import Query
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.history_answers import ANSWERS, SETTLED_ANSWERS, Answer, Part, encode
+from evenhand_service.state.stores import Store
+
+KEPT_S = 600.0
+"""How long a copy stays in the store."""
+
+
+class Settled:
+    def __init__(
+        self, store: Store, heartbeats: Heartbeats, stored: StoredResults, listings: Listings, views: Views
+    ) -> None:
+        self._store, self._heartbeats, self._stored = store, heartbeats, stored
+        self._listings, self._views = listings, views
+        self._copied_s: dict[str, float] = {}
+
+    def settle(self, main: Query, lane: Lane, view: View) -> None:
+        """Stores the phase's results, and takes its answers out of the store."""
+        if view.snapshot.manifest.trimmed_before_ms > main.phase.started_ms:
+            # Its stored results were deleted after its events. What remains of those would mislead.
+            self._save(main, view.snapshot, {main.key: _empty(main, view.snapshot)})
+        else:
+            self._compute_all(main, lane, view.snapshot, _losses(view.completeness(main.phase)), None)
+        for key in self._store.note_keys(ANSWERS):
+            if key == main.key or key.startswith(f"{main.key}/"):
+                self._store.drop_note(ANSWERS, key)
+
+    def list_again(self, main: Query, lane: Lane) -> None:
+        """Restores a digest that the store has lost. Stored results serve as they are, even if outdated."""
+        if answer := self._stored.load(main.phase).get(main.key):
+            self._listings.settle(main, answer.model_copy(update={"frozen": True}))
+        else:
+            self.serve(main, lane)
+
+    def serve(self, query: Query, lane: Lane | None) -> bool:
+        """Copies an answer to the store, first computing what it needs. False if that takes a lane."""
+        main, snapshot = Query(query.version, query.phase), self._views.snapshot(BACKGROUND_AGE_S)
+        answers = self._stored.load(query.phase)
+        first, answer = answers.get(main.key), answers.get(query.key)
+        outdated = first is not None and _is_outdated(main, first, snapshot)
+        anew = outdated or main.lacks_main_part(first)
+        update: dict[str, object] = {
+            "fingerprint": query.fingerprint,
+            "imports": len(snapshot.manifest.imports),
+        }
+        if anew or not query.is_answered(answer):
+            if not _events_are_whole(main, first, snapshot):
+                answer = answer or _empty(query, snapshot)
+                update |= {"frozen": True, "outdated": outdated}
+                if first is None and query.by is None:
+                    self._listings.settle(main, answer.model_copy(update=update))
+            elif lane is None:
+                if answer:
+                    self._copy(query, answer)
+                return False
+            elif anew:
+                losses = (first and first.completeness) or _archived_losses(main, snapshot)
+                answer = self._compute_all(main, lane, snapshot, losses, first)[query.key]
+            else:
+                answer = answers[query.key] = _completed(query, answer, lane, snapshot)
+                self._save(main, snapshot, answers)
+        assert answer is not None
+        self._copy(query, answer.model_copy(update=update))
+        return True
+
+    def evict(self) -> None:
+        now_s = time.monotonic()
+        for key in self._store.note_keys(SETTLED_ANSWERS):
+            if now_s > self._copied_s.setdefault(key, now_s) + KEPT_S:
+                self._store.drop_note(SETTLED_ANSWERS, key)
+                del self._copied_s[key]
+
+    def _copy(self, query: Query, answer: Answer) -> None:
+        self._copied_s[query.key] = time.monotonic()
+        self._store.put_note(SETTLED_ANSWERS, query.key, encode({query.key: answer}))
+
+    def _compute_all(
+        self, main: Query, lane: Lane, snapshot: Snapshot, losses: Completeness, earlier: Answer | None
+    ) -> dict[str, Answer]:
+        dimensions = main.version.config.dimensions if kind_of(main.phase.definition).uses_metrics else ()
+        queries = [main, *(Query(main.version, main.phase, by) for by in dimensions)]
+        answers = {query.key: _completed(query, None, lane, snapshot) for query in queries}
+        kept = {"completeness": losses, "monitor_state": earlier and earlier.monitor_state}
+        answer = answers[main.key].model_copy(update=kept)
+        answers[main.key] = answer.model_copy(
+            update={"monitor_state": self._listings.settled_state(main, answer)}
+        )
+        self._save(main, snapshot, answers)
+        return answers
+
+    def _save(self, main: Query, snapshot: Snapshot, answers: dict[str, Answer]) -> None:
+        with self._heartbeats.writing(snapshot):
+            self._stored.save(main.phase, answers)
+        self._listings.settle(main, answers[main.key].model_copy(update={"frozen": True}))
+
+
+def _empty(query: Query, snapshot: Snapshot) -> Answer:
+    manifest = snapshot.manifest
+    return Answer(
+        fingerprint=query.fingerprint,
+        imports=len(manifest.imports),
+        erasures=len(manifest.erasures),
+        settled=True,
+    )
+
+
+def _completed(query: Query, answer: Answer | None, lane: Lane, snapshot: Snapshot) -> Answer:
+    """A new metric adds a part to a phase's summary. A breakdown is computed whole."""
+    if answer is None or query.by:
+        answer, measures, whole = _empty(query, snapshot), query.all_measures, query.whole
+    else:
+        measures, whole = query.measures(query.lacking(answer)), False
+    summary = lane.summarize(snapshot, query, measures, now_ms(), whole=whole)
+    part = Part(summary=summary, measures=frozenset(measures), whole=whole, positions=(), as_of_ms=now_ms())
+    return answer.model_copy(update={"parts": (part, *answer.parts)})
+
+
+def _is_outdated(main: Query, answer: Answer, snapshot: Snapshot) -> bool:
+    since_ms, until_ms = horizon_of(main.phase, snapshot), main.phase.ended_ms or 0
+    later = snapshot.manifest.imports[answer.imports :]
+    imported = any(each.records and each.last_ms >= since_ms and each.first_ms <= until_ms for each in later)
+    return imported or answer.fingerprint != main.fingerprint
+
+
+def _events_are_whole(main: Query, answer: Answer | None, snapshot: Snapshot) -> bool:
+    """Whether the archive still has every event that the stored results were computed from."""
+    if horizon_of(main.phase, snapshot) < snapshot.manifest.trimmed_before_ms:
+        return False
+    before = answer.completeness if answer else None
+    return before is None or _archived_losses(main, snapshot).lost_events <= before.lost_events
+
+
+def _archived_losses(main: Query, snapshot: Snapshot) -> Completeness:
+    lost = completeness_of([None], [], snapshot.missing, main.phase, now_ms()).lost_events
+    return Completeness(now_ms(), partitions=len(snapshot.positions), lost_events=lost)
+
+
+def _losses(completeness: Completeness) -> Completeness:
+    """Events that are on their way now are too late for the phase."""
+    return replace(completeness, lag_events=0)
