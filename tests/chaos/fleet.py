@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from evenhand.versions.model import Version
+from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.settings import Settings
 from tests.support.evenhand import Consumer, Server
@@ -122,7 +122,8 @@ class Fleet:
         """The config that all workers have agreed on."""
 
         def agreed():
-            version = Version.model_validate_json(max(self.archive.glob("config/*.json")).read_bytes())
+            version = Archive(self.settings).latest_version()
+            assert version
             assert {number for node in self.nodes for number in _serving(node)} == {version.version}
             return version
 

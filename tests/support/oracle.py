@@ -111,8 +111,6 @@ STEPS = {
 class Oracle:
     """`records` are dicts in the shape of the journal's, or an Arrow table of them."""
 
-    assigned_days = 14
-
     def __init__(self, records, excluded=()):
         self.excluded = list(excluded)
         table = records if isinstance(records, pa.Table) else pa.Table.from_pylist(records, SCHEMA)
@@ -265,7 +263,7 @@ class Oracle:
         )[0]
 
     def _assigned_since(self):
-        return self.phase.started_ms - self.assigned_days * 86_400_000
+        return self.phase.started_ms - 14 * 86_400_000
 
     def _closed(self, window, now_ms):
         return f"since + {window.to_ms} <= {self.phase.ended_ms or now_ms}" if window else "true"

@@ -14,10 +14,11 @@ from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
+from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.state import summary_documents
-from tests.service.pipeline.rollup.world import START_MS, applied
+from tests.service.pipeline.rollup.world import START_MS, applied, running
 
 DAYS = 14
 ARMS = ("control", "treatment")
@@ -142,10 +143,10 @@ class Site:
 
     def summaries(self, days):
         """What the rollup publishes on each of these days."""
-        version, records = self.version(), pa.concat_tables(self.tables)
+        version, records = self.version(), with_keys(pa.concat_tables(self.tables))
         phase, read_ms = version.phase("trap"), -1
         with tempfile.TemporaryDirectory() as scratch, closing(Rollup(Path(scratch))) as rollup:
-            rollup.configure(version)
+            rollup.configure(running(version))
             for now_ms in (START_MS + round(day * DAY_MS) for day in days):
                 new = (pc.field("arrival") > read_ms) & (pc.field("arrival") <= now_ms)
                 rollup.fold(records.filter(new).drop_columns("arrival"))

@@ -7,6 +7,7 @@ from pytest import approx
 from scipy import stats
 
 from evenhand.assign.engine import Snapshot
+from evenhand.protocol.records import unit_key
 from evenhand_analysis.render import terminal
 from evenhand_analysis.report.halting import evidence_of_harm
 from evenhand_analysis.report.plan import Limit
@@ -143,7 +144,7 @@ def test_a_shared_id_is_named_and_the_other_units_decide(rng, arm, excluded):
     report = site.last_report()
     assert (report.verdict.decision, compared(report, "clicks").lift) == ("ship", approx(0.28, abs=0.07))
     assert sum(report.metrics["clicks"].units.values()) == 19_999
-    assert ("'anonymous'" in report.health["outliers"].detail) != excluded
+    assert (str(unit_key("user", "anonymous")) in report.health["outliers"].detail) != excluded
 
 
 def test_a_win_that_rests_on_the_cap_shows_both_lifts_and_does_not_blame_bots():

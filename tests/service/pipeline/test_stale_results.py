@@ -6,6 +6,7 @@ import pytest
 
 from evenhand.config.loading import load_config
 from evenhand.versions import edits
+from evenhand_service.pipeline.archive.tombstones import Tombstones
 from evenhand_service.pipeline.consumer.partition import Partition
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.results import overview
@@ -24,9 +25,9 @@ TRIAL = {
     "phase": 2,
     "arms": [{"name": "control"}, {"name": "treatment"}],
     "min_duration": "0s",
-    "guardrails": {"ctr": 0.1, "latency_p95": 0.5},
+    "guardrails": {"ctr": 0.1, "latency_p95": 0.5, "returned": {"margin": 0.99, "halt_only": True}},
 }
-METRICS = {"returned": {"any": "click", "window": {"to": "30m"}}}
+METRICS = {"returned": {"any": "click", "window": {"to": "30m"}, "better": "higher"}}
 
 
 class Trial:
@@ -46,8 +47,8 @@ class Trial:
             )
         )
         self.version = self.config_sync.current
-        self.partition = Partition(0, Rollup(site.directory / "rollup"), None)
-        self.partition.rollup.configure(self.version)
+        self.partition = Partition(0, Rollup(site.directory / "rollup"), None, Tombstones())
+        self.partition.rollup.configure(world.running(self.version))
 
     def send(self, arm, clicking, units=range(UNITS)):
         records = []
@@ -56,7 +57,7 @@ class Trial:
             records += [own | {"type": "exposure", "arms": [f"trial:2:{arm}"]}]
             records += [own | {"type": "latency", "value": 20.0 + number % 97}]
             records += [own | {"type": "click"}] * (number % 100 < clicking)
-        self.partition.rollup.fold(world.table(records))
+        self.partition.rollup.fold(world.keyed(records))
 
     def publish(self, **fields):
         self.partition.measure(0, now_ms())

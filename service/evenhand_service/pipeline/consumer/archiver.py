@@ -1,6 +1,7 @@
 """Writes event files to the archive in a background thread, in order, retrying until each succeeds."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.files import Archive, EventFile
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.threads import JobThread, RetryLog
+from evenhand_service.state.loss_log import Missing
 
 RETRY_S = 1.0
 
@@ -37,24 +39,28 @@ class Archiver:
         return sum(self._queued_bytes.copy().values())
 
     def submit(self, file: EventFile, pending: PendingFile, cursor: parquet.Cursor) -> Future[None]:
-        written = self._thread.submit(lambda: self._write(file, pending, cursor))
+        written = self._thread.submit(lambda: self._persist(lambda: self._write(file, pending, cursor)))
         self._queued_bytes[written] = pending.size_bytes
         written.add_done_callback(self._queued_bytes.pop)
         return written
+
+    def submit_gap(self, file: EventFile, gap: Missing) -> None:
+        self._thread.submit(lambda: self._persist(lambda: self._archive.write_gap(file, gap)))
 
     def barrier(self) -> Future[None]:
         """Done once every file submitted so far is in the archive."""
         return self._thread.submit(lambda: None)
 
     def _write(self, file: EventFile, pending: PendingFile, cursor: parquet.Cursor) -> None:
+        if pending.set_aside:
+            self._archive.write_set_aside(file, pending.set_aside)
+        self._archive.write(file, parquet.encode(pending.tables, cursor))
+
+    def _persist(self, write: Callable[[], None]) -> None:
         # No later file may overtake a failed one: its success would release this one's records too.
-        data = None
         while True:
             try:
-                data = data or parquet.encode(pending.tables, cursor)
-                if pending.set_aside:
-                    self._archive.write_set_aside(file, pending.set_aside)
-                self._archive.write(file, data)
+                write()
             except Exception as error:
                 self._retry_log.failed(error)
                 time.sleep(RETRY_S)

@@ -4,21 +4,24 @@ A checkpoint is only a cache. It is validated against the archive before use, an
 """
 
 import logging
+import math
 import secrets
 import shutil
 import time
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import Future
 from itertools import pairwise
 from pathlib import Path
 
 import pyarrow.compute as pc
 
 from evenhand_service.pipeline.archive.files import Archive, EventFile, chain
+from evenhand_service.pipeline.archive.manifest import Manifest
 from evenhand_service.pipeline.consumer.archiver import Archiver
 from evenhand_service.pipeline.consumer.partition import Partition, Progress
 from evenhand_service.pipeline.rollup import Rollup
-from evenhand_service.pipeline.rollup.serialization import code_digest
+from evenhand_service.pipeline.rollup.serialization import LAYOUT
 from evenhand_service.runtime.disk import sync
 from evenhand_service.runtime.threads import JobThread
 
@@ -28,30 +31,32 @@ MIN_RECORDS = 100_000
 """Fewer than this are as quickly read from the archive."""
 TIME_SHARE = 0.04
 _STEP_S = 0.3
-_FRESH_SHARE = 0.7
-"""Catching up is slower than a full rebuild, so a checkpoint must cover this share of the archive."""
+_BEHIND_SHARE = 0.4
+"""Catching up is slower than a full rebuild, so a checkpoint may be behind by this share of its events."""
 
 
 class Checkpoints:
     def __init__(self, root: Path, scratch: Path, archiver: Archiver) -> None:
-        self._directory = root / code_digest()
+        self._directory = root / f"layout-{LAYOUT}"
         self._scratch, self._archiver = scratch, archiver
         self._thread = JobThread("checkpoints")
         self._thread.submit(lambda: _remove(path for path in root.glob("*") if path != self._directory))
         self._due_at = 0.0
 
     def offer(self, partitions: Iterable[Partition]) -> None:
-        """Checkpoint flushed partitions, the most outdated first, using at most TIME_SHARE of the time."""
+        """Checkpoint partitions, the most outdated first, using at most TIME_SHARE of the time."""
         if (started := time.monotonic()) >= self._due_at:
             self.save(partitions, _STEP_S)
             self._due_at = started + (time.monotonic() - started) / TIME_SHARE
 
     def save(self, partitions: Iterable[Partition], within_s: float) -> None:
         deadline = time.monotonic() + within_s
-        added = {each: each.position - each.checkpointed_position for each in partitions if not each.pending}
+        clean = (each for each in partitions if each.erasures_done == each.coverage.erasures)
+        added = {each: each.position - each.checkpointed_position for each in clean}
         for partition, records in Counter(added).most_common():
             if records < MIN_RECORDS or time.monotonic() > deadline:
                 return
+            partition.flush()
             partition.checkpointed_position = partition.position
             staging = self._scratch / secrets.token_hex(8)
             try:
@@ -60,26 +65,39 @@ class Checkpoints:
                 log.warning("Cannot write the checkpoint of partition %d: %s", partition.number, error)
                 _remove([staging])
                 return
-            self._finish(staging, partition.number, partition.position)
+            name = f"{partition.position:020d}-{partition.erasures_done}-{staging.name}"
+            self._finish(staging, partition.number, name)
 
-    def load(self, number: int, archive: Archive) -> tuple[Rollup, Progress] | None:
+    def load(
+        self, number: int, archive: Archive, manifest: Manifest, horizon_ms: int
+    ) -> tuple[Rollup, Progress] | None:
         for path in sorted(self._directory.glob(f"{number}/*"))[-1:]:
-            files, scratch = chain(archive.files(number)), self._scratch / secrets.token_hex(8)
-            if not files or not _FRESH_SHARE * files[-1].end <= int(path.name) <= files[-1].end:
-                return None
+            scratch = self._scratch / secrets.token_hex(8)
             try:
                 rollup, progress = Rollup.load(path, scratch)
-                if _matches_archive(archive, files, progress):
+                behind = _records_since(progress, number, archive, manifest)
+                reaches = progress.coverage.advanced(manifest, number, horizon_ms).horizon_ms <= horizon_ms
+                if reaches and behind <= _BEHIND_SHARE * rollup.events_before(math.inf):
                     return rollup, progress
             except Exception as error:
                 log.warning("Cannot use the checkpoint of partition %d: %r", number, error)
             _remove([scratch])
         return None
 
+    def discard_before(self, erasures: int) -> Future[None]:
+        """Delete those that lack one of these erasures. It also waits for the files flushed so far."""
+        archived = self._archiver.barrier()
+
+        def discard() -> None:
+            _remove(path for path in self._directory.glob("*/*") if int(path.name.split("-")[1]) < erasures)
+            archived.result()
+
+        return self._thread.submit(discard)
+
     def close(self, wait_s: float) -> None:
         self._thread.stop(wait_s)
 
-    def _finish(self, staging: Path, number: int, position: int) -> None:
+    def _finish(self, staging: Path, number: int, name: str) -> None:
         """Rename a checkpoint into place once it is synced and the archive holds all of its records."""
         archived = self._archiver.barrier()
 
@@ -91,7 +109,7 @@ class Checkpoints:
                 for path in (*staging.iterdir(), staging):
                     sync(path)
                 directory.mkdir(parents=True, exist_ok=True)
-                staging.rename(directory / f"{position:020d}")
+                staging.rename(directory / name)
             except OSError as error:
                 log.warning("Cannot write the checkpoint of partition %d: %s", number, error)
                 older = [staging]
@@ -100,15 +118,25 @@ class Checkpoints:
         self._thread.submit(finish)
 
 
-def _matches_archive(archive: Archive, files: list[EventFile], progress: Progress) -> bool:
-    """Whether the archive has the same gaps and the same last record as the checkpoint."""
-    files = [file for file in files if file.start < progress.position]
-    gaps = sum(max(0, b.start - a.end) for a, b in pairwise([EventFile(0, 0, 0), *files]))
-    if not files or not progress.last_record or gaps != sum(gap.records for gap in progress.gaps):
-        return False
+def _records_since(progress: Progress, number: int, archive: Archive, manifest: Manifest) -> float:
+    """How far the archive has come since. Infinite unless it has the checkpoint's gaps and last record."""
+    compacted, coverage = manifest.compacted(number), progress.coverage
+    files = chain(archive.files(number), compacted.position)
+    behind = max([compacted.position, *(file.end for file in files)]) - progress.position
+    ahead = coverage.imports > len(manifest.imports) or coverage.erasures > len(manifest.erasures)
+    if behind < 0 or ahead or not progress.last_record:
+        return math.inf
     source, seq = progress.last_record
+    lost, archived_lost = (sum(gap.records for gap in each.gaps) for each in (progress, compacted))
+    files = [file for file in files if file.start < progress.position]
+    archived_lost += sum(
+        max(0, b.start - a.end) for a, b in pairwise([EventFile(0, 0, compacted.position), *files])
+    )
     wanted = (pc.field("seq") == seq) & (pc.field("source") == source)
-    return any(table.filter(wanted).num_rows for table in archive.read(files[-1]).tables())
+    holds_last = compacted.high_water_marks.get(source, -1) >= seq or any(
+        table.filter(wanted).num_rows for file in reversed(files) for table in archive.read(file).tables()
+    )
+    return behind if holds_last and lost == archived_lost else math.inf
 
 
 def _remove(paths: Iterable[Path]) -> None:

@@ -7,12 +7,16 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 
 from evenhand.versions.model import Version
+from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.consumer.archiver import Archiver
+from evenhand_service.pipeline.consumer.builder import Builder
 from evenhand_service.pipeline.consumer.checkpoints import Checkpoints
 from evenhand_service.pipeline.consumer.feed import Feed
+from evenhand_service.pipeline.consumer.manifest_watch import Archived, ManifestWatch
 from evenhand_service.pipeline.consumer.owned_partitions import OwnedPartitions
 from evenhand_service.pipeline.consumer.publisher import Publisher
+from evenhand_service.pipeline.consumer.rebuilds import Rebuilds
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import Store
 
@@ -22,6 +26,7 @@ QUEUED_BYTES = 128 << 20
 """With more than this waiting for the archive, records stay where they are safe: in the journal or Kafka."""
 BEHIND_PUBLISH_S = 1.0
 """While records are waiting, catching up comes before publishing each round."""
+PURGE_S = 0.15
 REFRESH_SHARE = 0.2
 REFRESH_BURST_S = 0.25
 REFRESH_DEBT_S = 0.5
@@ -38,9 +43,13 @@ class Consumer:
         self._archiver = Archiver(archive)
         self._publisher = Publisher(store, partitions)
         self._checkpoints = Checkpoints(checkpoints, scratch, self._archiver)
-        self._owned = OwnedPartitions(
-            archive, self._archiver, feed, scratch, self._checkpoints, self._publisher.fences
-        )
+        self._builder = Builder(archive, self._archiver, feed, scratch, self._checkpoints)
+        self._owned = OwnedPartitions(self._builder, self._publisher.fences)
+        self._rebuilds = Rebuilds(self._builder)
+        self.manifest_watch = ManifestWatch(archive, store)
+        """Another thread steps it."""
+        self._version: Version | None = None
+        self._discards: dict[int, Future[None]] = {}
         self.partitions = self._owned.ready
         self._releases: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._delivering = False
@@ -55,10 +64,16 @@ class Consumer:
     def step(self, version: Version | None) -> bool:
         """One round. True if records are waiting, so that the next should follow at once."""
         self._consistent = False
-        self._owned.update(self._feed.owned(), version)
-        if version is not None:
+        if version is not None and version is not self._version:
+            self._builder.running = [PhaseSpec.of(phase, version) for phase in version.running_phases]
+            self._version = version
+        self._owned.update(self._feed.owned())
+        if archived := self.manifest_watch.latest:
+            self._rebuilds.step(self.partitions, archived.manifest, self.manifest_watch.repairs)
+            self._erase(archived)
+        if (running := self._builder.running) is not None:
             for partition in self.partitions.values():
-                partition.rollup.configure(version)
+                partition.rollup.configure(running)
         self._delivering = True
         more = self._archiver.queued_bytes <= QUEUED_BYTES and self._feed.deliver(self.partitions)
         self._delivering = False
@@ -70,6 +85,7 @@ class Consumer:
             self._request_met = request
             self._flush()
         self._release()
+        self._merge_once()
         self._checkpoints.offer(self.partitions.values())
         self._consistent = True
         return more
@@ -87,9 +103,30 @@ class Consumer:
         if self._consistent:
             self._checkpoints.save(self.partitions.values(), (deadline - time.monotonic()) / 2)
         self._checkpoints.close(max(0.0, deadline - time.monotonic()))
+        self._rebuilds.close()
         self._owned.close()
         self._publisher.close()
         self._archiver.close()
+
+    def _erase(self, archived: Archived) -> None:
+        """Results change at once. Files are rewritten a few at a time, so that results keep coming."""
+        for partition in self.partitions.values():
+            partition.erase(archived)
+        erasures, deadline = len(archived.manifest.erasures), time.monotonic() + PURGE_S
+        if erasures not in self._discards:
+            self._discards = {erasures: self._checkpoints.discard_before(erasures)}
+        for partition in self.partitions.values():
+            while partition.erasures_done < erasures and time.monotonic() < deadline:
+                if not partition.rollup.purge():
+                    if self._discards[erasures].done() and not partition.rollup.counts_erased:
+                        partition.erasures_done = erasures
+                    break
+
+    def _merge_once(self) -> None:
+        """One partition's merge is finished before the next begins, since each takes extra disk space."""
+        for partition in self.partitions.values():
+            if partition.rollup.merge():
+                return
 
     def _flush_due(self) -> bool:
         pending = [partition.pending for partition in self.partitions.values() if partition.pending]

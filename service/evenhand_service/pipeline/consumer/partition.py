@@ -9,9 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenhand_service.pipeline.archive.files import EventFile
+from evenhand_service.pipeline.archive.keys import with_keys
+from evenhand_service.pipeline.archive.manifest import Compacted
 from evenhand_service.pipeline.archive.parquet import Contents, Cursor
 from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
+from evenhand_service.pipeline.archive.tombstones import Tombstones
 from evenhand_service.pipeline.consumer.archiver import Archiver, PendingFile
+from evenhand_service.pipeline.consumer.coverage import Coverage
+from evenhand_service.pipeline.consumer.manifest_watch import Archived
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.loss_log import Missing
@@ -31,12 +36,13 @@ class Progress(NamedTuple):
     redeliveries: HighWaterMarks
     last_record: tuple[str, int] | None
     """Its source and seq."""
+    coverage: Coverage
 
 
 class Partition:
-    """The rollup always holds exactly the new records before `position`, less the `gaps`."""
+    """The rollup holds the new records before `position`, less the `gaps`, as far back as `coverage` says."""
 
-    def __init__(self, number: int, rollup: Rollup, archiver: Archiver) -> None:
+    def __init__(self, number: int, rollup: Rollup, archiver: Archiver, tombstones: Tombstones) -> None:
         self.number = number
         self.rollup = rollup
         self.writer = secrets.token_hex(8)
@@ -50,27 +56,70 @@ class Partition:
         self.as_of_ms: int | None = None
         self.refreshed_ms = 0
         self.checkpointed_position = 0
-        self._redeliveries = HighWaterMarks()
+        self.coverage = Coverage()
+        self.erasures_done = 0
+        """How many erasures have left its files and checkpoints too."""
+        self.withheld = False
+        """A running phase needs older events than the rollup has."""
+        self.redeliveries = HighWaterMarks()
+        self._tombstones = tombstones
         self._last_record: tuple[str, int] | None = None
         self._archiver = archiver
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.position, self.cursor, self.gaps, self._redeliveries, self._last_record)
+        return Progress(
+            self.position, self.cursor, self.gaps, self.redeliveries, self._last_record, self.coverage
+        )
 
     def resume(self, progress: Progress) -> None:
-        self.position, self.cursor, self.gaps, self._redeliveries, self._last_record = progress
+        self.position, self.cursor, self.gaps, self.redeliveries, self._last_record, self.coverage = progress
         self.checkpointed_position = self.position
 
+    def pass_compacted(self, compacted: Compacted) -> None:
+        """Move to the end of what has been compacted, once the rollup has those events."""
+        self.position, self.cursor, self.gaps = compacted.position, compacted.cursor, list(compacted.gaps)
+        self.redeliveries = HighWaterMarks(compacted.high_water_marks)
+        self._last_record = next(iter(compacted.high_water_marks.items()), None)
+        self.coverage = self.coverage._replace(gaps=compacted.gaps)
+
     def replay(self, file: EventFile, contents: Contents) -> None:
-        """Count a file of the archive, which must begin at or before `position`."""
+        """Count a file of the inbox, which must begin at or before `position`."""
         for table in contents.tables(coded=True):
-            self._fold(self._redeliveries.admit(table))
+            self._fold(self._unerased(self.redeliveries.admit(table)))
         self.position, self.cursor = file.end, contents.cursor
+
+    @property
+    def flushed_position(self) -> int:
+        return self.pending.start if self.pending else self.position
+
+    def adopt(self, rebuilt: "Partition") -> None:
+        """Take the rollup of a copy that has read the archive at least up to `flushed_position`."""
+        for table in self.pending.tables if self.pending else []:
+            rebuilt._fold(rebuilt._unerased(rebuilt.redeliveries.admit(table)))
+        self.rollup.close()
+        self.rollup, self.coverage, self.gaps = rebuilt.rollup, rebuilt.coverage, rebuilt.gaps
+        self.checkpointed_position = 0
+        # As a new writer it must publish everything, which clears ended phases from the store.
+        self.writer = rebuilt.writer
+
+    def erase(self, archived: Archived) -> None:
+        """Apply the erasures that are new to it."""
+        erasures, applied = archived.manifest.erasures, self.coverage.erasures
+        if len(erasures) <= applied:
+            return
+        for erasure, keys in zip(erasures[applied:], archived.erased_keys[applied:], strict=True):
+            self.rollup.erase(keys, erasure.until_ms)
+        self._tombstones = archived.tombstones
+        self.coverage = self.coverage._replace(erasures=len(erasures))
+        self.checkpointed_position = 0
+        if pending := self.pending:
+            pending.tables[:] = (self._unerased(table).select(table.column_names) for table in pending.tables)
+            pending.set_aside[:] = (line for line in pending.set_aside if not self._tombstones.holds(line))
 
     def ingest(self, table: pa.Table, set_aside: Sequence[bytes] = (), *, end: int | None = None) -> None:
         """Count and archive what is new, and move to `end`. Without one, positions count the records."""
-        table = self._redeliveries.admit(table)
+        table = self.redeliveries.admit(table)
         if end is None:
             end = self.position + table.num_rows + len(set_aside)
         if end == self.position:
@@ -82,20 +131,20 @@ class Partition:
                 log.warning(
                     "Partition %d holds records that are not its own: setting them aside", self.number
                 )
-            pending.set_aside += set_aside
+            pending.set_aside += (line for line in set_aside if not self._tombstones.holds(line))
             pending.size_bytes += sum(map(len, set_aside)) + 64 * len(set_aside)
             self.update_cursor(set_aside=self.cursor.set_aside + len(set_aside), set_aside_ms=now_ms())
-        if table.num_rows:
-            pending.tables.append(table)
+        if (keyed := self._unerased(table)).num_rows:
+            pending.tables.append(table := keyed.select(table.column_names))
             pending.size_bytes += table.nbytes
             self.update_cursor(latest_ms=max(self.cursor.latest_ms, pc.max(table["time"]).value))
-            self._fold(table)
+            self._fold(keyed)
 
     def update_cursor(self, **fields: int | None) -> None:
         self.cursor = self.cursor.model_copy(update=fields)
 
     def skip_to(self, position: int, until_ms: int | None = None) -> None:
-        """Report the records before `position` as lost. The gap between files lets a rebuild do the same."""
+        """Report the records before `position` as lost, and let compaction pass over them."""
         lost = position - self.position
         if lost <= 0:
             return
@@ -106,7 +155,8 @@ class Partition:
         self.flush()
         until_ms = until_ms or now_ms()
         since_ms = min(self.cursor.latest_ms, until_ms)
-        self.gaps.append(Missing(kind="lost", records=lost, since_ms=since_ms, until_ms=until_ms))
+        self.gaps.append(gap := Missing(kind="lost", records=lost, since_ms=since_ms, until_ms=until_ms))
+        self._archiver.submit_gap(EventFile(self.number, self.position, position), gap)
         self.position = position
 
     def switch_log(self, offset: int | None) -> None:
@@ -149,7 +199,7 @@ class Partition:
     @property
     def publishable(self) -> bool:
         """Whether it has caught up with its log, or at least with what was published before."""
-        if self.lag is None or self.position < self.fence:
+        if self.lag is None or self.position < self.fence or self.withheld:
             return False
         return self.as_of_ms is not None or self.fence > 0
 
@@ -160,10 +210,16 @@ class Partition:
             as_of_ms=self.as_of_ms,
             refreshed_ms=self.refreshed_ms,
             lag=self.lag or 0,
-            gaps=tuple(self.gaps),
+            gaps=(*self.gaps, *self.coverage.losses()),
             set_aside=self.cursor.set_aside,
             set_aside_ms=self.cursor.set_aside_ms,
+            imports=self.coverage.imports,
+            erasures=self.erasures_done,
         )
+
+    def _unerased(self, table: pa.Table) -> pa.Table:
+        """With their keys."""
+        return self._tombstones.filter(with_keys(table))
 
     def _fold(self, table: pa.Table) -> None:
         if table.num_rows:

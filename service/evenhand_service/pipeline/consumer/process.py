@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from evenhand.errors import InvalidInput
-from evenhand_service.pipeline.archive.compaction import compact
+from evenhand_service.pipeline.archive.config_archiver import ConfigArchiver
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.consumer.feed import Feed
 from evenhand_service.pipeline.consumer.history_child import supervising_history
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 ROUND_S = 0.25
 LONGEST_ROUND_S = 0.8
-COMPACT_S = 20.0
 
 
 class _Stopped(Exception):
@@ -113,28 +112,14 @@ def _open_feed(settings: Settings, partitions: int, stack: ExitStack, stopping: 
 def _periodic_tasks(
     settings: Settings, store: Store, config_sync: ConfigSync, archive: Archive, consumer: Consumer
 ) -> Iterator[PeriodicTask]:
-    archived = None
-
     def as_leader(step: Callable[[], None]) -> Callable[[], None]:
         """Only the consumer that owns partition 0 runs the step."""
         return lambda: step() if 0 in consumer.partitions else None
-
-    def archive_config() -> None:
-        nonlocal archived
-        if archived is None:
-            _recover_config(archive, config_sync)
-        if (current := config_sync.current) is not archived:
-            archive.write_versions(config_sync.history())
-            archived = current
 
     def take_flush_request() -> None:
         # The monitor and the publisher already log an unavailable store.
         with suppress(StoreUnavailable):
             consumer.flush_request = store.note(*FLUSH_REQUEST)
-
-    def compact_archive() -> None:
-        for number in list(consumer.partitions):
-            compact(archive, number)
 
     yield PeriodicTask("Judging results", 1.0, as_leader(Monitor(store, config_sync).step))
     if settings.webhook_url:
@@ -149,18 +134,9 @@ def _periodic_tasks(
         from evenhand_service.pipeline.consumer.topic_check import TopicCheck
 
         yield PeriodicTask("Checking the topic", 1.0, as_leader(TopicCheck(settings, store).step))
-    yield PeriodicTask("Archiving the config", 1.0, archive_config)
+    yield PeriodicTask("Archiving the config", 1.0, ConfigArchiver(archive, config_sync).step)
     yield PeriodicTask("Watching for exports", ROUND_S, take_flush_request)
-    yield PeriodicTask("Compacting the archive", COMPACT_S, compact_archive)
-
-
-def _recover_config(archive: Archive, config_sync: ConfigSync) -> None:
-    """Restore the config from the archive, if that has later versions than the store and this node."""
-    if latest := archive.latest_version():
-        current = config_sync.refresh()
-        if current is None or current.version < latest.version:
-            log.warning("Restoring the config from the archive, at version %d", latest.version)
-            config_sync.recover(archive.history())
+    yield PeriodicTask("Reading the manifest", ROUND_S, consumer.manifest_watch.step)
 
 
 @contextmanager

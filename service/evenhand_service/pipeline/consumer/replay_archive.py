@@ -1,42 +1,96 @@
-"""Rebuilds a partition by replaying the archive, with one file in memory at a time."""
+"""Brings a partition up to date with the archive: first the compacted files, then the inbox."""
 
 import logging
 from collections.abc import Callable
-from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
 
 from evenhand_service.pipeline.archive.files import Archive, EventFile, VanishedFile, chain
-from evenhand_service.pipeline.archive.parquet import DamagedFile
+from evenhand_service.pipeline.archive.manifest import Manifest
+from evenhand_service.pipeline.archive.parquet import Cursor, DamagedFile
+from evenhand_service.pipeline.consumer.coverage import files_since
 from evenhand_service.pipeline.consumer.feed import Feed
-from evenhand_service.pipeline.consumer.partition import Partition
+from evenhand_service.pipeline.consumer.manifest_watch import Archived
+from evenhand_service.pipeline.consumer.partition import FOLD_RECORDS, Partition
+from evenhand_service.pipeline.rollup.encoding import COLUMNS
 
 log = logging.getLogger(__name__)
 
 
-def rebuild(partition: Partition, archive: Archive, feed: Feed, pace: Callable[[], None]) -> None:
-    """Replay the files in order, asking the feed for what lies between them. `pace` runs between steps."""
-    while files := _remaining(partition, archive):
-        for file in files:
-            pace()
+class Replay:
+    """`pace` runs between steps. After a VanishedFile the partition is of no further use."""
+
+    def __init__(self, partition: Partition, archive: Archive, feed: Feed, pace: Callable[[], None]) -> None:
+        self._partition, self._archive, self._feed, self._pace = partition, archive, feed, pace
+
+    def run(self, archived: Archived) -> None:
+        partition = self._partition
+        while True:
+            partition.erase(archived)
+            if archived.manifest.compacted(partition.number).position > partition.position:
+                self.read_compacted(archived.manifest)
+            files = chain(self._archive.files(partition.number), partition.position)
+            # Compaction commits before it deletes, so this manifest explains any file that the listing lacks.
+            archived = Archived.read(self._archive, archived)
+            if archived.manifest.compacted(partition.number).position <= partition.position:
+                if not files:
+                    return
+                self._read_inbox(files)
+
+    def read_compacted(self, manifest: Manifest, *, everything: bool = False) -> None:
+        """By default, only the events that came through the log after the partition's position."""
+        partition = self._partition
+        compacted = manifest.compacted(partition.number)
+        files = files_since(manifest, partition.number, partition.coverage.horizon_ms)
+        counted = {name: partition.redeliveries.highest.get(name, -1) for name in compacted.high_water_marks}
+        # The latest come first, since compaction is soonest to replace them.
+        for file in sorted(files, key=lambda file: -file.last_ms):
+            if not everything and file.position <= partition.position:
+                continue
             try:
-                with archive.reading(file) as contents:
-                    if file.start > partition.position:
-                        for _ in feed.refill(partition, file, contents.cursor):
-                            pace()
-                        partition.flush()
-                        partition.skip_to(file.start, contents.cursor.opened_ms)
-                    partition.replay(file, contents)
+                if file.damaged:
+                    raise DamagedFile(f"The archive file {file.name} is damaged")
+                for table in self._archive.read_dated(file, [*COLUMNS, *([] if everything else _ORIGIN)]):
+                    new = table if everything else _after(counted, table)
+                    for start in range(0, len(new), FOLD_RECORDS):
+                        self._pace()
+                        partition.rollup.fold(new.slice(start, FOLD_RECORDS))
+            except DamagedFile as error:
+                log.error("%s. Put it back with `evenhand restore --repair`", error)
+                partition.coverage = partition.coverage._replace(unread=(*partition.coverage.unread, file))
+        partition.pass_compacted(compacted)
+
+    def refill(self, after: EventFile, cursor: Cursor) -> None:
+        """Ask the feed for the gap before `after`, whose cursor is given. What it no longer has is lost."""
+        for _ in self._feed.refill(self._partition, after, cursor):
+            self._pace()
+        self._partition.flush()
+        self._partition.skip_to(after.start, cursor.opened_ms)
+
+    def _read_inbox(self, files: list[EventFile]) -> None:
+        for index, file in enumerate(files):
+            self._pace()
+            # A listing may be out of date by the time that it shows a gap.
+            if index and file.start > self._partition.position:
+                return
+            try:
+                with self._archive.reading(file) as contents:
+                    if file.start > self._partition.position:
+                        self.refill(file, contents.cursor)
+                    self._partition.replay(file, contents)
             except VanishedFile:
-                break
+                return
             except DamagedFile as error:
                 log.error("%s. It has been set aside", error)
-                break
+                return
 
 
-def _remaining(partition: Partition, archive: Archive) -> list[EventFile]:
-    def listing() -> list[EventFile]:
-        return chain(archive.files(partition.number), partition.position)
+_ORIGIN = ["source", "seq"]
 
-    files = listing()
-    done = EventFile(partition.number, 0, partition.position)
-    # A listing made during a compaction can miss both the merged file and its parts.
-    return listing() if any(b.start > a.end for a, b in pairwise([done, *files])) else files
+
+def _after(counted: dict[str, int], table: pa.Table) -> pa.Table:
+    """The rows above their source's mark. An import's source has no mark, so none of its rows are."""
+    sources = table["source"].dictionary_encode().combine_chunks()
+    marks = np.array([counted.get(name, 1 << 62) for name in sources.dictionary.to_pylist()], dtype=np.int64)
+    return table.filter(table["seq"].to_numpy() > marks[sources.indices.to_numpy()])

@@ -11,7 +11,7 @@ _SLOT_MASK = (1 << _SLOT_BITS) - 1
 
 
 class Accumulator:
-    """A few sums for each (cell, slot) in use. A slot is a bucket, an event type or a dimension's value."""
+    """A few sums for each (cell, slot) in use. A slot is a bucket, an event type or a band of size."""
 
     def __init__(self, width: int) -> None:
         self._keys: Ints = np.zeros(0, dtype=np.int64)

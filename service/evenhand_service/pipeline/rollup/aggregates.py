@@ -10,6 +10,7 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, bucket_of, quantile_steps
+from evenhand_analysis.aggregates.measures import ANY_EARLIER, OTHER_ARMS, Measure, Total
 from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Y, sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, size_band, unit_band
 from evenhand_analysis.aggregates.preference import PREFERENCE_WIDTH, sum_preferences
@@ -18,13 +19,13 @@ from evenhand_service.pipeline.rollup.accumulator import Accumulator
 from evenhand_service.pipeline.rollup.attribution import Attribution, observations
 from evenhand_service.pipeline.rollup.click_credit import credit
 from evenhand_service.pipeline.rollup.events import EXPOSURE, LATENCY, Events
-from evenhand_service.pipeline.rollup.layout import ANY_EARLIER, OTHER_ARMS, Layout, Measure, Scope, Total
+from evenhand_service.pipeline.rollup.layout import Layout, Scope
 from evenhand_service.pipeline.rollup.members import Members
-from evenhand_service.pipeline.rollup.outlier_ids import Examples
+from evenhand_service.pipeline.rollup.outlier_examples import Examples
+from evenhand_service.pipeline.rollup.unit_history import History
+from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES
 
-WHOLE_ARM = 0
-"""The slot for all of a cell's units. Other slots hold those with one value of a dimension."""
 UNLISTED_TYPES = LISTED_TYPES
 
 
@@ -67,7 +68,7 @@ class Aggregates:
         self.lacking = Accumulator(2)
         """The same, by type, for events that lack the view's unit type."""
         self.moments: dict[str, Accumulator] = defaultdict(partial(Accumulator, WIDTH))
-        """By measure. Each band of size has its own slots, so an outlier costs the others no precision."""
+        """By measure. Each band of size has its own slot, so an outlier costs the others no precision."""
         self.examples: dict[str, Examples] = defaultdict(Examples)
         self.quantiles: dict[str, Accumulator] = defaultdict(partial(Accumulator, QUANTILE_STEPS))
         """By measure, with a slot for each band of size and bucket."""
@@ -80,39 +81,35 @@ class Aggregates:
         return [self.events, *self.moments.values()]
 
     def apply_events(
-        self, events: Events, members: Members, scope: Scope, sign: int, *, whole: bool
+        self, history: History, members: Members, sign: int, *, whole: bool
     ) -> dict[Total, Floats]:
         """Count events for the members that they belong to. Returns what they add to each member's totals."""
-        attribution = Attribution(events, members, scope, whole=whole)
+        attribution, layout = Attribution(history, members, whole=whole), members.layout
         for part, row, event in attribution.credited():
-            cell, types = members.cell[row], _listed(part.type, scope.layout)[event]
+            cell, types = members.cell[row], _listed(part.type, layout)[event]
             signs = np.full(len(row), float(sign))
             self.events.add(cell, types, [signs, sign * part.value[event]])
             if len(timed := np.flatnonzero(types == LATENCY)):
                 self.latency.add(cell[timed], bucket_of(part.value)[event[timed]], [signs[: len(timed)]])
         for row, types in attribution.early:
-            self.early_events.add(members.cell[row], _listed(types, scope.layout), [np.full(len(row), sign)])
+            self.early_events.add(members.cell[row], _listed(types, layout), [np.full(len(row), sign)])
         self.changed_views.update(np.flatnonzero(np.bincount(members.view)).tolist())
         return attribution.totals
 
-    def apply_traffic(
-        self, events: Events, unit_types: Ints, assigned_at: Ints, scope: Scope, sign: int
-    ) -> None:
-        """For each event, its unit's type and the time of its first exposure record, or NEVER."""
-        layout, others = scope.layout, events.type != EXPOSURE
+    def apply_traffic(self, events: Events, units: Units, layout: Layout, sign: int) -> None:
+        others = events.type != EXPOSURE
+        unit_types, last_exposed = units["unit_type"][events.unit], units["last_exposed"][events.unit]
 
         def count(accumulator: Accumulator, views: Ints, slot: int, chosen: Flags) -> None:
-            start, end = layout.start[views], layout.end[views]
-            counts, unmatched = _between(events.time[chosen], start, end), np.zeros(len(views))
-            early = np.flatnonzero(chosen & (events.time < assigned_at))
-            for each_end in np.unique(end).tolist() if len(early) else []:
-                times, ending = events.time[early[assigned_at[early] >= each_end]], end == each_end
-                unmatched[ending] = _between(times, start[ending], end[ending])
+            start, assigned_since = layout.start[views], layout.assigned_since[views]
+            counts = np.count_nonzero(chosen) - np.sort(events.time[chosen]).searchsorted(start)
+            rare = np.flatnonzero(chosen & (last_exposed < assigned_since.max()))[:, np.newaxis]
+            unmatched = ((events.time[rare] >= start) & (last_exposed[rare] < assigned_since)).sum(axis=0)
             accumulator.add(views, slot, (sign * counts, sign * unmatched))
             self.changed_views.update(views[counts > 0].tolist())
 
-        for unit_type in np.unique(layout.unit_type[scope.views]).tolist():
-            views = np.flatnonzero(scope.views & layout.is_exposed & (layout.unit_type == unit_type))
+        for unit_type in np.unique(layout.unit_type[layout.is_exposed]).tolist():
+            views = np.flatnonzero(layout.is_exposed & (layout.unit_type == unit_type))
             count(self.traffic, views, 0, others & (unit_types == unit_type))
             if (foreign := others & (unit_types != unit_type)).any():
                 shared = events.other_unit_types & layout.unit_type_bit[views[0]] != 0
@@ -132,7 +129,7 @@ class Aggregates:
         mixed = np.minimum(read(OTHER_ARMS, everyone.rows), 1)
         counts = np.column_stack([np.bincount(everyone.group, each) for each in (None, mixed)]).astype(float)
         everyone.add_to(self.units, sign * counts)
-        for measure in scope.means:
+        for measure in scope.layout.means:
             if not measure.early or any(total in totals for total in measure.inputs):
                 rows = _covered(members, everyone.rows, measure, scope)
                 found = _Measured.of(measure, rows, {total: read(total, rows) for total in measure.inputs})
@@ -152,7 +149,7 @@ class Aggregates:
             rows = members.grouped[added[OTHER_ARMS][members.grouped] > 0]
             groups = _Groups.of(members, rows[before(OTHER_ARMS, rows) == 0])
             groups.add_to(self.units, np.outer(np.bincount(groups.group), [0.0, 1.0]))
-        for measure in scope.means:
+        for measure in scope.layout.means:
             if changes := [added[total] != 0 for total in measure.inputs if total in added]:
                 rows = members.grouped[np.logical_or.reduce(changes)[members.grouped]]
                 rows = _covered(members, rows, measure, scope)
@@ -161,23 +158,24 @@ class Aggregates:
                 self._replace(members, measure, *(_Measured.of(measure, rows, each) for each in (old, new)))
 
     def apply_refreshed(
-        self, events: Events, included: Flags, members: Members, scope: Scope, sign: int
+        self, history: History, included: Callable[[Events], Flags], members: Members, scope: Scope, sign: int
     ) -> None:
         """Add or retract the sums that need all of a member's `included` events: quantiles and credits."""
-        if scope.interleaves:
-            rows = members.grouped[scope.layout.interleaves[members.view[members.grouped]]]
-            clicks, pages = credit(events, included, members, scope)
+        layout = scope.layout
+        if layout.interleaves.any() and (merged := layout.interleaves[members.view]).any():
+            rows = members.grouped[merged[members.grouped]]
+            credits = (credit(events, included(events), members) for events in history.by_request())
+            clicks, pages = (np.sum(parts, axis=0) for parts in zip(*credits, strict=True))
             views, groups = np.unique(members.view[rows], return_inverse=True)
             sums = sum_preferences(groups, len(views), clicks[rows], pages[rows])
             self.preferences.add(views, 0, sign * sums.T)
             self.changed_views.update(views.tolist())
-        for measures in scope.quantiles.values():
-            for measure, row, buckets in observations(events, included, members, scope, measures):
+        for measures in layout.quantiles.values():
+            for measure, row, slots, counts in observations(history, included, members, scope, measures):
                 starts = run_starts(row)
-                lengths, slots = run_lengths(starts, len(row)), buckets.astype(np.int64)
-                if (bands := size_band(lengths, counts=True)).any():
-                    slots += np.repeat(bands * BUCKETS, lengths)
-                steps = quantile_steps(row, np.ones_like(row), measure.metric.limit or np.inf)
+                if (bands := size_band(np.add.reduceat(counts, starts), counts=True)).any():
+                    slots += np.repeat(bands * BUCKETS, run_lengths(starts, len(row)))
+                steps = quantile_steps(row, counts, measure.metric.limit or np.inf)
                 steps *= sign
                 self.quantiles[measure.key].add(members.cell[row], slots, steps)
                 self.changed_views.update(np.flatnonzero(np.bincount(members.view[row[starts]])).tolist())
@@ -234,7 +232,7 @@ def _listed(types: Ints, layout: Layout) -> Ints:
 
 @dataclass(frozen=True)
 class _Groups:
-    """Rows that lie together by band, cell and dimension values, so that each group is summed once."""
+    """Rows that lie together by band and cell, so that each group is summed once."""
 
     members: Members
     rows: Ints
@@ -243,30 +241,13 @@ class _Groups:
 
     @classmethod
     def of(cls, members: Members, rows: Ints, *bands: Ints) -> "_Groups":
-        starts = run_starts(*(column[rows] for column in (members.cell, *members.values)), *bands)
+        starts = run_starts(members.cell[rows], *bands)
         return cls(members, rows, starts, np.repeat(np.arange(len(starts)), run_lengths(starts, len(rows))))
 
     def add_to(self, accumulator: Accumulator, sums: Floats, bands: Ints | None = None) -> None:
-        """Add each group's row of sums to its arm, and to its value of each dimension."""
-        first = self.rows[self.starts]
-        dimensions = len(values := self.members.values)
-        own = [1 + each[first].astype(np.int64) * dimensions + index for index, each in enumerate(values)]
-        slots, copies = np.concatenate([np.full(len(first), WHOLE_ARM), *own]), 1 + dimensions
-        if bands is not None:
-            slots = slots * BANDS + np.tile(bands[self.starts], copies)
-        accumulator.add(np.tile(self.members.cell[first], copies), slots, np.tile(sums.T, copies))
-
-
-def dimension_slots(slots: Ints, index: int, dimensions: int) -> tuple[Ints, Ints]:
-    """Which slots belong to a dimension, and the `Members.values` entry that each stands for."""
-    values, indices = np.divmod(slots - 1, dimensions)
-    own = np.flatnonzero((slots != WHOLE_ARM) & (indices == index))
-    return own, values[own]
-
-
-def _between(times: Ints, starts: Ints, ends: Ints) -> Floats:
-    times = np.sort(times)
-    return (times.searchsorted(ends) - times.searchsorted(starts)).astype(float)
+        """Add each group's row of sums to its arm."""
+        cells = self.members.cell[self.rows[self.starts]]
+        accumulator.add(cells, 0 if bands is None else bands[self.starts], sums.T)
 
 
 def _covered(members: Members, rows: Ints, measure: Measure, scope: Scope) -> Ints:

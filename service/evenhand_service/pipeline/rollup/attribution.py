@@ -1,38 +1,38 @@
 """Attribution: which events count for which member, by exposure time, window and warm-up."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
-from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import bucket_of
-from evenhand_service.pipeline.rollup import clock_skew
-from evenhand_service.pipeline.rollup.events import EXPOSURE, Events
-from evenhand_service.pipeline.rollup.layout import (
+from evenhand_analysis.aggregates.measures import (
     ANY_EARLIER,
-    NEVER,
+    HISTORY_GAP_MS,
+    HISTORY_MS,
     OTHER_ARMS,
     Measure,
-    Scope,
     Span,
     Total,
 )
+from evenhand_service.pipeline.rollup import clock_skew
+from evenhand_service.pipeline.rollup.events import EXPOSURE, Events
+from evenhand_service.pipeline.rollup.layout import Scope
 from evenhand_service.pipeline.rollup.members import Members
-from evenhand_service.pipeline.rollup.units import BLOCK_EVENTS
+from evenhand_service.pipeline.rollup.unit_history import History
 
-HISTORY_MS = 14 * 86_400_000
-HISTORY_GAP_MS = 60_000
-"""A unit's history is the two weeks before its first exposure, less a minute for clocks that disagree."""
+_BUCKET_BITS = 16
 
 
 class Attribution:
     """Iterating over `credited` fills `totals`, which have one value for each member."""
 
-    def __init__(self, events: Events, members: Members, scope: Scope, *, whole: bool = True) -> None:
+    def __init__(self, history: History, members: Members, *, whole: bool) -> None:
         """`whole` says that these are all of the members' events, and not an addition to them."""
-        self._events, self._members, self._scope, self._whole = events, members, scope, whole
+        self._history, self._members, self._whole = history, members, whole
         self.totals: dict[Total, Floats] = {}
         """Those that no event touches are absent."""
         self.early: list[tuple[Ints, Ints]] = []
@@ -40,44 +40,31 @@ class Attribution:
 
     def credited(self) -> Iterator[tuple[Events, Ints, Ints]]:
         """Blocks of (events, row, event): each event with each member that it counts for."""
-        members, scope = self._members, self._scope
+        members, layout = self._members, self._members.layout
         if not len(members):
             return
-        for events in self._events.slices(4 * BLOCK_EVENTS):
+        # A trigger's own request counts too. Otherwise a click rate would have its clicks without it.
+        lacks_request = layout.is_triggered[members.view] & self._whole
+        for events in self._history:
             self._add_earlier(events)
+            row, event = exposures = self._exposures(events)
+            if lacks_request.any():
+                lacks_request[row[events.time[event] == members.since[row]]] = False
             others = members.pairs(events, np.flatnonzero(events.type != EXPOSURE))
-            for row, event in chain([self._exposures(events)], others):
-                row, event = _counted(events, row, event, members, scope)
+            for row, event in chain([exposures], others):
+                row, event = _counted(events, row, event, members)
                 self._add(events, row, event, "counted")
                 yield events, row, event
-        if self._whole and scope.layout.is_triggered.any():
-            events, row = self._before_triggers()
-            self._add(events, row, np.arange(len(row)), "counted")
-            yield events, row, np.arange(len(row))
-
-    def _before_triggers(self) -> tuple[Events, Ints]:
-        """The exposure that led to each trigger, moved up to it, and its row.
-
-        Without it, a click rate would have the triggering request's clicks but not the request itself.
-        """
-        members = self._members
-        latest, leading = np.full(len(members), -NEVER), np.zeros(len(members), dtype=np.int64)
-        size = 4 * BLOCK_EVENTS
-        for block, events in enumerate(self._events.slices(size)):
-            event, _, key = self._scope.exposures(events)
-            row = members.find(key + 1)
-            sooner = (row >= 0) & self._scope.layout.is_triggered[members.view[row]]
-            sooner &= events.time[event] <= members.since[row]
-            row, event = row[sooner], event[sooner]
-            np.maximum.at(latest, row, events.time[event])
-            last = events.time[event] == latest[row]
-            leading[row[last]] = block * size + event[last]
-        rows = np.flatnonzero((latest != -NEVER) & (latest < members.since))
-        return replace(self._events.take(leading[rows]), time=members.since[rows]), rows
+        if len(row := np.flatnonzero(lacks_request)):
+            event, blank = np.arange(len(row)), events.take(np.zeros_like(row))
+            events = replace(blank, time=members.since[row], type=np.full(len(row), EXPOSURE))
+            events.value[:] = 1.0
+            self._add(events, row, event, "counted")
+            yield events, row, event
 
     def _exposures(self, events: Events) -> tuple[Ints, Ints]:
-        members, layout = self._members, self._scope.layout
-        event, cell, key = self._scope.exposures(events)
+        members, layout = self._members, self._members.layout
+        event, cell, key = layout.exposures(events)
         row = members.find(key)
         if not (found := (row >= 0) & ~layout.is_linked[layout.view_of_cell[cell]]).all():
             row, event, cell = row[found], event[found], cell[found]
@@ -104,11 +91,15 @@ class Attribution:
     def _add(self, events: Events, row: Ints, event: Ints, span: Span) -> None:
         if not len(row):
             return
-        types = events.type[event]
-        for total in self._scope.totals:
+        layout, types = self._members.layout, events.type[event]
+        for total in layout.totals:
             if total.span != span or total == OTHER_ARMS:
                 continue
-            hit = slice(None) if total == ANY_EARLIER else np.flatnonzero(types == total.type)
+            hit = (
+                slice(None)
+                if total == ANY_EARLIER
+                else np.flatnonzero(types == layout.type_codes[total.type])
+            )
             rows, counted = _in_total(events, row[hit], event[hit], self._members, total)
             self._accumulate(total, rows, events.value[counted] if total.of_values else None)
 
@@ -118,12 +109,9 @@ class Attribution:
             self.totals[total] = self.totals[total] + added if total in self.totals else added
 
 
-def _counted(events: Events, row: Ints, event: Ints, members: Members, scope: Scope) -> tuple[Ints, Ints]:
-    """The pairs whose event lies from the member's start, inclusive, to its phase's end."""
-    layout, time = scope.layout, clock_skew.times(events, row, event, members)
-    counted = time >= members.since[row]
-    if not scope.live:
-        counted &= time < layout.end[members.view[row]]
+def _counted(events: Events, row: Ints, event: Ints, members: Members) -> tuple[Ints, Ints]:
+    """The pairs whose event is no earlier than the member's start."""
+    layout, counted = members.layout, clock_skew.times(events, row, event, members) >= members.since[row]
     if members.linked.any():
         named = events.other_unit_types[event] & layout.unit_type_bit[members.view[row]] != 0
         counted &= ~(members.linked[row] & named)
@@ -149,27 +137,47 @@ def _in_total(events: Events, row: Ints, event: Ints, members: Members, total: T
 
 
 def observations(
-    events: Events, included: Flags, members: Members, scope: Scope, measures: Sequence[Measure]
-) -> Iterator[tuple[Measure, Ints, Ints]]:
-    """Blocks of (measure, row, bucket) for quantile metrics of one event type.
+    history: History,
+    included: Callable[[Events], Flags],
+    members: Members,
+    scope: Scope,
+    measures: Sequence[Measure],
+) -> Iterator[tuple[Measure, Ints, Ints, Ints]]:
+    """For quantile metrics of one event type: (measure, row, bucket, count), sorted by row and bucket."""
+    found: dict[str, list[tuple[Ints, Ints]]] = defaultdict(list)
+    for events in history:
+        chosen = np.flatnonzero(events.type == scope.layout.type_codes[measures[0].totals[0].type])
+        chosen = chosen[included(events)[chosen]]
+        buckets = np.zeros(len(events), dtype=np.int64)
+        buckets[chosen] = bucket_of(events.value[chosen])
+        chosen = chosen[np.argsort(events.unit[chosen] << _BUCKET_BITS | buckets[chosen])]
+        for rows, paired in members.pairs(events, chosen):
+            for measure, row, event in _observed(events, rows, paired, members, scope, measures):
+                keys = row << _BUCKET_BITS | buckets[event]
+                starts = run_starts(keys)
+                found[measure.key].append((keys[starts], run_lengths(starts, len(keys))))
+    for measure in (each for each in measures if each.key in found):
+        keys, counts = map(np.concatenate, zip(*found[measure.key], strict=True))
+        if (keys[1:] <= keys[:-1]).any():
+            keys, inverse = np.unique(keys, return_inverse=True)
+            counts = np.bincount(inverse, counts).astype(np.int64)
+        yield measure, keys >> _BUCKET_BITS, keys & (1 << _BUCKET_BITS) - 1, counts
 
-    Each block is sorted, and holds all the observations of each of its rows.
-    """
-    chosen = np.flatnonzero((events.type == measures[0].totals[0].type) & included)
-    buckets = np.zeros(len(events), dtype=np.int16)
-    buckets[chosen] = bucket_of(events.value[chosen])
-    chosen = chosen[np.argsort(events.unit[chosen] << 16 | buckets[chosen])]
-    for rows, paired in members.pairs(events, chosen):
-        spans = {"counted": _counted(events, rows, paired, members, scope)}
-        if len(spans["counted"][0]) < len(rows):
-            lead_ms = members.exposed_at[rows] - clock_skew.times(events, rows, paired, members)
-            early = _is_early(lead_ms, rows, members)
-            spans["early"] = rows[early], paired[early]
-        for measure in measures:
-            if (total := measure.totals[0]).span not in spans:
-                continue
-            row, event = _in_total(events, *spans[total.span], members, total)
-            if (kept := scope.measured(measure, members.since, members.view, row)) is not None:
-                row, event = row[kept], event[kept]
-            if len(row):
-                yield measure, row, buckets[event]
+
+def _observed(
+    events: Events, rows: Ints, paired: Ints, members: Members, scope: Scope, measures: Sequence[Measure]
+) -> Iterator[tuple[Measure, Ints, Ints]]:
+    """Of these pairs, those that each measure counts."""
+    spans = {"counted": _counted(events, rows, paired, members)}
+    if len(spans["counted"][0]) < len(rows):
+        lead_ms = members.exposed_at[rows] - clock_skew.times(events, rows, paired, members)
+        early = _is_early(lead_ms, rows, members)
+        spans["early"] = rows[early], paired[early]
+    for measure in measures:
+        if (total := measure.totals[0]).span not in spans:
+            continue
+        row, event = _in_total(events, *spans[total.span], members, total)
+        if (kept := scope.measured(measure, members.since, members.view, row)) is not None:
+            row, event = row[kept], event[kept]
+        if len(row):
+            yield measure, row, event

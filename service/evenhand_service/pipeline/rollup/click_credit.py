@@ -5,17 +5,16 @@ from numpy.typing import NDArray
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_service.pipeline.rollup.events import CLICK, SPREAD, Events
-from evenhand_service.pipeline.rollup.layout import NEVER, Scope
 from evenhand_service.pipeline.rollup.members import Members
 
 
-def credit(events: Events, included: Flags, members: Members, scope: Scope) -> tuple[Floats, Floats]:
+def credit(events: Events, included: Flags, members: Members) -> tuple[Floats, Floats]:
     """Each member's `clicks` and `pages`, as `sum_preferences` takes them.
 
     A click counts once for its request and item, even if its time is before the list's.
     """
-    layout = scope.layout
-    event, cell, key = scope.exposures(events)
+    layout = members.layout
+    event, cell, key = layout.exposures(events)
     view = layout.view_of_cell[cell]
     merged = np.flatnonzero(layout.interleaves[view] & included[event] & (events.request[event] != 0))
     event, view, row = event[merged], view[merged], members.find(key[merged])
@@ -29,20 +28,16 @@ def credit(events: Events, included: Flags, members: Members, scope: Scope) -> t
     lengths, positions = events.items.locate(event)
     owner = np.repeat(np.arange(len(event)), lengths)
     item = _of_unit(events.items.items[positions], events.unit[event[owner]])
-    clicked = np.flatnonzero(_first_click(events, included, item) < layout.end[view[owner]])
+    clicked = np.flatnonzero(np.isin(item, _clicked(events, included)))
     owner = owner[clicked]
     # Competitive pairs are listed in served order, so the coin's winner has the even places.
     side = (first[owner] + positions[clicked] - events.items.offsets[event[owner]]) % 2
     return _count(row[owner], item[clicked], side, len(members)), pages
 
 
-def _first_click(events: Events, included: Flags, items: Ints) -> Ints:
+def _clicked(events: Events, included: Flags) -> Ints:
     clicks = np.flatnonzero((events.type == CLICK) & included & (np.diff(events.items.offsets) > 0))
-    clicked = _of_unit(events.items.items[events.items.offsets[clicks]], events.unit[clicks])
-    order = np.lexsort((events.time[clicks], clicked))
-    found = np.searchsorted(clicked[order], items)
-    times = np.append(events.time[clicks[order]], NEVER)
-    return np.where(np.append(clicked[order], 0)[found] == items, times[found], NEVER)
+    return _of_unit(events.items.items[events.items.offsets[clicks]], events.unit[clicks])
 
 
 def _of_unit(hashes: Ints, units: Ints) -> Ints:

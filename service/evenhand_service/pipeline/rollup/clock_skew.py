@@ -9,12 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Ints
+from evenhand_analysis.aggregates.measures import MAX_SKEW_MS
 from evenhand_service.pipeline.rollup.encoding import exposure_ids
-from evenhand_service.pipeline.rollup.events import EXPOSURE, SPREAD, Events
-from evenhand_service.pipeline.rollup.layout import Scope
+from evenhand_service.pipeline.rollup.events import EXPOSURE, NO_EVENTS, SPREAD, Events
 from evenhand_service.pipeline.rollup.members import Members
-
-MAX_SKEW_MS = 3_600_000
+from evenhand_service.pipeline.rollup.unit_history import History
 
 
 def is_early(lead_ms: Ints) -> Flags:
@@ -23,30 +22,37 @@ def is_early(lead_ms: Ints) -> Flags:
 
 
 def early_with_request(events: Events, members: Members) -> Ints:
-    """The units that have an event which the rule may move."""
+    """The events that the rule may move."""
     found: list[Ints] = [np.zeros(0, dtype=np.int64)]
     if events.request.any():
         outcomes = np.flatnonzero((events.request != 0) & (events.type != EXPOSURE))
         for row, event in members.pairs(events, outcomes):
             lead_ms = members.exposed_at[row] - events.time[event]
-            found.append(members.unit[row[is_early(lead_ms)]])
+            found.append(event[is_early(lead_ms)])
     return np.concatenate(found)
 
 
-def with_first_requests(events: Events, members: Members, scope: Scope) -> Members:
-    """The members with `first_requests` filled in. `events` must be their whole history."""
-    if not len(units := early_with_request(events, members)):
+def with_first_requests(history: History, members: Members) -> Members:
+    """The members with `first_requests` filled in."""
+    units, early_requests = [NO_EVENTS.unit], [NO_EVENTS.request]
+    for events in history:
+        early = early_with_request(events, members)
+        units.append(events.unit[early])
+        early_requests.append(events.request[early])
+    if not len(wanted := np.concatenate(early_requests)):
         return members
-    events = events.where(np.isin(events.unit, units) & (events.type == EXPOSURE))
-    row, event = in_first_hour(events, members, scope)
-    requests = np.concatenate([events.request[event], exposure_ids(events, event)])
-    keys = np.tile(members.exposure_key[row], 2) * SPREAD + requests
-    return replace(members, first_requests=keys[requests != 0])
+    found = []
+    for events in history:
+        exposures = events.where(np.isin(events.unit, np.concatenate(units)) & (events.type == EXPOSURE))
+        row, event = in_first_hour(exposures, members)
+        requests = np.concatenate([exposures.request[event], exposure_ids(exposures, event)])
+        found.append((np.tile(members.exposure_key[row], 2) * SPREAD + requests)[np.isin(requests, wanted)])
+    return replace(members, first_requests=np.concatenate(found))
 
 
-def in_first_hour(events: Events, members: Members, scope: Scope) -> tuple[Ints, Ints]:
+def in_first_hour(events: Events, members: Members) -> tuple[Ints, Ints]:
     """The row and event of each exposure that the rule may move others to."""
-    event, _, key = scope.exposures(events)
+    event, _, key = members.layout.exposures(events)
     row = members.find(key)
     row, event = row[row >= 0], event[row >= 0]
     soon = events.time[event] - members.exposed_at[row] <= MAX_SKEW_MS

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
+from evenhand_analysis.aggregates.measures import REPEAT_MS
 from evenhand_service.pipeline.rollup.event_index import EventIndex
 from evenhand_service.pipeline.rollup.events import ID_MASK, Events
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
@@ -21,18 +22,17 @@ def deduplicate(events: Events, vocabulary: Vocabulary) -> Events:
         return events
     duplicates = np.flatnonzero(np.append(same_as_next, False) | np.append(False, same_as_next))
     identity = (events.check[duplicates], events.key[duplicates])
-    time, tie_break = events.time[duplicates], fingerprints(events, duplicates, vocabulary)
     # An exact copy loses to its original.
-    arrival = events.arrival[duplicates]
-    counts = events.counts.copy()
-    sort_keys = (arrival, events.request[duplicates], tie_break, events.value[duplicates], time)
-    counts[duplicates] = _firsts(sort_keys, identity)
+    time, arrival, counts = events.time[duplicates], events.arrival[duplicates], events.counts.copy()
+    tie_breaks = (arrival, events.request[duplicates], events.value[duplicates], ~counts[duplicates])
+    counts[duplicates] &= _firsts(tie_breaks, time, identity)
 
     lengths, positions = events.labels.locate(duplicates)
     owner, label = np.repeat(np.arange(len(duplicates)), lengths), events.labels.items[positions]
     kept = np.ones(len(events.labels.items), dtype=bool)
     kept[positions] = _firsts(
-        (arrival[owner], tie_break[owner], vocabulary.labels.ranks[label], time[owner]),
+        (arrival[owner], vocabulary.labels.ranks[label]),
+        time[owner],
         (vocabulary.phase_of_label[label], *(part[owner] for part in identity)),
     )
     labels = events.labels.keep(kept)
@@ -53,15 +53,10 @@ def admit(batch: Events, history: EventIndex, vocabulary: Vocabulary) -> tuple[E
     return new, new.unit[(keys[match] == new.key) & (new.time <= latest[match])]
 
 
-def fingerprints(events: Events, chosen: Ints, vocabulary: Vocabulary) -> Ints:
-    lengths, positions = events.dimensions.locate(chosen)
-    hashes = vocabulary.fingerprints()[events.dimensions.items[positions]]
-    return np.bincount(np.repeat(np.arange(len(chosen)), lengths), hashes, len(chosen)).astype(np.int64)
-
-
-def _firsts(sort_keys: tuple[np.ndarray, ...], identity: tuple[Ints, ...]) -> Flags:
-    """Flag the first row of each identity. As in `np.lexsort`, the last sort key is the primary one."""
-    order = np.lexsort((*sort_keys, *identity))
+def _firsts(tie_breaks: tuple[np.ndarray, ...], time: Ints, identity: tuple[Ints, ...]) -> Flags:
+    """Flag the rows that repeat no earlier one. As in `np.lexsort`, the last tie-break is tried first."""
+    order = np.lexsort((*tie_breaks, time, *identity))
     first = np.zeros(len(order), dtype=bool)
     first[order[run_starts(*(part[order] for part in identity))]] = True
+    first[order[1:][np.diff(time[order]) > REPEAT_MS]] = True
     return first

@@ -1,29 +1,40 @@
 """Encodes an Arrow table of records as `Events`, replacing text with codes and hashes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-import mmh3
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenhand.protocol import records
 from evenhand_analysis.aggregates.arrays import Ints
-from evenhand_service.pipeline.rollup.events import CLICK, EXPOSURE, ID_MASK, UNIT_SHIFT, Events, Lists
+from evenhand_service.pipeline.archive.keys import text_keys
+from evenhand_service.pipeline.rollup.events import (
+    CLICK,
+    EXPOSURE,
+    ID_MASK,
+    SPREAD,
+    UNIT_SHIFT,
+    Events,
+    Lists,
+)
 from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary, unit_type_bits
 
+COLUMNS = [
+    *("unit_key", "id_key", "unit_type", "type", "time", "value", "request", "item"),
+    *("arms", "pairs", "linked_arms", "other_unit_types", "lengths", "repeat"),
+]
+"""Those that are read. Only the archive's compacted files have the last."""
 
-def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int | Ints) -> Events:
+
+def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int) -> Events:
     """The table's events, sorted."""
-    unit_types = _distinct(table["unit_type"])
-    hashes = _qualified_hashes(table["unit"], *unit_types)
-    unit = units.numbers(hashes, _codes(*unit_types, vocabulary.unit_type_code), table["unit"])
-    type_names, type_indices = _distinct(table["type"])
-    types = _codes(type_names, type_indices, vocabulary.type_code)
-    ids = np.zeros(len(table), dtype=np.int64)
-    has_id = table["id"].is_valid().to_numpy()
-    ids[has_id] = _qualified_hashes(table["id"].drop_null(), type_names, type_indices[has_id])
+    unit = units.numbers(table["unit_key"].to_numpy(), _codes(table["unit_type"], vocabulary.unit_type_code))
+    types = _codes(table["type"], vocabulary.type_code)
+    ids = table["id_key"].fill_null(0).to_numpy()
+    # An even offset for each type keeps the key odd, and leaves an exposure's as it is.
+    ids = np.where(ids != 0, ids + 2 * types.astype(np.int64) * SPREAD, 0)
+    repeats = table["repeat"].to_numpy() if "repeat" in table.column_names else np.zeros(len(table), bool)
     request, items = _requests(table, types)
     return Events(
         key=unit << UNIT_SHIFT | ids & ID_MASK,
@@ -31,34 +42,24 @@ def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int |
         time=table["time"].cast(pa.int64()).to_numpy(),
         type=types,
         value=np.where(types == EXPOSURE, 1.0, table["value"].fill_null(1.0).to_numpy()),
-        counts=np.ones(len(table), dtype=bool),
+        counts=~repeats,
         arrival=np.full(len(table), arrival, dtype=np.uint32),
         other_unit_types=_other_unit_types(table["other_unit_types"], vocabulary),
         shortfall=_shortfalls(table["lengths"]),
         request=request,
         items=items,
         labels=_labels(table, vocabulary),
-        dimensions=_lists(table["dimensions"], vocabulary.value_code),
     ).sorted()
-
-
-def number_units(names: list[str], unit_type: str, vocabulary: Vocabulary, units: Units) -> Ints:
-    same = np.zeros(len(names), dtype=np.int64)
-    ids = pa.chunked_array([names], pa.string())
-    hashes = _qualified_hashes(ids, [unit_type], same)
-    return units.numbers(hashes, same + vocabulary.unit_type_code(unit_type), ids)
 
 
 def exposure_ids(events: Events, exposures: Ints) -> Ints:
     """Each one's id, hashed as `Events.request` would be. Zero where it has none."""
-    qualified = events.check[exposures].astype(np.int64) << UNIT_SHIFT | events.key[exposures] & ID_MASK
-    return np.where(qualified != 0, qualified ^ _kind_hashes([records.EXPOSURE])[0] | 1, 0)
+    return events.check[exposures].astype(np.int64) << UNIT_SHIFT | events.key[exposures] & ID_MASK
 
 
 def _labels(table: pa.Table, vocabulary: Vocabulary) -> Lists:
-    """A table may leave out `linked_arms`, for a reader that has no use for them."""
     own = _lists(table["arms"], vocabulary.labels.code)
-    if "linked_arms" not in table.column_names or table["linked_arms"].null_count == len(table):
+    if table["linked_arms"].null_count == len(table):
         return own
     linked = _lists(table["linked_arms"], vocabulary.linked_label_code)
     order = np.argsort(np.concatenate([own.owners, linked.owners]), kind="stable")
@@ -89,42 +90,22 @@ def _requests(table: pa.Table, types: Ints) -> tuple[Ints, Lists]:
     named = table["request"].is_valid().to_numpy()
     clicks = np.flatnonzero(named & (types == CLICK) & table["item"].is_valid().to_numpy())
     merges = np.flatnonzero(named & (types == EXPOSURE))
-    request[named] = _text_hashes(table["request"].drop_null()) | 1
+    request[named] = text_keys(table["request"].drop_null())
     pairs = table["pairs"].take(merges)
     lengths[clicks], lengths[merges] = 1, pc.list_value_length(pairs).fill_null(0).to_numpy()
     items = Lists.of(lengths, np.repeat(3 * request, lengths))
     for rows, texts in ((clicks, table["item"].take(clicks)), (merges, pc.list_flatten(pairs))):
-        items.items[items.locate(rows)[1]] ^= _text_hashes(texts)
+        items.items[items.locate(rows)[1]] ^= text_keys(texts)
     return request, items
 
 
-def _distinct(texts: pa.ChunkedArray) -> tuple[list[str], Ints]:
+def _codes(texts: pa.ChunkedArray, code: Callable[[str], int]) -> Ints:
     encoded = texts.dictionary_encode().combine_chunks()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-
-
-def _codes(names: list[str], indices: Ints, code: Callable[[str], int]) -> Ints:
-    return np.array([code(name) for name in names], dtype=np.int32).take(indices)
+    codes: Ints = np.array([code(name) for name in encoded.dictionary.to_pylist()], dtype=np.int32)
+    indices: Ints = encoded.indices.to_numpy()
+    return codes.take(indices)
 
 
 def _lists(column: pa.ChunkedArray, code: Callable[[str], int]) -> Lists:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    return Lists.of(lengths, _codes(*_distinct(pc.list_flatten(column)), code))
-
-
-def _qualified_hashes(texts: pa.ChunkedArray, kinds: list[str], kind_indices: Ints) -> Ints:
-    """64 bits for each (kind, text), odd so that the low half is never zero."""
-    hashes: Ints = (_text_hashes(texts) ^ _kind_hashes(kinds)[kind_indices]) | 1
-    return hashes
-
-
-def _kind_hashes(kinds: list[str]) -> Ints:
-    return _hashes(b"kind:" + kind.encode() for kind in kinds) * 3
-
-
-def _text_hashes(texts: pa.ChunkedArray) -> Ints:
-    return _hashes(texts.cast(pa.binary()).to_numpy().tolist())
-
-
-def _hashes(texts: Iterable[bytes]) -> Ints:
-    return np.frombuffer(b"".join(map(mmh3.mmh3_x64_128_digest, texts)), dtype="<i8")[::2]
+    return Lists.of(lengths, _codes(pc.list_flatten(column), code))

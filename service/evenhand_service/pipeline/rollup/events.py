@@ -32,7 +32,7 @@ class Lists:
         np.cumsum(lengths, out=offsets[1:])
         return cls(offsets, items)
 
-    @property
+    @cached_property
     def owners(self) -> Ints:
         """The event of each item."""
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
@@ -86,7 +86,6 @@ class Events:
     """Hashes of (request, item): the one clicked, or the list's competitive pairs."""
     labels: Lists
     """The arms that an exposure names, and its linked arms."""
-    dimensions: Lists
 
     def __len__(self) -> int:
         return len(self.key)
@@ -113,11 +112,11 @@ class Events:
 
     def arrays(self) -> list[NDArray[Any]]:
         columns = [getattr(self, field.name) for field in fields(self)]
-        return [*columns[:-3], *(array for each in columns[-3:] for array in (each.offsets, each.items))]
+        return [*columns[:-2], *(array for each in columns[-2:] for array in (each.offsets, each.items))]
 
     @classmethod
     def of_arrays(cls, arrays: Sequence[NDArray[Any]]) -> "Events":
-        columns: list[Any] = [*arrays[:-6], *map(Lists, arrays[-6::2], arrays[-5::2])]
+        columns: list[Any] = [*arrays[:-4], *map(Lists, arrays[-4::2], arrays[-3::2])]
         return cls(*columns)
 
     @classmethod
@@ -135,5 +134,5 @@ class Events:
 
 _NONE, _ZERO = np.zeros(0, dtype=np.int64), np.zeros(1, dtype=np.int64)
 NO_EVENTS = Events.of_arrays(
-    [*[_NONE] * 4, np.zeros(0), np.zeros(0, bool), *[_NONE] * 4, *[_ZERO, _NONE] * 3]
+    [*[_NONE] * 4, np.zeros(0), np.zeros(0, bool), *[_NONE] * 4, *[_ZERO, _NONE] * 2]
 )

@@ -21,8 +21,6 @@ class Members:
     cell: Ints
     since: Ints
     """When its events start to count: its first exposure, or in a triggered cell its first trigger."""
-    values: list[Ints]
-    """For each dimension, 1 + the code of its value at first exposure, or 0 for none."""
     first_requests: Ints | None = None
     """Hashes of `exposure_key` and request, by which `clock_skew` moves early events."""
 
@@ -61,10 +59,9 @@ class Members:
 
     @cached_property
     def grouped(self) -> Ints:
-        """All rows, with those of the same cell and dimension values together."""
+        """All rows, with those of the same cell together."""
         # On keys of 16 bits or fewer, numpy sorts by radix.
-        keys = [key.astype(np.min_scalar_type(key.max(initial=0))) for key in (*self.values, self.cell)]
-        return np.lexsort(keys)
+        return np.argsort(self.cell.astype(np.min_scalar_type(self.cell.max(initial=0))), kind="stable")
 
     @cached_property
     def _keys(self) -> Ints:
@@ -76,9 +73,7 @@ class Members:
         return np.where(self._keys[rows] == keys, rows, -1)
 
     def take(self, rows: Ints) -> "Members":
-        values = [column[rows] for column in self.values]
-        unit, cell, since = self.unit[rows], self.cell[rows], self.since[rows]
-        return Members(self.layout, unit, cell, since, values, self.first_requests)
+        return Members(self.layout, self.unit[rows], self.cell[rows], self.since[rows], self.first_requests)
 
     def pairs(self, events: Events, chosen: Ints) -> Iterator[tuple[Ints, Ints]]:
         """Each row with each of its unit's chosen events, in blocks. A row's pairs share a block."""

@@ -2,29 +2,30 @@
 
 import shutil
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from evenhand.config.model import Config
-from evenhand.versions.model import Version
+from evenhand_analysis.aggregates.arrays import Ints
+from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.summary import Summary
+from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.rollup import serialization
 from evenhand_service.pipeline.rollup.encoding import encode
 from evenhand_service.pipeline.rollup.event_index import EventIndex
 from evenhand_service.pipeline.rollup.incremental import IncrementalView
-from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells, PhaseSpec
-from evenhand_service.pipeline.rollup.outlier_ids import UnitIds
+from evenhand_service.pipeline.rollup.layout import Gathered, Layout, PhaseCells
 from evenhand_service.pipeline.rollup.summaries import Summaries
 from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 from evenhand_service.state import summary_documents
 
-_BREAKDOWN_PAUSE = 500
-"""Breakdowns are large, so after writing them out a partition waits this many times as long."""
 _RECOMPUTE_PAUSE = 50
-"""The same for recomputing to regain precision, which one unit could otherwise force with every batch."""
+"""One unit could force a recomputation with every batch, so the next waits this many times as long."""
+_MAX_ENDED = 200
 
 
 class Rollup:
@@ -35,41 +36,81 @@ class Rollup:
         scratch_dir.mkdir(parents=True)
         self._directory = scratch_dir
         self._vocabulary = Vocabulary()
-        self._units = Units(UnitIds(scratch_dir))
+        self._units = Units()
         self._events = EventIndex(scratch_dir)
-        self._version: Version | None = None
+        self._events_by_day: Counter[int] = Counter()
+        self._phases: list[PhaseSpec] | None = None
         self._layout: Layout | None = None
         self._view: IncrementalView | None = None
         self._arrival = 0
         self._clock_ms = 0
         self._recompute_due_s = 0.0
         self._unwritten = _Unwritten()
+        self.lacks_measures = False
+        """A running phase has gained a deciding metric, which only a rebuild can count."""
+        self.counts_erased = False
+        """An erased unit had so many events that only a rebuild can take it out of the sums."""
 
-    def configure(self, version: Version) -> None:
-        if version is not self._version:
-            self.lay_out([PhaseSpec.of(phase, version) for phase in version.phases], version.config)
-            self._version = version
+    def configure(self, running: list[PhaseSpec]) -> None:
+        """It never stops to count old events for a new measure: that is left to a rebuild."""
+        if running is not self._phases:
+            self._lay_out(running)
 
-    def lay_out(self, phases: list[PhaseSpec], config: Config) -> None:
-        """Of the config, only the metrics, dimensions and excluded units are read."""
-        old, layout = self._layout, Layout(phases, config, self._vocabulary, self._units)
-        self._layout = layout
-        self._unwritten.mark_all(layout)
-        if self._view and old and layout.extends(old):
+    def _lay_out(self, running: list[PhaseSpec]) -> None:
+        self._phases = running
+        gathered = Gathered.following(self._view.scope.layout.gathered, running) if self._view else None
+        if gathered is None:
+            self._view, gathered = None, [Gathered(phase, phase.deciding) for phase in running]
+        self._layout = layout = Layout(gathered, self._vocabulary, self._units)
+        if self._view:
             self._view.follow(layout)
-        else:
-            self._view = None
+        self._unwritten.mark_all(layout)
+        self.lacks_measures = any(len(cells.measures) < len(cells.phase.deciding) for cells in layout.phases)
+
+    @property
+    def worn(self) -> bool:
+        """Whether a giant unit is waiting to be counted again, or many ended phases still hold cells."""
+        if self._view is None:
+            return False
+        layout = self._view.scope.layout
+        return self._view.deferred or len(layout.gathered) > len(layout.phases) + _MAX_ENDED
 
     def fold(self, table: pa.Table) -> None:
+        """Count some records, which have their keys."""
         if not len(table):
             return
         self._arrival += 1
+        unit_types = len(self._vocabulary.unit_types.names)
         batch = encode(table, self._vocabulary, self._units, self._arrival)
+        # Excluded ids are excluded in each unit type, so also in one that is new.
+        if self._phases and self._phases[0].excluded and len(self._vocabulary.unit_types.names) > unit_types:
+            self._lay_out(self._phases)
+        days, counts = np.unique(batch.time // DAY_MS, return_counts=True)
+        self._events_by_day.update(dict(zip(days.tolist(), counts.tolist(), strict=True)))
         if self._view:
             self._view.add(batch)
         else:
             self._units.record(batch)
             self._events.append(batch)
+
+    def events_before(self, midnight_ms: float) -> int:
+        return sum(count for day, count in self._events_by_day.items() if day * DAY_MS < midnight_ms)
+
+    def erase(self, unit_keys: Ints, until_ms: int) -> None:
+        """These units' events up to that time leave the results at once, and the files through `purge`."""
+        units = np.flatnonzero(np.isin(self._units["key"], unit_keys))
+        if self._view:
+            self.counts_erased |= not self._view.erase(units, until_ms)
+        else:
+            self._events.erase(units, until_ms)
+
+    def purge(self) -> bool:
+        """Rewrite one file that holds erased events. False if there was none."""
+        return self._events.purge()
+
+    def merge(self) -> bool:
+        """Take one step towards fewer places to look for a unit's events. False if none is due."""
+        return self._events.merge(everything=self._view is None)
 
     def refresh_due(self, now_ms: int) -> bool:
         if self._layout is None:
@@ -84,7 +125,7 @@ class Rollup:
             self._unwritten.refreshed = True
 
     def documents(self, whole: bool) -> dict[str, bytes]:
-        """The summary documents that have changed since the last call, or all."""
+        """The running phases' summary documents that have changed since the last call, or all."""
         layout, unwritten = self._layout, self._unwritten
         if layout is None:
             return {}
@@ -107,13 +148,6 @@ class Rollup:
             unwritten.refreshed = False
             for cells, summaries in drain(unwritten.quantiles):
                 written[summary_documents.quantiles_name(cells.phase)] = _dump(cells, summaries.refreshed())
-        if (started_s := time.monotonic()) >= unwritten.breakdowns_due_s and unwritten.breakdowns:
-            cpu_s = time.thread_time()
-            for cells, summaries in drain(unwritten.breakdowns):
-                for dimension in layout.dimensions:
-                    name = summary_documents.breakdown_name(cells.phase, dimension)
-                    written[name] = _dump(cells, summaries.breakdown(dimension))
-            unwritten.breakdowns_due_s = started_s + (time.thread_time() - cpu_s) * _BREAKDOWN_PAUSE
         return written
 
     def save(self, directory: Path, companion: object) -> None:
@@ -122,7 +156,7 @@ class Rollup:
 
     @staticmethod
     def load(directory: Path, scratch_dir: Path) -> "tuple[Rollup, Any]":
-        """Read a checkpoint. Only code of the same `serialization.code_digest` may read it."""
+        """Read a checkpoint of the current `serialization.LAYOUT`. Raises ValueError if it is damaged."""
         rollup, companion = serialization.load(directory, scratch_dir)
         return rollup, companion
 
@@ -147,18 +181,16 @@ class _Unwritten:
     def __init__(self) -> None:
         self.counts: set[int] = set()
         self.quantiles: set[int] = set()
-        self.breakdowns: set[int] = set()
         self.refreshed = False
-        self.breakdowns_due_s = 0.0
 
     def mark(self, views: set[int]) -> None:
-        for pending in (self.counts, self.quantiles, self.breakdowns):
-            pending |= views
+        self.counts |= views
+        self.quantiles |= views
 
     def mark_all(self, layout: Layout) -> None:
-        self.counts, self.quantiles, self.breakdowns = set(), set(), set()
+        self.counts, self.quantiles = set(), set()
         self.mark({cells.view for cells in layout.phases})
-        self.refreshed, self.breakdowns_due_s = True, 0.0
+        self.refreshed = True
 
 
 def _dump(cells: PhaseCells, summary: Summary) -> bytes:

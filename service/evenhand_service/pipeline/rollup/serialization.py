@@ -1,29 +1,24 @@
-"""Pickles a rollup into a checkpoint directory, which only the same code may read."""
+"""Pickles a rollup into a checkpoint directory. Each file's name ends in its checksum."""
 
-import hashlib
+import io
 import os
 import pickle
-import sys
-from functools import cache
+import secrets
+import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-import evenhand
-import evenhand_analysis
-
-_STATE = "state.pickle"
+LAYOUT = 1
+"""Raise it when what a checkpoint holds changes, which a test watches, or how events are counted."""
+_STATE = ".pickle"
+_READ_BYTES = 1 << 20
 
 
-@cache
-def code_digest() -> str:
-    """Changes with any code whose objects a checkpoint may hold."""
-    digest = hashlib.sha256(f"{sys.version_info[:2]} {np.__version__}".encode())
-    for file in (evenhand.__file__, evenhand_analysis.__file__, Path(__file__).parents[1]):
-        for source in sorted(Path(file).parent.rglob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+def write_checksummed(directory: Path, data: memoryview, suffix: str) -> Path:
+    path = directory / f"{secrets.token_hex(8)}-{zlib.crc32(data):08x}{suffix}"
+    path.write_bytes(data)
+    return path
 
 
 def save(state: object, scratch: Path, directory: Path) -> None:
@@ -36,8 +31,8 @@ def save(state: object, scratch: Path, directory: Path) -> None:
     directory.mkdir(parents=True)
     for file in scratch.iterdir():
         os.link(file, directory / file.name)
-    with (directory / _STATE).open("wb") as stream:
-        Saver(stream, protocol=5).dump(state)
+    Saver(stream := io.BytesIO(), protocol=5).dump(state)
+    write_checksummed(directory, stream.getbuffer(), _STATE)
 
 
 def load(directory: Path, scratch: Path) -> Any:
@@ -47,7 +42,18 @@ def load(directory: Path, scratch: Path) -> Any:
 
     scratch.mkdir(parents=True)
     for file in directory.iterdir():
-        if file.name != _STATE:
+        _verify(file)
+        if file.suffix != _STATE:
             os.link(file, scratch / file.name)
-    with (directory / _STATE).open("rb") as stream:
+    [state] = directory.glob(f"*{_STATE}")
+    with state.open("rb") as stream:
         return Loader(stream).load()
+
+
+def _verify(file: Path) -> None:
+    checksum = 0
+    with file.open("rb") as stream:
+        for block in iter(partial(stream.read, _READ_BYTES), b""):
+            checksum = zlib.crc32(block, checksum)
+    if not file.stem.endswith(f"-{checksum:08x}"):
+        raise ValueError(f"{file.name} fails its checksum")

@@ -1,6 +1,5 @@
 """Reads a phase's `Summary` out of the aggregates."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -8,21 +7,20 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums
-from evenhand_analysis.aggregates.moments import WIDTH, Moments
-from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize
+from evenhand_analysis.aggregates.measures import early_key
+from evenhand_analysis.aggregates.moments import Moments
+from evenhand_analysis.aggregates.outliers import MomentsBySize
 from evenhand_analysis.aggregates.preference import Preference
 from evenhand_analysis.aggregates.summary import (
-    NO_VALUE,
     OTHER,
     ArmSummary,
-    Breakdown,
     EventTotals,
     Population,
     Summary,
 )
 from evenhand_service.pipeline.rollup.accumulator import Accumulator
-from evenhand_service.pipeline.rollup.aggregates import UNLISTED_TYPES, WHOLE_ARM, Aggregates, dimension_slots
-from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells, early_key
+from evenhand_service.pipeline.rollup.aggregates import UNLISTED_TYPES, Aggregates
+from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells
 from evenhand_service.pipeline.rollup.units import Units
 
 _NAMING_FENCE = 8
@@ -33,7 +31,7 @@ _NO_UNITS = ArmSummary()
 
 
 class Summaries:
-    """The three parts of a summary, which add up to the whole and are published at their own pace."""
+    """The two parts of a summary, which add up to the whole and are published at their own pace."""
 
     def __init__(self, aggregates: Aggregates, layout: Layout, cells: PhaseCells, units: Units) -> None:
         self._aggregates, self._layout, self._cells, self._units = aggregates, layout, cells, units
@@ -56,26 +54,6 @@ class Summaries:
     def refreshed(self) -> Summary:
         preference = Preference(_whole(self._aggregates.preferences, self._cells.view))
         return self._summary(self._quantile_sums)(preference=preference)
-
-    def breakdown(self, dimension: str) -> Summary:
-        index, count = self._layout.dimensions.index(dimension), len(self._layout.dimensions)
-        names = [NO_VALUE, *(pair.partition("=")[2] for pair in self._layout.vocabulary.values.names)]
-        values: dict[str, dict[str, ArmSummary]] = defaultdict(dict)
-        for arm, cell in self._arms(self._cells.triggered or self._cells.exposed).items():
-            slots, units = self._aggregates.units.of_cell(cell)
-            own, codes = dimension_slots(slots, index, count)
-            moments = {}
-            for key in self._mean_keys:
-                banded, sums = self._aggregates.moments[key].of_cell(cell)
-                moments[key] = np.zeros((len(slots), WIDTH))
-                np.add.at(moments[key], slots.searchsorted(banded // BANDS), sums)
-            for row, code in zip(own.tolist(), codes.tolist(), strict=True):
-                if unit_count := round(units[row, 0]):
-                    summary = ArmSummary(unit_count, moments={k: Moments(m[row]) for k, m in moments.items()})
-                    arms = values[names[code]]
-                    arms[arm] = arms[arm] + summary if arm in arms else summary
-        breakdown = Breakdown({value: Population(arms) for value, arms in values.items()})
-        return Summary(breakdowns={dimension: breakdown})
 
     def _arms(self, cells: range) -> dict[str, int]:
         return dict(zip(self._cells.phase.labels, cells, strict=False))
@@ -110,7 +88,7 @@ class Summaries:
         for key in self._mean_keys:
             if accumulator := aggregates.moments.get(early_key(key) if early else key):
                 slots, sums = accumulator.of_cell(cell)
-                if len(used := sums[: slots.searchsorted(BANDS), 0].nonzero()[0]):
+                if len(used := sums[:, 0].nonzero()[0]):
                     by_size[key] = MomentsBySize(slots[used].astype(float), sums.take(used, axis=0))
         moments = {key: Moments(np.add.reduce(each.sums)) for key, each in by_size.items()}
         if early:
@@ -126,14 +104,14 @@ class Summaries:
 
     def _name_outliers(self, population: Population, cells: range) -> None:
         for key in self._mean_keys if cells else ():
-            if not (self._units.ids and (examples := self._aggregates.examples.get(key))):
+            if not (examples := self._aggregates.examples.get(key)):
                 continue
             arms = population.arms.items()
             parts = {name: own for name, arm in arms if (own := arm.moments_by_size.get(key))}
             bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=_NAMING_FENCE)
             for name, own in parts.items() if bands else ():
                 for band, unit in examples.of(self._arms(cells)[name], bands):
-                    own.examples[self._units.ids[unit]] = band
+                    own.examples[str(self._units["key"][unit])] = band
 
     def _by_type(self, accumulator: Accumulator, cell: int) -> dict[str, list[float]]:
         types, sums = accumulator.of_cell(cell)
@@ -167,5 +145,5 @@ class Summaries:
 
 
 def _whole(accumulator: Accumulator, cell: int) -> Floats:
-    slots, sums = accumulator.of_cell(cell)
-    return sums[0] if len(slots) and slots[0] == WHOLE_ARM else np.zeros(sums.shape[1])
+    _, sums = accumulator.of_cell(cell)
+    return sums[0] if len(sums) else np.zeros(sums.shape[1])

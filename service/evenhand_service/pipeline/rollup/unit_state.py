@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Floats, Ints, ranges, run_lengths, run_starts
+from evenhand_analysis.aggregates.measures import Total
 from evenhand_service.pipeline.rollup.columns import Columns
-from evenhand_service.pipeline.rollup.layout import Scope, Total
+from evenhand_service.pipeline.rollup.layout import Layout
 from evenhand_service.pipeline.rollup.members import Members
 
 _SCAN_UNITS = 1 << 16
@@ -15,36 +16,32 @@ _SCAN_UNITS = 1 << 16
 class UnitState:
     """A unit's rows are contiguous. Replaced rows are appended, and the old ones compacted away later."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._dimensions = range(len(scope.layout.dimensions))
+    def __init__(self, layout: Layout) -> None:
         self._units = Columns()
         self._units.define("first", np.uint32)
         self._units.define("rows")
         self._rows = Columns()
         self._rows.define("cell")
         self._rows.define("since", np.int64)
-        for dimension in self._dimensions:
-            self._rows.define(dimension)
-        self.define_totals(scope)
+        self.define_totals(layout)
         self._abandoned = 0
 
-    def define_totals(self, scope: Scope) -> None:
-        """A new phase can bring totals of its own, for its warm-up."""
-        for total in set(scope.totals).difference(self._rows):
+    def define_totals(self, layout: Layout) -> None:
+        """A new phase can bring totals of its own."""
+        for total in set(layout.totals).difference(self._rows):
             self._rows.define(total, np.float64 if total.of_values else np.uint8)
 
-    def members(self, units: Ints, scope: Scope) -> tuple[Members, Ints]:
+    def members(self, units: Ints, layout: Layout) -> tuple[Members, Ints]:
         """The members among these sorted units, and where each is stored."""
         self._cover(units)
         counts = self._units["rows"][units].astype(np.int64)
         places = ranges(self._units["first"][units].astype(np.int64), counts)
         cell, since = self._rows["cell"][places].astype(np.int64), self._rows["since"][places]
-        values = [self._rows[dimension][places] for dimension in self._dimensions]
-        return Members(scope.layout, np.repeat(units, counts), cell, since, values), places
+        return Members(layout, np.repeat(units, counts), cell, since), places
 
-    def everyone(self, scope: Scope) -> Iterator[tuple[Members, Ints]]:
+    def everyone(self, layout: Layout) -> Iterator[tuple[Members, Ints]]:
         for start in range(0, self._units.size, _SCAN_UNITS):
-            yield self.members(np.arange(start, min(start + _SCAN_UNITS, self._units.size)), scope)
+            yield self.members(np.arange(start, min(start + _SCAN_UNITS, self._units.size)), layout)
 
     def read(self, total: Total, places: Ints) -> Floats:
         return self._rows[total][places].astype(float, copy=False)
@@ -60,15 +57,15 @@ class UnitState:
         self._units["rows"][units] = 0
         places = self._rows.extend(len(members))
         self._point(members.unit, places.start)
-        columns = [("cell", members.cell), ("since", members.since), *enumerate(members.values)]
+        columns = [("cell", members.cell), ("since", members.since)]
         for name, column in (*columns, *totals.items()):
             self._rows.put(name, places, column)
         if self._abandoned > self._rows.size // 5 + 1024:
             self._compact(None)
 
-    def release(self, scope: Scope) -> None:
+    def release(self, layout: Layout) -> None:
         """Drop the rows of views that are no longer running."""
-        self._compact(scope.views[scope.layout.view_of_cell])
+        self._compact(layout.running[layout.view_of_cell])
 
     def _compact(self, cells: np.ndarray | None) -> None:
         counts = self._units["rows"].astype(np.int64)

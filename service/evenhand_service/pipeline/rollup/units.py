@@ -4,44 +4,40 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
 
 from evenhand_analysis.aggregates.arrays import Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.numbering import Numbering
 from evenhand_service.pipeline.rollup.columns import Columns
-from evenhand_service.pipeline.rollup.events import Events
-from evenhand_service.pipeline.rollup.outlier_ids import UnitIds
+from evenhand_service.pipeline.rollup.events import EXPOSURE, Events
 
 BLOCK_EVENTS = 1 << 15
 """How many events are worked on at once: few enough that their arrays stay in the processor's cache."""
 
 
 class Units(Columns):
-    def __init__(self, ids: UnitIds | None = None) -> None:
+    """It holds each unit's key, and never its id."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.ids = ids
         self._numbering = Numbering()
+        self.define("key", np.int64)
         self.define("unit_type")
         self.define("events")
         self.define("latest", np.int64)
-        # It has an exposure record, in an experiment or not.
-        self.define("assigned", bool)
-        # One of its exposures names an arm that the config does not have yet.
-        self.define("unknown_arm", bool)
+        # The time of its latest exposure record, in an experiment or not. Zero if it has none.
+        self.define("last_exposed", np.int64)
         # The last batch that its quantile sums include, and whether a later one has more for them.
         self.define("refreshed_batch", np.uint32)
         self.define("stale", bool)
         # It has an event that names a request and is stamped just before a first exposure.
         self.define("early_request", bool)
 
-    def numbers(self, hashes: Ints, unit_types: Ints, ids: pa.ChunkedArray) -> Ints:
-        numbers = self._numbering.numbers(hashes)
-        if self.ids and len(new := np.flatnonzero(numbers >= self.size)):
-            rows = np.zeros(self._numbering.size - self.size, dtype=np.int64)
-            rows[numbers[new] - self.size] = new
-            self.ids.extend(ids.take(rows).to_numpy().tolist())
+    def numbers(self, keys: Ints, unit_types: Ints) -> Ints:
+        numbers = self._numbering.numbers(keys)
+        new = np.flatnonzero(numbers >= self.size)
         self.extend(self._numbering.size - self.size)
-        self.put("unit_type", numbers, unit_types)
+        self.put("key", numbers[new], keys[new])
+        self.put("unit_type", numbers[new], unit_types[new])
         return numbers
 
     def record(self, events: Events) -> None:
@@ -49,13 +45,14 @@ class Units(Columns):
         units = events.unit[starts]
         self.put("events", units, self["events"][units] + run_lengths(starts, len(events)))
         self["latest"][units] = np.maximum(self["latest"][units], np.maximum.reduceat(events.time, starts))
+        self.note_exposures(events)
 
-    def blocks(self, units: Ints) -> Iterator[Ints]:
-        """These units in groups of about BLOCK_EVENTS events."""
-        return (units[part] for part in split(self["events"][units], BLOCK_EVENTS))
+    def note_exposures(self, events: Events) -> None:
+        exposures = np.flatnonzero(events.type == EXPOSURE)
+        np.maximum.at(self["last_exposed"], events.unit[exposures], events.time[exposures])
 
     def __getstate__(self) -> dict[str, object]:
-        return super().__getstate__() | {"_numbering": self._numbering, "ids": self.ids}
+        return super().__getstate__() | {"_numbering": self._numbering}
 
 
 def split(sizes: Ints, limit: int) -> Iterator[slice]:

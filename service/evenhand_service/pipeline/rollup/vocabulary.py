@@ -1,16 +1,13 @@
 """Small integer codes for the names in records, bounded however many names clients invent."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import mmh3
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Ints
-from evenhand_analysis.aggregates.summary import OTHER
 
 LISTED_TYPES = 200
-LISTED_VALUES = 250
 
 
 def unit_type_bits(codes: Ints) -> Ints:
@@ -47,31 +44,20 @@ class Codes:
 class Vocabulary:
     def __init__(self) -> None:
         self.types = Codes(["exposure", "latency", "click"])
-        self._unit_types = Codes()
+        self.unit_types = Codes()
         self.labels = Codes()
         """`experiment:phase:arm`."""
-        self.values = Codes()
-        """`dimension=value`."""
         self._phases = Codes()
         self._phase_of_label = np.zeros(0, dtype=np.int64)
-        self._values_listed: Counter[str] = Counter()
 
     def type_code(self, name: str) -> int:
         return self.types.code_or_hash(name)
 
     def unit_type_code(self, name: str) -> int:
-        return self._unit_types.code_or_hash(name)
+        return self.unit_types.code_or_hash(name)
 
     def linked_label_code(self, label: str) -> int:
         return self.labels.code(f"linked {label}")
-
-    def value_code(self, pair: str) -> int:
-        if pair not in self.values.codes:
-            dimension = pair.partition("=")[0]
-            if self._values_listed[dimension] >= LISTED_VALUES:
-                return self.values.code(f"{dimension}={OTHER}")
-            self._values_listed[dimension] += 1
-        return self.values.code(pair)
 
     @property
     def phase_of_label(self) -> Ints:
@@ -79,7 +65,3 @@ class Vocabulary:
             phases = [self._phases.code(label.rpartition(":")[0]) for label in unseen]
             self._phase_of_label = np.append(self._phase_of_label, phases)
         return self._phase_of_label
-
-    def fingerprints(self) -> Ints:
-        """A hash of each dimension value, to choose among events that differ in nothing else."""
-        return np.array([mmh3.hash(name) for name in self.values.names], dtype=np.int64)

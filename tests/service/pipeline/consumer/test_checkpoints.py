@@ -1,10 +1,14 @@
 """A checkpoint shortens a restart, and never changes what is counted."""
 
+import hashlib
+import pickletools
+import re
 import shutil
 
 import pytest
 
 from evenhand_service.pipeline.consumer import checkpoints
+from evenhand_service.pipeline.rollup import runs, serialization
 from tests.service.pipeline.consumer.test_journal_feed import by_hand
 from tests.service.pipeline.traffic import Site
 
@@ -13,6 +17,7 @@ from tests.service.pipeline.traffic import Site
 def site(tmp_path, monkeypatch):
     """With 2,000 records archived and checkpointed."""
     monkeypatch.setattr(checkpoints, "MIN_RECORDS", 300)
+    monkeypatch.setattr(runs, "_DISK_EVENTS", 100)
     with Site(tmp_path) as site:
         site.journal(range(2000))
         assert restart(site, 2000) == 0
@@ -42,10 +47,24 @@ def test_a_restart_goes_on_from_the_checkpoint_through_what_was_archived_since(s
     assert restart(site, 2400) == 2000
 
 
-def test_a_damaged_checkpoint_is_ignored(site):
-    for state in (site.directory / "saves").rglob("*.pickle"):
-        state.write_bytes(state.read_bytes()[:100])
+@pytest.mark.parametrize("kind", ["pickle", "run"])
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_a_checkpoint_with_one_flipped_bit_is_ignored(site, kind, share):
+    for path in (site.directory / "saves").rglob(f"*.{kind}"):
+        data = bytearray(path.read_bytes())
+        data[round(share * len(data))] ^= 1
+        path.write_bytes(data)
     assert restart(site, 2000) == 0
+
+
+def test_the_layout_number_changes_with_the_classes_and_attributes_that_a_checkpoint_holds(site):
+    """An upgrade keeps checkpoints of the same number. If this fails, raise it, and record the new digest."""
+    names = set()
+    for path in (site.directory / "saves").rglob("*.pickle"):
+        texts = (value for _, value, _ in pickletools.genops(path.read_bytes()) if isinstance(value, str))
+        names |= {text for text in texts if re.fullmatch(r"[A-Za-z_.]{1,15}|[a-z_.]*_[a-z_.]*", text)}
+    digest = hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()[:12]
+    assert (serialization.LAYOUT, digest) == (1, "e1a24e441e44")
 
 
 def test_a_checkpoint_of_another_archive_is_ignored(site, tmp_path_factory):

@@ -40,7 +40,12 @@ def by_hand(site):
         )
 
         def until(check):
-            eventually(lambda: (consumer.step(site.version), check())[1], interval_s=0.01)
+            def step():
+                consumer.manifest_watch.step()
+                consumer.step(site.version)
+                return check()
+
+            eventually(step, interval_s=0.01)
             return consumer
 
         try:

@@ -2,36 +2,35 @@
 
 import random
 
+import numpy as np
 import pytest
 
-from evenhand_service.pipeline.rollup import (
-    Rollup,
-    attribution,
-    enrolment,
-    event_index,
-    incremental,
-    members,
-    outlier_ids,
-    rollup,
-    units,
-)
+from evenhand.protocol.records import unit_key
+from evenhand_service.pipeline.rollup import Rollup, event_index, incremental, members, runs, unit_history
 from tests.service.pipeline.rollup import world
-from tests.support.against_oracle import assert_breakdowns, assert_summary
+from tests.support.against_oracle import assert_summary
 from tests.support.oracle import Oracle
+
+ERASED, ERASED_UNTIL_MS = ("u0", "u3"), world.START_MS + 9 * world.MINUTE_MS
 
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
     """Blocks and runs so small that a few hundred events take the paths that millions do."""
-    for module in (attribution, enrolment, incremental, members, units):
+    for module in (incremental, members, unit_history):
         monkeypatch.setattr(module, "BLOCK_EVENTS", 24)
-    for name, size in (("_SMALL_RUN", 4), ("_DISK_RUN", 32), ("_FINAL_RUN", 128)):
-        monkeypatch.setattr(event_index, name, size)
-    monkeypatch.setattr(outlier_ids, "_FILE_IDS", 8)
-    monkeypatch.setattr(rollup, "_BREAKDOWN_PAUSE", 0)
+    monkeypatch.setattr(event_index, "_SMALL_RUN", 2)
+    monkeypatch.setattr(event_index, "_FULL_RUN", 16)
+    monkeypatch.setattr(runs, "_DISK_EVENTS", 12)
+    monkeypatch.setattr(runs, "_SAMPLES", 5)
+    monkeypatch.setattr(unit_history, "_PARTS_AT_ONCE", 2)
 
 
-def run(directory, rng, records, versions):
+def is_erased(record):
+    return record["unit_type"] == "user" and record["unit"] in ERASED and record["time"] <= ERASED_UNTIL_MS
+
+
+def run(directory, rng, records, versions, erasing):
     """Two partitions, with batches, configs, refreshes, restarts and publications in a random order."""
     published = []
     for partition in range(2):
@@ -47,10 +46,26 @@ def run(directory, rng, records, versions):
             sorted(rng.choices(range(len(steps)), k=len(seen)), reverse=True), seen[::-1], strict=True
         ):
             steps.insert(index, version)
-        under_test, latest = Rollup(directory / str(partition)), {}
+        erased_at = rng.randrange(len(steps)) if erasing else len(steps)
+        under_test, latest, folded = Rollup(directory / str(partition)), {}, []
         for index, step in enumerate(steps):
-            under_test.fold(world.table(step)) if isinstance(step, list) else under_test.configure(step)
+            if index == erased_at:
+                under_test.erase(np.array([unit_key("user", unit) for unit in ERASED]), ERASED_UNTIL_MS)
+                folded = [record for record in folded if not is_erased(record)]
+            if isinstance(step, list):
+                folded += (kept := [each for each in step if index < erased_at or not is_erased(each)])
+                under_test.fold(world.keyed(kept))
+            else:
+                under_test.configure(running := world.running(step))
             now_ms = world.START_MS + (world.NOW_MS - world.START_MS) * index // len(steps)
+            if under_test.lacks_measures and (rng.random() < 0.3 or index == len(steps) - 1):
+                under_test = Rollup(directory / f"rebuilt-{partition}-{index}")
+                under_test.fold(world.keyed(folded))
+                under_test.configure(running)
+            if rng.random() < 0.2:
+                under_test.purge()
+            for _ in range(rng.randrange(4)):
+                under_test.merge()
             if rng.random() < 0.4 and under_test.refresh_due(now_ms):
                 under_test.refresh(now_ms)
             if rng.random() < 0.1:
@@ -67,22 +82,24 @@ def run(directory, rng, records, versions):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_the_rollup_equals_plain_sql_over_shuffled_duplicate_late_and_rebatched_events(tmp_path, seed):
-    rng = random.Random(seed)
+    rng, erasing = random.Random(seed), seed % 4 == 1
     records = world.records(rng, rng.choice([60, 300, 600]), units=rng.choice([4, 25, 80]))
     records += [record for record in rng.sample(records, 40) if record["id"]]
+    # A repeat that has been dropped does not come back when its original is erased.
+    records = [each | {"id": None} if erasing and each["unit"] in ERASED else each for each in records]
     # From wholly shuffled to nearly in order, which takes the quick paths.
     disorder_ms = rng.choice([1, 3, 1000]) * world.MINUTE_MS
     records.sort(key=lambda record: record["time"] + rng.random() * disorder_ms)
-    versions = world.versions(
-        world.INVALIDATING_EDITS[seed // 3 % len(world.INVALIDATING_EDITS)] if seed % 3 == 0 else None
-    )
-    published = run(tmp_path, rng, records, versions)
+    if seed % 3:
+        versions = world.versions()[: rng.randint(2, 7)]
+    else:
+        versions = world.versions(world.INVALIDATING_EDITS[seed // 3 % len(world.INVALIDATING_EDITS)])
+    published = run(tmp_path, rng, records, versions, erasing)
 
     version = versions[-1]
-    oracle = Oracle(records, version.config.exclude_units)
-    oracle.assigned_days = 1000
-    for phase in version.phases:
-        summary = world.summary_of(published, version, phase)
-        named = version.metrics_of(phase)
-        assert_summary(summary, oracle, phase, named)
-        assert_breakdowns(summary.breakdowns, oracle, named["revenue"])
+    kept = [record for record in records if not (erasing and is_erased(record))]
+    oracle = Oracle(kept, version.config.exclude_units)
+    for phase in version.running_phases:
+        named, experiment = version.metrics_of(phase), phase.definition
+        deciding = {name: named[name] for name in (experiment.primary, *experiment.guardrails)}
+        assert_summary(world.summary_of(published, version, phase), oracle, phase, deciding)

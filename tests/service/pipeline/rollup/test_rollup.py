@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.numbering import Numbering
 from evenhand_analysis.aggregates.summary import OTHER, ArmSummary
 from evenhand_analysis.stats.samples import samples_of
-from evenhand_service.pipeline.rollup import Rollup, rollup
+from evenhand_service.pipeline.rollup import Rollup, incremental, rollup
 from evenhand_service.pipeline.rollup.event_index import EventIndex
-from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES, LISTED_VALUES
+from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES
 from tests.service.pipeline.rollup import world
 
 CONFIG = {
@@ -27,11 +28,11 @@ class Run:
 
     def configure(self, config, second=0):
         self.version = world.applied(self.version, config, world.START_MS + 1000 * second)
-        self.rollup.configure(self.version)
+        self.rollup.configure(world.running(self.version))
         self.rollup.documents(whole=True)
 
     def send(self, *records):
-        self.rollup.fold(world.table(records))
+        self.rollup.fold(world.keyed(records))
         self.rollup.documents(whole=False)
 
     def summary(self, phase=1):
@@ -72,14 +73,6 @@ def test_a_unit_exposed_to_two_arms_is_in_its_first_only_and_reported(run):
     assert run.arm("z").units == 0
 
 
-@pytest.mark.parametrize("order", ["DE FR", "FR DE"])
-def test_of_two_exposures_in_one_instant_the_same_one_wins_whichever_arrives_first(run, order):
-    run.send(*(exposure(1, unit="together", dimensions=[f"country={each}"]) for each in ("DE", "FR")))
-    for country in order.split():
-        run.send(exposure(1, dimensions=[f"country={country}"]))
-    assert len(run.summary().breakdowns["country"].values) == 1
-
-
 @pytest.mark.parametrize("order", ["az", "za"])
 def test_exposures_to_two_arms_in_one_instant_go_to_the_arm_whose_name_sorts_first(run, order):
     for arm in order:
@@ -91,7 +84,7 @@ def test_a_unit_of_phase_1_that_returns_counts_in_phase_2(run):
     run.send(exposure(1), event("click", 2))
     run.configure({"layers": {"ranking": {"experiments": {"test": world.experiment(phase=2)}}}}, second=10)
     run.send(exposure(11, "z", phase=2), event("click", 12), event("click", 13), event("click", 9))
-    assert run.arm("a", phase=1).events["click"].count == 2
+    assert {name.partition("/")[0] for name in run.rollup.documents(whole=True)} == {"test:2"}
     assert run.arm("z", phase=2).events["click"].count == 2
 
 
@@ -125,7 +118,7 @@ def test_an_enormous_value_neither_blurs_the_other_units_nor_leaves_a_trace_once
     )
     squares = sum(value**2 for _, value in people)
     samples = samples_of({"z": ArmSummary(), "a": run.arm()}, run.version.config.metrics["revenue"])
-    assert (samples.outlier_ids, samples.outliers("a")) == (["bot"], (0, 1))
+    assert (samples.outlier_ids, samples.outliers("a")) == ([str(unit_key("user", "bot"))], (0, 1))
     assert samples.pairs["a"].treatment.products[1, 1] == pytest.approx(squares)
 
     run.send(event("purchase", 0, "bot", id="x", value=1.0))
@@ -133,18 +126,63 @@ def test_an_enormous_value_neither_blurs_the_other_units_nor_leaves_a_trace_once
     assert run.arm().events["purchase"].sum == pytest.approx(19)
 
 
-def test_a_flood_of_types_and_values_is_counted_under_other_and_a_metric_can_still_read_one(run):
-    run.send(*(exposure(1, unit=f"u{n}", dimensions=[f"country={n}"]) for n in range(1000)))
-    run.send(*(event(f"type-{n}", 2, "u0") for n in range(1000)))
+def test_a_flood_of_types_is_counted_under_other_and_a_metric_can_still_read_one(run):
+    run.send(exposure(1), *(event(f"type-{n}", 2) for n in range(1000)))
     events = run.arm().events
-    values = run.summary().breakdowns["country"].values
-    assert len(events) <= LISTED_TYPES + 1
-    assert sum(tally.count for tally in events.values()) == 2000
-    assert (len(values), values[OTHER].arms["a"].units) == (LISTED_VALUES + 1, 1000 - LISTED_VALUES)
+    assert (len(events), sum(tally.count for tally in events.values())) == (LISTED_TYPES, 1001)
+    assert events[OTHER].count == 1000 - (LISTED_TYPES - 4)
 
-    run.configure(CONFIG | {"metrics": CONFIG["metrics"] | {"rare": {"count": "type-999"}}})
-    assert run.arm().events["type-999"].count == 1
-    assert run.arm().moments[run.key("rare")].products[0, 1] == 1
+    layers = {"ranking": {"experiments": {"test": world.experiment(phase=2, primary="rare")}}}
+    run.configure(
+        {"metrics": {"rare": {"count": "type-999", "better": "higher"}}, "layers": layers}, second=3
+    )
+    run.send(exposure(4, phase=2), event("type-999", 5), event("type-998", 5))
+    assert run.arm(phase=2).events["type-999"].count == 1
+    assert run.arm(phase=2).moments[run.key("rare")].products[0, [1, 3]].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("gap_s", "counted"), [(14 * 86_400, 1), (14 * 86_400 + 1, 2)])
+def test_an_id_is_a_repeat_for_a_fortnight(run, gap_s, counted):
+    run.send(exposure(1), event("purchase", 2, id="order"))
+    run.send(event("purchase", 2 + gap_s, id="order"))
+    assert run.arm().events["purchase"].count == counted
+
+
+def test_a_new_guardrail_waits_for_a_rebuild_while_the_other_measures_go_on(run, recounts):
+    run.send(exposure(1), event("click", 2), event("latency", 2, value=5.0))
+    guardrails = {"revenue": 0.1, "ctr": 0.1, "latency_p95": 0.1}
+    before = run.version
+    run.configure(
+        CONFIG | {"layers": {"ranking": {"experiments": {"test": world.experiment(guardrails=guardrails)}}}}
+    )
+    run.version = before
+    run.send(event("click", 3))
+    assert run.rollup.lacks_measures and not recounts
+    assert run.arm().moments[run.key("ctr")].products[0, 1] == 2
+    assert not run.arm().quantiles
+
+
+def test_a_launch_with_a_new_deciding_metric_needs_no_rebuild_and_has_its_history(run, recounts):
+    run.send(exposure(1), event("visit", 2))
+    layers = {"ranking": {"experiments": {"test": world.experiment(phase=2, primary="visits")}}}
+    run.configure(
+        {"metrics": {"visits": {"count": "visit", "better": "higher"}}, "layers": layers}, second=100
+    )
+    run.send(exposure(101, phase=2), event("visit", 102), event("visit", 103))
+    assert not (run.rollup.lacks_measures or recounts)
+    assert run.arm(phase=2).moments[run.key("visits")].products[0, [1, 3]].tolist() == [2, 1]
+
+
+def test_a_giant_unit_never_has_its_history_read_in_the_main_loop(run, monkeypatch):
+    monkeypatch.setattr(incremental, "_GIANT_EVENTS", 100)
+    run.send(exposure(5))
+    run.send(*[event("click", 6)] * 200)
+    assert not run.rollup.worn
+    monkeypatch.delattr(EventIndex, "of_units")
+    run.send(exposure(1, "z"))
+    assert run.rollup.worn and run.arm().events["click"].count == 200
+    run.rollup.erase(np.array([unit_key("user", "u")]), world.NOW_MS)
+    assert run.rollup.counts_erased
 
 
 def test_numbers_are_dense_and_stable_however_the_keys_collide():

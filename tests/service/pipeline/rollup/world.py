@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from evenhand.config.loading import load_config
 from evenhand.versions import edits
+from evenhand_analysis.aggregates.measures import PhaseSpec
+from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.state import summary_documents
 
@@ -18,10 +20,10 @@ NOW_MS = START_MS + 25 * MINUTE_MS
 METRICS = {
     "ctr": {"ratio": ["click", "exposure"], "cap": 4, "better": "higher"},
     "latency_p95": {"quantile": 0.95, "of": "latency", "cap": 3, "better": "lower"},
-    "revenue": {"sum": "purchase", "cap": 30},
-    "clicks": {"count": "click"},
-    "returned": {"any": "click", "window": {"from": "2m", "to": "8m"}},
-    "early_latency": {"quantile": 0.5, "of": "latency", "window": {"to": "5m"}},
+    "revenue": {"sum": "purchase", "cap": 30, "better": "higher"},
+    "clicks": {"count": "click", "better": "higher"},
+    "returned": {"any": "click", "window": {"from": "2m", "to": "8m"}, "better": "higher"},
+    "early_latency": {"quantile": 0.5, "of": "latency", "window": {"to": "5m"}, "better": "lower"},
 }
 
 
@@ -37,24 +39,30 @@ def applied(current, config, now_ms):
 
 
 def _define_a_metric(config):
-    config["metrics"]["reranks"] = {"ratio": ["reranked", "click"]}
+    config["metrics"]["reranks"] = {"ratio": ["reranked", "click"], "better": "higher"}
+    config["layers"]["one"]["experiments"]["plain"]["guardrails"]["reranks"] = 0.1
 
 
 def _redefine_and_remove_metrics(config):
-    config["metrics"]["revenue"] = {"sum": "purchase", "cap": 20}
+    config["metrics"]["revenue"] = {"sum": "purchase", "cap": 20, "better": "higher"}
+    for layer in config["layers"].values():
+        for each in layer["experiments"].values():
+            each.get("guardrails", {}).pop("returned", None)
     del config["metrics"]["returned"]
 
 
-def _change_dimensions(config):
+def _change_dimensions_and_a_warmup(config):
+    config["layers"]["one"]["experiments"]["plain"]["warmup"] = "7m"
     config["dimensions"] = ["app"]
 
 
-INVALIDATING_EDITS = [_define_a_metric, _redefine_and_remove_metrics, _change_dimensions]
-"""Edits that force the rollup to recompute everything."""
+INVALIDATING_EDITS = [_define_a_metric, _redefine_and_remove_metrics, _change_dimensions_and_a_warmup]
+"""Edits after which a rollup lacks a measure."""
 
 
 def versions(edit=None):
     """A history in which phases start, end, restart, gain overrides, and are deleted and added again."""
+    guarded = dict.fromkeys(METRICS, 0.1)
     config = {
         "dimensions": ["country", "app"],
         "metrics": dict(METRICS),
@@ -62,9 +70,12 @@ def versions(edit=None):
             "one": {
                 "experiments": {"plain": experiment(guardrails={"ctr": 0.1, "latency_p95": 0.1}, warmup="3m")}
             },
-            "two": {"experiments": {"triggered": experiment(trigger="reranked")}},
+            "two": {"experiments": {"triggered": experiment(trigger="reranked", guardrails=dict(guarded))}},
             "merged": {"experiments": {"merge": MERGE | {"phase": 1}}},
-            "devices": {"unit_type": "device", "experiments": {"by-device": experiment()}},
+            "devices": {
+                "unit_type": "device",
+                "experiments": {"by-device": experiment(guardrails={"clicks": 0.1})},
+            },
         },
     }
     history = []
@@ -82,7 +93,9 @@ def versions(edit=None):
     del config["layers"]["one"]["experiments"]["brief"]
     apply(6)
     config["layers"]["devices"]["experiments"]["by-device"]["status"] = "stopped"
-    config["layers"]["one"]["experiments"]["brief"] = experiment(phase=2)
+    config["layers"]["one"]["experiments"]["brief"] = experiment(
+        phase=2, primary="clicks", guardrails=dict(guarded)
+    )
     apply(9)
     config["layers"]["two"]["experiments"]["triggered"]["phase"] = 2
     config["layers"]["merged"]["experiments"]["merge"]["phase"] = 2
@@ -158,6 +171,8 @@ def records(rng: random.Random, count, units):
         if record["id"] and minute < -FORTNIGHT_MINUTES // 2:
             # In a chain of repeats that spans over a fortnight, the order of arrival decides which count.
             record["id"] += " before"
+        elif rng.random() < 0.03:
+            record["time"] -= 3 * FORTNIGHT_MINUTES * MINUTE_MS
         made.append(record)
     return made
 
@@ -166,10 +181,18 @@ def table(some_records):
     return pa.Table.from_pylist(some_records, SCHEMA)
 
 
+def keyed(some_records):
+    return with_keys(table(some_records))
+
+
+def running(version):
+    return [PhaseSpec.of(phase, version) for phase in version.running_phases]
+
+
 def summary_of(published, version, phase):
-    keys = [metric.key for metric in version.metrics_of(phase).values()]
+    """From each partition's live documents."""
+    keys = PhaseSpec.of(phase, version).deciding
     names = [summary_documents.counts_name(phase), summary_documents.quantiles_name(phase)]
-    names += [summary_documents.breakdown_name(phase, dimension) for dimension in version.config.dimensions]
     first, *rest = (
         summary_documents.load(partition[name], keys) for partition in published for name in names
     )
