@@ -110,7 +110,7 @@ def audit(fleet, traffic, *, lossy=False):
     with duckdb.connect() as db:
         db.register("answered", traffic.acknowledged.table())
         db.register("unanswered", traffic.unanswered.table())
-        db.read_parquet(str(fleet.archive / "events/*/*.parquet"), filename=True).create_view("files")
+        db.read_parquet(str(fleet.archive / "inbox/*/*.parquet"), filename=True).create_view("files")
         starts = {phase.key: phase.started_ms for phase in version.phases}
         db.execute(ACKNOWLEDGED, {"phases": list(starts), "starts": list(starts.values())})
         db.sql(COMPARE)

@@ -179,7 +179,7 @@ class Site:
         assert (self.counted(), self.completeness().lost_events) == (exposures, lost)
 
     def event_files(self):
-        return sorted(Path(self.settings.archive).glob("*/events/*/*.parquet"))
+        return sorted(Path(self.settings.archive).glob("*/inbox/*/*.parquet"))
 
     def archived(self):
         """The numbers in the archive as any Parquet reader sees them, duplicates included."""

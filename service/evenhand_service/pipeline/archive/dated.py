@@ -64,6 +64,12 @@ def row_groups(source: pa.NativeFile | str, columns: Sequence[str] | None = None
         yield file.read_row_group(group, columns, use_threads=False)
 
 
+def batches(path: str, records: int) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
+        for batch in file.iter_batches(records, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+
 def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
     """The tables come in the file's order."""
     records, first_ms, last_ms, has_ids = 0, 2**63, 0, False

@@ -13,9 +13,9 @@ from evenhand_service.pipeline.archive import dated
 from evenhand_service.pipeline.archive.config_versions import ConfigVersions
 from evenhand_service.pipeline.archive.inbox import EventFile, Inbox, VanishedFile, chain
 from evenhand_service.pipeline.archive.local_copies import Held, LocalCopies
-from evenhand_service.pipeline.archive.manifest import DatedFile, Erasure, Manifest
+from evenhand_service.pipeline.archive.manifest import FORMAT, DatedFile, Erasure, Manifest
 from evenhand_service.pipeline.archive.manifest_files import Manifests
-from evenhand_service.pipeline.archive.parquet import FORMAT, DamagedFile
+from evenhand_service.pipeline.archive.parquet import DamagedFile
 from evenhand_service.pipeline.archive.sealed import read_sealed, write_sealed
 from evenhand_service.pipeline.archive.storage import Storage
 from evenhand_service.runtime.format_versions import require_format
@@ -83,8 +83,12 @@ class Archive(Inbox, ConfigVersions):
         write_sealed(self.storage, _keys_name(erasure), json.dumps(np.unique(keys).tolist()).encode())
 
     def pin(self, partitions: int) -> None:
-        """Record the partition count, and refuse another: a unit's records would lie in two partitions."""
-        if self.partitions() is None:
+        """Record the partition count, and refuse another: a unit's records would lie in two partitions.
+
+        It also raises the archive's format, which keeps out the consumers that know no manifest.
+        """
+        marker = self._marker()
+        if marker is None or (marker["format"] < FORMAT and marker["partitions"] == partitions):
             marker = {"format": FORMAT, "partitions": partitions}
             self.storage.write("archive.json", json.dumps(marker).encode())
         if (pinned := self.partitions()) != partitions:
@@ -95,11 +99,14 @@ class Archive(Inbox, ConfigVersions):
 
     def partitions(self) -> int | None:
         """None until a consumer has used the archive."""
+        return int(marker["partitions"]) if (marker := self._marker()) else None
+
+    def _marker(self) -> dict[str, int] | None:
         if not any(entry.name == "archive.json" for entry in self.storage.list()):
             return None
-        marker = json.loads(self.storage.read("archive.json"))
+        marker: dict[str, int] = json.loads(self.storage.read("archive.json"))
         require_format(f"The archive {self.storage.root}", marker["format"], FORMAT)
-        return int(marker["partitions"])
+        return marker
 
 
 def _keys_name(erasure: Erasure) -> str:

@@ -30,10 +30,12 @@ class EventFile(NamedTuple):
     end: int
     size_bytes: int = 0
     written_ms: int = 0
+    legacy: bool = False
+    """It lies in `events/`, as in an archive of format 1 or 2."""
 
     @property
     def name(self) -> str:
-        return f"events/{self.stem}.parquet"
+        return f"{'events' if self.legacy else 'inbox'}/{self.stem}.parquet"
 
     @property
     def stem(self) -> str:
@@ -56,15 +58,16 @@ class Inbox:
     storage: Storage
 
     def files(self, partition: int) -> list[EventFile]:
-        return _event_files(self.storage.list(f"events/partition={partition:02d}"))
+        folders = (f"{top}/partition={partition:02d}" for top in ("events", "inbox"))
+        return [file for folder in folders for file in _event_files(self.storage.list(folder))]
 
     def all_files(self) -> dict[int, list[EventFile]]:
         """By partition, for those that have any."""
         found = defaultdict(list)
-        for name in self.storage.directories("events"):
-            if name.startswith("partition="):
-                for file in _event_files(self.storage.list(f"events/{name}")):
-                    found[file.partition].append(file)
+        legacy = [f"events/{name}" for name in self.storage.directories("events") if "partition=" in name]
+        for folder in (*legacy, "inbox"):
+            for file in _event_files(self.storage.list(folder, recursive=True)):
+                found[file.partition].append(file)
         return dict(found)
 
     def read(self, file: EventFile) -> Contents:
@@ -114,14 +117,19 @@ class Inbox:
 
     def sweep(self, partition: int) -> None:
         """Delete the partial files that killed writers left behind."""
-        for entry in self.storage.list(f"events/partition={partition:02d}"):
+        for entry in self.storage.list(f"inbox/partition={partition:02d}"):
             if entry.name.endswith(".partial") and entry.mtime_ns / 1e9 < time.time() - ABANDONED_AFTER_S:
                 self.storage.delete(entry.name)
 
 
 def _event_files(entries: Iterable[Entry]) -> list[EventFile]:
     return [
-        EventFile(int(match[1]), int(match[2]), int(match[3]), entry.size_bytes, entry.mtime_ns // 1_000_000)
+        EventFile(
+            *(int(match[1]), int(match[2]), int(match[3])),
+            size_bytes=entry.size_bytes,
+            written_ms=entry.mtime_ns // 1_000_000,
+            legacy=entry.name.startswith("events/"),
+        )
         for entry in entries
         if (match := _EVENT_FILE.fullmatch(entry.name))
     ]

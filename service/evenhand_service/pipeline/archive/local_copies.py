@@ -41,6 +41,10 @@ class Held:
             self.paths[file.name] = self._copies.fetch_verified(file, self.path_for(file.name))
         return self.paths[file.name]
 
+    def drop(self, name: str) -> None:
+        if path := self.paths.pop(name, None):
+            Path(path).unlink()
+
     def path_for(self, name: str) -> Path:
         # Query engines take `=` in a path for a partition's key.
         return self.directory / name.replace("/", "-").replace("=", "-")

@@ -25,6 +25,15 @@ class DatedFile(BaseModel, frozen=True):
     damaged: bool = False
     """It is missing or fails its checksum. Readers skip it, and its records count as lost."""
 
+    @property
+    def directory(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def has_events(self) -> bool:
+        """Otherwise it has repeats."""
+        return self.name.startswith("events/")
+
     def overlaps(self, since_ms: int, until_ms: int) -> bool:
         """Both ends are included."""
         return self.last_ms >= since_ms and self.first_ms <= until_ms

@@ -78,6 +78,13 @@ class Storage:
         with suppress(FileNotFoundError):
             self._fs.delete_file(f"{self.root}/{name}")
 
+    def prune(self, *directories: str) -> None:
+        """Remove their empty subdirectories. S3 has no way to do that which cannot also delete a new file."""
+        for directory in directories if self.is_local else ():
+            for name in self.directories(directory):
+                with suppress(OSError):
+                    Path(self.uri(f"{directory}/{name}")).rmdir()
+
     def move(self, name: str, to: str) -> None:
         """Its time of modification becomes the present. It is no error if the file is gone already."""
         source, target = f"{self.root}/{name}", f"{self.root}/{to}"

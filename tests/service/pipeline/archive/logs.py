@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -129,3 +130,39 @@ def rows_of(snapshot, *span):
 
 def counted(archive):
     return sorted(claims(rows_of(Snapshot(archive))))
+
+
+def stored_rows(archive):
+    """What the manifest's files hold, without the inbox."""
+    files = (file for file in archive.manifest().files if not file.damaged)
+    return as_records(table for file in files for table in archive.read_dated(file))
+
+
+def names(archive, *folders):
+    return sorted(entry.name for folder in folders for entry in archive.storage.list(folder, recursive=True))
+
+
+def assert_tidy(archive):
+    """The inbox is empty, and the folders hold exactly what the manifest lists."""
+    manifest = archive.manifest()
+    listed = sorted(file.name for file in (*manifest.files, *manifest.repeats))
+    assert names(archive, "events", "repeats", "inbox", "gaps") == listed
+    assert len([name for name in names(archive, "manifests") if name.endswith(".json")]) == 1
+
+
+def traces(directory, text):
+    """The files that hold the text, once decoded."""
+    found = []
+    for path in (path for path in directory.rglob("*") if path.is_file()):
+        data = path.read_bytes()
+        if path.suffix == ".parquet":
+            with suppress(OSError, pa.ArrowInvalid):
+                data += repr(pq.ParquetFile(path).read().to_pylist()).encode()
+        if text.encode() in data:
+            found.append(path)
+    return found
+
+
+def import_of(records, source="f" * 16):
+    renumbered = [each | {"source": source, "seq": seq} for seq, each in enumerate(records)]
+    return {partition: [table_of(own)] for partition, own in by_partition(renumbered).items()}

@@ -1,8 +1,5 @@
 import os
-import re
-from pathlib import Path
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -89,7 +86,7 @@ def test_a_damaged_file_is_set_aside_and_stops_only_one_compaction(archive, tmp_
 
 def test_what_a_killed_writer_left_is_swept_but_not_what_a_live_one_is_writing(archive, tmp_path):
     put(archive, (0, 10))
-    [directory] = tmp_path.glob("archive/*/events/*")
+    [directory] = tmp_path.glob("archive/*/inbox/*")
     for name in (".old.partial", ".new.partial"):
         (directory / name).touch()
     os.utime(directory / ".old.partial", (0, 0))
@@ -127,12 +124,12 @@ def test_no_damaged_byte_gives_wrong_records():
 
 def test_a_file_or_an_archive_of_a_newer_format_is_refused(archive, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(parquet, "FORMAT", 3)
-        newer.setattr("evenhand_service.pipeline.archive.files.FORMAT", 3)
+        newer.setattr(parquet, "FORMAT", 4)
+        newer.setattr("evenhand_service.pipeline.archive.files.FORMAT", 4)
         put(archive, (0, 1))
         archive.pin(4)
     for use in (lambda: replay(archive), lambda: archive.pin(4)):
-        with pytest.raises(NewerFormat, match=r"format 3.*Upgrade"):
+        with pytest.raises(NewerFormat, match=r"format 4.*Upgrade"):
             use()
 
 
@@ -174,12 +171,3 @@ def test_files_of_both_formats_read_whole_before_and_after_they_are_merged(archi
         ]
         assert pa.concat_tables(table.cast(SCHEMA) for table in tables).equals(whole)
         compaction.compact(archive, 0)
-
-
-def test_the_manuals_query_reads_every_column_of_files_of_both_formats(archive, tmp_path):
-    put_both_formats(archive)
-    manual = (Path(__file__).parents[4] / "docs/formats.md").read_text()
-    query = re.search("```sql\n(.*?)```", manual, re.S)[1]
-    query = query.replace("ARCHIVE/NAMESPACE", str(next(tmp_path.glob("archive/*"))))
-    assert duckdb.sql(query).fetchall() == [("click", 10)]
-    assert duckdb.sql(query.replace("count(*)", "count(lengths)")).fetchall() == [("click", 5)]

@@ -10,16 +10,10 @@ from tests.service.pipeline.archive.logs import (
     Log,
     counted,
     expected,
-    open_archive,
     random_records,
     record,
     rows_of,
 )
-
-
-@pytest.fixture
-def archive(tmp_path):
-    return open_archive(tmp_path)
 
 
 @pytest.mark.parametrize("in_memory_bytes", [0, snapshots.IN_MEMORY_BYTES])
