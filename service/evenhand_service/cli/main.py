@@ -15,6 +15,7 @@ from evenhand_service.cli.demo import demo
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
+from evenhand_service.cli.import_events import import_events
 from evenhand_service.cli.init import init, schema
 from evenhand_service.cli.ope import ope
 from evenhand_service.cli.output import say
@@ -46,6 +47,7 @@ app.command()(explain)
 app.command()(size)
 app.command()(analyze)
 app.command()(export)
+app.command("import")(import_events)
 app.command()(status)
 app.add_typer(offline.app, name="offline")
 app.command()(ope)

@@ -1,0 +1,52 @@
+"""`evenhand import`: add events of any age from files."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from evenhand_service.cli import archive_options
+from evenhand_service.cli.admin_client import Url
+from evenhand_service.cli.output import Json, print_json, say
+from evenhand_service.cli.progress import progress_bar
+from evenhand_service.cli.site_options import opening_site, storage_errors
+
+
+def import_events(
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Parquet, CSV or JSON lines, with type, unit and time."),
+    ],
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Leave this column out. It may be repeated.")
+    ] = None,
+    url: Url = None,
+    wait: archive_options.Wait = archive_options.WAIT_S,
+    data_dir: archive_options.ServerDir = None,
+    archive: archive_options.Location = None,
+    namespace: archive_options.Namespace = None,
+    redis: archive_options.Redis = None,
+    kafka: archive_options.Kafka = None,
+    as_json: Json = False,
+) -> None:
+    """Add events of any age from files, all or none. Repeating it adds nothing."""
+    from evenhand_service.history.import_files import import_files
+    from evenhand_service.runtime.settings import Settings
+    from evenhand_service.tables.reader import expand
+
+    paths = expand(files)
+    settings = Settings.load(
+        data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
+    )
+    with storage_errors(), opening_site(url, settings, create=True) as site, progress_bar() as show:
+        counts = import_files(site, paths, ignore or (), wait, show)
+    if as_json:
+        print_json(asdict(counts))
+        return
+    say(
+        f"Read {counts.read:,} {'row' if counts.read == 1 else 'rows'}: {counts.new:,} new, "
+        f"{counts.already_present:,} already present, {counts.erased:,} erased, "
+        f"{counts.older_than_retention:,} older than retention."
+    )
+    if not site.running:
+        say(f"No server is running, so they are in the archive of {settings.data_dir}, for when it starts.")
