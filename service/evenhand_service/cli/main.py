@@ -9,6 +9,7 @@ import typer
 from evenhand.errors import InvalidInput, Unavailable
 from evenhand_service.cli import config, offline
 from evenhand_service.cli.analyze import analyze
+from evenhand_service.cli.backup import backup
 from evenhand_service.cli.consume import consume
 from evenhand_service.cli.dashboard import dashboard
 from evenhand_service.cli.demo import demo
@@ -19,6 +20,7 @@ from evenhand_service.cli.import_events import import_events
 from evenhand_service.cli.init import init, schema
 from evenhand_service.cli.ope import ope
 from evenhand_service.cli.output import say
+from evenhand_service.cli.restore import restore
 from evenhand_service.cli.results import results
 from evenhand_service.cli.serve import serve
 from evenhand_service.cli.ship import ship
@@ -48,6 +50,8 @@ app.command()(size)
 app.command()(analyze)
 app.command()(export)
 app.command("import")(import_events)
+app.command()(backup)
+app.command()(restore)
 app.command()(status)
 app.add_typer(offline.app, name="offline")
 app.command()(ope)
