@@ -10,13 +10,16 @@ from secrets import randbelow
 
 from tests.support.waiting import eventually
 
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _handed_out = set()
 
 
 def free_port():
     """A port below those of outgoing connections, so that it stays free while its server is down."""
     while True:
-        port = 15_000 + randbelow(17_000)
+        # Each of pytest's workers has ports of its own.
+        port = 15_000 + randbelow(17_000) // _WORKERS * _WORKERS + _WORKER
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             if port not in _handed_out:

@@ -1,7 +1,7 @@
 """The rollup: one partition's live results, kept by incremental view maintenance with retractions.
 
-The view is the sums by arm. Most events only add to it. One that changes the past, such as an earlier first
-exposure, has its unit's contribution retracted and then recomputed from the unit's history.
+The view is the running phases' sums by arm. Most events only add to it. One that changes the past, such as an
+earlier first exposure, has its unit's contribution retracted and then recomputed from `unit_history`.
 
 One click's way through the files, from `Rollup.fold` in `rollup`:
 
