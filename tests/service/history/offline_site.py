@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from evenhand_service.pipeline.archive.writer import ArchiveWriter
 
 from evenhand.config.loading import load_file
 from evenhand.protocol.records import unit_hash, unit_key
@@ -18,6 +17,7 @@ from evenhand_service.pipeline.archive.files import Archive, EventFile
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.storage import Storage
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.settings import Settings
 

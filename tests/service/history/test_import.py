@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from evenhand_service.pipeline.archive.writer import ArchiveWriter
 
 from evenhand.errors import InvalidInput
 from evenhand.protocol.records import unit_hash
@@ -17,6 +16,7 @@ from evenhand_service.history import import_files
 from evenhand_service.history.imports import apply_staged, erase_staged
 from evenhand_service.history.location import without_credentials
 from evenhand_service.history.staging import Staging
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from tests.service.history.offline_site import CONFIG, DAY_MS, NOW_MS, Offline, clicks, intercepting, survives
 from tests.support.evenhand import evenhand
 

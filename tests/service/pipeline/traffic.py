@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import body, unit_hash
 from evenhand.versions import edits
+from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.pipeline.kafka.shipper import Shipper
 from evenhand_service.pipeline.kafka.topic import client_options, ensure_topic
@@ -179,11 +180,18 @@ class Site:
         assert (self.counted(), self.completeness().lost_events) == (exposures, lost)
 
     def event_files(self):
-        return sorted(Path(self.settings.archive).glob("*/inbox/*/*.parquet"))
+        """The compacted files, and then those of the inbox that they do not hold."""
+        archive, root = Archive(self.settings), Path(self.settings.archive, self.settings.namespace)
+        inbox = sorted(file for number in range(PARTITIONS) for file in archive.files(number))
+        manifest = archive.manifest()
+        waiting = [file for file in inbox if file.end > manifest.compacted(file.partition).position]
+        return [root / file.name for file in (*manifest.files, *waiting)]
 
     def archived(self):
-        """The numbers in the archive as any Parquet reader sees them, duplicates included."""
-        return sorted(number for path in self.event_files() for number in numbers_in(path))
+        """The numbers in those files as any Parquet reader sees them, duplicates included."""
+        while True:
+            with suppress(FileNotFoundError):
+                return sorted(number for path in self.event_files() for number in numbers_in(path))
 
 
 def numbers_in(path):

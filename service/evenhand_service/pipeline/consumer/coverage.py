@@ -50,8 +50,12 @@ class Coverage(NamedTuple):
             since_ms < self.horizon_ms
             or len(manifest.imports) > self.imports
             or not set(self.gaps) <= set(manifest.compacted(partition).gaps)
-            or any(file.damaged and file not in manifest.files for file in self.unread)
         )
+
+    def may_be_repaired(self, manifest: Manifest) -> bool:
+        """Whether a file that could not be read is not, or no longer, marked as damaged."""
+        damaged = {file.name for file in manifest.files if file.damaged} if self.unread else set()
+        return any(file.name not in damaged for file in self.unread)
 
     def losses(self) -> list[Missing]:
         return [

@@ -24,7 +24,7 @@ from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.threads import JobThread
 
 OBSOLETE_SHARE = 0.15
-PAUSE = 9
+PAUSE, MIN_PAUSE_S = 9, 1.0
 """After a rebuild, one that no result waits for waits this many times as long."""
 SMALL_EVENTS = 200_000
 """Rollups are rebuilt together while they hold no more than this between them."""
@@ -104,7 +104,7 @@ class Rebuilds:
 
     def _worn(self, partition: Partition, manifest: Manifest, horizon_ms: int) -> bool:
         rollup, number = partition.rollup, partition.number
-        if rollup.worn:
+        if rollup.worn or partition.coverage.may_be_repaired(manifest):
             return True
         # A rebuild reads the whole inbox, however old, so it would gain nothing until that is compacted.
         if manifest.compacted(number).position < self._rebuilt_at.setdefault(number, partition.position):
@@ -134,7 +134,7 @@ class Rebuilds:
             del self._under_way[old.number]
             self._rebuilt_at[old.number] = old.position
             now_s = time.monotonic()
-            self._idle_until_s = now_s + PAUSE * (now_s - rebuild.began_s)
+            self._idle_until_s = now_s + max(MIN_PAUSE_S, PAUSE * (now_s - rebuild.began_s))
 
     def _abandon(self, number: int) -> None:
         rebuild = self._under_way.pop(number)

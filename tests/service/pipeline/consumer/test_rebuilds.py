@@ -7,7 +7,6 @@ from contextlib import closing
 import numpy as np
 import pyarrow as pa
 import pytest
-from evenhand_service.pipeline.archive.writer import ArchiveWriter
 
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import body, unit_hash, unit_key
@@ -16,6 +15,7 @@ from evenhand_analysis.aggregates.moments import PRE_Y
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.pipeline.consumer import builder, checkpoints, rebuilds
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.runtime.clock import now_ms
@@ -85,7 +85,7 @@ def test_a_start_reads_only_what_running_phases_and_late_events_can_need(site):
 
 
 def test_old_events_leave_a_running_consumer_once_they_are_compacted(site):
-    send(site, "click", names(500), age_days=200)
+    send(site, "click", names(500), age_days=200, item="0")
     site.journal(range(500))
     with by_hand(site) as until:
         consumer = until(lambda: site.counted() == 500 and len(site.archived()) == 1000)
