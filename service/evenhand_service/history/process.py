@@ -62,6 +62,7 @@ def main(heartbeats_fd: int) -> None:
 def _periodic_tasks(settings: Settings, on_exit: ExitStack) -> Iterator[PeriodicTask]:
     # The slow imports are here, so that they run at low priority.
     from evenhand_service.history.answering.scheduler import Scheduler
+    from evenhand_service.history.maintenance import STEP_S, Maintenance
     from evenhand_service.pipeline.archive.files import Archive
 
     store = open_store(settings)
@@ -70,6 +71,7 @@ def _periodic_tasks(settings: Settings, on_exit: ExitStack) -> Iterator[Periodic
     scheduler = Scheduler(settings, store, config_sync, archive)
     on_exit.callback(scheduler.heartbeats.stop)
     yield PeriodicTask("Refreshing the config", 0.25, config_sync.refresh)
+    yield PeriodicTask("Maintenance", STEP_S, Maintenance(settings, store, config_sync, archive).step)
     yield from scheduler.tasks()
 
 
