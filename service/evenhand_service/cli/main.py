@@ -13,6 +13,7 @@ from evenhand_service.cli.backup import backup
 from evenhand_service.cli.consume import consume
 from evenhand_service.cli.dashboard import dashboard
 from evenhand_service.cli.demo import demo
+from evenhand_service.cli.erase import erase
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
@@ -52,6 +53,7 @@ app.command()(export)
 app.command("import")(import_events)
 app.command()(backup)
 app.command()(restore)
+app.command()(erase)
 app.command()(status)
 app.add_typer(offline.app, name="offline")
 app.command()(ope)

@@ -17,7 +17,7 @@ def guarded_routes(worker):
     paths = worker.anonymous.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
     assert len(routes) >= 15
-    return [(method, path.format(name="two-tower", version=1, key="model")) for method, path in routes]
+    return [(method, path.format(name="two-tower", version=1, key="model", id=0)) for method, path in routes]
 
 
 def test_every_route_but_the_probes_needs_its_own_secret(worker):

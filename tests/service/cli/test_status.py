@@ -54,3 +54,30 @@ def test_lag_loss_and_missing_partitions_are_put_in_words():
     }
     assert "not yet caught up" in shown(as_of_ms=None)["Consumers"]
     assert "2 of 12 partitions" in shown(as_of_ms=None, missing_partitions=[0, 7])["Consumers"]
+
+
+def test_the_archive_and_the_erasures_under_way_are_put_in_words():
+    day_ms = 86_400_000
+    consumers = {"as_of_ms": 0, "missing_partitions": [], "lag_events": 0}
+    consumers |= {"lost_events": 0, "unlogged_exposures": 0, "dropped_events": 0}
+    node = {"mode": "cluster", "workers": [], "journal_backlog_bytes": 0, "journal_quota_bytes": 1}
+    archive = {
+        "as_of_ms": 0,
+        "events": 1200,
+        "size_bytes": 2500,
+        "first_ms": day_ms,
+        "last_ms": 3 * day_ms - 1,
+    }
+    archive |= {"uncompacted_files": 2, "uncompacted_bytes": 3000, "trimmed_before_ms": day_ms}
+    archive |= {"damaged_files": ["events/a.parquet"], "errors": {"Compacting the archive": "no space"}}
+    erasure = {"id": "ab", "units": 2, "unit_type": "user", "requested_ms": 85_000, "waiting_for": "a node"}
+    node |= {"consumers": consumers, "archive": archive, "erasures": [erasure]}
+    assert list(describe(node, now_ms=90_000))[6:] == [
+        ("Archive", "1,200 events in 2.5 kB, dated 1970-01-02 to 1970-01-03, as of 90 s ago"),
+        ("Inbox", "3.0 kB in 2 files, not yet compacted"),
+        ("Trimmed", "events dated before 1970-01-02"),
+        ("Damaged", "events/a.parquet"),
+        ("Failing", "Compacting the archive: no space"),
+        ("Erasing", "2 of type user, for 5 s (ab). Waiting for a node"),
+    ]
+    assert "unknown" in dict(describe(node | {"archive": None}, now_ms=0))["Archive"]
