@@ -47,6 +47,7 @@ class Rebuilds:
         self._repairs_seen: dict[int, bytes | None] = {}
         self._rebuilt_at: dict[int, int] = {}
         """The position at which each partition was last rebuilt."""
+        self._adopted_s: dict[int, float] = {}
         self._checked: dict[Partition, tuple[Manifest, int, object]] = {}
         self._lacking: set[Partition] = set()
         self._idle_until_s = 0.0
@@ -73,8 +74,8 @@ class Rebuilds:
         due = urgent or [
             each for each in partitions.values() if rested and self._worn(each, manifest, horizon_ms)
         ]
-        # The longest without one goes first, so that frequent imports leave none behind.
-        for partition in sorted(due, key=lambda each: each.coverage.imports):
+        # The longest without one goes first, so that neither a bot nor frequent imports leave any behind.
+        for partition in sorted(due, key=lambda each: self._adopted_s.get(each.number, 0.0)):
             together = [partition, *(each.old for each in self._under_way.values())]
             events = sum(each.rollup.events_before(math.inf) for each in together)
             if partition.number not in self._under_way and (len(together) == 1 or events <= SMALL_EVENTS):
@@ -129,11 +130,11 @@ class Rebuilds:
             old.flush()
             job = partial(self._builder.catch_up, new, old.position, old.cursor, rebuild.abandoned)
             rebuild.new = self._thread.submit(job)
-        elif new.position <= old.position:
+        elif new.position <= old.position and new.coverage.erasures == old.coverage.erasures:
             old.adopt(new)
             del self._under_way[old.number]
             self._rebuilt_at[old.number] = old.position
-            now_s = time.monotonic()
+            now_s = self._adopted_s[old.number] = time.monotonic()
             self._idle_until_s = now_s + max(MIN_PAUSE_S, PAUSE * (now_s - rebuild.began_s))
 
     def _abandon(self, number: int) -> None:
