@@ -9,14 +9,16 @@ from itertools import count
 
 import psutil
 import pytest
+from pyarrow import fs
 
 from evenhand.protocol.records import body, unit_hash
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.runtime.clock import now_ms
 from tests.chaos.fleet import PARTITIONS, Fleet, patiently
 from tests.service.pipeline.broker import Topic
-from tests.support.evenhand import ADMIN_TOKEN, evenhand
+from tests.support.evenhand import ADMIN_TOKEN, Server, evenhand
 from tests.support.redis import RedisServer
+from tests.support.s3 import S3Server
 from tests.support.traces import traces
 
 BOT, TWIN, TESTER = "erase-me-the-bot", "erase-me-the-twin", "erase-me-the-tester"
@@ -218,3 +220,31 @@ def test_an_erasure_outlasts_an_emptied_redis_and_kills_and_awaits_a_node_that_i
         assert patiently(lambda: (answer := first.get(location).json())["done"] and answer)["records"] == 3
         assert traces(BOT, fleet.directory, redis_url=redis.url) == []
         assert counted(fleet) == visitors.expected(without={BOT})
+
+
+def test_an_archive_on_s3_and_its_downloaded_copies_keep_no_trace(tmp_path):
+    with S3Server(tmp_path / "s3") as s3:
+        server = Server(tmp_path / "site" / "node", archive=s3.url, partitions=2)
+        server.env |= s3.variables
+
+        def erase(unit):
+            return server.admin.post("/v1/erasures?wait=120", json={"units": [unit]}, timeout=130).json()
+
+        def found(copy):
+            (copy := tmp_path / copy).mkdir()
+            fs.copy_files(s3.bucket, str(copy), source_filesystem=s3.filesystem())
+            return traces(BOT, copy), traces(BOT, server.data_dir.parent)
+
+        with server:
+            server.apply(CONFIG)
+            requests = [{"unit": unit} for unit in (BOT, *(f"u{n}" for n in range(100)))]
+            server.client.post("/v1/assign/batch", json={"requests": requests}).raise_for_status()
+            assert erase("u0")["records"] == 1
+            server.admin.get("/v1/experiments/running/results").raise_for_status()
+            patiently(lambda: traces(BOT, server.data_dir / "scratch"))
+            server.freeze()
+            assert all(found("before"))
+            server.thaw()
+            assert erase(BOT)["records"] == 1
+            server.freeze()
+            assert found("after") == ([], [])
