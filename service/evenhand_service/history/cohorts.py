@@ -4,10 +4,11 @@ Each step stores a table in the engine, and returns a `Cohort` that names it. Ev
 then written over `Cohort.members` and `Cohort.timeline`.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from evenhand.protocol.records import unit_key
-from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, PhaseSpec
+from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, PhaseSpec, Total
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.sql import one_of, text
 
@@ -31,6 +32,12 @@ class Cohort:
     skewed: bool = False
     """The table `moved` has requests whose outcomes are dated too early."""
     triggered: bool = False
+    condensed: bool = False
+    """The table `shown` stands in for the exposure records, and each of its rows for `weight` of them."""
+    source: str = "events"
+    """All events, or a subquery with all that can concern these members."""
+    known: Mapping[Total, str] = field(default_factory=dict)
+    """The totals that are columns of `members` already."""
 
     @classmethod
     def of(cls, spec: PhaseSpec, *, linked: bool = False, columns: tuple[str, ...] = ()) -> "Cohort":
@@ -47,13 +54,15 @@ class Cohort:
         return sorted(self.spec.labels)
 
     @property
-    def end_ms(self) -> int:
-        return self.spec.ended_ms or NEVER
+    def before_end(self) -> str:
+        return "true" if self.spec.ended_ms is None else f"time_ms < {self.spec.ended_ms}"
 
     @property
     def exposures(self) -> str:
         """The records of exposure to the phase, each with its `arm`."""
         spec = self.spec
+        if self.condensed:
+            return "(select * from shown)"
         if self.linked:
             left_out = one_of("unit", spec.excluded)
         else:
@@ -62,7 +71,7 @@ class Cohort:
         return f"""(
             select * from (
                 select *, {self.arm} as arm from events
-                where type = 'exposure' and time_ms < {self.end_ms} and not ({left_out}))
+                where type = 'exposure' and {self.before_end} and not ({left_out}))
             where arm is not null)"""
 
     @property
@@ -104,8 +113,8 @@ class Cohort:
         return f"""(
             select unit_key, arm, segment, exposed_ms, since_ms, type, value, other_unit_types{self.carried},
                    {time_ms} as time_ms
-            from events join {self.members} using (unit_key) {moved}
-            where not repeat and time_ms < {self.end_ms})"""
+            from {self.source} join {self.members} using (unit_key) {moved}
+            where not repeat and {self.before_end})"""
 
     @property
     def first_exposures(self) -> str:
@@ -127,31 +136,36 @@ def enrol(engine: Engine, cohort: Cohort) -> Cohort | None:
     shown = f"select unit_key, time_ms, arm{cohort.carried} from {cohort.exposures}"
     if not engine.store("shown", shown):
         return None
+    find_members(engine, cohort)
+    return replace(cohort, skewed=find_skew(engine, cohort))
+
+
+def find_members(engine: Engine, cohort: Cohort) -> None:
     count = len(cohort.arms)
     engine.store(
         "enrolled",
         f"""select unit_key, min(time_ms * {count} + arm) - min(time_ms) * {count} as arm,
                    min(time_ms) as exposed_ms, min(time_ms) as since_ms,
                    {"false" if cohort.linked else "min(arm) <> max(arm)"} as mixed, 'exposed' as segment
+                   {", cast(sum(weight) as bigint) as exposures" if cohort.condensed else ""}
             from shown group by unit_key""",
     )
-    return replace(cohort, skewed=_find_skew(engine, cohort))
 
 
-def _find_skew(engine: Engine, cohort: Cohort) -> bool:
+def find_skew(engine: Engine, cohort: Cohort) -> bool:
     """An outcome cannot precede its request.
 
     So one that is dated up to an hour before a first exposure counts from that exposure, if its `request` is
     the `id` or the `request` of one of the unit's exposures to the phase in the hour from then on.
     """
     early = f"""
-        select distinct unit_key, request from events join enrolled using (unit_key)
+        select distinct unit_key, request from {cohort.source} join {cohort.members} using (unit_key)
         where request is not null and {_MAY_BE_SKEWED}"""
     moved = f"""
         select distinct unit_key, request, true as is_moved from (
             select unit_key, unnest([id, sent]) as request
             from (select unit_key, time_ms, id, request as sent from {cohort.exposures}) as exposures
-            join enrolled using (unit_key) where time_ms <= exposed_ms + {MAX_SKEW_MS}) as requests
+            join {cohort.members} using (unit_key) where time_ms <= exposed_ms + {MAX_SKEW_MS}) as requests
         join early_requests using (unit_key, request)"""
     return bool(engine.store("early_requests", early) and engine.store("moved", moved))
 

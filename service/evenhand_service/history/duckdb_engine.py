@@ -1,6 +1,5 @@
 """The default engine: DuckDB, in this process and within a memory limit."""
 
-import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,7 +41,8 @@ class DuckDBEngine:
         columns = ", ".join(f'"{name}"' for name in DATED.names)
         parts = [f"select {columns} from tail"] if len(shard.tail) or not shard.paths else []
         if shard.paths:
-            paths = ", ".join(text(glob.escape(path)) for path in shard.paths)
+            # DuckDB tries a path as a pattern first. Each has a random part, so it matches no other file.
+            paths = ", ".join(map(text, shard.paths))
             current = "anti join superseded using (source, seq)" if len(shard.superseded) else ""
             parts.append(
                 f"select {columns} from read_parquet([{paths}], hive_partitioning = false) {current}"
@@ -55,6 +55,8 @@ class DuckDBEngine:
                 f" from ({' union all '.join(parts)})"
             )
             yield
+        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            raise OSError(f"A query of the archive failed: {str(error).splitlines()[0]}") from error
         finally:
             self._db.execute("drop view if exists events")
             while self._tables:

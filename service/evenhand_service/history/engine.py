@@ -1,8 +1,7 @@
 """The query engine: what the queries need of one, and how it is opened."""
 
-import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -10,18 +9,19 @@ import pyarrow as pa
 
 from evenhand.errors import InvalidInput
 from evenhand_service.history.duckdb_engine import DuckDBEngine
+from evenhand_service.history.spill import spill_directory
 from evenhand_service.pipeline.archive.snapshot import Shard
-from evenhand_service.runtime.disk import Claim
 from evenhand_service.runtime.settings import Settings
-
-_SPILL = "evenhand-spill-"
 
 
 class Engine(Protocol):
     """Runs queries that are written in DuckDB's dialect, for one thread and on one shard at a time."""
 
     def reading(self, shard: Shard) -> AbstractContextManager[None]:
-        """Defines the view `events`, which has the columns of DATED and `time_ms`. Drops all tables after."""
+        """Defines the view `events`, with the columns of DATED and `time_ms`, and then drops all tables.
+
+        If a query within fails for want of a file, memory or a cluster, it raises OSError.
+        """
 
     def store(self, table: str, query: str) -> int:
         """Keeps a query's result as a table, in place of any of that name. Returns its number of rows."""
@@ -42,7 +42,7 @@ def open_engine(settings: Settings, scratch: Path | None = None) -> Iterator[Eng
     What does not fit in memory spills to a directory in `scratch`, by default the data directory.
     """
     with ExitStack() as stack:
-        spill = _spill_directory(scratch or settings.data_dir)
+        spill = spill_directory(scratch or settings.data_dir)
         stack.callback(spill.remove)
         engine = _spark(settings.engine, spill.path) if settings.engine else DuckDBEngine(spill.path)
         stack.callback(engine.close)
@@ -58,14 +58,3 @@ def _spark(url: str, spill: Path) -> Engine:
             "Run `pip install 'evenhand[spark]'`, or leave the option out to use DuckDB."
         ) from None
     return SparkEngine(url, spill)
-
-
-def _spill_directory(parent: Path) -> Claim:
-    """Also deletes those that killed processes left behind."""
-    for path in parent.glob(f"{_SPILL}*"):
-        with suppress(OSError):
-            if abandoned := Claim.attempt(path):
-                abandoned.remove()
-    claim = Claim.fresh(parent, _SPILL + secrets.token_hex(8))
-    claim.path.chmod(0o700)
-    return claim

@@ -36,12 +36,17 @@ def dimension(name: str) -> str:
 
 def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
     """Each member, with `total_0` and so on. A total that no event touches may be null."""
-    if not wanted:
-        return f"select * from {cohort.members}"
+    known = "".join(
+        f", {cohort.known[total]} as total_{index}"
+        for index, total in enumerate(wanted)
+        if total in cohort.known
+    )
+    if not (counted := [total for total in wanted if total not in cohort.known]):
+        return f"select *{known} from {cohort.members}"
     return f"""
-        select * from {cohort.members} left join (
+        select *{known} from {cohort.members} left join (
             select unit_key, {_aggregates(cohort, wanted)}
-            from {cohort.timeline} where {_of_types(wanted)} group by unit_key
+            from {cohort.timeline} where {_relevant(counted)} group by unit_key
         ) as totals using (unit_key)"""
 
 
@@ -49,7 +54,7 @@ def observations(cohort: Cohort, wanted: Sequence[Total]) -> str:
     """As `totals`, but for each member and histogram bucket, and in that order."""
     return f"""
         select unit_key, segment, arm, since_ms, bucket, {_aggregates(cohort, wanted)}
-        from (select *, {_BUCKET} as bucket from {cohort.timeline} where {_of_types(wanted)})
+        from (select *, {_BUCKET} as bucket from {cohort.timeline} where {_relevant(wanted)})
         group by unit_key, segment, arm, since_ms, bucket order by unit_key, bucket"""
 
 
@@ -98,7 +103,7 @@ def preferences(cohort: Cohort) -> str:
             from (select unit_key, request, pairs, coin, unnest(pairs) as item from {pages}) as listed
             join (
                 select distinct unit_key, request, item from events
-                where type = 'click' and time_ms < {cohort.end_ms}
+                where type = 'click' and {cohort.before_end}
             ) as clicks using (unit_key, request, item))
         group by unit_key, request, item having min(side) = max(side)
         union all
@@ -124,6 +129,7 @@ def _aggregates(cohort: Cohort, wanted: Sequence[Total]) -> str:
         f"{'sum(value)' if total.of_values else 'count(*)'} filter (where {_selects(cohort, total)})"
         f" as total_{index}"
         for index, total in enumerate(wanted)
+        if total not in cohort.known
     )
 
 
@@ -138,6 +144,8 @@ def _selects(cohort: Cohort, total: Total) -> str:
     return " and ".join(conditions)
 
 
-def _of_types(wanted: Sequence[Total]) -> str:
-    """Lets the engine skip the row groups of other types."""
-    return "true" if ANY_EARLIER in wanted else one_of("type", (total.type for total in wanted))
+def _relevant(wanted: Sequence[Total]) -> str:
+    """The events that the totals may read. The engine skips the row groups of other types."""
+    if ANY_EARLIER not in wanted:
+        return one_of("type", (total.type for total in wanted))
+    return SPANS["history"] if all(total.span == "history" for total in wanted) else "true"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import sqlglot
+from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
@@ -43,26 +44,19 @@ class SparkEngine:
             self._spark = _connect(url) if url.startswith("sc://") else _launch(url, spill)
             for name, value in _SESSION.items():
                 self._spark.conf.set(name, value)
-        except PySparkException as error:
-            raise InvalidInput(f"Spark did not start at {url.partition(';')[0]}: {error}") from None
+        except (PySparkException, Py4JError) as error:
+            raise InvalidInput(f"Spark did not start at {url.partition(';')[0]}: {_cause(error)}") from None
 
     @contextmanager
     def reading(self, shard: Shard) -> Iterator[None]:
-        spark, schema = self._spark, from_arrow_schema(DATED)
-        events = spark.createDataFrame(shard.tail if len(shard.tail) else [], schema)
-        # Only a Spark on this machine can read the local copies.
-        if places := shard.paths if self._local else shard.uris:
-            files = spark.read.schema(schema).parquet(*map(_hadoop_path, places))
-            if len(shard.superseded):
-                superseded = spark.createDataFrame(shard.superseded.select(["source", "seq"]))
-                files = files.join(superseded, ["source", "seq"], "left_anti")
-            events = files.unionByName(events)
         try:
-            self._define("events", events.selectExpr("*", "unix_millis(time) as time_ms"))
+            self._define("events", self._events(shard).selectExpr("*", "unix_millis(time) as time_ms"))
             yield
+        except (PySparkException, Py4JError) as error:
+            raise OSError(f"A query on Spark failed: {_cause(error)}") from error
         finally:
             while self._tables:
-                spark.catalog.dropTempView(self._tables.pop())
+                self._spark.catalog.dropTempView(self._tables.pop())
 
     def store(self, table: str, query: str) -> int:
         self._spark.catalog.dropTempView(table)
@@ -81,6 +75,21 @@ class SparkEngine:
 
     def close(self) -> None:
         self._spark.stop()
+
+    def _events(self, shard: Shard) -> DataFrame:
+        tail = self._frame(shard.tail)
+        # Only a Spark on this machine can read the local copies.
+        if not (places := shard.paths if self._local else shard.uris):
+            return tail
+        # Hadoop calls its S3 client `s3a`, and by default it reads a path as a pattern.
+        reader = self._spark.read.schema(from_arrow_schema(DATED)).option("__globPaths__", False)
+        files = reader.parquet(*(re.sub("^s3://", "s3a://", place) for place in places))
+        if len(shard.superseded):
+            files = files.join(self._frame(shard.superseded), ["source", "seq"], "left_anti")
+        return files.unionByName(tail)
+
+    def _frame(self, rows: pa.Table) -> DataFrame:
+        return self._spark.createDataFrame(rows if len(rows) else [], from_arrow_schema(rows.schema))
 
     def _define(self, table: str, rows: DataFrame) -> None:
         self._tables.add(table)
@@ -110,10 +119,10 @@ def _launch(master: str, spill: Path) -> SparkSession:
     return SparkSession.builder.master(master).appName("evenhand").config(map=dict(options)).getOrCreate()
 
 
+def _cause(error: Exception) -> str:
+    """Without Java's stack trace."""
+    return str(error).partition("\n\tat ")[0].replace("\n", " ")
+
+
 def _fetch(rows: DataFrame) -> Iterator[pa.RecordBatch]:
     yield from filter(len, rows.toArrow().to_batches(BATCH_ROWS))
-
-
-def _hadoop_path(place: str) -> str:
-    """Hadoop reads a path as a pattern, and calls its S3 client `s3a`."""
-    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", re.sub("^s3://", "s3a://", place))

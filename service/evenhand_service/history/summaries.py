@@ -14,8 +14,10 @@ from evenhand_service.history import queries
 from evenhand_service.history.cohorts import NEVER, Cohort, enrol, only_triggered, split_by, split_by_trigger
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_counts import ArmEvents, Traffic
+from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.member_sums import MemberSums
 from evenhand_service.history.sql import one_of, text
+from evenhand_service.history.stored_members import enrolled
 from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
 
@@ -31,11 +33,15 @@ def summarize(
     *,
     whole: bool,
     by: str | None = None,
+    members: MemberCache | None = None,
 ) -> Summary:
     """With `whole`, all that the live tier gives. With `by`, only that breakdown.
 
-    Otherwise it has only the units and the measures' sums, in `exposed` and `triggered`.
+    Otherwise it has only the units and the measures' sums, in `exposed` and `triggered`. A cache of
+    `members` makes that quicker from the second time on.
     """
+    if members and spec.ended_ms is not None:
+        members.discard_phase(spec.key)
     clock_ms, every = spec.ended_ms or now_ms, list(measures.values())
     counted = [each for each in every if not each.early]
     if by is not None:
@@ -44,10 +50,11 @@ def summarize(
     if whole:
         return _whole(engine, snapshot, spec, every, clock_ms)
     sums = MemberSums(sorted(spec.labels), counted, clock_ms)
-    for _ in each_shard(engine, phase_shards(snapshot, spec)):
-        if cohort := enrol(engine, Cohort.of(spec)):
-            add_members(engine, cohort, sums)
-            if spec.trigger:
+    for shard in phase_shards(snapshot, spec):
+        with enrolled(engine, members, snapshot.manifest, shard, spec, counted, now_ms) as cohort:
+            if cohort:
+                add_members(engine, cohort, sums)
+            if cohort and spec.trigger:
                 add_members(engine, only_triggered(engine, cohort), sums)
     exposed, triggered = (_without_mixed(sums.with_examples(name)) for name in ("exposed", "triggered"))
     return Summary(exposed, triggered)

@@ -1,37 +1,56 @@
 """Small archives of real files, and a comparison of two summaries."""
 
 from dataclasses import fields, is_dataclass
-from itertools import pairwise
+from itertools import count
 
 import numpy as np
 import pyarrow as pa
 
-from evenhand.protocol.records import unit_hash
-from evenhand_analysis.aggregates.measures import Measure
+from evenhand.config.metrics import Metric
+from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_service.history.export import tables
-from evenhand_service.pipeline.archive import parquet
-from evenhand_service.pipeline.archive.files import Archive, EventFile
 from evenhand_service.pipeline.archive.snapshot import Snapshot
-from evenhand_service.runtime.settings import Settings
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
+from tests.service.pipeline.archive.logs import Log, open_archive
 from tests.service.pipeline.rollup import world
 
+AWKWARD = 'it\'s \\n "é" [a]*?{b} ${env:HOME} %20; --'
 
-def archived(directory, records, *, partitions=2, files=3):
-    """A snapshot of inbox files that overlap, as they do after a consumer is killed."""
-    archive = Archive(Settings(data_dir=directory))
-    archive.pin(partitions)
-    logs = [[] for _ in range(partitions)]
-    for seq, record in enumerate(records):
-        logs[unit_hash(record["unit"]) % partitions].append(record | {"source": "s", "seq": seq})
-    for index in range(files):
-        for partition, log in enumerate(logs):
-            start, end = list(pairwise(np.linspace(0, len(log), files + 1).astype(int).tolist()))[index]
-            if start < end:
-                start = max(0, start - 5)
-                cursor = parquet.Cursor(latest_ms=max(record["time"] for record in log[:end]))
-                data = parquet.encode([world.table(log[start:end])], cursor)
-                archive.write(EventFile(partition, start, end), data)
-    return Snapshot(archive)
+
+class Archived:
+    """An archive that grows by inbox files which overlap, as they do after a consumer is killed."""
+
+    def __init__(self, directory):
+        self.archive, self._seq = open_archive(directory), count()
+        self._log, self.writer = Log(self.archive), ArchiveWriter(self.archive)
+
+    def add(self, records, *, compact=False):
+        self._log.append([each | {"source": "s", "seq": next(self._seq)} for each in records], overlap=5)
+        if compact:
+            self.writer.compact(force=True)
+        return Snapshot(self.archive)
+
+
+def archived(directory, records, compacted=2):
+    """A snapshot of the records, with so many thirds of them compacted and the rest in the inbox."""
+    growing = Archived(directory)
+    for third in range(3):
+        part = records[len(records) * third // 3 : len(records) * (third + 1) // 3]
+        snapshot = growing.add(part, compact=third < compacted)
+    return snapshot
+
+
+def awkward_phase(directory):
+    """A snapshot and a phase in which every name and path is AWKWARD. One unit counts, with two events."""
+    first = {"type": "exposure", "unit_type": "user", "unit": "u", "time": world.START_MS}
+    first |= {"arms": [f"e:1:{AWKWARD}"], "dimensions": [f"{AWKWARD}={AWKWARD}"]}
+    outcome = {"type": AWKWARD, "unit_type": "user", "unit": "u", "time": world.START_MS + 1}
+    left_out = first | {"unit": f"{AWKWARD}\0"}
+    linked = left_out | {"unit_type": "device", "arms": None, "linked_arms": first["arms"]}
+    snapshot = Archived(directory / AWKWARD).add([first, outcome, outcome, left_out, linked], compact=True)
+    metrics = {"m": Metric.model_construct(count=AWKWARD)}
+    spec = PhaseSpec("e:1", "user", {AWKWARD: first["arms"][0]}, metrics, "m", world.START_MS)
+    return snapshot, spec._replace(trigger=AWKWARD, excluded=(left_out["unit"],))
 
 
 def every_measure(spec):

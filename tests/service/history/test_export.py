@@ -22,6 +22,7 @@ from tests.service.history.archives import archived, every_measure, exported
 from tests.service.pipeline.rollup import world
 from tests.service.tables.helpers import exposure, send, settled_report
 from tests.support.evenhand import Consumer, Server, evenhand
+from tests.support.waiting import eventually
 
 CONFIG = """
 dimensions: [country]
@@ -103,7 +104,12 @@ def printed(*arguments):
 def test_an_export_made_at_once_gives_the_live_report_when_analysed(server, tmp_path):
     send(server, traffic())
     evenhand("export", "tower", "--units", "-o", path := tmp_path / "u.csv.gz", "--data-dir", server.data_dir)
-    live = settled_report(server, "tower")["metrics"]["revenue"]["comparisons"]["new"]
+
+    def settled():
+        revenue = settled_report(server, "tower")["metrics"]["revenue"]
+        return revenue["comparisons"].get("new", {}).get("lift_interval") and revenue["comparisons"]["new"]
+
+    live = eventually(settled, timeout_s=60)
     options = {
         "metrics": ["metric:revenue"],
         "covariate": "earlier_metric:revenue",

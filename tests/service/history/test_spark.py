@@ -4,13 +4,28 @@ import random
 
 import pytest
 
+from evenhand.protocol.records import unit_key
+from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.measures import PhaseSpec
+from evenhand_analysis.aggregates.summary import NO_VALUE
+from evenhand_analysis.report.build import build_report
 from evenhand_service.history.engine import open_engine
+from evenhand_service.history.export import Request
 from evenhand_service.history.summaries import summarize
+from evenhand_service.history.unit_ids import look_up
 from evenhand_service.runtime.settings import Settings
-from tests.service.history.archives import archived, assert_close, every_measure
+from tests.service.history.archives import (
+    AWKWARD,
+    archived,
+    assert_close,
+    awkward_phase,
+    every_measure,
+    exported,
+)
 from tests.service.pipeline.rollup import world
 
+VERSION = world.versions()[-1]
+PHASES = {phase.key: phase for phase in VERSION.phases}
 QUICK = """
 spark.sql.shuffle.partitions 1
 spark.sql.adaptive.enabled false
@@ -34,14 +49,57 @@ def engines(tmp_path_factory):
             yield spark, duckdb
 
 
-@pytest.mark.parametrize(("key", "by"), [("second:1", None), ("merge:2", None), ("plain:1", "country")])
-def test_summaries_are_equal(engines, tmp_path, key, by):
-    snapshot = archived(tmp_path, world.records(random.Random(1), 2000, 60), partitions=1)
-    version = world.versions()[-1]
-    [spec] = [PhaseSpec.of(phase, version) for phase in version.phases if phase.key == key]
-    assert_close(
-        *(
-            summarize(each, snapshot, spec, every_measure(spec), world.NOW_MS, whole=True, by=by)
-            for each in engines
-        )
+@pytest.fixture(scope="module")
+def snapshot(tmp_path_factory):
+    """With compacted files, an inbox, and rows of the inbox that replace rows of the files."""
+    records = world.records(random.Random(1), 2000, 60)
+    for index, each in enumerate(records):
+        if each["type"] == "latency" and not each["id"]:
+            each |= {"request": f"r{index % 3}", "item": "pqr"[index % 3], "propensity": 0.5}
+    found = archived(tmp_path_factory.mktemp("archive"), records)
+    [shard] = found.shards()
+    assert shard.paths and len(shard.tail) and len(shard.superseded)
+    return found
+
+
+@pytest.mark.parametrize("key", ["second:1", "merge:2"])
+def test_a_triggered_test_and_an_interleaving_have_equal_summaries_and_reports(engines, snapshot, key):
+    phase, spec = PHASES[key], PhaseSpec.of(PHASES[key], VERSION)
+    summaries = [
+        summarize(each, snapshot, spec, every_measure(spec), world.NOW_MS, whole=True) for each in engines
+    ]
+    assert_close(*summaries)
+    assert summaries[0].triggered.arms["a"].units if spec.trigger else all(summaries[0].preference.clicks)
+    reports = (
+        build_report(phase, spec.metrics, each, Completeness(world.NOW_MS, world.NOW_MS), now_ms=world.NOW_MS)
+        for each in summaries
     )
+    assert_close(*(each.model_dump() for each in reports), "report")
+
+
+def test_a_breakdown_is_equal(engines, snapshot):
+    spec = PhaseSpec.of(PHASES["plain:1"], VERSION)
+    found = [
+        summarize(each, snapshot, spec, spec.deciding, world.NOW_MS, whole=False, by="country")
+        for each in engines
+    ]
+    assert_close(*found)
+    assert list(found[0].breakdowns["country"].values) == [NO_VALUE, "DE", "a=b"]
+
+
+@pytest.mark.parametrize(("shape", "key"), [("events", None), ("units", "plain:1"), ("choices", "plain:1")])
+def test_an_export_is_equal(engines, snapshot, monkeypatch, shape, key):
+    monkeypatch.setattr("evenhand_service.history.spark_engine.PIECE_ROWS", 1000)
+    tables = [exported(each, snapshot, Request(shape, PHASES.get(key))) for each in engines]
+    order = [(name, "ascending") for name in tables[0].column_names]
+    assert len(tables[0]) and tables[0].schema == tables[1].schema
+    assert_close(*(table.sort_by(order).to_pylist() for table in tables), shape)
+
+
+def test_text_stays_text(engines, tmp_path):
+    snapshot, spec = awkward_phase(tmp_path)
+    summary = summarize(engines[0], snapshot, spec, spec.deciding, world.NOW_MS, whole=False, by=AWKWARD)
+    arm = summary.breakdowns[AWKWARD].values[AWKWARD].arms[AWKWARD]
+    assert (arm.units, arm.moments[spec.metrics["m"].key].products[0, 1]) == (1, 2)
+    key = unit_key("user", spec.excluded[0])
+    assert look_up(engines[0], snapshot, [key]) == {key: spec.excluded[0]}
