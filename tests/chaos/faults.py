@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,15 +11,28 @@ from typing import NamedTuple
 
 import psutil
 
-from evenhand_service.pipeline.archive.files import Archive, chain
 from evenhand_service.pipeline.journal import frames
 from tests.chaos import edits
 from tests.chaos.fleet import PARTITIONS, PATIENCE_S, SESSION_S, patiently
-from tests.chaos.process_control import down, end_child, frozen, linger, on_kafka, rejoin, unwritable
+from tests.chaos.process_control import (
+    down,
+    end_child,
+    frozen,
+    linger,
+    on_kafka,
+    rejoin,
+    send,
+    suspended,
+    unwritable,
+    wait_until_gone,
+    with_its_consumer,
+)
+from tests.chaos.tripwire import Moment
 from tests.support.children import children
 from tests.support.waiting import eventually
 
 REPLAYED_RECORDS = 20_000
+COMPACTION_CHANGES = ("create events/", "create manifests/", "delete manifests/", "delete inbox/")
 
 
 class Fault(NamedTuple):
@@ -132,6 +146,46 @@ def consumer_disk_full(injector, rng, consumer):
     injector.excused.add(consumer.pid)
 
 
+def _history_process(injector, rng):
+    """Stopped within a compaction, unless other faults keep one from starting. There may be none at all."""
+    fleet = injector.fleet
+    fleet.tripwire.arm(Moment("compaction", rng.choice(COMPACTION_CHANGES), rng.randint(1, 2)))
+    fleet.hasten_compaction()
+    caught = fleet.tripwire.catch(timeout_s=2 * SESSION_S)
+    injector.in_compactions += bool(caught)
+    return [caught] if caught else fleet.history_processes()[:1]
+
+
+@fault("history", weight=5)
+def history_process_killed(injector, rng, _):
+    send(signal.SIGKILL, *_history_process(injector, rng))
+
+
+@fault("history", weight=2)
+def history_process_frozen(injector, rng, _):
+    with suspended(*_history_process(injector, rng)):
+        linger(rng)
+
+
+@fault("history", weight=0)
+def history_process_frozen_until_replaced(injector, rng, _):
+    with suspended(*(found := _history_process(injector, rng))):
+        wait_until_gone(*found)
+
+
+@fault("history", "consumer", weight=3)
+def history_process_frozen_with_its_consumer(injector, rng, *_):
+    """It wakes in the middle of a commit, after another process has claimed the manifest and written one."""
+    outsider = injector.fleet.outsider
+    for process in _history_process(injector, rng):
+        # With Kafka down, nobody can take over.
+        with suspended(*with_its_consumer(process)), suppress(AssertionError):
+            epoch = outsider.epoch()
+            eventually(lambda epoch=epoch: outsider.epoch() > epoch, timeout_s=6 * SESSION_S)
+            injector.takeovers += 1
+            linger(rng)
+
+
 @fault("kafka", weight=0)
 def kafka_killed(injector, rng, kafka):
     kafka.restart()
@@ -180,9 +234,7 @@ def archived_offsets_expired(injector, rng, kafka, consumer):
     consumer.stop(PATIENCE_S)
     rejoin(consumer)
     for partition in range(PARTITIONS):
-        end = 0
-        for file in chain(Archive(injector.fleet.settings).files(partition)):
-            end = file.end if file.start <= end else end
+        end = injector.fleet.outsider.archived_to(partition)
         on_kafka(lambda partition=partition, end=end: injector.topic.expire(partition, before=end) or True)
 
 

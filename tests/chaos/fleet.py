@@ -1,22 +1,31 @@
 """The processes under test, and what an operator can see of them."""
 
-from contextlib import ExitStack, contextmanager
+import os
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.archive.horizon import SETTLING_MS
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.settings import Settings
+from tests.chaos.outsider import Outsider
+from tests.chaos.tripwire import Tripwire
 from tests.support.evenhand import Consumer, Server
 from tests.support.waiting import eventually
 
 PARTITIONS = 6
 SESSION_S = 3
 PATIENCE_S = 180
+HISTORY_PROCESS = "evenhand_service.history.process"
 CONFIG = """
 metrics:
   revenue: {sum: purchase}
+  clicks: {count: click}
 layers:
   ranking:
     experiments:
@@ -75,9 +84,18 @@ class Fleet:
         patient = shared | {"kafka_session_s": SESSION_S, "drain_s": PATIENCE_S}
         self.consumers = [Consumer(directory / f"consumer-{n}", **patient) for n in range(consumers)]
         self.archive = directory / "archive" / self.settings.namespace
+        self.outsider = Outsider(self.archive)
         self.halted = set()
         """The phases whose halt was acknowledged."""
         self._stack = ExitStack()
+        self._settled_ms = 0
+
+    def with_tripwire(self):
+        """Before the processes start."""
+        self.tripwire = Tripwire(self.directory / "tripwire", self.archive)
+        for process in self.consumers or self.nodes:
+            process.env |= self.tripwire.environment
+        return self
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -93,14 +111,34 @@ class Fleet:
 
     def configure(self):
         patiently(lambda: self.nodes[0].apply(CONFIG))
+        version = patiently(lambda: self.nodes[0].get("/v1/config").json()["version"])
         for node in self.nodes:
-            patiently(lambda node=node: _serving(node) == [1] * int(node.env["EVENHAND_WORKERS"]))
+            patiently(lambda node=node: _serving(node) == [version] * int(node.env["EVENHAND_WORKERS"]))
+
+    def history_processes(self):
+        """There is one, except while partition 0 changes hands."""
+        found = []
+        for process in self.consumers or self.nodes:
+            # A fault may be ending it, and then it has no pid.
+            with suppress(psutil.Error, AttributeError):
+                family = psutil.Process(process.pid).children(recursive=True)
+                found += [each for each in family if HISTORY_PROCESS in each.cmdline()]
+        return found
+
+    def hasten_compaction(self):
+        """Has the consumers write inbox files, and makes those that are there look old enough to compact."""
+        with suppress(httpx.HTTPError):
+            self.nodes[0].admin.post("/v1/archive/flush", headers={"Connection": "close"}, timeout=2)
+        long_ago_s = time.time() - 600
+        for name in self.outsider.names("inbox/*/*.parquet"):
+            with suppress(FileNotFoundError):
+                os.utime(self.archive / name, (long_ago_s, long_ago_s))
 
     def settle(self):
         """Wait until the product itself says that it has counted all that it was sent."""
         if self.settings.cluster:
             self.wait_until_shipped()
-        since_ms = now_ms()
+        since_ms = self._settled_ms = now_ms()
 
         def counted():
             consumers = self.nodes[0].status()["consumers"]
@@ -130,10 +168,17 @@ class Fleet:
         return patiently(agreed)
 
     def report(self, phase):
+        """One in which both tiers have counted all that was sent before `settle`."""
+
         def complete():
             path = f"/v1/experiments/{phase.experiment}/results"
             report = self.nodes[-1].get(path, phase=phase.phase).json()
             assert report["health"]["partitions"]["status"] == "pass", report["health"]
+            assert not report["pending"] and "final_results" not in report["health"], report["freshness"]
+            # The results of a phase that has settled keep the time at which they were stored.
+            if (phase.ended_ms or now_ms()) > now_ms() - SETTLING_MS:
+                for as_of in filter(None, (report["as_of"], report["exploratory_as_of"])):
+                    assert datetime.fromisoformat(as_of).timestamp() * 1000 > self._settled_ms, as_of
             return report
 
         return patiently(complete)

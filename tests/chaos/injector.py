@@ -33,6 +33,10 @@ class Injector:
         self.topic = Topic(fleet.settings)
         self.injected = []
         self.overlapping = 0
+        self.in_compactions = 0
+        """Faults that met the history process in the middle of a compaction."""
+        self.takeovers = 0
+        """Times that a second process wrote the manifest while the first was frozen."""
         self.crashes = []
         """Processes that ended although no fault had told them to."""
         self.excused = set()
@@ -41,6 +45,7 @@ class Injector:
             "node": fleet.nodes,
             "embedded": [] if fleet.settings.cluster else fleet.nodes,
             "consumer": fleet.consumers,
+            "history": ["whichever consumer runs it"],
             "kafka": [kafka] if kafka else [],
             "redis": [redis] if redis else [],
         }

@@ -1,6 +1,5 @@
 """The faults that do lose data. Each loss must be reported, to the event, and spoil nothing else."""
 
-from evenhand_service.pipeline.archive.files import Archive
 from loadtest.bench.rig import Row
 from tests.chaos.audit import audit
 from tests.chaos.fleet import PARTITIONS, Fleet, patiently
@@ -20,7 +19,8 @@ def losses(directory, seed, kafka, redis, namespace="losses"):
     with Fleet(directory, consumers=1, journal_quota_bytes=QUOTA_BYTES, **servers) as fleet:
         [node] = fleet.nodes
         fleet.configure()
-        with Traffic(fleet.nodes, seed, RATE) as traffic:
+        # Compaction removes a repeat, after which nothing tells whether it had been lost.
+        with Traffic(fleet.nodes, seed, RATE, repeated=0) as traffic:
             traffic.wait_for(RATE)
             # First, since a frozen broker causes redeliveries, and a gap's size would include them.
             expired = _expire_unread(fleet)
@@ -62,7 +62,7 @@ def _expire_unread(fleet):
     patiently(lambda: fleet.nodes[0].status()["consumers"]["as_of_ms"])
     fleet.flush_archive()
     for partition in range(PARTITIONS):
-        read = max((file.end for file in Archive(fleet.settings).files(partition)), default=0)
+        read = fleet.outsider.archived_to(partition)
         before = read + EXPIRED_RECORDS
         patiently(lambda partition=partition, before=before: len(topic.tail(partition, before)) >= before)
         topic.expire(partition, before)

@@ -1,7 +1,11 @@
 """Ways to break a process, and to wait for what follows."""
 
+import os
 import resource
+import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -42,6 +46,49 @@ def frozen(process):
         yield
     finally:
         process.thaw()
+
+
+@contextmanager
+def suspended(*processes):
+    """Another fault may end them meanwhile."""
+    send(signal.SIGSTOP, *processes)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT, *processes)
+
+
+def send(number, *processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def with_its_consumer(history_process):
+    """An orphan's parent is no process of the fleet."""
+    with suppress(psutil.NoSuchProcess):
+        parent = history_process.parent()
+        if parent and os.getpid() in [each.pid for each in parent.parents()]:
+            return [parent, history_process]
+    return [history_process]
+
+
+@contextmanager
+def repeatedly(action, interval_s):
+    """In a thread, which raises its error at the end."""
+    stop = threading.Event()
+
+    def run():
+        while not stop.wait(interval_s):
+            action()
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run)
+        try:
+            yield
+        finally:
+            stop.set()
+    running.result()
 
 
 @contextmanager

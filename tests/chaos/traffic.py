@@ -49,8 +49,8 @@ class Record:
 class Traffic:
     """Runs within `with`, at up to `rate` events a second. An exposure is an event too."""
 
-    def __init__(self, nodes, seed, rate):
-        self.nodes, self.rate = nodes, rate
+    def __init__(self, nodes, seed, rate, *, repeated=0.03):
+        self.nodes, self.rate, self.repeated = nodes, rate, repeated
         self.acknowledged = Record()
         self.unanswered = Record()
         """Sent on a connection that then broke. The server may have taken these or not."""
@@ -124,7 +124,7 @@ class Client:
         if has_ids := self._rng.random() < 0.7:
             for entry, name in zip(entries, self._ids, strict=False):
                 entry["id"] = name
-        wanted = 2 if has_ids and self._rng.random() < 0.03 else 1
+        wanted = 2 if has_ids and self._rng.random() < self._traffic.repeated else 1
         while wanted and not self._traffic.stopping.is_set():
             record = self.attempt(kind, entries)
             if record is self._traffic.acknowledged:
