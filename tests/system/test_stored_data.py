@@ -3,13 +3,26 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
+from tests.chaos.outsider import Outsider
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually
+
+STORED = Path(__file__).parent / "stored"
+# Python imports this at start. While the file `held` exists, nothing is compacted.
+HOLD = """
+import pathlib, sys
+if "evenhand_service.history.process" in sys.orig_argv:
+    from evenhand_service.pipeline.archive.writer import ArchiveWriter
+    held, compact = pathlib.Path(__file__).with_name("held"), ArchiveWriter.compact
+    ArchiveWriter.compact = lambda self: not held.exists() and compact(self)
+"""
 
 
 def test_a_format_1_store_archive_and_journal_open_whole(tmp_path):
     """Units 0 to 19 are archived, one experiment is halted, and units 10 to 29 are in the journal."""
-    shutil.copytree(Path(__file__).parent / "stored" / "format-1", tmp_path / "data")
+    shutil.copytree(STORED / "format-1", tmp_path / "data")
 
     def counts():
         arms = server.admin.get("/v1/experiments/kept/results").json()["arms"]
@@ -29,7 +42,7 @@ def test_a_format_1_store_archive_and_journal_open_whole(tmp_path):
 
 def test_a_format_2_store_archive_journal_and_ledger_open_whole(tmp_path):
     """Units 0 to 19 are archived and 10 to 29 journalled. One experiment was shipped, and u3 is excluded."""
-    shutil.copytree(Path(__file__).parent / "stored" / "format-2", tmp_path / "data")
+    shutil.copytree(STORED / "format-2", tmp_path / "data")
 
     def results(experiment):
         return server.admin.get(f"/v1/experiments/{experiment}/results").json()
@@ -49,3 +62,89 @@ def test_a_format_2_store_archive_journal_and_ledger_open_whole(tmp_path):
             {"model": "new"},
         )
         assert config["layers"]["layout"]["experiments"]["kept"]["warmup"] == "5m"
+
+
+def final_report(server, experiment, **query):
+    """One in which both tiers have read everything."""
+
+    def read():
+        path = f"/v1/experiments/{experiment}/results"
+        report = server.admin.get(path, params=query).raise_for_status().json()
+        assert report["complete"] and not report["pending"], report["freshness"]
+        assert not query.get("by") or (report["breakdown"]["as_of"] and not report["breakdown"]["pending"])
+        return report
+
+    return eventually(read)
+
+
+def figures(report):
+    """What a report says that does not depend on the date."""
+
+    def estimates(metrics):
+        return {
+            name: (
+                each["values"],
+                each["units"],
+                [(c["difference"], c["se"]) for c in each["comparisons"].values()],
+            )
+            for name, each in metrics.items()
+        }
+
+    segments = report["breakdown"]["segments"] if report["breakdown"] else {}
+    credits = {
+        key: (report["interleaving"] or {}).get(key) for key in ("clicks", "won", "lost", "empty_lists")
+    }
+    return {
+        "arms": report["arms"],
+        "metrics": estimates(report["metrics"]),
+        "segments": {name: (each["units"], estimates(each["metrics"])) for name, each in segments.items()},
+        "interleaving": credits,
+        "lost": report["health"]["lost_events"]["observed"],
+    }
+
+
+def every_result(server, units):
+    """Of each phase as it was stored, and of the running ones again once they are halted."""
+
+    def read(experiment):
+        by = {"by": dimensions[0]} if dimensions and experiment == "kept" else {}
+        report = final_report(server, experiment, **by)
+        return report["status"], figures(report)
+
+    dimensions = server.admin.get("/v1/config").json()["dimensions"]
+    names = [each["experiment"] for each in server.admin.get("/v1/experiments").json()["experiments"]]
+    eventually(lambda: sum(arm["units"] for arm in read("kept")[1]["arms"].values()) == units)
+    stored = {name: read(name) for name in names}
+    running = [name for name in names if stored[name][0] == "running"]
+    for name in running:
+        server.admin.post(f"/v1/experiments/{name}/halt").raise_for_status()
+    return stored, {name: read(name) for name in running}
+
+
+@pytest.mark.parametrize(("name", "units"), [("format-1", 18), ("format-2", 30)])
+def test_migration_changes_no_result_of_a_running_or_an_ended_phase(tmp_path, name, units):
+    first, second = (shutil.copytree(STORED / name, tmp_path / each) for each in ("first", "second"))
+    archive = Outsider(first / "archive" / "evenhand")
+    (tmp_path / "sitecustomize.py").write_text(HOLD)
+    (tmp_path / "held").touch()
+    server = Server(first)
+    server.env["PYTHONPATH"] = str(tmp_path)
+    with server:
+        before = every_result(server, units)
+        assert len(archive.legacy_files()) == 2 and not archive.compacted_records()
+        (tmp_path / "held").unlink()
+        eventually(lambda: not archive.inbox())
+        assert server.stop() == 0
+
+    # Only the migrated events carry over, the journal's among them, so no result can come from a cache.
+    shutil.rmtree(second / "journal")
+    shutil.rmtree(second / "archive")
+    shutil.copytree(first / "archive", second / "archive", ignore=shutil.ignore_patterns("config", "results"))
+    shutil.copytree(STORED / name / "archive/evenhand/config", second / "archive/evenhand/config")
+    with Server(second) as server:
+        after = every_result(server, units)
+
+    assert after == before
+    stored, halted = before
+    assert {status for status, _ in stored.values()} > {"running"}
+    assert halted["kept"][1]["arms"] == stored["kept"][1]["arms"]
