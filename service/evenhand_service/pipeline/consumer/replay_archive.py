@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from evenhand.protocol.records import EXPOSURE
 from evenhand_service.pipeline.archive.files import Archive, EventFile, VanishedFile, chain
 from evenhand_service.pipeline.archive.manifest import Manifest
 from evenhand_service.pipeline.archive.parquet import Cursor, DamagedFile
+from evenhand_service.pipeline.archive.schema import DATED
 from evenhand_service.pipeline.consumer.coverage import files_since
 from evenhand_service.pipeline.consumer.feed import Feed
 from evenhand_service.pipeline.consumer.manifest_watch import Archived
@@ -59,6 +63,12 @@ class Replay:
             except DamagedFile as error:
                 log.error("%s. Put it back with `evenhand restore --repair`", error)
                 partition.coverage = partition.coverage._replace(unread=(*partition.coverage.unread, file))
+        for file in manifest.repeats:
+            wanted = file.partition == partition.number and file.last_ms >= partition.coverage.horizon_ms
+            if wanted and not file.damaged and (everything or file.position > partition.position):
+                with suppress(DamagedFile):
+                    for table in self._archive.read_dated(file):
+                        partition.rollup.fold(_lost_outcomes(table))
         partition.pass_compacted(compacted)
 
     def refill(self, after: EventFile, cursor: Cursor) -> None:
@@ -87,6 +97,15 @@ class Replay:
 
 
 _ORIGIN = ["source", "seq"]
+
+
+def _lost_outcomes(repeats: pa.Table) -> pa.Table:
+    """As records that count for nothing, but that a later copy loses to."""
+    outcomes = repeats.filter(pc.field("type") != EXPOSURE)
+    known = dict(zip(outcomes.column_names, outcomes.columns, strict=True))
+    known["repeat"] = pa.repeat(True, len(outcomes))
+    blank = {field.name: pa.nulls(len(outcomes), field.type) for field in DATED}
+    return pa.table(blank | known)
 
 
 def _after(counted: dict[str, int], table: pa.Table) -> pa.Table:

@@ -2,6 +2,9 @@
 
 An exposure's id is claimed separately in each phase that it names. At the same instant the smaller value
 wins, or the arm whose name sorts first, so that the winner never depends on which arrived first.
+
+A repeat is one that comes within REPEAT_MS of the previous, even if that one lost. So the index keeps the
+losing outcomes too, and an id that is sent again every day goes on counting once.
 """
 
 from dataclasses import replace
@@ -11,12 +14,17 @@ import numpy as np
 from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
 from evenhand_analysis.aggregates.measures import REPEAT_MS
 from evenhand_service.pipeline.rollup.event_index import EventIndex
-from evenhand_service.pipeline.rollup.events import ID_MASK, Events
+from evenhand_service.pipeline.rollup.events import EXPOSURE, ID_MASK, Events
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
 
 
 def deduplicate(events: Events, vocabulary: Vocabulary) -> Events:
     """The winners among sorted events."""
+    return _marked(events, vocabulary).winners()
+
+
+def _marked(events: Events, vocabulary: Vocabulary) -> Events:
+    """Sorted events, with the losers' `counts` and labels cleared."""
     same_as_next = (events.key[1:] == events.key[:-1]) & (events.key[1:] & ID_MASK != 0)
     if not same_as_next.any():
         return events
@@ -35,18 +43,25 @@ def deduplicate(events: Events, vocabulary: Vocabulary) -> Events:
         time[owner],
         (vocabulary.phase_of_label[label], *(part[owner] for part in identity)),
     )
-    labels = events.labels.keep(kept)
-    return replace(events, counts=counts, labels=labels).where(counts | (np.diff(labels.offsets) > 0))
+    return replace(events, counts=counts, labels=events.labels.keep(kept))
 
 
-def admit(batch: Events, history: EventIndex, vocabulary: Vocabulary) -> tuple[Events, Ints]:
-    """Deduplicate a sorted batch against the history too. Also returns units whose old winner may lose."""
+def admit(batch: Events, index: EventIndex, vocabulary: Vocabulary) -> tuple[Events, Ints]:
+    """What the index needs of a sorted batch. Also returns the units whose old winner may lose."""
     keys = batch.key[batch.key & ID_MASK != 0]
-    old = history.with_keys(keys[run_starts(keys)])
+    old = index.with_keys(keys[run_starts(keys)])
+    both = _marked(Events.concatenate([old, batch]).sorted() if len(old) else batch, vocabulary)
+    if both is batch:
+        return batch, old.unit
+    # A losing outcome matters only if it is the first of its copies at its instant.
+    rows = np.flatnonzero(np.isin(both.key, both.key[~both.counts]))
+    sort_keys = (~both.counts, both.arrival, both.time, both.check, both.key)
+    order = rows[np.lexsort([each[rows] for each in sort_keys])]
+    first = np.zeros(len(both), dtype=bool)
+    first[order[run_starts(both.key[order], both.check[order], both.time[order])]] = True
+    new = both.where((both.arrival == batch.arrival[0]) & (both.wins | first & (both.type != EXPOSURE)))
     if not len(old):
-        return deduplicate(batch, vocabulary), old.unit
-    winners = deduplicate(Events.concatenate([old, batch]).sorted(), vocabulary)
-    new = winners.where(winners.arrival == batch.arrival[0])
+        return new, old.unit
     starts = run_starts(old.key)
     keys, latest = old.key[starts], np.maximum.reduceat(old.time, starts)
     match = np.minimum(np.searchsorted(keys, new.key), len(keys) - 1)

@@ -29,7 +29,9 @@ COLUMNS = [
 
 def encode(table: pa.Table, vocabulary: Vocabulary, units: Units, arrival: int) -> Events:
     """The table's events, sorted."""
-    unit = units.numbers(table["unit_key"].to_numpy(), _codes(table["unit_type"], vocabulary.unit_type_code))
+    unit = units.numbers(table["unit_key"].to_numpy())
+    if not table["unit_type"].null_count:
+        units.put("unit_type", unit, _codes(table["unit_type"], vocabulary.unit_type_code))
     types = _codes(table["type"], vocabulary.type_code)
     ids = table["id_key"].fill_null(0).to_numpy()
     # An even offset for each type keeps the key odd, and leaves an exposure's as it is.

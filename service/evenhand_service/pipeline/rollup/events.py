@@ -72,7 +72,7 @@ class Events:
     type: Ints
     value: Floats
     counts: Flags
-    """False for an exposure with a duplicate id, and is kept only for phases that the winner lacks."""
+    """False for a repeat. Such an exposure keeps the labels of the phases that the winner lacks."""
     arrival: Ints
     """The number of the batch that brought it."""
     other_unit_types: Ints
@@ -93,6 +93,14 @@ class Events:
     @cached_property
     def unit(self) -> Ints:
         return self.key >> UNIT_SHIFT
+
+    @property
+    def wins(self) -> Flags:
+        """Which events count for anything."""
+        return self.counts if self.counts.all() else self.counts | (np.diff(self.labels.offsets) > 0)
+
+    def winners(self) -> "Events":
+        return self.where(self.wins)
 
     def take(self, events: Ints) -> "Events":
         return Events(*(getattr(self, field.name).take(events) for field in fields(self)))

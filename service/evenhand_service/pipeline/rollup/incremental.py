@@ -46,9 +46,10 @@ class IncrementalView:
     def add(self, batch: Events) -> None:
         self._arrival = int(batch.arrival[0])
         layout, units = self.scope.layout, self._units
-        batch, superseded = admit(batch, self._index, layout.vocabulary)
-        if not len(batch):
+        admitted, superseded = admit(batch, self._index, layout.vocabulary)
+        if not len(admitted):
             return
+        batch = admitted.winners()
         unassigned = units["last_exposed"][batch.unit] < layout.assigned_since.max(initial=0)
         recomputed = np.zeros(units.size, dtype=bool)
         recomputed[superseded] = recomputed[batch.unit[(batch.type == EXPOSURE) & unassigned]] = True
@@ -62,10 +63,10 @@ class IncrementalView:
                 recomputed[members.unit[rows]] = True
         for part in batch.where(~recomputed[batch.unit]).slices(BLOCK_EVENTS):
             self._extend(part)
-        units.record(batch)
+        units.record(admitted)
         self._note_unknown_arms(batch, layout)
-        self._recompute(np.flatnonzero(recomputed), self.scope, self.scope, batch)
-        self._index.append(batch)
+        self._recompute(np.flatnonzero(recomputed), self.scope, self.scope, admitted)
+        self._index.append(admitted)
 
     def follow(self, layout: Layout) -> None:
         """Move on to a layout that has this one's phases, and no further measure for any of them."""

@@ -80,7 +80,7 @@ class Layout:
 
         def numbers(unit_type: str, ids: Sequence[str]) -> Ints:
             keys = np.array([unit_key(unit_type, each) for each in ids], dtype=np.int64)
-            return units.numbers(keys, np.full(len(ids), vocabulary.unit_type_code(unit_type)))
+            return units.numbers(keys)
 
         views: list[tuple[PhaseSpec, int]] = []
         view_of_cell: list[int] = []

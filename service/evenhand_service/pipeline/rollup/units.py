@@ -32,12 +32,11 @@ class Units(Columns):
         # It has an event that names a request and is stamped just before a first exposure.
         self.define("early_request", bool)
 
-    def numbers(self, keys: Ints, unit_types: Ints) -> Ints:
+    def numbers(self, keys: Ints) -> Ints:
         numbers = self._numbering.numbers(keys)
         new = np.flatnonzero(numbers >= self.size)
         self.extend(self._numbering.size - self.size)
         self.put("key", numbers[new], keys[new])
-        self.put("unit_type", numbers[new], unit_types[new])
         return numbers
 
     def record(self, events: Events) -> None:

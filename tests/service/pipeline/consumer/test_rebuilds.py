@@ -106,6 +106,19 @@ def test_a_checkpoint_goes_on_through_events_that_have_been_compacted_since(site
     assert restart(site, 2400) == 2000
 
 
+def test_an_id_that_is_sent_again_every_week_counts_once_after_its_first_copy_has_left(site):
+    for age_days in (35, 28, 21, 14, 7):
+        send(site, "purchase", names(10), age_days, id="order")
+    site.journal(range(500))
+    consume(site, 500)
+    maintain(site)
+    send(site, "purchase", names(10), id="order")
+    send(site, "purchase", names(3), id="another")
+    with by_hand(site) as until:
+        until(lambda: everyone(site).count("purchase"))
+    assert everyone(site).count("purchase") == 3
+
+
 def test_counts_go_on_while_a_new_guardrail_is_counted_and_nothing_is_counted_twice(site, monkeypatch):
     site.journal(range(500))
     with by_hand(site) as until:

@@ -168,8 +168,8 @@ def records(rng: random.Random, count, units):
             record["other_unit_types"] = [
                 rng.choice(["session", "device" if unit_type == "user" else "user"])
             ]
-        if record["id"] and minute < -FORTNIGHT_MINUTES // 2:
-            # In a chain of repeats that spans over a fortnight, the order of arrival decides which count.
+        if record["id"] and record["type"] == "exposure" and minute < -FORTNIGHT_MINUTES // 2:
+            # The live tier follows a chain of repeats beyond a fortnight only for outcomes.
             record["id"] += " before"
         elif rng.random() < 0.03:
             record["time"] -= 3 * FORTNIGHT_MINUTES * MINUTE_MS
