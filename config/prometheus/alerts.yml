@@ -93,6 +93,17 @@ groups:
         labels: {severity: warn}
         annotations:
           summary: The topic's settings let Kafka lose acknowledged events. A consumer's log says what to change.
+      - alert: EvenhandArchiveDamaged
+        expr: max(last_over_time(evenhand_archive_damaged_files[5m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: An archive file is missing or damaged. Put it back with `evenhand restore --repair`.
+      - alert: EvenhandArchiveNotMaintained
+        expr: min(last_over_time(evenhand_archive_maintained[5m])) == 0
+        for: 15m
+        labels: {severity: warn}
+        annotations:
+          summary: Compaction, retention and erasures are not running. `evenhand status` says why.
 
   - name: evenhand-experiments
     rules:

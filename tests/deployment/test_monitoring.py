@@ -47,6 +47,8 @@ SCENARIOS = {
     "PartitionsMissing": {MISSING: ("0x28 12x1", "1x30")},
     "HealthCheckFailed": {FAILED: ("0x30", "1x30")},
     "TopicNotDurable": {WEAK: ("0x30", "1x30")},
+    "ArchiveDamaged": {"evenhand_archive_damaged_files": ("0x30", "0x28 1x1")},
+    "ArchiveNotMaintained": {"evenhand_archive_maintained": ("1x20 0x9", "0x30")},
     "ExperimentHalted": {HALTED_AT: ("60x30", "0x25 1550x4")},
 }
 

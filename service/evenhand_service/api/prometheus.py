@@ -12,6 +12,7 @@ from evenhand_analysis.render.prometheus import Gauge
 from evenhand_service.api import counters as cells
 from evenhand_service.api.counters import Counters
 from evenhand_service.api.schemas import WorkerStatus
+from evenhand_service.state.archive_status import ArchiveStatus
 
 _COUNTERS = {
     "assignments": (cells.ASSIGNMENTS, "Assign requests answered, counting each in a batch."),
@@ -47,6 +48,18 @@ def consumer_metrics(consumers: Completeness) -> Iterator[Metric]:
     if consumers.as_of_ms is not None:
         age_s = max(0.0, time.time() - consumers.as_of_ms / 1000)
         yield GaugeMetricFamily("evenhand_results_age_seconds", "The stalest partition's age.", age_s)
+
+
+def archive_metrics(status: ArchiveStatus, maintained: bool) -> Iterator[Metric]:
+    gauges = {
+        "events": (status.events, "Events in the compacted files."),
+        "bytes": (status.size_bytes, "The size of the compacted files."),
+        "uncompacted_bytes": (status.uncompacted_bytes, "The size of the inbox."),
+        "damaged_files": (len(status.damaged_files), "Files that are missing or fail their checksum."),
+        "maintained": (maintained and not status.errors, "1 while maintenance is running without errors."),
+    }
+    for name, (value, description) in gauges.items():
+        yield GaugeMetricFamily(f"evenhand_archive_{name}", description, value)
 
 
 def topic_weaknesses(count: int) -> Metric:

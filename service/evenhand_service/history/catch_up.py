@@ -73,7 +73,7 @@ def _pending(store: Store, archive: Archive, partitions: int, margin_ms: int) ->
     store.put_note(*FLUSH_REQUEST, secrets.token_bytes(8))
     for partition, status in enumerate(found):
         assert status is not None
-        while max((file.end for file in archive.files(partition)), default=0) < status.position:
+        while archive.position(partition) < status.position:
             yield f"the archive lacks the latest events of partition {partition}: check --archive"
     newest = max(status.version for status in found if status)
     while (version := archive.latest_version()) is None or version.version < newest:

@@ -160,7 +160,7 @@ class Erasures:
             return
         positions = yield from self._positions(has, doing)
         self._request_flush()
-        while late := [n for n, position in enumerate(positions) if self._archived_to(n) < position]:
+        while late := [n for n, position in enumerate(positions) if self._archive.position(n) < position]:
             # A consumer that took over meanwhile has read the same records again, and holds them in memory.
             if time.monotonic() >= self._flush_due_at:
                 self._request_flush()
@@ -172,11 +172,6 @@ class Erasures:
             if not (late := [n for n, status in enumerate(found) if not (status and has(status))]):
                 return [status.position for status in found if status]
             yield f"{_consumers_of(late)} to {doing}"
-
-    def _archived_to(self, partition: int) -> int:
-        ends = [each.end for each in self._archive.files(partition)]
-        ends += (gap.end for gap in self._archive.declared_gaps(partition))
-        return max([self._archive.manifest().compacted(partition).position, *ends])
 
     def _request_flush(self) -> None:
         request_flush(self._store)

@@ -124,16 +124,12 @@ class Site:
         while None in (found := self.server.flush().partitions):
             yield "a partition has no consumer"
         for number, partition in enumerate(filter(None, found)):
-            while self._archived_position(number) < partition.position:
+            while self.archive.position(number) < partition.position:
                 self.standing()
                 yield f"the archive lacks the latest events of partition {number}"
         newest = max(partition.version for partition in found if partition)
         while (version := self.version()) is None or version.version < newest:
             yield f"the archive lacks version {newest} of the config"
-
-    def _archived_position(self, partition: int) -> int:
-        ends = [file.end for file in self.archive.files(partition)]
-        return max([*ends, self.archive.manifest().compacted(partition).position])
 
 
 def running_site(settings: Settings, server: Server) -> Site:

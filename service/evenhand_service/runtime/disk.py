@@ -76,6 +76,12 @@ class Claim:
         self.release()
 
 
+def remove_abandoned(parent: Path) -> None:
+    """Delete the directories of `Claim.fresh` whose processes have gone."""
+    for claim in filter(None, map(Claim.attempt, claimable(parent))):
+        claim.remove()
+
+
 def claimable(parent: Path) -> Iterator[Path]:
     """The directories that `Claim.fresh` made here."""
     return (path for path in sorted(parent.glob("[!.]*")) if path.is_dir())

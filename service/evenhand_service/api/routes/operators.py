@@ -17,6 +17,7 @@ from evenhand_service.api.worker_state import WorkerState
 from evenhand_service.pipeline.kafka.durability import WEAKNESSES
 from evenhand_service.results.overview import result_gauges
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.archive_status import is_maintained, read_archive_status
 from evenhand_service.state.stores import StoreUnavailable
 
 router = APIRouter(tags=["Operations"])
@@ -75,5 +76,7 @@ class _Collector:
             yield from prometheus.consumer_metrics(coverage := worker.results.completeness(now_ms()))
             if weaknesses := worker.store.note(*WEAKNESSES):
                 yield prometheus.topic_weaknesses(int(weaknesses))
+            if archive := read_archive_status(worker.store):
+                yield from prometheus.archive_metrics(archive, is_maintained(worker.store, now_ms()))
             if snapshot:
                 yield from prometheus.result_metrics(result_gauges(worker.store, snapshot.version, coverage))

@@ -39,6 +39,14 @@ class Archive(Inbox, ConfigVersions):
         self.copies.follow(manifest)
         return manifest
 
+    def position(self, partition: int) -> int:
+        """How far the archive holds the partition's log, or knows it to be lost."""
+        # In this order, since compaction commits before it deletes.
+        ends = [each.end for each in self.files(partition)] + [
+            gap.end for gap in self.declared_gaps(partition)
+        ]
+        return max([self.manifest().compacted(partition).position, *ends])
+
     def read_dated(self, file: DatedFile, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """A row group at a time, once the checksum is verified. Raises VanishedFile or DamagedFile."""
         try:

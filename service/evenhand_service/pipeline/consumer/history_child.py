@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from evenhand_service.runtime.disk import remove_abandoned
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.supervisor import CHECK_S, Child, stop
 from evenhand_service.runtime.threads import PeriodicTask
@@ -38,6 +39,9 @@ def supervising_history(settings: Settings, wanted: Callable[[], bool]) -> Itera
         with lock:
             if closed or not wanted():
                 stop(children, _EXIT_S, hurried=lambda: False)
+                # Its working files may hold ids, which the next leader's erasures would not reach.
+                if children:
+                    remove_abandoned(settings.data_dir / "scratch")
                 children.clear()
                 return
             if not children:

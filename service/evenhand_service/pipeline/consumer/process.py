@@ -21,7 +21,7 @@ from evenhand_service.pipeline.consumer.loop import Consumer
 from evenhand_service.results.halt_webhook import Webhook
 from evenhand_service.results.monitor import Monitor
 from evenhand_service.runtime import allocator, logs
-from evenhand_service.runtime.disk import Claim, claimable
+from evenhand_service.runtime.disk import Claim, remove_abandoned
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.threads import PeriodicTask, RetryLog
@@ -143,8 +143,7 @@ def _periodic_tasks(
 def _scratch(settings: Settings) -> Iterator[Path]:
     """A directory for the rollups' working files. Those of consumers that were killed are cleared."""
     parent = settings.data_dir / "scratch"
-    for claim in filter(None, map(Claim.attempt, claimable(parent))):
-        claim.remove()
+    remove_abandoned(parent)
     claim = Claim.fresh(parent, secrets.token_hex(8))
     try:
         yield claim.path
