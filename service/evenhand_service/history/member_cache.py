@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from evenhand_service.history.spill import spill_directory
 from evenhand_service.history.sql import text
+from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.manifest import Manifest
 
 MAX_BYTES = 4 << 30
@@ -79,11 +80,15 @@ class MemberCache:
     def discard_phase(self, phase: str) -> None:
         self._discard(lambda each: each.phase == phase)
 
+    def follow(self, archive: Archive) -> None:
+        """Call it often, so that an erased unit does not stay here until the next query."""
+        if self._entries:
+            self.discard_stale(archive.manifest())
+
     def discard_stale(self, manifest: Manifest) -> None:
         """Deletes what came from files that are gone. An erasure replaces every file that had its units."""
-        if self._entries:
-            current = {file.name for file in manifest.files if not file.damaged}
-            self._discard(lambda each: not each.files <= current)
+        current = {file.name for file in manifest.files if not file.damaged}
+        self._discard(lambda each: not each.files <= current)
 
     def _discard(self, chosen: Callable[[Stored], bool]) -> None:
         with self._lock:

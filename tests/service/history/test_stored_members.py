@@ -124,7 +124,7 @@ def test_an_erasure_discards_the_table(tmp_path, checked, cache):
     before = checked(growing.add(records(random.Random(0), 600), compact=True))
     assert stored_files(tmp_path)
     growing.writer.erase("erasure", [unit_key("user", "u0")], NOW_MS + DAY_MS)
-    cache.discard_stale(growing.archive.manifest())
+    cache.follow(growing.archive)
     assert not stored_files(tmp_path)
     after = checked(growing.add([]))
     units = [sum(arm.units for arm in each.exposed.arms.values()) for each in (before, after)]
