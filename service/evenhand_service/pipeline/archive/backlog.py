@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from evenhand_service.pipeline.archive.dated import times_ms
 from evenhand_service.pipeline.archive.inbox import EventFile, chain
 from evenhand_service.pipeline.archive.manifest import Compacted, Gap
+from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.tombstones import Tombstones
 
 
@@ -74,9 +75,10 @@ def allowed(keyed: pa.Table, tombstones: Tombstones, trimmed_before_ms: int) -> 
 def not_among(rows: pa.Table, others: Iterable[pa.Table]) -> pa.Table:
     """The rows whose source and seq the others lack. High-water marks cannot tell within a gap."""
     names = ["source", "seq"]
-    left = rows.select(names).append_column("row", pa.array(np.arange(len(rows))))
+    identity = pa.schema(map(SCHEMA.field, names))
+    left = rows.select(names).cast(identity).append_column("row", pa.array(np.arange(len(rows))))
     for other in others:
-        left = left.join(other.select(names), names, join_type="left anti", use_threads=False)
+        left = left.join(other.select(names).cast(identity), names, join_type="left anti", use_threads=False)
     return rows.take(np.sort(left["row"].to_numpy()))
 
 

@@ -65,7 +65,10 @@ def row_groups(source: pa.NativeFile | str, columns: Sequence[str] | None = None
 
 
 def batches(path: str, records: int) -> Iterator[pa.Table]:
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
+    """Small tables, with the repetitive columns dictionary-encoded."""
+    names = pq.read_schema(path).names
+    coded = [column for column in REPETITIVE if column.partition(".")[0] in names]
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16, read_dictionary=coded) as file:
         for batch in file.iter_batches(records, use_threads=False):
             yield pa.Table.from_batches([batch])
 
@@ -85,7 +88,8 @@ def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
         store_schema=False,
     ) as writer:
         writer.add_key_value_metadata({"evenhand.format": str(FORMAT)})
-        for group in _by_type(tables):
+        # A dictionary would be written whole, with the values of rows that have been removed.
+        for group in _by_type(table.cast(schema) for table in tables):
             writer.write_table(group, row_group_size=len(group))
             times = times_ms(group)
             records += len(group)

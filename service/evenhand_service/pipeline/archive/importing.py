@@ -14,6 +14,7 @@ from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
 from evenhand_service.pipeline.archive.draft import Draft, chunks
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import Import
+from evenhand_service.pipeline.archive.parquet import as_coded
 from evenhand_service.pipeline.archive.repeats import as_dated
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.tombstones import Tombstones
@@ -34,7 +35,7 @@ def import_partition(
     spill = into.held.directory / f"import-{partition}.arrow"
     rows = (
         backlog.allowed(with_keys(chunk), tombstones, into.base.trimmed_before_ms)
-        for chunk in chunks(table.select(SCHEMA.names).cast(SCHEMA) for table in tables)
+        for chunk in map(as_coded, chunks(table.select(SCHEMA.names).cast(SCHEMA) for table in tables))
     )
     position, changes = into.base.compacted(partition).position, []
     for first_day, last_day, parts in _runs_of_dates(_split_by_date(rows, spill)):
@@ -43,7 +44,7 @@ def import_partition(
         for chunk in filter(len, map(present.subtract, chunks(parts))):
             resolved = into.add(partition, as_dated(chunk), position, imported=True)
             if len(times := np.append(times_ms(resolved.rows), times_ms(resolved.superseded))):
-                sources = chunk["source"].unique()
+                sources = chunk["source"].unique().cast(pa.string())
                 added, gone = (
                     pc.sum(pc.is_in(table["source"], sources), min_count=0).as_py()
                     for table in (resolved.rows, resolved.superseded)
@@ -60,10 +61,10 @@ def _split_by_date(tables: Iterable[pa.Table], spill: Path) -> dict[int, list[pa
     for table in filter(len, tables):
         if (np.diff(days := times_ms(table) // DAY_MS) < 0).any():
             table = table.take(np.argsort(days, kind="stable"))
-        with pa.OSFile(str(spill), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+        with pa.OSFile(str(spill), "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         with pa.memory_map(str(spill)) as source:
-            for day, part in sorting.date_runs(pa.ipc.open_file(source).read_all()):
+            for day, part in sorting.date_runs(pa.ipc.open_stream(source).read_all()):
                 dates[day].append(part)
         spill.unlink()
     return dates

@@ -10,7 +10,7 @@ from evenhand_service.pipeline.archive.draft import Draft, chunks
 from evenhand_service.pipeline.archive.inbox import EventFile
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import Compacted, Gap
-from evenhand_service.pipeline.archive.parquet import DamagedFile
+from evenhand_service.pipeline.archive.parquet import DamagedFile, as_coded
 from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
 from evenhand_service.pipeline.archive.repeats import as_dated
 from evenhand_service.pipeline.archive.tombstones import Tombstones
@@ -64,7 +64,7 @@ class Intake:
             with self._draft.archive.reading(file) as contents:
                 if file.end >= self._position:
                     self._cursor = contents.cursor
-                yield from contents.tables()
+                yield from map(as_coded, contents.tables(coded=True))
         except DamagedFile as error:
             raise SetAside(file, error) from error
 

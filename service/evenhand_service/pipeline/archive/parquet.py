@@ -18,6 +18,13 @@ REPETITIVE = [
 ]
 
 
+def as_coded(table: pa.Table) -> pa.Table:
+    """With the repetitive columns dictionary-encoded, which makes its rows about twice as fast to move."""
+    text = pa.dictionary(pa.int32(), pa.string())
+    types = {path.partition(".")[0]: pa.list_(text) if "." in path else text for path in REPETITIVE}
+    return table.cast(pa.schema((field.name, types.get(field.name, field.type)) for field in table.schema))
+
+
 class DamagedFile(Exception):
     """The file was read, but its bytes are not what was written."""
 

@@ -21,6 +21,9 @@ from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
 from evenhand_service.pipeline.archive.manifest import DatedFile
 from evenhand_service.pipeline.archive.schema import DATED, REPEATS
 
+JUDGED_RECORDS = 8_192
+"""About this many rows are judged at once, since each may make dozens of claims."""
+
 _STORED = """
 select file_index::bigint as file, file_row_number as row, unit_key, id_key
 from (select file_index, file_row_number, unit_key, id_key
@@ -37,29 +40,42 @@ from read_parquet($paths, hive_partitioning = false) semi join new using (unit_k
 # Of claims at one instant, the content decides. Of exact copies, the one that is stored already stays.
 _CLAIMS = f"""
 create temporary table judged as
-with made as (
-    select n, '' as field, null as label from rivals where not repeat
-    union all select n, 'arms', unnest(arms) from rivals
-    union all select n, 'linked_arms', unnest(linked_arms) from rivals
+with ranked as materialized (
+    select n, type, unit_key, id_key, epoch_ms(time) as time_ms, repeat, arms, linked_arms,
+    row_number() over (
+        partition by unit_key, id_key
+        order by coalesce(value, 1), imported, dimensions, request, item, propensity, pairs, other_unit_types,
+                 lengths, is_new, arms, linked_arms, source, seq
+    ) as rank
+    from rivals
+), made as (
+    select * exclude (arms, linked_arms), '' as field, null as label from ranked where not repeat
+    union all select * exclude (arms, linked_arms), 'arms', unnest(arms) from ranked
+    union all select * exclude (arms, linked_arms), 'linked_arms', unnest(linked_arms) from ranked
 ), claims as (
-    select *, coalesce(field || ':' || regexp_extract(label, '(.*):', 1), '') as scope,
-           epoch_ms(time) as time_ms
-    from made join rivals using (n)
+    select *, coalesce(field || ':' || regexp_extract(label, '(.*):', 1), '') as scope from made
     union all by name select * exclude (time), epoch_ms(time) as time_ms from earlier_losers
 )
 select n, field, label, type, unit_key, id_key, scope, time_ms, time_ms - lag(time_ms) over (
-    partition by unit_key, id_key, type, scope
-    order by time_ms, n is null, label, coalesce(value, 1), imported, dimensions, request, item, propensity,
-             pairs, other_unit_types, lengths, is_new, arms, linked_arms, source, seq
+    partition by unit_key, id_key, type, scope order by time_ms, n is null, label, rank
 ) as after_ms, coalesce(after_ms <= {REPEAT_MS}, false) as lost
 from claims
 """
 
 _LOSERS = """
-select n, count(*) filter (not lost) > 0 as stays, count(*) filter (field = '' and not lost) = 0 as repeat,
-       list(label order by label) filter (field = 'arms' and not lost) as arms,
-       list(label order by label) filter (field = 'linked_arms' and not lost) as linked_arms
-from judged where n is not null group by n having bool_or(lost) order by n
+select n, not bool_and(lost) as stays, not bool_or(field = '' and not lost) as repeat,
+       list_sort(list(label) filter (field = 'arms' and not lost)) as arms,
+       list_sort(list(label) filter (field = 'linked_arms' and not lost)) as linked_arms
+from judged where n in (select n from judged where lost) group by n
+"""
+
+# An imported copy would lose every claim to its original. This finds that out much faster.
+_COPIES = """
+select new.n from new semi join stored
+on new.unit_key = stored.unit_key and new.id_key = stored.id_key and new.time = stored.time
+and new.type = stored.type and coalesce(new.value, 1) = coalesce(stored.value, 1) and not stored.repeat
+and (new.arms is null or new.arms = stored.arms)
+and (new.linked_arms is null or new.linked_arms = stored.linked_arms)
 """
 
 # Whatever comes later on a date loses to its first loser, and the next date needs only its last.
@@ -82,6 +98,9 @@ class Resolved(NamedTuple):
 
 
 _PLACED = DATED.append(pa.field("name", pa.string())).append(pa.field("row", pa.int64()))
+_VERDICTS = pa.schema(
+    [("n", pa.int64()), ("stays", pa.bool_()), *map(DATED.field, ("repeat", "arms", "linked_arms"))]
+)
 _NO_ROWS, _NO_REPEATS = _PLACED.empty_table(), REPEATS.empty_table()
 
 Locate = Callable[[list[DatedFile]], dict[str, str]]
@@ -100,7 +119,7 @@ def remove_repeats(
     *,
     imported: bool = False,
 ) -> Resolved:
-    """`new` has the schema DATED, and the files are those of its partitions. An imported row loses a tie."""
+    """`new` has DATED's columns, and the files are those of its partitions. An imported row loses a tie."""
     with_id = np.flatnonzero(new["id_key"].is_valid().to_numpy()) if len(new) else np.zeros(0, np.int64)
     if not len(with_id):
         return Resolved(new, _NO_ROWS, _NO_REPEATS)
@@ -116,19 +135,19 @@ def remove_repeats(
     contested = with_id[_contested(_pairs(keys), np.append(_pairs(stored), _pairs(losers)))]
     if not len(contested):
         return Resolved(new, _NO_ROWS, _NO_REPEATS)
-    rivals = pa.concat_tables([new.take(contested), stored.select(DATED.names)])
+    untouched = np.ones(len(new), bool)
+    if imported and len(stored):
+        untouched[sql.run(_COPIES, new=_numbered(new), stored=stored)[0]["n"].to_numpy()] = False
+        contested = contested[untouched[contested]]
+    rivals = pa.concat_tables([new.take(contested).cast(DATED), stored.select(DATED.names)])
     verdicts, lost_claims = _judge(rivals, len(contested), losers, imported)
     lost = verdicts["n"].to_numpy()
     remainders = rivals.take(lost)
-    for name in ("arms", "linked_arms", "repeat"):
-        field = DATED.field(name)
-        remainders = remainders.set_column(
-            DATED.get_field_index(name), field, verdicts[name].cast(field.type)
-        )
-    untouched = np.ones(len(new), bool)
+    for field in map(DATED.field, ("arms", "linked_arms", "repeat")):
+        remainders = remainders.set_column(DATED.get_field_index(field.name), field, verdicts[field.name])
     untouched[contested[lost[lost < len(contested)]]] = False
     return Resolved(
-        pa.concat_tables([new.filter(untouched), remainders.filter(verdicts["stays"])]),
+        pa.concat_tables([new.filter(untouched), remainders.filter(verdicts["stays"]).cast(new.schema)]),
         stored.take(lost[lost >= len(contested)] - len(contested)),
         lost_claims,
     )
@@ -181,11 +200,23 @@ def _contested(new: Ints, stored: Ints) -> Flags:
 
 def _judge(rivals: pa.Table, new: int, losers: pa.Table, imported: bool) -> tuple[pa.Table, pa.Table]:
     """What is left of each rival that loses a claim, and the claims lost. The `new` rivals come first."""
-    numbers = np.arange(len(rivals))
-    added = {"n": numbers, "is_new": numbers < new, "imported": (numbers < new) & imported}
-    for name, column in added.items():
-        rivals = rivals.append_column(name, pa.array(column))
-    verdicts, lost_claims = sql.run(
-        _LOSERS, _LOST_CLAIMS, setup=_CLAIMS, rivals=rivals, earlier_losers=losers
+    is_new = np.arange(len(rivals)) < new
+    rivals = (
+        _numbered(rivals).append_column("is_new", [is_new]).append_column("imported", [is_new & imported])
     )
-    return verdicts, lost_claims.cast(REPEATS)
+    pairs = _pairs(rivals)
+    at_stake = np.isin(pairs, pairs[:new])
+    batches = -(-int(at_stake.sum()) // JUDGED_RECORDS)
+    verdicts, lost_claims = [_VERDICTS.empty_table()], [_NO_REPEATS]
+    for batch in range(batches):
+        # Every pair is even, as both keys are odd.
+        own = rivals.filter(at_stake & (pairs // 2 % batches == batch))
+        earlier = losers.filter(_pairs(losers) // 2 % batches == batch)
+        found = sql.run(_LOSERS, _LOST_CLAIMS, setup=_CLAIMS, rivals=own, earlier_losers=earlier)
+        verdicts.append(found[0].cast(_VERDICTS))
+        lost_claims.append(found[1].cast(REPEATS))
+    return pa.concat_tables(verdicts), pa.concat_tables(lost_claims)
+
+
+def _numbered(rows: pa.Table) -> pa.Table:
+    return rows.append_column("n", [np.arange(len(rows))])
