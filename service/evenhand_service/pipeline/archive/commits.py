@@ -18,7 +18,6 @@ from evenhand_service.pipeline.archive import backlog
 from evenhand_service.pipeline.archive.dated import replaced_name
 from evenhand_service.pipeline.archive.draft import THREADS, Draft
 from evenhand_service.pipeline.archive.files import Archive, EventFile
-from evenhand_service.pipeline.archive.inbox import ABANDONED_AFTER_S
 from evenhand_service.pipeline.archive.manifest_files import STAMP, manifest_name
 from evenhand_service.pipeline.archive.sealed import is_intact
 from evenhand_service.pipeline.archive.storage import Entry
@@ -26,6 +25,7 @@ from evenhand_service.runtime.clock import now_ms
 
 KEEP_REPLACED_MS = 6 * 3_600_000
 """How long a query or an export can go on reading the files of its snapshot."""
+ABANDONED_AFTER_MS = 3_600_000
 KEEP_CLAIMS = 8
 """A listing can miss files that come and go while it is made, so the latest few claims stay."""
 _STAMPED = re.compile(rf"({STAMP})\.(parquet|json|json\.copy)$")
@@ -65,6 +65,10 @@ class Committer:
         draft = Draft(self.archive, self.manifest, self._next_stamp)
         try:
             yield draft
+        except Exception:
+            # A file may have gone bad since it was verified.
+            self.archive.copies.distrust()
+            raise
         finally:
             draft.held.release()
 
@@ -108,7 +112,7 @@ class Committer:
         others = ("inbox", "gaps", "set-aside", "manifests", "erasures")
         for entry in itertools.chain(stored, *(self._storage.list(top, recursive=True) for top in others)):
             age_ms = now - entry.mtime_ns // 1_000_000
-            if entry.name.endswith(".partial") and (everything or age_ms > 1000 * ABANDONED_AFTER_S):
+            if entry.name.endswith(".partial") and (everything or age_ms > ABANDONED_AFTER_MS):
                 self._storage.delete(entry.name)
         self._clear_manifests(self._storage.list("manifests"))
         self.clear_gaps()

@@ -75,18 +75,25 @@ class Draft:
         files = self._files[partition].values()
         return [file for file in files if file.has_events and file.overlaps(since_ms, until_ms)]
 
-    def locate(self, files: Iterable[DatedFile]) -> dict[str, str]:
-        """The local paths of those that are sound, by name. Any that proves damaged is marked."""
+    def locate(self, files: Iterable[DatedFile], *, afresh: bool = False) -> dict[str, str]:
+        """The local paths of those that are sound, by name. Any that proves damaged is marked.
+
+        A file that is to be rewritten is verified `afresh`, lest recent damage get a valid checksum.
+        """
         paths = {}
         for file in files:
             try:
                 if not file.damaged:
-                    paths[file.name] = self.held.add(file)
+                    path = self.held.add(file)
+                    if afresh:
+                        self.archive.copies.verify(file, Path(path))
+                    paths[file.name] = path
             except (FileNotFoundError, DamagedFile):
+                self.held.drop(file.name)
                 self.mark_damaged(file)
         return paths
 
-    def read(self, files: Iterable[DatedFile], columns: list[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, files: Iterable[DatedFile], columns: list[str]) -> Iterator[pa.Table]:
         for path in self.locate(files).values():
             yield from dated.row_groups(path, columns)
 
@@ -105,17 +112,20 @@ class Draft:
         events = [file for file in own.values() if file.has_events]
         repeats = [file for file in own.values() if not file.has_events]
         resolved = remove_repeats(rows, events, repeats, self.locate, imported=imported)
-        for name in resolved.superseded["name"].unique().to_pylist():
+        changed = [own[name] for name in resolved.superseded["name"].unique().to_pylist()]
+        if len(paths := self.locate(changed, afresh=True)) < len(changed):
+            return self.add(partition, rows, position, imported=imported)
+        for name, path in paths.items():
             gone = resolved.superseded.filter(pc.field("name") == name)["row"].to_numpy()
             position = max(position, own[name].position)
-            self.replace([own[name]], _without_rows(self.read([own[name]]), gone))
+            self.replace([own[name]], _without_rows(dated.row_groups(path), gone))
         for kind, table in (("events", resolved.rows), ("repeats", resolved.repeats)):
             for day, part in sorting.by_date(table):
                 self._write(f"{kind}/date={date(1970, 1, 1) + timedelta(day)}", partition, position, [part])
         return resolved
 
     def merge(self, files: list[DatedFile]) -> None:
-        paths = self.locate(files)
+        paths = self.locate(files, afresh=True)
         if len(paths) > 1:
             records = max(1, CHUNK_RECORDS // 2 // len(paths))
             merged = sorting.merge((dated.batches(path, records) for path in paths.values()), records)

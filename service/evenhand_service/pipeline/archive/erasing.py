@@ -97,16 +97,17 @@ class Eraser:
     def _rewrite(self, draft: Draft, file: DatedFile) -> Removed:
         removed = Removed()
 
-        def kept() -> Iterator[pa.Table]:
+        def kept(path: str) -> Iterator[pa.Table]:
             nonlocal removed
-            for table in draft.read([file]):
+            for table in dated.row_groups(path):
                 rest, found = self._split(table)
                 removed = removed.plus(found)
                 yield rest
 
         keys = (table["unit_key"].to_numpy() for table in draft.read([file], ["unit_key"]))
         if any(self._doomed.covers(each, np.zeros_like(each)).any() for each in keys):
-            draft.replace([file], kept())
+            for path in draft.locate([file], afresh=True).values():
+                draft.replace([file], kept(path))
         draft.held.drop(file.name)
         return removed
 

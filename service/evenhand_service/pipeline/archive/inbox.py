@@ -1,7 +1,6 @@
 """The inbox: the event files that consumers write, each for a range of one partition's positions."""
 
 import re
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,6 @@ from evenhand_service.pipeline.archive.storage import Entry, Storage
 from evenhand_service.state.loss_log import Missing
 
 _EVENT_FILE = re.compile(r"\w+/partition=(\d+)/(\d{20})-(\d{20})\.parquet")
-ABANDONED_AFTER_S = 3600
 
 
 class VanishedFile(Exception):
@@ -114,12 +112,6 @@ class Inbox:
                 self.storage.write(f"set-aside/{file.stem}.damaged", data)
             self.delete(file)
             raise
-
-    def sweep(self, partition: int) -> None:
-        """Delete the partial files that killed writers left behind."""
-        for entry in self.storage.list(f"inbox/partition={partition:02d}"):
-            if entry.name.endswith(".partial") and entry.mtime_ns / 1e9 < time.time() - ABANDONED_AFTER_S:
-                self.storage.delete(entry.name)
 
 
 def _event_files(entries: Iterable[Entry]) -> list[EventFile]:

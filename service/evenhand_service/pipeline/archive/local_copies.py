@@ -43,7 +43,7 @@ class Held:
 
     def drop(self, name: str) -> None:
         if path := self.paths.pop(name, None):
-            Path(path).unlink()
+            Path(path).unlink(missing_ok=True)
 
     def path_for(self, name: str) -> Path:
         # Query engines take `=` in a path for a partition's key.
@@ -58,6 +58,7 @@ class LocalCopies:
         self._lock = threading.RLock()
         self._directory: Path | None = None
         self._manifest: Manifest | None = None
+        self._offered: set[str] = set()
         self._verified: dict[str, tuple[int, int, int]] = {}
         self._downloads: OrderedDict[str, tuple[Path, int]] = OrderedDict()
         self._downloaded_bytes = 0
@@ -70,12 +71,17 @@ class LocalCopies:
     def follow(self, manifest: Manifest) -> None:
         """Forget the files that the manifest no longer offers, which may hold erased units."""
         with self._lock:
-            if manifest is not self._manifest and (self._verified or self.damaged):
-                offered = {file.name for file in (*manifest.files, *manifest.repeats) if not file.damaged}
-                self.damaged &= offered
-                for name in self._verified.keys() - offered:
+            if manifest is not self._manifest:
+                self._manifest = manifest
+                self._offered = {f.name for f in (*manifest.files, *manifest.repeats) if not f.damaged}
+                self.damaged &= self._offered
+                for name in {*self._verified, *self._downloads} - self._offered:
                     self.forget(name)
-            self._manifest = manifest
+
+    def distrust(self) -> None:
+        """Verify each file again when it is next used."""
+        with self._lock:
+            self._verified.clear()
 
     def forget(self, name: str) -> None:
         with self._lock:
@@ -108,14 +114,14 @@ class LocalCopies:
         status = path.stat()
         identity = status.st_ino, status.st_size, status.st_mtime_ns
         if self._verified.get(file.name) != identity:
-            self._verify(file, path)
+            self.verify(file, path)
             with self._lock:
                 self._verified[file.name] = identity
-                if downloaded and file.name not in self._downloads:
+                if downloaded and file.name in self._offered and file.name not in self._downloads:
                     self._cache(file, path)
         return str(path)
 
-    def _verify(self, file: DatedFile, path: Path) -> None:
+    def verify(self, file: DatedFile, path: Path) -> None:
         try:
             with pa.OSFile(str(path)) as source:
                 dated.verify(source, file, self._storage.uri(file.name))

@@ -5,12 +5,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from evenhand.errors import InvalidInput
-from evenhand_service.pipeline.archive import compaction, parquet
-from evenhand_service.pipeline.archive.files import Archive, EventFile, VanishedFile, chain
+from evenhand_service.pipeline.archive import parquet
+from evenhand_service.pipeline.archive.files import Archive, EventFile, chain
 from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
 from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
+from tests.service.pipeline.archive.logs import record
 
 
 @pytest.fixture
@@ -28,60 +30,15 @@ def put(archive, *ranges):
         archive.write(EventFile(0, start, end), encoded(start, end))
 
 
-def ranges(archive):
-    return sorted((file.start, file.end) for file in archive.files(0))
-
-
 def replay(archive):
     high_water_marks = HighWaterMarks()
     tables = (table for file in chain(archive.files(0)) for table in archive.read(file).tables())
     return [seq for table in tables for seq in high_water_marks.admit(table)["seq"].to_pylist()]
 
 
-def tens(first, last):
-    return [(start, start + 10) for start in range(first, last, 10)]
-
-
 def test_overlapping_files_replay_each_record_once(archive):
     put(archive, (0, 10), (0, 4), (5, 20), (6, 8), (20, 25))
     assert replay(archive) == list(range(25))
-
-
-def test_compaction_leaves_one_file_with_no_duplicates_and_the_cursor_to_go_on(archive_location, namespace):
-    archive = Archive(Settings(archive=archive_location, namespace=namespace))
-    put(archive, *tens(10, 100), (15, 35), (11, 12))
-    compaction.compact(archive, 0)
-    with pytest.raises(VanishedFile):
-        archive.read(EventFile(0, 10, 20))
-    [file] = archive.files(0)
-    contents = archive.read(file)
-    assert (file.start, file.end) == (10, 100)
-    assert pa.concat_tables(contents.tables())["seq"].to_pylist() == list(range(10, 100))
-    assert contents.cursor == parquet.Cursor(anchor=100, opened_ms=10)
-
-
-def test_compaction_never_hides_a_gap(archive):
-    put(archive, *tens(0, 80), *tens(90, 170))
-    compaction.compact(archive, 0)
-    assert ranges(archive) == [(0, 80), (90, 170)]
-
-
-def test_a_compaction_cut_short_changes_nothing_and_is_finished_later(archive):
-    put(archive, *tens(30, 80), (0, 80))
-    assert replay(archive) == list(range(80))
-    compaction.compact(archive, 0)
-    assert ranges(archive) == [(0, 80)]
-
-
-def test_a_damaged_file_is_set_aside_and_stops_only_one_compaction(archive, tmp_path):
-    put(archive, *tens(0, 100))
-    archive.write(EventFile(0, 10, 20), encoded(10, 20)[:-1])
-    with pytest.raises(parquet.DamagedFile):
-        compaction.compact(archive, 0)
-    compaction.compact(archive, 0)
-    assert ranges(archive) == [(0, 10), (20, 100)]
-    [kept] = tmp_path.glob("archive/*/set-aside/*/*.damaged")
-    assert kept.read_bytes() == encoded(10, 20)[:-1]
 
 
 def test_what_a_killed_writer_left_is_swept_but_not_what_a_live_one_is_writing(archive, tmp_path):
@@ -90,22 +47,8 @@ def test_what_a_killed_writer_left_is_swept_but_not_what_a_live_one_is_writing(a
     for name in (".old.partial", ".new.partial"):
         (directory / name).touch()
     os.utime(directory / ".old.partial", (0, 0))
-    compaction.compact(archive, 0)
+    ArchiveWriter(archive)
     assert [path.name for path in directory.glob(".*")] == [".new.partial"]
-
-
-def test_a_month_of_small_flushes_leaves_few_files_and_little_rewriting():
-    files, most, rewritten = [], 0, 0
-    flushes, size = 30 * 24 * 30, 20_000
-    for number in range(flushes):
-        files.append(EventFile(0, number, number + 1, size))
-        while run := compaction.choose(files):
-            merged = EventFile(0, run[0].start, run[-1].end, sum(file.size_bytes for file in run))
-            files = chain([*files, merged])
-            rewritten += merged.size_bytes
-        most = max(most, len(files))
-    assert most < 40
-    assert rewritten < 10 * flushes * size
 
 
 def test_no_damaged_byte_gives_wrong_records():
@@ -150,7 +93,7 @@ def test_a_bad_archive_url_is_explained_without_its_key(url):
 def put_both_formats(archive):
     """Ten files, of which the first five are as format 1 wrote them."""
     new = {"linked_arms": ["grid:1:wide"], "other_unit_types": ["device"], "lengths": [0, 3]}
-    rows = [{"source": "s", "seq": seq, "type": "click"} | (new if seq >= 5 else {}) for seq in range(10)]
+    rows = [record(seq) | (new if seq >= 5 else {}) for seq in range(10)]
     whole = pa.Table.from_pylist(rows, SCHEMA)
     for seq in range(10):
         table, sink = whole.slice(seq, 1), pa.BufferOutputStream()
@@ -162,12 +105,14 @@ def put_both_formats(archive):
 
 
 @pytest.mark.parametrize("coded", [False, True])
-def test_files_of_both_formats_read_whole_before_and_after_they_are_merged(archive, coded):
+def test_files_of_both_formats_read_whole(archive, coded):
     whole = put_both_formats(archive)
-    for files in (10, 1):
-        assert len(archive.files(0)) == files
-        tables = [
-            table for file in chain(archive.files(0)) for table in archive.read(file).tables(coded=coded)
-        ]
-        assert pa.concat_tables(table.cast(SCHEMA) for table in tables).equals(whole)
-        compaction.compact(archive, 0)
+    tables = [table for file in chain(archive.files(0)) for table in archive.read(file).tables(coded=coded)]
+    assert pa.concat_tables(table.cast(SCHEMA) for table in tables).equals(whole)
+
+
+def test_files_of_both_formats_are_compacted_together_with_every_column(archive):
+    whole = put_both_formats(archive)
+    ArchiveWriter(archive).compact(force=True)
+    [file] = archive.manifest().files
+    assert pa.concat_tables(archive.read_dated(file, SCHEMA.names)).equals(whole)

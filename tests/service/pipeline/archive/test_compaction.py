@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from evenhand_analysis.aggregates.measures import REPEAT_MS
-from evenhand_service.pipeline.archive import dated, draft, schedule, sorting, writer
+from evenhand_service.pipeline.archive import dated, draft, repeats, schedule, sorting, writer
 from evenhand_service.pipeline.archive.files import EventFile
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import DatedFile
@@ -51,6 +51,7 @@ def seqs(rows):
 def test_any_order_of_flushes_and_compactions_counts_the_same(archive, monkeypatch, seed):
     rng, log, records = random.Random(seed), Log(archive), random_records(seed, 150, units=3)
     monkeypatch.setattr(draft, "CHUNK_RECORDS", rng.choice([16, 1000]))
+    monkeypatch.setattr(repeats, "JUDGED_RECORDS", 10 if seed == 0 else 1000)
     compactor = ArchiveWriter(archive)
     for end in range(25, 151, 25):
         log.append(records[end - 25 : end] + rng.sample(records[:end], 3), overlap=rng.choice([0, 0, 9]))

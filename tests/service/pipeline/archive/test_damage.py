@@ -1,6 +1,9 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
+import duckdb
+import pyarrow as pa
 import pytest
 
 from evenhand_service.pipeline.archive import commits, local_copies, scrubbing
@@ -163,3 +166,23 @@ def test_downloads_are_cached_within_a_bound(archive, filled, monkeypatch, tmp_p
     reader = open_archive(tmp_path / "other", str(tmp_path / "archive"))
     assert counted(reader) == expected(filled[2])
     assert 0 < sum(path.stat().st_size for path in (tmp_path / "other").rglob("*.parquet")) <= 10_000
+
+
+@pytest.mark.parametrize("offset", [30, -20])
+@pytest.mark.parametrize("rewriter", ["merge", "repeat", "erasure"])
+def test_damage_since_a_file_was_verified_is_not_rewritten_with_a_valid_checksum(archive, rewriter, offset):
+    log, writer = Log(archive), ArchiveWriter(archive)
+    log.append([record(0, id="x", time=START_MS + 9), record(1, unit_type="other")])
+    writer.compact(force=True)
+    counted(archive)
+    [file] = archive.manifest().files
+    flip(archive, file.name, offset % file.size_bytes, silently=True)
+    if rewriter != "erasure":
+        log.append([record(2, id="x" if rewriter == "repeat" else None)])
+    for _ in range(2):
+        with suppress(OSError, pa.ArrowInvalid, duckdb.Error):
+            writer.compact(force=True)
+            if rewriter == "erasure":
+                writer.erase("e", keys_of("u1"), START_MS)
+    assert damaged(archive) == [file.name]
+    assert [row["seq"] for row in rows_of(Snapshot(archive))] == ([] if rewriter == "erasure" else [2])

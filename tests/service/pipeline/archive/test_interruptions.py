@@ -97,7 +97,7 @@ def assert_done(name, directory, records):
     assert bool(traces(directory, GONE)) == (name != "erase")
 
 
-@pytest.mark.parametrize("error", [Killed, OSError])
+@pytest.mark.parametrize("error", [Killed, pytest.param(OSError, marks=pytest.mark.calibrate)])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_writer_that_is_killed_or_fails_loses_and_doubles_nothing(copies, name, error):
     operate, after = OPERATIONS[name]
