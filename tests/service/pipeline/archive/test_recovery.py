@@ -4,6 +4,7 @@ import shutil
 from contextlib import ExitStack, closing
 
 from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
@@ -20,13 +21,18 @@ def test_a_consumer_restores_everything_from_the_archive_when_all_else_is_lost(t
         history = list(site.config_sync.history())
         eventually(lambda: Archive(site.settings).latest_version() == history[-1])
         assert consumer.stop() == 0
+    ArchiveWriter(Archive(site.settings)).compact(force=True)
     shutil.rmtree(site.settings.data_dir)
 
     with closing(open_store(site.settings)) as site.store, site.consumer():
         site.config_sync = ConfigSync(site.settings, site.store)
         eventually(site.config_sync.refresh)
         eventually(lambda: list(site.config_sync.history()) == history)
-        site.expect(1000)
+        site.version = history[-1]
+        # The phase has ended, so its results come from history and not from the rollup.
+        eventually(lambda: sum(arm.exposures for arm in site.report().arms.values()) == 1000)
+        site.settle()
+        assert site.completeness().lost_events == 0
 
 
 def test_a_config_applied_before_the_archive_is_read_does_not_revive_a_halted_phase(tmp_path):
