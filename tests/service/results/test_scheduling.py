@@ -1,0 +1,148 @@
+"""The history process's parts, driven by hand over the archive that a real server left."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from evenhand.config.loading import load_config
+from evenhand.protocol.records import unit_key
+from evenhand.versions import edits
+from evenhand_service.history.answering import lanes
+from evenhand_service.history.answering.engines import OnDemand
+from evenhand_service.history.answering.scheduler import Scheduler
+from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
+from evenhand_service.results.queries import Query
+from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.history_answers import ANSWERS, decode
+from evenhand_service.state.history_status import REQUESTS
+from evenhand_service.state.history_unit_ids import UNIT_IDS, WANTED, read_unit_ids
+from evenhand_service.state.partition_status import MANIFEST_CHANGED
+from tests.service.results.aged import DAY_MS, config, visits
+from tests.support.evenhand import Server
+from tests.support.waiting import eventually
+
+TESTS = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def archived(site):
+    site.apply(config(), now_ms() - 60_000)
+    site.log(visits(now_ms() - 50_000))
+    site.start()
+    eventually(lambda: site.values("revenue") == (1, 3))
+    assert site.server.stop() == 0
+    site.store.drop_note(ANSWERS, "trial:1")
+    return site
+
+
+@pytest.fixture
+def scheduling(archived):
+    tasks = []
+
+    def start():
+        tasks.extend(
+            (
+                scheduler := Scheduler(
+                    archived.settings, archived.store, archived.config_sync, archived.archive
+                )
+            ).tasks()
+        )
+        return scheduler
+
+    yield start
+    for task in tasks:
+        task.stop(10)
+
+
+@pytest.mark.parametrize("query", ["summarize", "look_up"])
+def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
+    archived, scheduling, monkeypatch, query
+):
+    key, store, real = unit_key("user", "control-0"), archived.store, getattr(lanes, query)
+    entered, erased, written = threading.Event(), threading.Event(), []
+
+    def slow(*arguments, **options):
+        found = real(*arguments, **options)
+        entered.set()
+        erased.wait(60)
+        return found
+
+    put_note = store.put_note
+    monkeypatch.setattr(store, "put_note", lambda *note: written.append(note) or put_note(*note))
+    monkeypatch.setattr(lanes, query, slow)
+    store.put_note(*((WANTED, str(key), b"trial:1") if query == "look_up" else (REQUESTS, "trial:1", b"1")))
+    scheduler = scheduling()
+    assert entered.wait(60)
+    ArchiveWriter(archived.archive).erase("one", [key], now_ms())
+    store.put_note(*MANIFEST_CHANGED, b"one")
+    eventually(lambda: scheduler.heartbeats.last.erasures == 1)
+    written.clear()
+    erased.set()
+    if query == "look_up":
+        eventually(lambda: read_unit_ids(store, 1).ids == {str(key): None})
+        assert not any(b"control-0" in note[2] for note in written if note[:2] == UNIT_IDS)
+    else:
+        eventually(lambda: store.note(ANSWERS, "trial:1"))
+        answers = [decode(value)[name] for kind, name, value in written if kind == ANSWERS]
+        assert {each.parts[0].summary.exposed.arms["control"].units for each in answers} == {199}
+
+
+def test_a_lane_gives_way_between_shards_to_a_more_urgent_one(archived, monkeypatch):
+    monkeypatch.setattr("evenhand_service.pipeline.archive.snapshot.SHARD_RECORDS", 1)
+    urgent = lanes.Lane(OnDemand(archived.settings))
+    patient = lanes.Lane(OnDemand(archived.settings), [urgent])
+    version, snapshot, order = archived.config_sync.current, Snapshot(archived.archive), []
+    query, begun = Query(version, version.phase("trial")), threading.Event()
+
+    def summarize(engine, pausing, spec, measures, clock_ms, **options):
+        for _ in pausing.shards(0, now_ms()):
+            order.append(clock_ms)
+            if order == ["patient"]:
+                pool.submit(urgent.summarize, snapshot, query, {}, "urgent", whole=False)
+                begun.wait(60)
+            elif order == ["patient", "urgent"]:
+                begun.set()
+                threading.Event().wait(0.3)
+
+    monkeypatch.setattr(lanes, "summarize", summarize)
+    with ThreadPoolExecutor(1) as pool:
+        patient.summarize(snapshot, query, {}, "patient", whole=False)
+    assert order == ["patient", "urgent", "urgent", "patient"]
+
+
+@pytest.mark.parametrize(("extra", "first"), [({}, "newer"), ({"retention": "400d"}, "older")])
+def test_with_retention_the_oldest_results_are_stored_first(site, extra, first):
+    for days_ago, names in ((50, ["older"]), (40, ["newer"]), (30, [])):
+        site.apply(config(names=names, extra=extra), now_ms() - days_ago * DAY_MS)
+    site.start()
+    paths = eventually(lambda: len(found := site.stored_files()) == 2 and found)
+    assert min(paths, key=lambda path: path.stat().st_mtime_ns).name.startswith(first)
+
+
+def test_the_overview_lists_a_phase_that_ended_under_format_1(tmp_path):
+    shutil.copytree(TESTS / "system" / "stored" / "format-1", tmp_path / "data")
+    with Server(tmp_path / "data") as server:
+
+        def ended():
+            listings = server.admin.get("/v1/experiments").json()["experiments"]
+            (found,) = (each["results"] for each in listings if each["status"] == "halted")
+            return found and found["units"] and found
+
+        assert eventually(ended)["decision"] == "hold"
+
+
+def test_stored_results_of_format_1_open_and_match_their_phase():
+    """The file is never made again. A change to `Summary` or to the fingerprint must keep this passing."""
+    answers = decode((Path(__file__).parent / "stored-results-1.json.gz").read_bytes())
+    version = edits.apply(None, load_config(config()), author="test", now_ms=1_700_000_000_000)
+    version = edits.apply(
+        version, load_config(config(status="stopped")), author="test", now_ms=1_700_086_400_000
+    )
+    for by in (None, "country"):
+        query = Query(version, version.phase("trial"), by)
+        assert query.is_answered(answers[query.key]) and answers[query.key].fingerprint == query.fingerprint
+    assert answers["trial:1"].parts[0].summary.exposed.arms["treatment"].events["purchase"].sum == 600
