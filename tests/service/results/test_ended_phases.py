@@ -4,13 +4,13 @@ import gzip
 import json
 
 import pyarrow as pa
-from evenhand_service.pipeline.archive.writer import ArchiveWriter
 
 from evenhand.protocol.records import unit_hash
 from evenhand_service.history.stored_results import StoredResults
 from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.results.overview import ENDED_DIGESTS, ENDED_GAUGES
 from evenhand_service.results.reports import MONITOR_STATE
 from evenhand_service.runtime.clock import now_ms

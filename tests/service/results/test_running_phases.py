@@ -6,9 +6,9 @@ import sqlite3
 from contextlib import closing, suppress
 
 import pytest
-from evenhand_service.pipeline.archive.writer import ArchiveWriter
 
 from evenhand.protocol.records import unit_key
+from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.history_answers import ANSWERS, decode
 from evenhand_service.state.history_status import read_heartbeat

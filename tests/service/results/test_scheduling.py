@@ -146,3 +146,31 @@ def test_stored_results_of_format_1_open_and_match_their_phase():
         query = Query(version, version.phase("trial"), by)
         assert query.is_answered(answers[query.key]) and answers[query.key].fingerprint == query.fingerprint
     assert answers["trial:1"].parts[0].summary.exposed.arms["treatment"].events["purchase"].sum == 600
+
+
+def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived, scheduling, monkeypatch):
+    monkeypatch.setattr("evenhand_service.history.answering.scheduler.SMALL_RECORDS", 0)
+    store, real, entered, released = archived.store, lanes.summarize, threading.Event(), threading.Event()
+
+    def summarize(*arguments, by, **options):
+        if by:
+            entered.set()
+            released.wait(120)
+        return real(*arguments, by=by, **options)
+
+    def measures(key):
+        parts = decode(note)[key].parts if (note := store.note(ANSWERS, key)) else ()
+        return {measure for part in parts for measure in part.measures}
+
+    monkeypatch.setattr(lanes, "summarize", summarize)
+    scheduling()
+    eventually(lambda: measures("trial:1"))
+    store.put_note(REQUESTS, "trial:1/by/country", b"1")
+    assert entered.wait(60)
+    archived.apply(config(metrics={"buyers": {"any": "purchase"}}))
+    try:
+        eventually(lambda: "any:purchase::" in measures("trial:1"))
+        assert not measures("trial:1/by/country")
+    finally:
+        released.set()
+    eventually(lambda: measures("trial:1/by/country"))
