@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,7 +17,16 @@ from evenhand_service.history.imports import apply_staged, erase_staged
 from evenhand_service.history.location import without_credentials
 from evenhand_service.history.staging import Staging
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
-from tests.service.history.offline_site import CONFIG, DAY_MS, NOW_MS, Offline, clicks, intercepting, survives
+from tests.service.history.offline_site import (
+    CONFIG,
+    DAY_MS,
+    NOW_MS,
+    Offline,
+    clicks,
+    intercepting,
+    quiet,
+    survives,
+)
 from tests.support.evenhand import evenhand
 
 
@@ -154,6 +163,13 @@ def test_an_erasure_that_is_done_just_before_a_file_appears_reaches_it_too(site,
     with intercepting(monkeypatch, erase_once, ["write"]):
         stage(site, clicks([1]))
     assert erased and not staged_units(site)
+
+
+def test_a_server_that_does_not_take_the_rows_is_given_up_on_and_takes_them_later(site):
+    with site.site() as opened, pytest.raises(InvalidInput, match=r"checked and staged.*has not added them"):
+        import_files.import_files(replace(opened, running=True), [site.file(clicks([1]))], (), 0.2, quiet)
+    maintain(site)
+    assert site.events() == Counter(clicks([1]))
 
 
 def test_the_command_on_a_first_day(site):
