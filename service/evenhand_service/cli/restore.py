@@ -1,5 +1,6 @@
 """`evenhand restore`: make a service from a backup, or repair a live archive from one."""
 
+import logging
 from contextlib import nullcontext
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -77,6 +78,8 @@ def _restore(
 
     if settings.cluster and settings.archive is None:
         raise InvalidInput("Give --archive the place at which the cluster's consumers will find the archive.")
+    # A running server warns when it has to fill an empty store. Here that is the task.
+    logging.getLogger("evenhand_service.state.config_sync").setLevel(logging.ERROR)
     later = [each for place in places for each in erasure_sources.of_place(place, settings, index.namespace)]
     if url:
         # The options describe the target, so they say nothing about this server.

@@ -14,7 +14,7 @@ from evenhand.errors import InvalidInput
 from evenhand_service.history.backup_files import BackupFiles, Index, all_erasures, in_parallel
 from evenhand_service.history.erasure_sources import KnownErasure, of_requests, read_keys
 from evenhand_service.history.repair import take_back
-from evenhand_service.history.site import Show
+from evenhand_service.history.site import POLL_S, Show
 from evenhand_service.pipeline.archive.config_versions import file_name
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.manifest import FORMAT
@@ -30,7 +30,7 @@ _MARKER = "archive.json"
 _UNFINISHED = json.dumps({"format": FORMAT, "partitions": 0, "restoring": True}).encode()
 """No consumer takes an archive with this marker, so nothing is counted from half of one."""
 _NOT_DATA = ("serve.lock", "admin-token")
-_ACTIVE_S = 3
+_ACTIVE_MS = 10_000
 """A running consumer publishes more often than this."""
 
 
@@ -147,10 +147,10 @@ def _require_idle(store: Store, config_sync: ConfigSync, index: Index) -> None:
     if other or config_sync.partitions() != index.partitions:
         raise InvalidInput("Redis holds another service under this namespace. Give a new --namespace.")
     before = statuses(store, index.partitions)
-    if any(
-        status and (status.lag or (status.as_of_ms or 0) > now_ms() - 10_000 * _ACTIVE_S) for status in before
-    ):
-        time.sleep(_ACTIVE_S)
+    # A consumer that is behind does not advance its time, so it is watched for the whole span.
+    latest_ms = max((now_ms() if each.lag else each.as_of_ms or 0 for each in before if each), default=0)
+    while now_ms() < latest_ms + _ACTIVE_MS:
+        time.sleep(POLL_S)
         if statuses(store, index.partitions) != before:
             raise InvalidInput("This namespace is in use. Stop its consumers, and run this again.")
 
