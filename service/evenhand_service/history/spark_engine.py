@@ -22,6 +22,8 @@ from evenhand_service.pipeline.archive.snapshot import Shard
 BATCH_ROWS = 1 << 16
 PIECE_ROWS = 500_000
 """How much of a large result is fetched at a time."""
+CONNECT_RETRIES = 4
+"""They take about five seconds."""
 _SESSION = {
     "spark.sql.session.timeZone": "UTC",
     # Otherwise Spark would expand `${...}`, even within a literal.
@@ -97,7 +99,12 @@ class SparkEngine:
 
 
 def _connect(url: str) -> SparkSession:
-    return SparkSession.builder.remote(url).create()
+    from pyspark.sql.connect.client.retries import DefaultPolicy
+
+    session = SparkSession.builder.remote(url).create()
+    # By default it would retry a server that is down for ten minutes, and say nothing.
+    session.client.set_retry_policies([DefaultPolicy(max_retries=CONNECT_RETRIES)])
+    return session
 
 
 def _launch(master: str, spill: Path) -> SparkSession:

@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import socket
 from collections import Counter
 
 import numpy as np
@@ -188,6 +189,16 @@ def test_a_clusters_export_holds_what_was_just_acknowledged(tmp_path, cluster):
 )
 def test_a_mistaken_export_says_what_to_do(server, arguments, cause):
     assert cause in evenhand("export", *arguments.split(), "--data-dir", server.data_dir, status=1).stderr
+
+
+def test_a_spark_connect_server_that_is_down_is_named_and_its_token_is_not(server):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        url = f"sc://127.0.0.1:{unanswered.getsockname()[1]}/"
+        options = "--engine", f"{url};token=hunter2", "--data-dir", server.data_dir
+        error = evenhand("export", *options, status=1).stderr
+    assert f"Spark did not start at {url}" in error
+    assert "hunter2" not in error
 
 
 @pytest.mark.parametrize("terminal", [True, False])
