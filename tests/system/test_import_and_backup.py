@@ -62,10 +62,7 @@ class Service:
         return evenhand(*arguments, *options, EVENHAND_ADMIN_TOKEN=ADMIN_TOKEN)
 
     def export(self, name):
-        """An import, even of no rows, first has the archive catch up."""
-        (path := self.directory / "empty.csv").write_text("type,unit,time\n")
-        assert self.run("import", path)["read"] == 0
-        self.from_archive("export", "--wait", 0, "-o", self.directory / name)
+        self.from_archive("export", "-o", self.directory / name)
         return self.directory / name
 
     def file(self, name, rows):

@@ -7,9 +7,9 @@ import typer
 
 from evenhand_service.cli import archive_options
 from evenhand_service.cli.admin_client import Url
+from evenhand_service.cli.installation_options import opening_installation, storage_errors
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
-from evenhand_service.cli.site_options import opening_site, storage_errors
 
 _NAMES_SHOWN = 5
 
@@ -38,8 +38,8 @@ def backup(
     settings = Settings.load(
         data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
     )
-    with storage_errors(), opening_site(url, settings) as site, progress_bar() as show:
-        done = back_up(site, target := BackupFiles(place), wait, show, verify=verify)
+    with storage_errors(), opening_installation(url, settings) as installation, progress_bar() as show:
+        done = back_up(installation, target := BackupFiles(place), wait, show, verify=verify)
     if as_json:
         print_json(asdict(done))
     else:

@@ -7,9 +7,9 @@ import typer
 
 from evenhand_service.cli import archive_options
 from evenhand_service.cli.admin_client import Url
+from evenhand_service.cli.installation_options import opening_installation, storage_errors
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
-from evenhand_service.cli.site_options import opening_site, storage_errors
 
 
 def import_events(
@@ -38,8 +38,12 @@ def import_events(
     settings = Settings.load(
         data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka
     )
-    with storage_errors(), opening_site(url, settings, create=True) as site, progress_bar() as show:
-        counts = import_files(site, paths, ignore or (), wait, show)
+    with (
+        storage_errors(),
+        opening_installation(url, settings, create=True) as installation,
+        progress_bar() as show,
+    ):
+        counts = import_files(installation, paths, ignore or (), wait, show)
     if as_json:
         print_json(asdict(counts))
         return
@@ -48,5 +52,5 @@ def import_events(
         f"{counts.already_present:,} already present, {counts.erased:,} erased, "
         f"{counts.older_than_retention:,} older than retention."
     )
-    if not site.running:
+    if not installation.running:
         say(f"No server is running, so they are in the archive of {settings.data_dir}, for when it starts.")

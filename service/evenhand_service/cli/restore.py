@@ -12,9 +12,9 @@ from evenhand.errors import InvalidInput
 from evenhand_service.cli import archive_options
 from evenhand_service.cli.admin_client import Admin
 from evenhand_service.cli.backup import Place, files, some
+from evenhand_service.cli.installation_options import OverHttp, opening_installation, storage_errors
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
-from evenhand_service.cli.site_options import OverHttp, opening_site, storage_errors
 
 if TYPE_CHECKING:
     from evenhand_service.history.backup_files import BackupFiles, Index
@@ -72,8 +72,8 @@ def _restore(
     as_json: bool,
 ) -> None:
     from evenhand_service.history import erasure_sources
+    from evenhand_service.history.installation import ArchiveElsewhere, running_installation, unserved
     from evenhand_service.history.restore import restore
-    from evenhand_service.history.site import ArchiveElsewhere, running_site, unserved
     from evenhand_service.runtime.settings import Settings
 
     if settings.cluster and settings.archive is None:
@@ -84,11 +84,11 @@ def _restore(
     if url:
         # The options describe the target, so they say nothing about this server.
         try:
-            source = running_site(Settings.model_construct(), OverHttp(Admin(url, None)))
+            source = running_installation(Settings.model_construct(), OverHttp(Admin(url, None)))
         except ArchiveElsewhere as error:
             hint = "Since --archive is the target here, give that as --erasures-from, in place of --url."
             raise InvalidInput(f"{error} {hint}") from None
-        later += erasure_sources.of_site(source)
+        later += erasure_sources.of_installation(source)
     with nullcontext() if settings.cluster else unserved(settings), progress_bar() as show:
         done = restore(backup, index, settings, later, show)
     begun = f"{datetime.fromtimestamp(index.begun_ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
@@ -129,8 +129,8 @@ def _repair(
 ) -> None:
     from evenhand_service.history.repair import repair
 
-    with opening_site(url, settings) as site, progress_bar() as show:
-        done = repair(site, backup, index, show)
+    with opening_installation(url, settings) as installation, progress_bar() as show:
+        done = repair(installation, backup, index, show)
     if as_json:
         print_json(asdict(done))
     elif done.repaired:

@@ -21,8 +21,8 @@ from evenhand_service.history.backup_files import (
     dated_files,
     in_parallel,
 )
+from evenhand_service.history.installation import Installation, Show
 from evenhand_service.history.location import TOKEN_FILE
-from evenhand_service.history.site import Show, Site
 from evenhand_service.history.staging import Staging
 from evenhand_service.pipeline.archive.dated import at_either_name
 from evenhand_service.pipeline.archive.files import Archive
@@ -51,29 +51,33 @@ class BackedUp:
     """Those of which one had."""
 
 
-def back_up(site: Site, target: BackupFiles, wait_s: float, show: Show, *, verify: bool = False) -> BackedUp:
+def back_up(
+    installation: Installation, target: BackupFiles, wait_s: float, show: Show, *, verify: bool = False
+) -> BackedUp:
     """With `verify`, an earlier backup's files are read again even if they seem unchanged."""
-    begun_ms, root = now_ms(), site.archive.storage.uri("")
+    begun_ms, root = now_ms(), installation.archive.storage.uri("")
     if target.storage.uri("").startswith(root):
         raise InvalidInput(f"{target.location} is inside the archive. Give a place outside {root}.")
     with _locked(target):
         earlier = None
         with suppress(DamagedFile):
             earlier = target.index()
-        site.catch_up(wait_s, show)
+        installation.catch_up(wait_s, show)
         if earlier:
-            _require_same_service(site, earlier, target)
-        notes = site.server.notes()
-        copier = _Copier(site.archive, target, earlier, verify, show)
+            _require_same_service(installation, earlier, target)
+        notes = installation.server.notes()
+        copier = _Copier(installation.archive, target, earlier, verify, show)
         manifest, files = copier.copy_archive()
         keys = {
-            erasure.id: copier.keep("keys.json", orjson.dumps(site.archive.erased_keys(erasure).tolist()))
+            erasure.id: copier.keep(
+                "keys.json", orjson.dumps(installation.archive.erased_keys(erasure).tolist())
+            )
             for erasure in all_erasures(manifest)
         }
         index = Index(
-            namespace=site.settings.namespace,
-            cluster=site.cluster,
-            partitions=site.partitions,
+            namespace=installation.settings.namespace,
+            cluster=installation.cluster,
+            partitions=installation.partitions,
             begun_ms=begun_ms,
             manifest=manifest,
             files=files,
@@ -243,12 +247,12 @@ def _complete(target: BackupFiles, index: Index) -> None:
             target.storage.delete(name)
 
 
-def _require_same_service(site: Site, earlier: Index, target: BackupFiles) -> None:
+def _require_same_service(installation: Installation, earlier: Index, target: BackupFiles) -> None:
     """Otherwise an emptied server's nightly backup would replace the one that it needs."""
     if earlier.first_version:
-        same = earlier.first_version.removeprefix("config/") in site.archive.version_files()
+        same = earlier.first_version.removeprefix("config/") in installation.archive.version_files()
     else:
-        same = set(earlier.manifest.imports) <= set(site.archive.manifest().imports)
+        same = set(earlier.manifest.imports) <= set(installation.archive.manifest().imports)
     if not same:
         raise InvalidInput(
             f"{target.location} holds a backup of another service, with the namespace {earlier.namespace}: "

@@ -9,7 +9,7 @@ import orjson
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_service.history.backup_files import BackupFiles, Index, all_erasures
-from evenhand_service.history.site import Site
+from evenhand_service.history.installation import Installation
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.manifest import Erasure
 from evenhand_service.results.lasting_notes import LastingNotes
@@ -26,10 +26,10 @@ class KnownErasure(NamedTuple):
         return cls(erasure.id, keys, erasure.until_ms)
 
 
-def of_site(site: Site) -> list[KnownErasure]:
+def of_installation(installation: Installation) -> list[KnownErasure]:
     # The requests are read first, since one that is finished meanwhile is then in the manifest.
-    pending = of_requests(site.server.notes())
-    return [*_of_archive(site.archive), *pending]
+    pending = of_requests(installation.server.notes())
+    return [*_of_archive(installation.archive), *pending]
 
 
 def of_place(location: str, settings: Settings, namespace: str) -> list[KnownErasure]:

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from evenhand.bucketing import murmur
 from evenhand.errors import InvalidInput, Unavailable
 from evenhand.versions.model import Version
+from evenhand_service.history.catch_up import POLL_S
 from evenhand_service.history.import_rows import EventTable
 from evenhand_service.history.imports import apply, apply_staged
-from evenhand_service.history.site import POLL_S, Show, Site
+from evenhand_service.history.installation import Installation, Show
 from evenhand_service.history.staging import Outcome, Staging
 from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.files import Archive
@@ -42,25 +43,25 @@ class Counts:
 
 
 def import_files(
-    site: Site, paths: Sequence[Path], ignored: Collection[str], wait_s: float, show: Show
+    installation: Installation, paths: Sequence[Path], ignored: Collection[str], wait_s: float, show: Show
 ) -> Counts:
-    if site.running:
-        site.catch_up(wait_s, show)
-    version, counts = site.version(), Counts()
+    if installation.running:
+        installation.catch_up(wait_s, show)
+    version, counts = installation.version(), Counts()
     tables = [EventTable(path, version, ignored) for path in paths]
-    oldest_ms = _oldest_kept_ms(site.archive, version)
-    staging = Staging.new(site.archive)
+    oldest_ms = _oldest_kept_ms(installation.archive, version)
+    staging = Staging.new(installation.archive)
     try:
-        files = _stage(_rows(tables, oldest_ms, counts, show), staging, site.partitions)
+        files = _stage(_rows(tables, oldest_ms, counts, show), staging, installation.partitions)
     except BaseException:
         staging.remove()
         raise
     if files:
         staging.complete(files)
         outcome = (
-            _follow(site, staging, wait_s or PATIENCE_S, show)
-            if site.running
-            else _write(site, staging, show)
+            _follow(installation, staging, wait_s or PATIENCE_S, show)
+            if installation.running
+            else _write(installation, staging, show)
         )
         staging.forget_outcome()
         if outcome.error:
@@ -134,40 +135,40 @@ def _partition_numbers(units: pa.ChunkedArray, partitions: int) -> NDArray[np.ui
     return (hashes % partitions).astype(np.uint16)
 
 
-def _write(site: Site, staging: Staging, show: Show) -> Outcome:
-    writer = ArchiveWriter(site.archive)
+def _write(installation: Installation, staging: Staging, show: Show) -> Outcome:
+    writer = ArchiveWriter(installation.archive)
     apply(writer, staging, partial(show, "Adding the events"))
     # This finishes or sweeps what any command that was killed has left.
-    apply_staged(writer, site.archive)
+    apply_staged(writer, installation.archive)
     return staging.outcome()
 
 
-def _follow(site: Site, staging: Staging, patience_s: float, show: Show) -> Outcome:
+def _follow(installation: Installation, staging: Staging, patience_s: float, show: Show) -> Outcome:
     """Waits for as long as something moves. A server that restarts meanwhile is waited for too."""
     last, share_done, failure = None, 0.0, ""
     began_at = moved_at = time.monotonic()
     while True:
-        outcome, manifest = staging.outcome(), site.archive.manifest()
+        outcome, manifest = staging.outcome(), installation.archive.manifest()
         if outcome.finished and outcome.error:
             return outcome
         share_done = max(share_done, outcome.share_done or 0)
         failure = f" ({outcome.error})" if outcome.error else failure
         awaited, updated = f"the server has not added them{failure}", None
         try:
-            standing = site.standing()
+            state = installation.state()
         except (InvalidInput, Unavailable) as error:
             awaited = f"the server cannot be followed ({error})"
         else:
             if outcome.finished:
                 needed = [each.id for each in manifest.imports].index(staging.id) + 1
-                updated = sum(each is not None and each.imports >= needed for each in standing.partitions)
-                if updated == site.partitions or not standing.configured:
+                updated = sum(each is not None and each.imports >= needed for each in state.partitions)
+                if updated == installation.partitions or not state.configured:
                     return outcome
                 awaited = "they are in the archive, but not yet in every partition's results"
         if updated is None:
             show("Adding the events", share_done)
         else:
-            show("Updating the results", updated / site.partitions)
+            show("Updating the results", updated / installation.partitions)
         # Until it begins, the import is queued behind other work on the manifest, which counts as moving.
         queued = outcome == Outcome()
         if (now := (share_done, outcome.finished, updated, manifest if queued else None)) != last:

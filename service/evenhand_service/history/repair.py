@@ -17,8 +17,9 @@ from evenhand_service.history.backup_files import (
     dated_files,
     in_parallel,
 )
+from evenhand_service.history.catch_up import POLL_S
 from evenhand_service.history.erasure_sources import read_keys
-from evenhand_service.history.site import POLL_S, Show, Site
+from evenhand_service.history.installation import Installation, Show
 from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.backlog import allowed, put_back
 from evenhand_service.pipeline.archive.files import Archive, EventFile
@@ -42,12 +43,12 @@ class Repairs:
     """Damaged or missing files that were written after the backup, or whose copy there is damaged too."""
 
 
-def repair(site: Site, backup: BackupFiles, index: Index, show: Show) -> Repairs:
+def repair(installation: Installation, backup: BackupFiles, index: Index, show: Show) -> Repairs:
     """Only what the archive needs now is written, so nothing that was erased or trimmed comes back."""
-    archive, repairs = site.archive, Repairs()
+    archive, repairs = installation.archive, Repairs()
     versions = {f"config/{name}" for name in archive.version_files()}
     foreign = versions and index.first_version and versions.isdisjoint(index.files)
-    if foreign or index.partitions != site.partitions:
+    if foreign or index.partitions != installation.partitions:
         raise InvalidInput(f"{backup.location} holds a backup of another service, so nothing was changed.")
     try:
         manifest = archive.manifest()
@@ -79,7 +80,7 @@ def repair(site: Site, backup: BackupFiles, index: Index, show: Show) -> Repairs
             record(name, _repair_inbox(archive, backup, inbox_file, content))
         elif name.startswith(_PERMANENT) and not _is_sound(archive, name):
             record(name, _put_back(archive, backup, name, content))
-    if not site.running:
+    if not installation.running:
         take_back(archive, repairs.repaired)
     deadline = time.monotonic() + _TAKING_BACK_S
     while _marked_damaged(archive, repairs.repaired) and time.monotonic() < deadline:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from evenhand.errors import InvalidInput
 from evenhand_service.history.backup_files import BackupFiles, Index, all_erasures, in_parallel
+from evenhand_service.history.catch_up import POLL_S
 from evenhand_service.history.erasure_sources import KnownErasure, of_requests, read_keys
+from evenhand_service.history.installation import Show
 from evenhand_service.history.repair import take_back
-from evenhand_service.history.site import POLL_S, Show
 from evenhand_service.pipeline.archive.config_versions import file_name
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.manifest import FORMAT

@@ -24,7 +24,7 @@ class PartitionProgress(BaseModel, frozen=True):
     imports: int
 
 
-class Standing(BaseModel, frozen=True):
+class ServerState(BaseModel, frozen=True):
     namespace: str
     cluster: bool
     location: Location | None = Field(description="Null until the history process has said.")
@@ -38,9 +38,9 @@ def read_location(store: Store) -> Location | None:
     return Location.model_validate_json(note) if (note := store.note(*NOTE)) else None
 
 
-def read_standing(store: Store, namespace: str, cluster: bool, partitions: int) -> Standing:
+def read_server_state(store: Store, namespace: str, cluster: bool, partitions: int) -> ServerState:
     found, now = statuses(store, partitions), now_ms()
-    return Standing(
+    return ServerState(
         namespace=namespace,
         cluster=cluster,
         location=read_location(store),

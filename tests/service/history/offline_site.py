@@ -11,7 +11,7 @@ from evenhand.config.loading import load_file
 from evenhand.protocol.records import unit_hash, unit_key
 from evenhand.versions.apply_file import apply_file
 from evenhand_service.history.import_files import import_files
-from evenhand_service.history.site import ThroughStore, stopped_site
+from evenhand_service.history.installation import ThroughStore, stopped_installation
 from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.files import Archive, EventFile
 from evenhand_service.pipeline.archive.schema import SCHEMA
@@ -44,7 +44,7 @@ class Offline:
         return Archive(self.settings)
 
     def site(self):
-        return stopped_site(self.settings)
+        return stopped_installation(self.settings)
 
     def configure(self, text=CONFIG):
         with closing(ThroughStore(self.settings)) as server:

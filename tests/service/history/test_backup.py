@@ -16,9 +16,9 @@ from evenhand.errors import InvalidInput
 from evenhand_service.history import erasure_sources
 from evenhand_service.history.backup import back_up
 from evenhand_service.history.backup_files import BackupFiles, Content
+from evenhand_service.history.installation import unserved
 from evenhand_service.history.repair import repair
 from evenhand_service.history.restore import read_index, restore
-from evenhand_service.history.site import unserved
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.results import halt_webhook, lasting_notes
 from evenhand_service.results.reports import MONITOR_STATE

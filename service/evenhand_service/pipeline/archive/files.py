@@ -114,6 +114,10 @@ class Archive(Inbox, ConfigVersions):
             return None
         marker: dict[str, int] = json.loads(self.storage.read("archive.json"))
         require_format(f"The archive {self.storage.root}", marker["format"], FORMAT)
+        if marker.get("restoring"):
+            raise InvalidInput(
+                f"The archive {self.storage.root} is half restored. Run `evenhand restore` again."
+            )
         return marker
 
 

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from evenhand.errors import InvalidInput
 from evenhand.versions.model import Version
+from evenhand_service.history.catch_up import AS_IS, POLL_S, wait_until_archived
 from evenhand_service.history.location import holds_token, without_credentials
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.results.lasting_notes import LastingNotes, read_lasting_notes
@@ -17,9 +18,9 @@ from evenhand_service.runtime.disk import Claim, claimable
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.archive_location import (
     Location,
-    Standing,
+    ServerState,
     read_location,
-    read_standing,
+    read_server_state,
     request_flush,
 )
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
@@ -28,16 +29,10 @@ from evenhand_service.state.stores import open_store
 Show = Callable[[str, float | None], None]
 """Shows what is being done, and the share of it that is done, if known."""
 
-POLL_S = 0.1
 _SERVE_LOCK = "serve.lock"
 _STARTING_S = 20
 _TOKEN_S = 2
 """The archive gets a new token a moment before the store does."""
-_CONFIG_MS = 300
-"""How long a consumer takes to learn of a new config."""
-_BACKLOG_MS = 2500
-"""How long a cluster's node takes to ship the events that it has acknowledged, or to report a backlog."""
-_AS_IS = "Or give --wait 0 to take the archive as it is."
 
 
 class ArchiveElsewhere(InvalidInput):
@@ -47,9 +42,9 @@ class ArchiveElsewhere(InvalidInput):
 class Server(Protocol):
     """What the routes under /v1/archive/ do."""
 
-    def standing(self) -> Standing: ...
+    def state(self) -> ServerState: ...
 
-    def flush(self) -> Standing:
+    def flush(self) -> ServerState:
         """Returns how things stood just before the request."""
 
     def notes(self) -> LastingNotes: ...
@@ -62,14 +57,16 @@ class ThroughStore:
         self._settings, self._store = settings, open_store(settings)
         self.config_sync = ConfigSync(settings, self._store)
 
-    def standing(self) -> Standing:
+    def state(self) -> ServerState:
         settings = self._settings
-        return read_standing(self._store, settings.namespace, settings.cluster, self.config_sync.partitions())
+        return read_server_state(
+            self._store, settings.namespace, settings.cluster, self.config_sync.partitions()
+        )
 
-    def flush(self) -> Standing:
-        standing = self.standing()
+    def flush(self) -> ServerState:
+        state = self.state()
         request_flush(self._store)
-        return standing
+        return state
 
     def notes(self) -> LastingNotes:
         return read_lasting_notes(self._settings, self._store)
@@ -79,7 +76,7 @@ class ThroughStore:
 
 
 @dataclass(frozen=True)
-class Site:
+class Installation:
     settings: Settings
     archive: Archive
     server: Server
@@ -88,9 +85,9 @@ class Site:
     cluster: bool
     partitions: int
 
-    def standing(self) -> Standing:
+    def state(self) -> ServerState:
         """Also checks that the archive is still the server's."""
-        return _checked_standing(self.server, self.archive, self.settings)
+        return _checked_server_state(self.server, self.archive, self.settings)
 
     def catch_up(self, wait_s: float, show: Show) -> None:
         """Wait until the archive holds every event that was acknowledged so far, and the latest config."""
@@ -101,63 +98,43 @@ class Site:
             if any(claimable(self.settings.journal_root)):
                 raise InvalidInput(
                     f"The server of {self.settings.data_dir} did not stop cleanly, so its journal may hold "
-                    f"events that the archive lacks. Start it, and run this again. {_AS_IS}"
+                    f"events that the archive lacks. Start it, and run this again. {AS_IS}"
                 )
             return
-        deadline = time.monotonic() + wait_s
-        for awaited in self._pending():
-            if time.monotonic() > deadline:
-                raise InvalidInput(f"After {wait_s:g} s {awaited}. See `evenhand status`. {_AS_IS}")
+        if self.state().configured:
             show("Waiting for the latest events to be archived", None)
-            time.sleep(POLL_S)
+            wait_until_archived(self.archive, self.state, self.server.flush, wait_s)
 
     def version(self) -> Version | None:
         return self.archive.latest_version()
 
-    def _pending(self) -> Iterator[str]:
-        """Yields what is still awaited, until nothing is."""
-        if not (first := self.standing()).configured:
-            return
-        target_ms = first.now_ms + (_BACKLOG_MS if self.cluster else _CONFIG_MS)
-        while (self.standing().as_of_ms or 0) < target_ms:
-            yield "the consumers have not read every acknowledged event"
-        while None in (found := self.server.flush().partitions):
-            yield "a partition has no consumer"
-        for number, partition in enumerate(filter(None, found)):
-            while self.archive.position(number) < partition.position:
-                self.standing()
-                yield f"the archive lacks the latest events of partition {number}"
-        newest = max(partition.version for partition in found if partition)
-        while (version := self.version()) is None or version.version < newest:
-            yield f"the archive lacks version {newest} of the config"
 
-
-def running_site(settings: Settings, server: Server) -> Site:
+def running_installation(settings: Settings, server: Server) -> Installation:
     """The archive is where the server says, unless the settings name it or their data directory has it."""
     deadline = time.monotonic() + _STARTING_S
-    while (standing := server.standing()).location is None:
+    while (state := server.state()).location is None:
         if time.monotonic() > deadline:
             raise InvalidInput(
                 f"After {_STARTING_S} s the server has not said where its archive is. The consumer of "
                 "partition 0 does that: see `evenhand status` for whether it is running."
             )
         time.sleep(POLL_S)
-    if "namespace" in settings.model_fields_set and settings.namespace != standing.namespace:
-        raise InvalidInput(f"The server's namespace is {standing.namespace}, not {settings.namespace}.")
-    settings = settings.model_copy(update={"namespace": standing.namespace})
+    if "namespace" in settings.model_fields_set and settings.namespace != state.namespace:
+        raise InvalidInput(f"The server's namespace is {state.namespace}, not {settings.namespace}.")
+    settings = settings.model_copy(update={"namespace": state.namespace})
     if settings.archive is None:
         # The data directory may be a container's, whose path differs here.
-        said = standing.location.archive
+        said = state.location.archive
         mounted = "data_dir" in settings.model_fields_set and "://" not in said and not Path(said).exists()
         if not (mounted and Archive(settings).partitions()):
             settings = settings.model_copy(update={"archive": said})
     archive = Archive(settings)
-    _checked_standing(server, archive, settings)
-    return Site(settings, archive, server, True, standing.cluster, len(standing.partitions))
+    _checked_server_state(server, archive, settings)
+    return Installation(settings, archive, server, True, state.cluster, len(state.partitions))
 
 
 @contextmanager
-def stopped_site(settings: Settings) -> Iterator[Site]:
+def stopped_installation(settings: Settings) -> Iterator[Installation]:
     """An embedded server's, which need never have run. One that starts meanwhile waits for its journal."""
     if is_embedded(settings) and settings.archive is None and Archive(settings).partitions() is None:
         with closing(open_store(settings)) as store:
@@ -178,7 +155,7 @@ def stopped_site(settings: Settings) -> Iterator[Site]:
             # A server that stopped at once may not have archived its last config.
             if (current := server.config_sync.refresh()) and current != archive.latest_version():
                 archive.write_versions(server.config_sync.history())
-            yield Site(settings, archive, server, False, False, partitions)
+            yield Installation(settings, archive, server, False, False, partitions)
     finally:
         claim.release()
 
@@ -215,9 +192,9 @@ def unserved(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _checked_standing(server: Server, archive: Archive, settings: Settings) -> Standing:
+def _checked_server_state(server: Server, archive: Archive, settings: Settings) -> ServerState:
     deadline = time.monotonic() + _TOKEN_S
-    while (location := (standing := server.standing()).location) is not None:
+    while (location := (state := server.state()).location) is not None:
         try:
             if holds_token(archive, location):
                 break
@@ -229,7 +206,7 @@ def _checked_standing(server: Server, archive: Archive, settings: Settings) -> S
             problem = "is not the server's" if archive.storage.list() else "does not exist here"
             raise ArchiveElsewhere(_elsewhere(settings, location, problem))
         time.sleep(POLL_S)
-    return standing
+    return state
 
 
 def _elsewhere(settings: Settings, location: Location, problem: str) -> str:

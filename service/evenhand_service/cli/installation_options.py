@@ -9,52 +9,60 @@ from evenhand.errors import InvalidInput
 from evenhand_service.cli.admin_client import Admin
 
 if TYPE_CHECKING:
-    from evenhand_service.history.site import Site
+    from evenhand_service.history.installation import Installation
     from evenhand_service.results.lasting_notes import LastingNotes
     from evenhand_service.runtime.settings import Settings
-    from evenhand_service.state.archive_location import Standing
+    from evenhand_service.state.archive_location import ServerState
 
 
 class OverHttp:
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
 
-    def standing(self) -> "Standing":
-        return self._standing("GET", "/v1/archive/location")
+    def state(self) -> "ServerState":
+        return self._server_state("GET", "/v1/archive/location")
 
-    def flush(self) -> "Standing":
-        return self._standing("POST", "/v1/archive/flush")
+    def flush(self) -> "ServerState":
+        return self._server_state("POST", "/v1/archive/flush")
 
     def notes(self) -> "LastingNotes":
         from evenhand_service.results.lasting_notes import LastingNotes
 
         return LastingNotes.model_validate(self._admin.call("GET", "/v1/archive/notes"))
 
-    def _standing(self, method: str, path: str) -> "Standing":
-        from evenhand_service.state.archive_location import Standing
+    def _server_state(self, method: str, path: str) -> "ServerState":
+        from evenhand_service.state.archive_location import ServerState
 
-        return Standing.model_validate(self._admin.call(method, path))
+        return ServerState.model_validate(self._admin.call(method, path))
 
 
 @contextmanager
-def opening_site(url: str | None, settings: "Settings", *, create: bool = False) -> Iterator["Site"]:
+def opening_installation(
+    url: str | None, settings: "Settings", *, create: bool = False
+) -> Iterator["Installation"]:
     """The first of: `url`, a cluster's Redis, the data directory's server, and the default server.
 
     With `create`, a data directory that no server has used is made.
     """
-    from evenhand_service.history.site import ThroughStore, is_embedded, is_served, running_site, stopped_site
+    from evenhand_service.history.installation import (
+        ThroughStore,
+        is_embedded,
+        is_served,
+        running_installation,
+        stopped_installation,
+    )
 
     embedded, served = is_embedded(settings), is_served(settings)
     if embedded and url is None and not settings.cluster:
         _require_namespace(settings)
     if url is None and (settings.cluster or (embedded and served)):
         with closing(ThroughStore(settings)) as server:
-            yield running_site(settings, server)
+            yield running_installation(settings, server)
     elif url or served or ("data_dir" not in settings.model_fields_set and _listens(settings.port)):
-        yield running_site(settings, OverHttp(Admin(url, settings.data_dir)))
+        yield running_installation(settings, OverHttp(Admin(url, settings.data_dir)))
     elif embedded or (create and not any(settings.data_dir.glob("versions/cluster-*"))):
-        with stopped_site(settings) as site:
-            yield site
+        with stopped_installation(settings) as installation:
+            yield installation
     else:
         raise InvalidInput(
             f"No embedded server has used {settings.data_dir}. Give a running server's --url, "
