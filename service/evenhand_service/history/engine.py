@@ -39,10 +39,10 @@ class Engine(Protocol):
 def open_engine(settings: Settings, scratch: Path | None = None) -> Iterator[Engine]:
     """DuckDB, or the Spark that the settings name. Raises `InvalidInput`.
 
-    What does not fit in memory spills to a directory in `scratch`, by default the data directory.
+    What does not fit in memory spills to a directory in `scratch`, by default the data directory's.
     """
     with ExitStack() as stack:
-        spill = spill_directory(scratch or settings.data_dir)
+        spill = spill_directory(scratch or settings.data_dir / "scratch")
         stack.callback(spill.remove)
         engine = _spark(settings.engine, spill.path) if settings.engine else DuckDBEngine(spill.path)
         stack.callback(engine.close)

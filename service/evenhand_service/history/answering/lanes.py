@@ -10,6 +10,7 @@ from evenhand_analysis.aggregates.measures import Measure
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.engine import Engine
+from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.stored_results import horizon_of
 from evenhand_service.history.summaries import summarize
 from evenhand_service.history.unit_ids import look_up
@@ -23,8 +24,10 @@ _LONGEST_PAUSE_S = 20.0
 class Lane:
     """It belongs to one thread."""
 
-    def __init__(self, on_demand: OnDemand, more_urgent: Sequence["Lane"] = ()) -> None:
-        self._on_demand, self._more_urgent = on_demand, more_urgent
+    def __init__(
+        self, on_demand: OnDemand, more_urgent: Sequence["Lane"] = (), members: MemberCache | None = None
+    ) -> None:
+        self._on_demand, self._more_urgent, self._members = on_demand, more_urgent, members
         self.paused_s = 0.0
         """In all."""
         self._idle = threading.Event()
@@ -34,7 +37,16 @@ class Lane:
         self, snapshot: Snapshot, query: Query, measures: dict[str, Measure], clock_ms: int, *, whole: bool
     ) -> Summary:
         with self._running(snapshot) as (engine, pausing):
-            return summarize(engine, pausing, query.spec, measures, clock_ms, whole=whole, by=query.by)
+            return summarize(
+                engine,
+                pausing,
+                query.spec,
+                measures,
+                clock_ms,
+                whole=whole,
+                by=query.by,
+                members=self._members,
+            )
 
     def look_up(self, snapshot: Snapshot, query: Query, keys: list[int]) -> dict[int, str]:
         with self._running(snapshot) as (engine, pausing):

@@ -21,6 +21,7 @@ from evenhand_service.history.answering.listings import Listings
 from evenhand_service.history.answering.settled import Settled
 from evenhand_service.history.answering.unsettled import Unsettled
 from evenhand_service.history.answering.views import NotReady, Views
+from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.stored_results import StoredResults
 from evenhand_service.pipeline.archive.files import Archive, VanishedFile
 from evenhand_service.pipeline.archive.parquet import DamagedFile
@@ -78,9 +79,13 @@ class Scheduler:
         )
         # A process has only one Spark session. With DuckDB, a lane need not even wait for another's shard.
         shared = OnDemand(settings) if settings.engine else None
-        self._quick = Lane(shared or OnDemand(settings))
-        self._slow = Lane(shared or OnDemand(settings), [self._quick])
-        self._idle = Lane(shared or OnDemand(settings), [self._slow, self._quick])
+        self._archive, self._members = (
+            archive,
+            None if settings.engine else MemberCache(settings.data_dir / "scratch"),
+        )
+        self._quick = Lane(shared or OnDemand(settings), [], self._members)
+        self._slow = Lane(shared or OnDemand(settings), [self._quick], self._members)
+        self._idle = Lane(shared or OnDemand(settings), [self._slow, self._quick], self._members)
         self._queues = {self._quick: _Queue(), self._slow: _Queue()}
         self._seen: tuple[Version | None, int] = (None, 0)
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
@@ -92,6 +97,8 @@ class Scheduler:
         yield PeriodicTask("Running slow queries", 0, partial(self._run_next, self._slow))
         yield PeriodicTask("Refreshing answers", POLL_S, self._run_background)
         yield PeriodicTask("Evicting settled answers", _EVICT_S, self._settled.evict)
+        if members := self._members:
+            yield PeriodicTask("Discarding stale members", 1, partial(members.follow, self._archive))
 
     def _take_requests(self) -> None:
         if (version := self._config_sync.current) is None or not self.heartbeats.last.time_ms:
