@@ -4,12 +4,16 @@ import argparse
 import os
 import platform
 import shutil
+import signal
 import sys
 import tempfile
+import time
+import traceback
 from importlib import import_module
 from pathlib import Path
 
-from loadtest.bench.rig import Bench, Row, WrongAnswer, on_core
+from loadtest.bench.heavy.traffic import RATE
+from loadtest.bench.rig import Bench, Row, on_cores
 
 MODULES = (
     "throughput",
@@ -19,7 +23,6 @@ MODULES = (
     "large_config",
     "freshness",
     "halts",
-    "history",
     "startup",
     "client",
     "dashboard",
@@ -28,25 +31,24 @@ MODULES = (
     "ope",
     "paired",
 )
+SCALE_MODULES = ("sizing", "new_metric", "compaction", "restart", "erasure", "age", "hot_id", "imports")
+"""These use every core. The first five share one archive."""
+EVENTS, LARGE_EVENTS = 10_000_000, 100_000_000
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.bench", description=__doc__)
-    parser.add_argument("--only", choices=MODULES, action="append", help="run this module alone")
-    parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds; the median is reported")
-    parser.add_argument("--seconds", type=int, default=5, help="the length of a round")
-    parser.add_argument("--flagr", type=Path, metavar="BINARY", help="compare with this Flagr 1.2.3")
-    parser.add_argument("--large", action="store_true", help="add 100 million events: 8 GB and 20 GB of disk")
-    options = parser.parse_args()
-    if min(options.rounds, options.seconds) < 1:
-        parser.error("--rounds and --seconds must be at least 1")
+    options = _options()
     if sys.platform != "linux" or len(cores := sorted(os.sched_getaffinity(0))) < 2:
         sys.exit("The benchmark needs Linux and two cores: one for the server, and one for the load.")
-    if not shutil.which("wrk"):
+    names = options.only or (SCALE_MODULES if options.large else (*MODULES, *SCALE_MODULES))
+    if set(names) & set(MODULES) and not shutil.which("wrk"):
         sys.exit("The benchmark needs wrk. On Debian: apt-get install wrk")
 
+    # Its servers lead their own process groups, so they stop only if it unwinds.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     rows: list[Row] = []
-    with tempfile.TemporaryDirectory(prefix="evenhand-bench-") as scratch, on_core(cores[-1]):
+    failed = []
+    with tempfile.TemporaryDirectory(prefix="evenhand-bench-") as scratch:
         bench = Bench(
             Path(scratch),
             cores[0],
@@ -54,17 +56,49 @@ def main() -> None:
             options.seconds,
             frozenset(cores),
             options.flagr,
-            options.large,
+            LARGE_EVENTS if options.large else options.events,
+            options.keep and options.keep.absolute(),
         )
-        for name in options.only or MODULES:
+        heading = f"{processor()}, Python {platform.python_version()}; "
+        heading += f"{bench.rounds} rounds of {bench.seconds} s"
+        if set(names) - set(MODULES):
+            heading += f". Age and scale: {bench.events:,} events, and {RATE:,} more a second over HTTP"
+            heading += "" if options.large else f". The targets are for {LARGE_EVENTS:,}: use --large"
+        bench.say(heading)
+        for name in names:
+            began = time.monotonic()
             try:
-                rows += import_module(f"loadtest.bench.{name}").measure(bench)
-            except WrongAnswer as error:
-                sys.exit(f"{name}: {error}")
-    print(
-        f"\n{processor()}, Python {platform.python_version()}; {bench.rounds} rounds of {bench.seconds} s\n"
-    )
-    print(table(rows))
+                with on_cores({cores[-1]} if name in MODULES else bench.all_cores):
+                    for row in import_module(f"loadtest.bench.{name}").measure(bench):
+                        rows.append(row)
+                        bench.say("* " + " | ".join(filter(None, _cells(row))))
+            except Exception:
+                # A long run's other modules are still worth having.
+                failed.append(name)
+                bench.say(traceback.format_exc())
+            bench.say(f"{name} took {time.monotonic() - began:.0f} s")
+    print(f"\n{heading}\n\n{table(rows)}")
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}. Do not trust their rows.")
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.bench", description=__doc__)
+    every = (*MODULES, *SCALE_MODULES, "prepare")
+    parser.add_argument("--only", choices=every, action="append", help="run this module; it may be repeated")
+    parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds; the median is reported")
+    parser.add_argument("--seconds", type=int, default=5, help="the length of a round")
+    parser.add_argument("--flagr", type=Path, metavar="BINARY", help="compare with this Flagr 1.2.3")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--events", type=int, default=EVENTS, help="the size of the modules of age and scale")
+    size.add_argument("--large", action="store_true", help="run those modules with 100 million events")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep generated data here, and reuse it")
+    options = parser.parse_args()
+    if min(options.rounds, options.seconds) < 1:
+        parser.error("--rounds and --seconds must be at least 1")
+    if options.events < 200_000:
+        parser.error("--events must be at least 200000")
+    return options
 
 
 def processor() -> str:
@@ -76,13 +110,15 @@ def processor() -> str:
 
 def table(rows: list[Row]) -> str:
     """Markdown that also reads well in a terminal."""
-    verdicts = {None: "", True: "met", False: "MISSED"}
-    cells = [("Measure", "Result", "Target", "")]
-    cells += [(row.measure, row.result, row.target, verdicts[row.met]) for row in rows]
+    cells = [("Measure", "Result", "Target", ""), *map(_cells, rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     lines = [" | ".join(map(str.ljust, line, widths)) for line in cells]
     lines.insert(1, " | ".join("-" * width for width in widths))
     return "\n".join(f"| {line} |" for line in lines)
+
+
+def _cells(row: Row) -> tuple[str, str, str, str]:
+    return row.measure, row.result, row.target, {None: "", True: "met", False: "MISSED"}[row.met]
 
 
 if __name__ == "__main__":

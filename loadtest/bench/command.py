@@ -1,6 +1,7 @@
 """Timing a whole `evenhand` command, start-up included."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -26,10 +27,10 @@ class Finished:
     peak_bytes: int
 
 
-def evenhand(*arguments: object) -> Finished:
+def evenhand(*arguments: object, **variables: str) -> Finished:
     began = time.monotonic()
     command = [sys.executable, "-c", _MAIN, *map(str, arguments), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=900)
     seconds = time.monotonic() - began
     if done.returncode:
         raise WrongAnswer(done.stderr)

@@ -10,8 +10,17 @@ from statistics import median
 from typing import Any
 
 from loadtest.bench import wrk
-from loadtest.bench.rig import Bench, Row, WrongAnswer, arms_of, request_for, ten_layers
-from tests.support.children import children, consumer_suspended
+from loadtest.bench.rig import (
+    Bench,
+    Row,
+    WrongAnswer,
+    arms_of,
+    cpu_s,
+    pipeline_suspended,
+    request_for,
+    ten_layers,
+)
+from tests.support.children import children
 from tests.support.waiting import eventually
 
 REQUESTS = 5_000
@@ -59,14 +68,14 @@ def _cost_us(bench: Bench, load: wrk.Load) -> float:
     with bench.evenhand() as server:
         server.apply(json.dumps(config))
         (worker,) = children(server, "worker")
-        with consumer_suspended(server):
-            before_s = sum(worker.cpu_times()[:2])
+        with pipeline_suspended(server):
+            before_s = cpu_s(worker)
             run = wrk.run(server.url, load, bench.seconds)
-            cpu_s = sum(worker.cpu_times()[:2]) - before_s
+            spent_s = cpu_s(worker) - before_s
         # The load goes round its pages many times, and each must count once.
         try:
             if merging and run.requests > REQUESTS + load.connections:
                 eventually(lambda: arms_of(server, "merged")[0]["exposures"] == REQUESTS, timeout_s=300)
         except AssertionError:
             raise WrongAnswer(f"{REQUESTS} pages were served, and the report disagrees") from None
-    return cpu_s / run.requests * 1e6
+    return spent_s / run.requests * 1e6

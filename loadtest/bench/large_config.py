@@ -7,9 +7,8 @@ from dataclasses import replace
 from statistics import median
 
 from loadtest.bench import wrk
-from loadtest.bench.rig import LAYERS, UNITS, Bench, Row, request_for, ten_layers
+from loadtest.bench.rig import LAYERS, UNITS, Bench, Row, pipeline_suspended, request_for, ten_layers
 from loadtest.bench.throughput import assign_load
-from tests.support.children import consumer_suspended
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -27,7 +26,7 @@ def measure(bench: Bench) -> Iterator[Row]:
                     began = time.monotonic()
                     server.apply(json.dumps(large))
                     applies_s.append(time.monotonic() - began)
-                with consumer_suspended(server):
+                with pipeline_suspended(server):
                     found.append(wrk.run(server.url, load, bench.seconds).rate)
     ratio, apply_s = median(rates[True]) / median(rates[False]), median(applies_s)
     result = f"{median(rates[True]):,.0f} requests/s ({ratio:.2f}× ten of ten)"

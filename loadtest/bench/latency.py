@@ -8,10 +8,9 @@ from itertools import count
 from statistics import median, quantiles
 
 from loadtest.bench import paced
-from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, ten_layers
+from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, pipeline_suspended, ten_layers
 from loadtest.bench.throughput import assign_load
 from loadtest.bench.wrk import Load
-from tests.support.children import consumer_suspended
 from tests.support.evenhand import Server
 
 RATE = 5_000
@@ -22,7 +21,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     with bench.evenhand() as server:
         paced.delays_ms(server.url, load, RATE, 1)
         yield from _rows(bench, server, load, "the whole service")
-        with consumer_suspended(server):
+        with pipeline_suspended(server):
             yield from _rows(bench, server, load, "one worker")
 
 

@@ -11,7 +11,7 @@ from statistics import median
 import psutil
 
 from loadtest.bench import flagr, wrk
-from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, on_core, ten_layers
+from loadtest.bench.rig import LAYERS, Bench, Row, WrongAnswer, cpu_s, on_core, ten_layers
 from loadtest.bench.servers import Namespace, Servers, servers
 from loadtest.bench.throughput import Round, assign_load, embedded_round
 from tests.support.children import children
@@ -98,7 +98,7 @@ def _delivered(
     for seconds in (1, bench.seconds):
         run = wrk.run(url, load, seconds)
         requests += run.requests
-        busy_s = sum(server.cpu_times()[:2])
+        busy_s = cpu_s(server)
         try:
             landed = eventually(
                 lambda least=requests * each: (n := namespace.records()) >= least and n, timeout_s=60
@@ -110,4 +110,4 @@ def _delivered(
     # wrk hangs up on the requests in flight, which may be recorded though it never saw their replies.
     if landed > (requests + 2 * load.connections) * each:
         raise WrongAnswer(f"{requests * each} records were due, and Kafka has {landed}")
-    return Round(run.requests / (run.seconds + sum(server.cpu_times()[:2]) - busy_s), run.p99_ms)
+    return Round(run.requests / (run.seconds + cpu_s(server) - busy_s), run.p99_ms)

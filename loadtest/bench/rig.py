@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.children import children, consumer_suspended
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually
 
@@ -44,24 +46,53 @@ class Bench:
     seconds: int
     all_cores: frozenset[int]
     flagr: Path | None = None
-    large: bool = False
+    events: int = 0
+    """The size of the cases of age and scale."""
+    keep: Path | None = None
     found: dict[str, float] = field(default_factory=dict)
     """Figures that a later module compares its own with."""
+
+    @property
+    def data(self) -> Path:
+        """Where generated datasets go."""
+        return self.keep or self.scratch
 
     def say(self, progress: str) -> None:
         print(progress, file=sys.stderr, flush=True)
 
     @contextmanager
     def evenhand(self, config: dict[str, Any] | None = None) -> Iterator[Server]:
-        """A fresh embedded server, all of it on the server's core, with its consumer at work."""
+        """A fresh embedded server, all of it on the server's core, with its pipeline at work."""
         data_dir = self.scratch / secrets.token_hex(4)
         with on_core(self.server_core):
             server = Server(data_dir, api_key=API_KEY).start()
         with server:
             server.apply(json.dumps(ten_layers() if config is None else {"layers": {}} | config))
             eventually(lambda: not server.admin.get("/v1/status").json()["consumers"]["missing_partitions"])
+            # The history process would otherwise load its libraries during the first round.
+            eventually(lambda: server.admin.get("/v1/archive/status").json()["archive"])
             yield server
         shutil.rmtree(data_dir, ignore_errors=True)
+
+
+def pipeline(server: Server) -> list[psutil.Process]:
+    """An embedded server's consumer and then its history process, of those that have started."""
+    return [each for consumer in children(server, "consumer") for each in (consumer, *consumer.children())]
+
+
+@contextmanager
+def pipeline_suspended(server: Server) -> Iterator[None]:
+    _, history = pipeline(server)
+    with consumer_suspended(server):
+        history.suspend()
+        try:
+            yield
+        finally:
+            history.resume()
+
+
+def cpu_s(*processes: psutil.Process) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def on_core(core: int) -> AbstractContextManager[None]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
+from evenhand_service.runtime.clock import now_ms
 from loadtest.bench import wrk
 from loadtest.bench.rig import (
     LAYERS,
@@ -20,11 +21,15 @@ from loadtest.bench.rig import (
     Row,
     WrongAnswer,
     counted,
+    cpu_s,
+    is_whole,
     journalled,
     on_core,
+    pipeline,
+    pipeline_suspended,
     request_for,
 )
-from tests.support.children import children, consumer_suspended
+from tests.support.children import children
 from tests.support.process import Process, free_port, listens
 from tests.support.waiting import eventually
 
@@ -122,10 +127,10 @@ def embedded_round(
         for body in enrolling.bodies.read_bytes().splitlines() if enrolling else ():
             server.client.post("/v1/assign/batch", content=body).raise_for_status()
         before = journalled(server)
-        (worker,), (consumer,) = children(server, "worker"), children(server, "consumer")
-        with nullcontext() if whole else consumer_suspended(server):
+        (worker,), behind = children(server, "worker"), pipeline(server)
+        with nullcontext() if whole else pipeline_suspended(server):
             run = wrk.run(server.url, load, bench.seconds)
-            busy_s = sum(consumer.cpu_times()[:2])
+            busy_s = cpu_s(*behind)
             worker_mb = _peak_mb(worker.pid)
 
         # wrk hangs up on the requests in flight, which may be journalled though it never saw their replies.
@@ -134,11 +139,14 @@ def embedded_round(
             raise WrongAnswer(
                 f"{run.requests * size} records were acknowledged, and {written - before} written"
             )
+        ended_ms = now_ms()
+        eventually(lambda: is_whole(server, ended_ms), timeout_s=300, interval_s=0.1)
+        # Before any report is read, since that starts queries.
+        seconds = run.seconds + (cpu_s(*behind) - busy_s if whole else 0)
         try:
-            eventually(lambda: counted(server) == journalled(server), timeout_s=300, interval_s=0.2)
+            eventually(lambda: counted(server) == journalled(server), interval_s=0.2)
         except AssertionError:
             raise WrongAnswer(f"{written} records were written, and {counted(server)} counted") from None
-        seconds = run.seconds + (sum(consumer.cpu_times()[:2]) - busy_s if whole else 0)
     return Round(run.requests * size / seconds, run.p99_ms, worker_mb)
 
 

@@ -1,0 +1,75 @@
+"""How long after a metric is applied its first result shows, beside plain SQL over the raw files."""
+
+import math
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from statistics import median
+from typing import Any
+
+from loadtest.bench.heavy import plain_sql
+from loadtest.bench.heavy.config import running_name
+from loadtest.bench.heavy.datasets import four_weeks
+from loadtest.bench.heavy.deployment import Deployment, wait_for
+from loadtest.bench.heavy.probes import probing
+from loadtest.bench.heavy.settling import serving, settled
+from loadtest.bench.rig import Bench, Row, WrongAnswer
+
+METRIC, EVENT = "view_rate", "view"
+OTHER_EVENTS = ("dwell", "cart")
+EXPERIMENT = running_name(0)
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    dataset = settled(bench, four_weeks(bench.events))
+    with serving(bench, dataset) as deployment:
+        with deployment.traffic.flowing():
+            time.sleep(bench.seconds)
+            first_s, first = _add(deployment, METRIC, EVENT)
+            yield Row("A new metric's first result", f"{first_s:.1f} s", "5 s", first_s <= 5)
+            deployment.wait_until_history_rests()
+            with probing(deployment) as delays:
+                later_s = [_add(deployment, f"{event}s_per_exposure", event)[0] for event in OTHER_EVENTS]
+                # The other nine experiments get the metrics too.
+                deployment.wait_until_history_rests()
+            yield from delays.rows("during new metrics' queries")
+            yield Row("Two more metrics in a row, during those probes", f"{median(later_s):.1f} s each")
+        deployment.check_counts()
+        final, sent = _final_report(deployment), deployment.traffic.sent
+        files = [*dataset.raw_files, deployment.traffic.write(bench.scratch / "sent.parquet")]
+
+    bench.say("plain SQL")
+    began = time.monotonic()
+    sums = plain_sql.per_exposure(files, dataset.generator.layers[0][-1], EVENT, bench.scratch)
+    ratio = (plain_s := time.monotonic() - began) / first_s
+    plain_sql.check(final, METRIC, sums)
+    # The first result lacks some of the traffic, which is like the rest and so can hardly move it.
+    for arm, own in sums.items():
+        if not math.isclose(first["values"][arm], own.ratio, rel_tol=sent / dataset.facts["records"]):
+            raise WrongAnswer(f"the first result was {first['values']}, and {arm} ended at {own.ratio}")
+    result = f"{plain_s:.1f} s: {ratio:.1f}× as long"
+    yield Row("The same metric in plain SQL over the raw files", result, "10×", ratio >= 10)
+
+
+def _add(deployment: Deployment, name: str, event: str) -> tuple[float, dict[str, Any]]:
+    def result() -> dict[str, Any] | None:
+        report = deployment.report(EXPERIMENT)
+        return None if name in report["pending"] else report["metrics"][name]
+
+    began = time.monotonic()
+    with deployment.editing() as config:
+        config["metrics"][name] = {"ratio": [event, "exposure"]}
+    found = wait_for(name, result, 0.1)
+    return time.monotonic() - began, found
+
+
+def _final_report(deployment: Deployment) -> dict[str, Any]:
+    """One whose exploratory metrics include all the traffic."""
+    stopped = deployment.report(EXPERIMENT)["as_of"]
+
+    def fresh() -> dict[str, Any] | None:
+        report = deployment.report(EXPERIMENT)
+        as_of = datetime.fromisoformat(report["exploratory_as_of"])
+        return report if as_of >= datetime.fromisoformat(stopped) else None
+
+    return wait_for("an answer that includes all the traffic", fresh, 1)
