@@ -14,7 +14,7 @@ from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report.monitor_state import MonitorState
 from evenhand_service.runtime.format_versions import require_format
 from evenhand_service.state.history_status import Heartbeat
-from evenhand_service.state.summary_documents import _reader
+from evenhand_service.state.summary_documents import reader_of
 
 FORMAT = 1
 """Stored results hold answers too, so a change to them or to `Summary` must go on reading this format."""
@@ -28,7 +28,7 @@ class DamagedAnswer(Exception):
 
 
 def _summary(value: Any) -> Summary:
-    summary: Summary = value if isinstance(value, Summary) else _reader(Summary)(value)
+    summary: Summary = value if isinstance(value, Summary) else reader_of(Summary)(value)
     return summary
 
 

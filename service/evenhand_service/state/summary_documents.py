@@ -26,10 +26,6 @@ def quantiles_name(phase: Keyed) -> str:
     return f"{phase.key}/quantiles"
 
 
-def breakdown_name(phase: Keyed, dimension: str) -> str:
-    return f"{phase.key}/by/{dimension}"
-
-
 def dump(summary: Summary, metric_keys: list[str]) -> bytes:
     document = {"format": FORMAT, "metrics": metric_keys, "summary": summary}
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY, default=np.ascontiguousarray)
@@ -40,18 +36,18 @@ def load(data: bytes, metric_keys: Iterable[str]) -> Summary | None:
     document = orjson.loads(data)
     if document["format"] != FORMAT or not set(document["metrics"]).issuperset(metric_keys):
         return None
-    summary: Summary = _reader(Summary)(document["summary"])
+    summary: Summary = reader_of(Summary)(document["summary"])
     return summary
 
 
 @cache
-def _reader(kind: Any) -> Any:
+def reader_of(kind: Any) -> Any:
     """A function that rebuilds a value of this type from its JSON."""
     if isinstance(kind, type) and is_dataclass(kind):
         hints = get_type_hints(kind)
-        readers = [(field.name, _reader(hints[field.name])) for field in fields(kind)]
+        readers = [(field.name, reader_of(hints[field.name])) for field in fields(kind)]
         return lambda value: kind(*(read(value[name]) for name, read in readers))
     if get_origin(kind) is dict:
-        read = _reader(get_args(kind)[1])
+        read = reader_of(get_args(kind)[1])
         return lambda value: {key: read(item) for key, item in value.items()}
     return kind if kind in (int, float) else lambda value: np.array(value, dtype=float)

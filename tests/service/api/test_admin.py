@@ -126,10 +126,11 @@ def test_the_openapi_document_gives_every_body_a_schema_that_resolves(worker):
     assert set(re.findall(r'"\$ref": "([^"]+)"', json.dumps(spec))) <= {
         f"#/components/schemas/{n}" for n in schemas
     }
+    bodiless = ("/v1/sign-in-code", "/v1/archive/flush")
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
             assert "application/problem+json" in operation["responses"]["default"]["content"]
-            assert ("requestBody" in operation) == (method != "get" and path != "/v1/sign-in-code"), path
+            assert ("requestBody" in operation) == (method != "get" and path not in bodiless), path
     assert schemas["Event"]["required"] == ["type"] and "verdict" in schemas["Report"]["properties"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import unit_key
 from evenhand.versions import edits
-from evenhand_service.history.answering import lanes
+from evenhand_service.history.answering import runners
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.scheduler import Scheduler
 from evenhand_service.pipeline.archive.snapshot import Snapshot
@@ -62,7 +62,7 @@ def scheduling(archived):
 def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
     archived, scheduling, monkeypatch, query
 ):
-    key, store, real = unit_key("user", "control-0"), archived.store, getattr(lanes, query)
+    key, store, real = unit_key("user", "control-0"), archived.store, getattr(runners, query)
     entered, erased, written = threading.Event(), threading.Event(), []
 
     def slow(*arguments, **options):
@@ -73,7 +73,7 @@ def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
 
     put_note = store.put_note
     monkeypatch.setattr(store, "put_note", lambda *note: written.append(note) or put_note(*note))
-    monkeypatch.setattr(lanes, query, slow)
+    monkeypatch.setattr(runners, query, slow)
     store.put_note(*((WANTED, str(key), b"trial:1") if query == "look_up" else (REQUESTS, "trial:1", b"1")))
     scheduler = scheduling()
     assert entered.wait(60)
@@ -91,10 +91,10 @@ def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
         assert {each.parts[0].summary.exposed.arms["control"].units for each in answers} == {199}
 
 
-def test_a_lane_gives_way_between_shards_to_a_more_urgent_one(archived, monkeypatch):
+def test_a_runner_gives_way_between_shards_to_a_more_urgent_one(archived, monkeypatch):
     monkeypatch.setattr("evenhand_service.pipeline.archive.snapshot.SHARD_RECORDS", 1)
-    urgent = lanes.Lane(OnDemand(archived.settings))
-    patient = lanes.Lane(OnDemand(archived.settings), [urgent])
+    urgent = runners.Runner(OnDemand(archived.settings))
+    patient = runners.Runner(OnDemand(archived.settings), [urgent])
     version, snapshot, order = archived.config_sync.current, Snapshot(archived.archive), []
     query, begun = Query(version, version.phase("trial")), threading.Event()
 
@@ -108,7 +108,7 @@ def test_a_lane_gives_way_between_shards_to_a_more_urgent_one(archived, monkeypa
                 begun.set()
                 threading.Event().wait(0.3)
 
-    monkeypatch.setattr(lanes, "summarize", summarize)
+    monkeypatch.setattr(runners, "summarize", summarize)
     with ThreadPoolExecutor(1) as pool:
         patient.summarize(snapshot, query, {}, "patient", whole=False)
     assert order == ["patient", "urgent", "urgent", "patient"]
@@ -150,7 +150,7 @@ def test_stored_results_of_format_1_open_and_match_their_phase():
 
 def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived, scheduling, monkeypatch):
     monkeypatch.setattr("evenhand_service.history.answering.scheduler.SMALL_RECORDS", 0)
-    store, real, entered, released = archived.store, lanes.summarize, threading.Event(), threading.Event()
+    store, real, entered, released = archived.store, runners.summarize, threading.Event(), threading.Event()
 
     def summarize(*arguments, by, **options):
         if by:
@@ -162,7 +162,7 @@ def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived
         parts = decode(note)[key].parts if (note := store.note(ANSWERS, key)) else ()
         return {measure for part in parts for measure in part.measures}
 
-    monkeypatch.setattr(lanes, "summarize", summarize)
+    monkeypatch.setattr(runners, "summarize", summarize)
     scheduling()
     eventually(lambda: measures("trial:1"))
     store.put_note(REQUESTS, "trial:1/by/country", b"1")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from evenhand.versions.model import Phase, Version
 from evenhand_service.history.answering.heartbeats import Heartbeats
-from evenhand_service.history.answering.lanes import Lane
 from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.settled import Settled
 from evenhand_service.history.answering.unsettled import Unsettled
 from evenhand_service.history.answering.views import View, Views
@@ -44,7 +44,7 @@ class Background:
         self._listings, self._unsettled, self._settled, self._attempt = listings, unsettled, settled, attempt
         self._running, self._ended, self._unlisted = deque[Phase](), deque[Phase](), deque[Phase]()
         self._turns = deque([self._running, self._ended, self._unlisted])
-        self._surveyed: tuple[Version | None, int] = (None, 0)
+        self._listed_for: tuple[Version | None, int] = (None, 0)
         self._queried: list[Phase] = []
         self._unstored: dict[str, Phase] = {}
         self._failed: set[str] = set()
@@ -52,7 +52,7 @@ class Background:
         self._ended_basis: object = None
         self._plan_s = self._resume_s = 0.0
 
-    def step(self, version: Version, lane: Lane) -> None:
+    def step(self, version: Version, runner: Runner) -> None:
         """Works for as long as its share of the time allows."""
         while time.monotonic() >= self._resume_s - _PLAN_S / 20:
             if time.monotonic() >= self._plan_s:
@@ -60,42 +60,42 @@ class Background:
                 self._plan(version)
                 return
             if not any(self._turns):
-                lane.rest()
+                runner.rest()
                 return
             self._turns.rotate()
             if self._turns[0]:
                 planned = self._turns[0].popleft()
                 if phase := version.phase(planned.experiment, planned.phase):
-                    self._visit(Query(version, phase), lane)
+                    self._visit(Query(version, phase), runner)
 
-    def _visit(self, query: Query, lane: Lane) -> None:
-        started_s, paused_s, share = time.monotonic(), lane.paused_s, BACKLOG_SHARE
+    def _visit(self, query: Query, runner: Runner) -> None:
+        started_s, paused_s, share = time.monotonic(), runner.paused_s, BACKLOG_SHARE
 
         def work() -> None:
             nonlocal started_s, share
             if self._stored.has(query.phase):
-                self._settled.list_again(query, lane)
+                self._settled.list_again(query, runner)
                 return
             view, started_s = self._views.recent(), time.monotonic()
             if _is_due(query.phase, view):
-                self._settled.settle(query, lane, view)
+                self._settled.settle(query, runner, view)
                 self._unstored.pop(query.key, None)
             elif query.needed:
                 share = REFRESH_SHARE if self._unsettled.read(query) else share
-                self._unsettled.update(query, lane, view, refresh=True)
+                self._unsettled.update(query, runner, view, refresh=True)
 
         if self._attempt(query.key, work):
             self._failed.discard(query.key)
         else:
             self._failed.add(query.key)
-        spent_s = time.monotonic() - started_s - (lane.paused_s - paused_s)
-        self._resume_s = max(self._resume_s, started_s) + (lane.paused_s - paused_s) + spent_s / share
+        spent_s = time.monotonic() - started_s - (runner.paused_s - paused_s)
+        self._resume_s = max(self._resume_s, started_s) + (runner.paused_s - paused_s) + spent_s / share
 
     def _plan(self, version: Version) -> None:
         generation = self._heartbeats.generation
-        if self._surveyed[0] is not version or self._surveyed[1] != generation:
-            self._survey(version)
-            self._surveyed = version, generation
+        if self._listed_for[0] is not version or self._listed_for[1] != generation:
+            self._list_phases(version)
+            self._listed_for = version, generation
         if not self._unlisted:
             again = (Query.named(version, key) for key in self._failed | self._listings.provisional)
             self._unlisted.extend(query.phase for query in again if query)
@@ -118,7 +118,7 @@ class Background:
             due = {p.key: p for p in reversed(newest_first) if config.retention and _is_due(p, view)}
             self._ended.extend([*due.values(), *(phase for phase in newest_first if phase.key not in due)])
 
-    def _survey(self, version: Version) -> None:
+    def _list_phases(self, version: Version) -> None:
         """The only loop over all phases. It runs when the config changes, or the store has lost its notes."""
         self._queried = [phase for phase in version.running_phases if Query(version, phase).needed]
         ended = [phase for phase in version.phases if phase.ended_ms is not None]

@@ -1,7 +1,7 @@
-"""Takes readers' requests from the store, and gives each query to the lane that suits its cost.
+"""Takes readers' requests from the store, and gives each query to the runner that suits its cost.
 
-The quick lane computes newly defined metrics, and every request while the archive is small. The slow lane
-computes other requests, and the background lane what nobody has asked for.
+The quick runner computes newly defined metrics, and every request while the archive is small. The slow runner
+computes other requests, and the background runner what nobody has asked for.
 """
 
 import logging
@@ -16,8 +16,8 @@ from evenhand.versions.model import Version
 from evenhand_service.history.answering.background import Background
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.heartbeats import Erased, Heartbeats
-from evenhand_service.history.answering.lanes import Lane
 from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.settled import Settled
 from evenhand_service.history.answering.unsettled import Unsettled
 from evenhand_service.history.answering.views import NotReady, Views
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 0.1
 QUICK_METRICS = 4
-"""In a large archive, the quick lane computes at most this many missing metrics of a phase."""
+"""In a large archive, the quick runner computes at most this many missing metrics of a phase."""
 _RETRY_S = 10.0
 _EVICT_S = 60.0
 
@@ -77,15 +77,15 @@ class Scheduler:
         self._background = Background(
             store, views, heartbeats, stored, listings, self._unsettled, self._settled, self._attempt
         )
-        # A process has only one Spark session. With DuckDB, a lane need not even wait for another's shard.
+        # A process has only one Spark session. With DuckDB, a runner need not even wait for another's shard.
         shared = OnDemand(settings) if settings.engine else None
         self._archive, self._members = (
             archive,
             None if settings.engine else MemberCache(settings.data_dir / "scratch"),
         )
-        self._quick = Lane(shared or OnDemand(settings), [], self._members)
-        self._slow = Lane(shared or OnDemand(settings), [self._quick], self._members)
-        self._idle = Lane(shared or OnDemand(settings), [self._slow, self._quick], self._members)
+        self._quick = Runner(shared or OnDemand(settings), [], self._members)
+        self._slow = Runner(shared or OnDemand(settings), [self._quick], self._members)
+        self._idle = Runner(shared or OnDemand(settings), [self._slow, self._quick], self._members)
         self._queues = {self._quick: _Queue(), self._slow: _Queue()}
         self._seen: tuple[Version | None, int] = (None, 0)
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
@@ -111,8 +111,8 @@ class Scheduler:
         for unit_key, note in self._store.notes(WANTED).items():
             self._store.drop_note(WANTED, unit_key)
             self._wanted[key := note.decode()].add(unit_key)
-            lane = self._quick if self._is_small() else self._slow
-            self._queues[lane].put(f"{key}/ids", partial(self._name_units, key, lane))
+            runner = self._quick if self._is_small() else self._slow
+            self._queues[runner].put(f"{key}/ids", partial(self._name_units, key, runner))
         earlier, generation = self._seen
         if earlier is not version or generation != self.heartbeats.generation:
             self._seen = version, self.heartbeats.generation
@@ -121,13 +121,13 @@ class Scheduler:
                 job = partial(self._answer, key, self._quick, requested=key not in running)
                 self._queues[self._quick].put(key, job, requested=False)
 
-    def _run_next(self, lane: Lane) -> None:
-        if not (taken := self._queues[lane].take(wait_s=2 * POLL_S)):
-            lane.rest()
+    def _run_next(self, runner: Runner) -> None:
+        if not (taken := self._queues[runner].take(wait_s=2 * POLL_S)):
+            runner.rest()
             return
         requested, name, job = taken
         if not self._attempt(name, job) and name not in self.heartbeats.failing:
-            self._queues[lane].put(name, job, requested=requested)
+            self._queues[runner].put(name, job, requested=requested)
 
     def _run_background(self) -> None:
         if (version := self._config_sync.current) is not None and self.heartbeats.last.time_ms:
@@ -161,18 +161,18 @@ class Scheduler:
         version = self._config_sync.current
         return Query.named(version, key) if version else None
 
-    def _answer(self, key: str, lane: Lane, *, requested: bool) -> None:
+    def _answer(self, key: str, runner: Runner, *, requested: bool) -> None:
         """Without a request, only what is missing is computed."""
         if not (query := self._query(key)) or not query.needed:
             return
-        may_be_slow = lane is self._slow or self._is_small()
+        may_be_slow = runner is self._slow or self._is_small()
         if self._stored.has(query.phase):
-            done = self._settled.serve(query, lane if may_be_slow else None)
+            done = self._settled.serve(query, runner if may_be_slow else None)
         elif query.is_answered(answer := self._unsettled.read(query)) and not requested:
             done = True
         elif may_be_slow:
             view = self._views.current() if requested else self._views.recent()
-            self._unsettled.update(query, lane, view, refresh=requested)
+            self._unsettled.update(query, runner, view, refresh=requested)
             done = True
         else:
             quick = (
@@ -180,17 +180,17 @@ class Scheduler:
                 and 0 < len(query.lacking(answer)) <= QUICK_METRICS
             )
             if quick:
-                self._unsettled.update(query, lane, self._views.recent(), refresh=False)
+                self._unsettled.update(query, runner, self._views.recent(), refresh=False)
             done = quick and not requested
         if not done:
             job = partial(self._answer, key, self._slow, requested=requested)
             self._queues[self._slow].put(key, job, requested=requested)
 
-    def _name_units(self, key: str, lane: Lane) -> None:
+    def _name_units(self, key: str, runner: Runner) -> None:
         wanted = self._wanted[key] - read_unit_ids(self._store, self.heartbeats.last.erasures).ids.keys()
         if wanted and (query := self._query(key)):
             snapshot = self._views.current().snapshot
-            found = lane.look_up(snapshot, query, [int(each) for each in wanted])
+            found = runner.look_up(snapshot, query, [int(each) for each in wanted])
             with self.heartbeats.writing(snapshot):
                 known = read_unit_ids(self._store, len(snapshot.manifest.erasures))
                 ids = known.adding({each: found.get(int(each)) for each in wanted})

@@ -6,8 +6,8 @@ from dataclasses import replace
 from evenhand.config.kinds import kind_of
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_service.history.answering.heartbeats import Heartbeats
-from evenhand_service.history.answering.lanes import Lane
 from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.views import BACKGROUND_AGE_S, View, Views
 from evenhand_service.history.stored_results import StoredResults, horizon_of
 from evenhand_service.pipeline.archive.snapshot import Snapshot
@@ -29,26 +29,26 @@ class Settled:
         self._listings, self._views = listings, views
         self._copied_s: dict[str, float] = {}
 
-    def settle(self, main: Query, lane: Lane, view: View) -> None:
+    def settle(self, main: Query, runner: Runner, view: View) -> None:
         """Stores the phase's results, and takes its answers out of the store."""
         if view.snapshot.manifest.trimmed_before_ms > main.phase.started_ms:
             # Its stored results were deleted after its events. What remains of those would mislead.
             self._save(main, view.snapshot, {main.key: _empty(main, view.snapshot)})
         else:
-            self._compute_all(main, lane, view.snapshot, _losses(view.completeness(main.phase)), None)
+            self._compute_all(main, runner, view.snapshot, _losses(view.completeness(main.phase)), None)
         for key in self._store.note_keys(ANSWERS):
             if key == main.key or key.startswith(f"{main.key}/"):
                 self._store.drop_note(ANSWERS, key)
 
-    def list_again(self, main: Query, lane: Lane) -> None:
+    def list_again(self, main: Query, runner: Runner) -> None:
         """Restores a digest that the store has lost. Stored results serve as they are, even if outdated."""
         if answer := self._stored.load(main.phase).get(main.key):
             self._listings.settle(main, answer.model_copy(update={"frozen": True}))
         else:
-            self.serve(main, lane)
+            self.serve(main, runner)
 
-    def serve(self, query: Query, lane: Lane | None) -> bool:
-        """Copies an answer to the store, first computing what it needs. False if that takes a lane."""
+    def serve(self, query: Query, runner: Runner | None) -> bool:
+        """Copies an answer to the store, first computing what it needs. False if that takes a runner."""
         main, snapshot = Query(query.version, query.phase), self._views.snapshot(BACKGROUND_AGE_S)
         answers = self._stored.load(query.phase)
         first, answer = answers.get(main.key), answers.get(query.key)
@@ -64,15 +64,15 @@ class Settled:
                 update |= {"frozen": True, "outdated": outdated}
                 if first is None and query.by is None:
                     self._listings.settle(main, answer.model_copy(update=update))
-            elif lane is None:
+            elif runner is None:
                 if answer:
                     self._copy(query, answer)
                 return False
             elif anew:
                 losses = (first and first.completeness) or _archived_losses(main, snapshot)
-                answer = self._compute_all(main, lane, snapshot, losses, first)[query.key]
+                answer = self._compute_all(main, runner, snapshot, losses, first)[query.key]
             else:
-                answer = answers[query.key] = _completed(query, answer, lane, snapshot)
+                answer = answers[query.key] = _completed(query, answer, runner, snapshot)
                 self._save(main, snapshot, answers)
         assert answer is not None
         self._copy(query, answer.model_copy(update=update))
@@ -90,11 +90,11 @@ class Settled:
         self._store.put_note(SETTLED_ANSWERS, query.key, encode({query.key: answer}))
 
     def _compute_all(
-        self, main: Query, lane: Lane, snapshot: Snapshot, losses: Completeness, earlier: Answer | None
+        self, main: Query, runner: Runner, snapshot: Snapshot, losses: Completeness, earlier: Answer | None
     ) -> dict[str, Answer]:
         dimensions = main.version.config.dimensions if kind_of(main.phase.definition).uses_metrics else ()
         queries = [main, *(Query(main.version, main.phase, by) for by in dimensions)]
-        answers = {query.key: _completed(query, None, lane, snapshot) for query in queries}
+        answers = {query.key: _completed(query, None, runner, snapshot) for query in queries}
         kept = {"completeness": losses, "monitor_state": earlier and earlier.monitor_state}
         answer = answers[main.key].model_copy(update=kept)
         answers[main.key] = answer.model_copy(
@@ -119,13 +119,13 @@ def _empty(query: Query, snapshot: Snapshot) -> Answer:
     )
 
 
-def _completed(query: Query, answer: Answer | None, lane: Lane, snapshot: Snapshot) -> Answer:
+def _completed(query: Query, answer: Answer | None, runner: Runner, snapshot: Snapshot) -> Answer:
     """A new metric adds a part to a phase's summary. A breakdown is computed whole."""
     if answer is None or query.by:
         answer, measures, whole = _empty(query, snapshot), query.all_measures, query.whole
     else:
         measures, whole = query.measures(query.lacking(answer)), False
-    summary = lane.summarize(snapshot, query, measures, now_ms(), whole=whole)
+    summary = runner.summarize(snapshot, query, measures, now_ms(), whole=whole)
     part = Part(summary=summary, measures=frozenset(measures), whole=whole, positions=(), as_of_ms=now_ms())
     return answer.model_copy(update={"parts": (part, *answer.parts)})
 

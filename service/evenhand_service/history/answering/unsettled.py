@@ -1,8 +1,8 @@
 """Answers for the phases that can still get events. They are kept in the store alone."""
 
 from evenhand_service.history.answering.heartbeats import Heartbeats
-from evenhand_service.history.answering.lanes import Lane
 from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.views import View
 from evenhand_service.history.stored_results import StoredResults
 from evenhand_service.results.queries import Query
@@ -29,7 +29,7 @@ class Unsettled:
     def read(self, query: Query) -> Answer | None:
         return query.answer_in(self._store.note(ANSWERS, query.key), self._heartbeats.last)
 
-    def update(self, query: Query, lane: Lane, view: View, *, refresh: bool) -> None:
+    def update(self, query: Query, runner: Runner, view: View, *, refresh: bool) -> None:
         """Computes what the answer lacks. With `refresh`, it computes all of it if anything has changed."""
         answer, manifest = self.read(query), view.snapshot.manifest
         completeness = view.completeness(query.phase)
@@ -50,7 +50,7 @@ class Unsettled:
         if entire or lacking:
             whole = entire and query.whole
             measures = query.all_measures if entire else query.measures(lacking)
-            summary = lane.summarize(view.snapshot, query, measures, as_of_ms, whole=whole)
+            summary = runner.summarize(view.snapshot, query, measures, as_of_ms, whole=whole)
             part = Part(
                 summary=summary,
                 measures=frozenset(measures),
@@ -59,7 +59,7 @@ class Unsettled:
                 as_of_ms=as_of_ms,
             )
             with self._heartbeats.writing(view.snapshot):
-                # The config may have changed meanwhile, and another lane may have answered for the new one.
+                # The config may have changed meanwhile, and another runner may have answered for the new one.
                 query = Query.named(self._config_sync.current or query.version, query.key) or query
                 if query.fingerprint != basis.fingerprint or self._stored.has(query.phase):
                     return
@@ -80,7 +80,7 @@ def _same_archive(one: Answer, other: Answer) -> bool:
 
 
 def _merged(query: Query, current: Answer | None, basis: Answer, part: Part, *, entire: bool) -> Answer:
-    """Another lane may have stored a newer part, or another metric's, while this one was computed."""
+    """Another runner may have stored a newer part, or another metric's, while this one was computed."""
     if current is None or (entire and not _same_archive(current, basis)):
         return basis.model_copy(update={"parts": (part,)})
     parts = sorted([part, *current.parts], key=lambda each: (-sum(each.positions), -each.as_of_ms))

@@ -1,4 +1,4 @@
-"""Lanes: the threads that run queries. Each pauses between shards while a more urgent one is busy."""
+"""Runners: the threads that run queries. Each pauses between shards while a more urgent one is busy."""
 
 import threading
 import time
@@ -21,11 +21,11 @@ _LONGEST_PAUSE_S = 20.0
 """For each shard, so that a steady stream of requests cannot keep results from being stored."""
 
 
-class Lane:
+class Runner:
     """It belongs to one thread."""
 
     def __init__(
-        self, on_demand: OnDemand, more_urgent: Sequence["Lane"] = (), members: MemberCache | None = None
+        self, on_demand: OnDemand, more_urgent: Sequence["Runner"] = (), members: MemberCache | None = None
     ) -> None:
         self._on_demand, self._more_urgent, self._members = on_demand, more_urgent, members
         self.paused_s = 0.0
@@ -68,8 +68,8 @@ class Lane:
 
     def _pause(self) -> None:
         started_s = time.monotonic()
-        for lane in self._more_urgent:
-            lane._idle.wait(max(0.0, started_s + _LONGEST_PAUSE_S - time.monotonic()))
+        for runner in self._more_urgent:
+            runner._idle.wait(max(0.0, started_s + _LONGEST_PAUSE_S - time.monotonic()))
         self.paused_s += time.monotonic() - started_s
 
 
