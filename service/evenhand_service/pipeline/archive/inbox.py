@@ -17,7 +17,7 @@ _EVENT_FILE = re.compile(r"\w+/partition=(\d+)/(\d{20})-(\d{20})\.parquet")
 
 
 class VanishedFile(Exception):
-    """A compaction or an erasure has removed the file since it was listed."""
+    """The file has left the archive since it was listed."""
 
 
 class EventFile(NamedTuple):

@@ -62,7 +62,9 @@ class Builder:
             replay = Replay(partition, self._archive, self._feed, self._pacer(partition, abandoned))
             replay.run(Archived.read(self._archive))
             if partition.position < flushed:
-                replay.refill(EventFile(partition.number, flushed, flushed), cursor)
+                # No later file says when the gap ended, and this cursor says when its last file began.
+                after = cursor.model_copy(update={"opened_ms": now_ms()})
+                replay.refill(EventFile(partition.number, flushed, flushed), after)
         except Exception:
             partition.close()
             raise

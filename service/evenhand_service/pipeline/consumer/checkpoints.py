@@ -3,6 +3,7 @@
 A checkpoint is only a cache. It is validated against the archive before use, and may be deleted at any time.
 """
 
+import hashlib
 import logging
 import math
 import secrets
@@ -17,8 +18,9 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from evenhand_service.pipeline.archive.files import Archive, EventFile, chain
-from evenhand_service.pipeline.archive.manifest import Manifest
+from evenhand_service.pipeline.archive.manifest import Erasure, Import, Manifest
 from evenhand_service.pipeline.consumer.archiver import Archiver
+from evenhand_service.pipeline.consumer.coverage import Coverage
 from evenhand_service.pipeline.consumer.partition import Partition, Progress
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.pipeline.rollup.serialization import LAYOUT
@@ -43,16 +45,17 @@ class Checkpoints:
         self._thread.submit(lambda: _remove(path for path in root.glob("*") if path != self._directory))
         self._due_at = 0.0
 
-    def offer(self, partitions: Iterable[Partition]) -> None:
+    def offer(self, partitions: Iterable[Partition], manifest: Manifest) -> None:
         """Checkpoint partitions, the most outdated first, using at most TIME_SHARE of the time."""
         if (started := time.monotonic()) >= self._due_at:
-            self.save(partitions, _STEP_S)
+            self.save(partitions, manifest, _STEP_S)
             self._due_at = started + (time.monotonic() - started) / TIME_SHARE
 
-    def save(self, partitions: Iterable[Partition], within_s: float) -> None:
+    def save(self, partitions: Iterable[Partition], manifest: Manifest, within_s: float) -> None:
         deadline = time.monotonic() + within_s
         clean = (each for each in partitions if each.erasures_done == each.coverage.erasures)
-        added = {each: each.position - each.checkpointed_position for each in clean}
+        known = (each for each in clean if not _is_ahead(each.coverage, manifest))
+        added = {each: each.position - each.checkpointed_position for each in known}
         for partition, records in Counter(added).most_common():
             if records < MIN_RECORDS or time.monotonic() > deadline:
                 return
@@ -65,7 +68,7 @@ class Checkpoints:
                 log.warning("Cannot write the checkpoint of partition %d: %s", partition.number, error)
                 _remove([staging])
                 return
-            name = f"{partition.position:020d}-{partition.erasures_done}-{staging.name}"
+            name = f"{partition.position:020d}-{_applied(partition.coverage, manifest)}-{staging.name}"
             self._finish(staging, partition.number, name)
 
     def load(
@@ -77,19 +80,20 @@ class Checkpoints:
                 rollup, progress = Rollup.load(path, scratch)
                 behind = _records_since(progress, number, archive, manifest)
                 reaches = progress.coverage.advanced(manifest, number, horizon_ms).horizon_ms <= horizon_ms
-                if reaches and behind <= _BEHIND_SHARE * rollup.events_before(math.inf):
+                same_past = f"-{_applied(progress.coverage, manifest)}-" in path.name
+                if same_past and reaches and behind <= _BEHIND_SHARE * rollup.events_before(math.inf):
                     return rollup, progress
             except Exception as error:
                 log.warning("Cannot use the checkpoint of partition %d: %r", number, error)
             _remove([scratch])
         return None
 
-    def discard_before(self, erasures: int) -> Future[None]:
+    def discard_before(self, erasures: tuple[Erasure, ...]) -> Future[None]:
         """Delete those that lack one of these erasures. It also waits for the files flushed so far."""
-        archived = self._archiver.barrier()
+        archived, digest = self._archiver.barrier(), _digest(erasures)
 
         def discard() -> None:
-            _remove(path for path in self._directory.glob("*/*") if int(path.name.split("-")[1]) < erasures)
+            _remove(path for path in self._directory.glob("*/*") if path.name.split("-")[1] != digest)
             archived.result()
 
         return self._thread.submit(discard)
@@ -118,13 +122,26 @@ class Checkpoints:
         self._thread.submit(finish)
 
 
+def _is_ahead(coverage: Coverage, manifest: Manifest) -> bool:
+    return coverage.imports > len(manifest.imports) or coverage.erasures > len(manifest.erasures)
+
+
+def _applied(coverage: Coverage, manifest: Manifest) -> str:
+    """Which erasures and imports it has. After a restore, the same numbers can stand for others."""
+    erasures, imports = manifest.erasures[: coverage.erasures], manifest.imports[: coverage.imports]
+    return f"{_digest(erasures)}-{_digest(imports)}"
+
+
+def _digest(changes: Iterable[Erasure | Import]) -> str:
+    return hashlib.sha256("".join(each.model_dump_json() for each in changes).encode()).hexdigest()[:16]
+
+
 def _records_since(progress: Progress, number: int, archive: Archive, manifest: Manifest) -> float:
     """How far the archive has come since. Infinite unless it has the checkpoint's gaps and last record."""
-    compacted, coverage = manifest.compacted(number), progress.coverage
+    compacted = manifest.compacted(number)
     files = chain(archive.files(number), compacted.position)
     behind = max([compacted.position, *(file.end for file in files)]) - progress.position
-    ahead = coverage.imports > len(manifest.imports) or coverage.erasures > len(manifest.erasures)
-    if behind < 0 or ahead or not progress.last_record:
+    if behind < 0 or _is_ahead(progress.coverage, manifest) or not progress.last_record:
         return math.inf
     source, seq = progress.last_record
     lost, archived_lost = (sum(gap.records for gap in each.gaps) for each in (progress, compacted))

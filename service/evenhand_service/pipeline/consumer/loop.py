@@ -86,7 +86,8 @@ class Consumer:
             self._flush()
         self._release()
         self._merge_once()
-        self._checkpoints.offer(self.partitions.values())
+        if archived:
+            self._checkpoints.offer(self.partitions.values(), archived.manifest)
         self._consistent = True
         return more
 
@@ -100,8 +101,9 @@ class Consumer:
         deadline = time.monotonic() + wait_s
         wait([self._flush()], wait_s)
         self._release()
-        if self._consistent:
-            self._checkpoints.save(self.partitions.values(), (deadline - time.monotonic()) / 2)
+        if self._consistent and (archived := self.manifest_watch.latest):
+            within_s = (deadline - time.monotonic()) / 2
+            self._checkpoints.save(self.partitions.values(), archived.manifest, within_s)
         self._checkpoints.close(max(0.0, deadline - time.monotonic()))
         self._rebuilds.close()
         self._owned.close()
@@ -114,7 +116,7 @@ class Consumer:
             partition.erase(archived)
         erasures, deadline = len(archived.manifest.erasures), time.monotonic() + PURGE_S
         if erasures not in self._discards:
-            self._discards = {erasures: self._checkpoints.discard_before(erasures)}
+            self._discards = {erasures: self._checkpoints.discard_before(archived.manifest.erasures)}
         for partition in self.partitions.values():
             while partition.erasures_done < erasures and time.monotonic() < deadline:
                 if not partition.rollup.purge():

@@ -78,10 +78,15 @@ class Partition:
 
     def pass_compacted(self, compacted: Compacted) -> None:
         """Move to the end of what has been compacted, once the rollup has those events."""
-        self.position, self.cursor, self.gaps = compacted.position, compacted.cursor, list(compacted.gaps)
+        gaps: list[Missing] = list(compacted.gaps)
+        still_lost = sum(len(range(gap.start, min(gap.end, self.position))) for gap in compacted.gaps)
+        if still_lost < sum(gap.records for gap in self.gaps):
+            # A file that it skipped has been put back. Keeping the gap brings about a rebuild.
+            gaps = [*self.gaps, *(gap for gap in compacted.gaps if gap.end > self.position)]
+        self.position, self.cursor, self.gaps = compacted.position, compacted.cursor, gaps
         self.redeliveries = HighWaterMarks(compacted.high_water_marks)
         self._last_record = next(iter(compacted.high_water_marks.items()), None)
-        self.coverage = self.coverage._replace(gaps=compacted.gaps)
+        self.coverage = self.coverage._replace(gaps=tuple(gaps))
 
     def replay(self, file: EventFile, contents: Contents) -> None:
         """Count a file of the inbox, which must begin at or before `position`."""

@@ -84,6 +84,7 @@ class Replay:
             # A listing may be out of date by the time that it shows a gap.
             if index and file.start > self._partition.position:
                 return
+            marks = dict(self._partition.redeliveries.highest)
             try:
                 with self._archive.reading(file) as contents:
                     if file.start > self._partition.position:
@@ -93,6 +94,9 @@ class Replay:
                 return
             except DamagedFile as error:
                 log.error("%s. It has been set aside", error)
+                # A refill would drop the records that were counted as redeliveries, and never archive them.
+                if self._partition.redeliveries.highest != marks:
+                    raise VanishedFile(f"{file.name} was set aside after a part of it was counted") from error
                 return
 
 

@@ -1,11 +1,13 @@
 """The live tier follows the archive: it drops old events, and takes up new metrics, imports and erasures."""
 
 import secrets
+import shutil
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from evenhand.config.loading import load_config
@@ -13,17 +15,18 @@ from evenhand.protocol.records import body, unit_hash, unit_key
 from evenhand.versions import edits
 from evenhand_analysis.aggregates.moments import PRE_Y
 from evenhand_analysis.formatting import DAY_MS
+from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
-from evenhand_service.pipeline.consumer import builder, checkpoints, rebuilds
+from evenhand_service.pipeline.consumer import builder, checkpoints, journal_feed, rebuilds, replay_archive
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import summary_documents
 from evenhand_service.state.partition_status import MANIFEST_CHANGED, REPAIRS
 from tests.service.pipeline.consumer.test_checkpoints import restart
 from tests.service.pipeline.consumer.test_journal_feed import by_hand, consume
-from tests.service.pipeline.traffic import CONFIG, PARTITIONS, Site, numbers_in
+from tests.service.pipeline.traffic import CONFIG, PARTITIONS, Site, numbers_in, write
 
 GUARDED = CONFIG.replace("traffic: 1,", "traffic: 1, guardrails: {latency_p95: 0.1},")
 
@@ -144,28 +147,29 @@ def test_counts_go_on_while_a_new_guardrail_is_counted_and_nothing_is_counted_tw
         assert site.counted() == 800
 
 
-def test_an_import_reaches_running_results_and_one_too_old_to_matter_costs_no_rebuild(site, monkeypatch):
-    def imported(age_days):
-        source = secrets.token_hex(8)
-        rows = [
-            {"source": source, "seq": seq, "type": "click", "unit_type": "user", "unit": unit}
-            | {"time": now_ms() - age_days * DAY_MS}
-            for seq, unit in enumerate(names(40))
-        ]
-        tables = {
-            number: [pa.Table.from_pylist([r for r in rows if unit_hash(r["unit"]) % 4 == number], SCHEMA)]
-            for number in range(PARTITIONS)
-        }
-        maintain(site, lambda writer: writer.add_import(source, tables))
+def import_clicks(site, age_days, units=40):
+    source = secrets.token_hex(8)
+    rows = [
+        {"source": source, "seq": seq, "type": "click", "unit_type": "user", "unit": unit}
+        | {"time": now_ms() - age_days * DAY_MS}
+        for seq, unit in enumerate(names(units))
+    ]
+    tables = {
+        number: [pa.Table.from_pylist([r for r in rows if unit_hash(r["unit"]) % 4 == number], SCHEMA)]
+        for number in range(PARTITIONS)
+    }
+    maintain(site, lambda writer: writer.add_import(source, tables))
 
+
+def test_an_import_reaches_running_results_and_one_too_old_to_matter_costs_no_rebuild(site, monkeypatch):
     site.journal(range(500))
     with by_hand(site) as until:
         until(lambda: site.counted() == 500)
-        imported(age_days=3)
+        import_clicks(site, age_days=3)
         until(lambda: all(status.imports == 1 for status in site.statuses()))
         assert (earlier_clicks(site), site.counted()) == (40, 500)
         monkeypatch.delattr(rebuilds.Rebuilds, "_start")
-        imported(age_days=100)
+        import_clicks(site, age_days=100)
         until(lambda: all(status.imports == 2 for status in site.statuses()))
 
 
@@ -221,3 +225,118 @@ def test_a_repair_declares_a_lost_inbox_file_so_that_compaction_can_pass_it(site
         until(lambda: site.counted() == len(site.archived()) == 900 - lost)
     maintain(site)
     assert not Archive(site.settings).files(0)
+
+
+def caught_up(site, until):
+    began_ms = now_ms()
+    until(lambda: all(status and (status.as_of_ms or 0) > began_ms for status in site.statuses()))
+
+
+def archive_in_files(site, *batches):
+    """Returns partition 0's inbox files, one for each batch, all from one source."""
+    with closing(Journal(site.settings)) as journal:
+        for numbers in batches:
+            write(journal, numbers)
+            consume(site, numbers.stop)
+    return site.event_files()[: len(batches)]
+
+
+def test_a_file_that_proves_damaged_half_way_is_refilled_whole(site, monkeypatch):
+    monkeypatch.setattr(parquet, "GROUP_RECORDS", 10)
+    victim, _ = archive_in_files(site, range(400), range(400, 800))
+    retained, data = pq.ParquetFile(victim).read().cast(SCHEMA), bytearray(victim.read_bytes())
+    column = pq.read_metadata(victim).row_group(2).column(1)
+    data[column.data_page_offset + column.total_compressed_size - 1] ^= 1
+    victim.write_bytes(data)
+
+    def refill(_, partition, after, cursor):
+        yield partition.ingest(retained, end=after.start)
+
+    monkeypatch.setattr(journal_feed.JournalFeed, "refill", refill)
+    with by_hand(site) as until:
+        caught_up(site, until)
+    assert list(site.directory.rglob("*.damaged"))
+    assert (site.counted(), site.archived()) == (800, list(range(800)))
+
+
+def test_a_file_that_is_put_back_and_compacted_during_a_build_is_counted(site, monkeypatch):
+    victim, _ = archive_in_files(site, range(400), range(400, 800))
+    consume(site, 800)
+    whole = victim.read_bytes()
+    victim.unlink()
+    with by_hand(site) as until:
+        caught_up(site, until)
+    assert site.completeness().lost_events
+    maintain(site)
+    counted = site.counted()
+    site.journal(range(800, 1200))
+    consume(site, counted + 400)
+    run = replay_archive.Replay.run
+
+    def put_back_and_run(replay, archived):
+        if replay._partition.number == 0 and archived.manifest.compacted(0).gaps:
+            victim.write_bytes(whole)
+            maintain(site)
+        run(replay, archived)
+
+    monkeypatch.setattr(replay_archive.Replay, "run", put_back_and_run)
+    with by_hand(site) as until:
+        until(lambda: not site.completeness().lost_events)
+        assert site.counted() == 1200
+
+
+def test_the_gap_of_a_lost_last_file_spans_all_of_its_records(site):
+    with by_hand(site) as until, closing(Journal(site.settings)) as journal:
+        for numbers in (range(400), range(400, 800)):
+            write(journal, numbers)
+            consumer = until(lambda numbers=numbers: site.counted() == numbers.stop)
+        consumer.flush_request = b"now"
+        until(lambda: len(site.archived()) == 800)
+        victim = site.event_files()[0]
+        last_ms = max(pq.ParquetFile(victim).read()["time"].cast(pa.int64()).to_pylist())
+        victim.unlink()
+        site.store.put_note(REPAIRS, "0", b"1")
+        until(lambda: site.completeness().lost_events)
+    [gap] = site.statuses()[0].gaps
+    assert gap.until_ms >= last_ms
+
+
+@contextmanager
+def restored_afterwards(site, monkeypatch):
+    """The archive goes back to what it was, and the checkpoints that were made meanwhile stay."""
+    archive, backup = site.directory / "archive", site.directory / "backup"
+    site.journal(range(2000))
+    consume(site, 2000)
+    shutil.copytree(archive, backup)
+    monkeypatch.setattr(checkpoints, "MIN_RECORDS", 300)
+    yield
+    assert len(list((site.directory / "saves").rglob("*.pickle"))) == PARTITIONS
+    shutil.rmtree(archive)
+    backup.rename(archive)
+
+
+def test_a_checkpoint_with_an_import_that_a_restore_undid_is_ignored(site, monkeypatch):
+    with restored_afterwards(site, monkeypatch):
+        import_clicks(site, age_days=3, units=40)
+        restart(site, 2000)
+    import_clicks(site, age_days=3, units=70)
+    with by_hand(site) as until:
+        caught_up(site, until)
+        assert earlier_clicks(site) == 70
+
+
+def test_a_checkpoint_with_an_erasure_that_a_restore_undid_is_deleted_by_the_next(site, monkeypatch):
+    def erase(id, *units):
+        maintain(site, lambda writer: writer.erase(id, [unit_key("user", unit) for unit in units], now_ms()))
+
+    with restored_afterwards(site, monkeypatch):
+        erase("first", "u7")
+        with by_hand(site) as until:
+            until(lambda: all(status.erasures == 1 for status in site.statuses()))
+    before = set((site.directory / "saves").rglob("*.pickle"))
+    erase("second", "u8", "u9")
+    with by_hand(site) as until:
+        caught_up(site, until)
+        until(lambda: all(status.erasures == 1 for status in site.statuses()))
+        assert site.counted() == 1992
+        assert not before & set((site.directory / "saves").rglob("*.pickle"))
