@@ -42,7 +42,7 @@ CHANGES = {
         "delete imports/": PARTITIONS + 1,
     },
     "erasure": {"create erasures/": 2, "create events/": 4, "create manifests/": 3, "delete events/": 4},
-    "trimming": {"create manifests/": 2, "delete manifests/": 2, "create replaced/": PARTITIONS},
+    "trimming": {"create manifests/": 2, "delete manifests/": 2, "delete events/": PARTITIONS},
 }
 """The kinds of change that each operation makes to the archive, in order, and how many it is sure to make."""
 TRIPWIRE_NAMES = {"migration": "compaction", "import command": "staging"}

@@ -46,6 +46,7 @@ class Maintenance:
 
     def __init__(self, settings: Settings, store: Store, config_sync: ConfigSync, archive: Archive) -> None:
         self._settings, self._store, self._archive = settings, store, archive
+        self._config_sync = config_sync
         self._erasures = Erasures(settings, store, config_sync, archive)
         self._writer: ArchiveWriter | None = None
         self._rival: tuple[bytes | None, float] | None = None
@@ -54,6 +55,7 @@ class Maintenance:
         self._announced: object = None
         self._errors: dict[str, str] = {}
         self._tasks = [
+            _Task("Checking the clock", 0, self._check_clock),
             _Task("Erasing units", 0, self._erasures.advance),
             _Task("Importing events", 0.5, self._import),
             _Task("Announcing the manifest's changes", 0.5, self._announce_changes),
@@ -119,6 +121,12 @@ class Maintenance:
             self._retry_logs[task.name].succeeded()
             self._errors.pop(task.name, None)
         task.due_at = time.monotonic() + pause_s
+
+    def _check_clock(self, writer: ArchiveWriter) -> None:
+        """After a trim by a clock that ran ahead, compaction would drop every event until that date came."""
+        # A clock that is behind the config is the wrong one.
+        if (version := self._config_sync.current) and (time_ms := now_ms()) >= version.time_ms:
+            writer.admit_from(time_ms)
 
     def _import(self, writer: ArchiveWriter) -> None:
         apply_staged(writer, self._archive)

@@ -213,6 +213,24 @@ def test_a_phase_keeps_its_events_and_history_until_its_results_are_stored(site)
     assert site.oldest() == 1
 
 
+def test_events_are_kept_again_once_a_clock_that_ran_ahead_is_corrected(site, monkeypatch):
+    def step_at(time_ms):
+        with monkeypatch.context() as patch:
+            for module in (retention, maintenance):
+                patch.setattr(module, "now_ms", lambda: time_ms)
+            site.step()
+        return site.archive.manifest().trimmed_before_ms
+
+    site.age(3)
+    site.apply("retention: 30d")
+    assert step_at(NOW_MS + 3650 * DAY_MS) == TODAY_MS + 3620 * DAY_MS
+    assert step_at(0) == TODAY_MS + 3620 * DAY_MS
+    site.send([0])
+    assert step_at(NOW_MS) == TODAY_MS
+    ArchiveWriter(site.archive).compact(force=True)
+    assert Snapshot(site.archive).records == 1
+
+
 def test_a_stale_config_trims_nothing(site, monkeypatch):
     def down():
         raise StoreUnavailable("down")

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from evenhand_service.pipeline.archive import backlog
-from evenhand_service.pipeline.archive.dated import replaced_name
+from evenhand_service.pipeline.archive.dated import is_dated_before, replaced_name
 from evenhand_service.pipeline.archive.draft import THREADS, Draft
 from evenhand_service.pipeline.archive.files import Archive, EventFile
 from evenhand_service.pipeline.archive.manifest_files import STAMP, manifest_name
@@ -97,7 +97,7 @@ class Committer:
                 self.archive.delete(file)
 
     def sweep(self, stored: list[Entry], *, everything: bool = False) -> None:
-        """Delete what killed or fenced writers left, and old replaced files.
+        """Delete what killed or fenced writers left, and replaced files that are old or trimmed.
 
         With `everything`, also what readers and consumers may be using. They try again.
         """
@@ -107,7 +107,8 @@ class Committer:
                 self._retire(entry.name, keep=not self.manifest.erasures)
         now = now_ms()
         for entry in self._storage.list("replaced"):
-            if everything or now - entry.mtime_ns // 1_000_000 > KEEP_REPLACED_MS:
+            expired = now - entry.mtime_ns // 1_000_000 > KEEP_REPLACED_MS
+            if everything or expired or is_dated_before(entry.name, self.manifest.trimmed_before_ms):
                 self._storage.delete(entry.name)
         others = ("inbox", "gaps", "set-aside", "manifests", "erasures")
         for entry in itertools.chain(stored, *(self._storage.list(top, recursive=True) for top in others)):

@@ -1,7 +1,9 @@
 """The compacted file format: one partition's rows of one date, sorted by type, unit key and time."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date, timedelta
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,6 +22,7 @@ DAY_MS = 86_400_000
 GROUP_RECORDS = 131_072
 LARGE_TYPE_RECORDS = 2_048
 """A type with this many rows in a file has row groups of its own, which a query for another type skips."""
+_DATE = re.compile(r"[=/](\d{4}-\d\d-\d\d)[/-]")
 
 
 class Written(NamedTuple):
@@ -36,7 +39,13 @@ def times_ms(table: pa.Table) -> Ints:
 
 def replaced_name(name: str) -> str:
     """Where a file stays for a while after a compaction has replaced it, for readers that still need it."""
-    return f"replaced/{name.rpartition('/')[2]}"
+    return f"replaced/{name.partition('=')[2].replace('/', '-')}"
+
+
+def is_dated_before(name: str, midnight_ms: int) -> bool:
+    """Of a compacted file, at either of its names."""
+    midnight = date(1970, 1, 1) + timedelta(milliseconds=midnight_ms)
+    return bool((match := _DATE.search(name)) and match[1] < midnight.isoformat())
 
 
 def at_either_name(name: str, use: Callable[[str], T]) -> T:

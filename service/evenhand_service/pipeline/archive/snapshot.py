@@ -103,8 +103,8 @@ class Snapshot:
     def shards(self, since_ms: int = 0, until_ms: int = 2**62) -> Iterator[Shard]:
         """With every event of the range, and perhaps others. There is none if the archive is empty.
 
-        Raises VanishedFile if an erasure has rewritten a file since the snapshot was taken, and DamagedFile
-        for damage that was not known then. A new snapshot gets past both.
+        Raises VanishedFile if an erasure or a trim has removed a file since the snapshot was taken, and
+        DamagedFile for damage that was not known then. A new snapshot gets past both.
         """
         partitions: list[int] = []
         files: list[DatedFile] = []

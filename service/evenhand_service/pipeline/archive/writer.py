@@ -80,7 +80,16 @@ class ArchiveWriter:
             for file in draft.files():
                 if file.last_ms < before_ms:
                     draft.remove(file)
-            self._committer.commit(draft, trimmed_before_ms=before_ms)
+            self._committer.commit(draft, keep_replaced=False, trimmed_before_ms=before_ms)
+        self._committer.sweep(self._committer.stored())
+
+    def admit_from(self, time_ms: int) -> None:
+        """Stop refusing the events of this date and later ones, if a trim has reached beyond it."""
+        if (midnight_ms := time_ms - time_ms % DAY_MS) < self._committer.manifest.trimmed_before_ms:
+            log.error("Retention had deleted dates that are still to come. Check this machine's clock")
+            self._committer.check()
+            with self._committer.draft() as draft:
+                self._committer.commit(draft, trimmed_before_ms=midnight_ms)
 
     def scrub(self) -> bool:
         """Verify a bounded amount, and delete what is no longer needed. Says whether more is due at once."""

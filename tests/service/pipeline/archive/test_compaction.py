@@ -11,6 +11,7 @@ import pytest
 
 from evenhand_analysis.aggregates.measures import REPEAT_MS
 from evenhand_service.pipeline.archive import dated, draft, repeats, schedule, sorting, writer
+from evenhand_service.pipeline.archive.commits import Committer
 from evenhand_service.pipeline.archive.files import EventFile
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import DatedFile
@@ -33,6 +34,7 @@ from tests.service.pipeline.archive.logs import (
     rows_of,
     stored_rows,
     table_of,
+    traces,
 )
 
 ROOT = Path(__file__).parents[4]
@@ -201,6 +203,26 @@ def test_trimming_deletes_whole_dates_and_keeps_them_out(archive):
         compactor.compact(force=True)
     assert archive.manifest().trimmed_before_ms == START_MS + 2 * DAY_MS
     assert_tidy(archive)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_trimming_leaves_no_replaced_file_of_its_dates_and_keeps_the_others(archive, monkeypatch, killed):
+    log, compactor = Log(archive), ArchiveWriter(archive)
+    for seq in (0, 2):
+        log.append([record(seq, item="expired"), record(seq + 1, item="kept", time=START_MS + DAY_MS)])
+        compactor.compact(force=True)
+    root = Path(archive.storage.root)
+    assert traces(root / "replaced", "expired")
+    kept = traces(root / "replaced", "kept")
+    if killed:
+        with monkeypatch.context() as patch, pytest.raises(AttributeError):
+            patch.delattr(Committer, "_retire")
+            compactor.trim(START_MS + DAY_MS)
+        ArchiveWriter(archive)
+    else:
+        compactor.trim(START_MS + DAY_MS)
+    assert not traces(root, "expired")
+    assert kept and traces(root / "replaced", "kept") == kept
 
 
 def test_a_file_is_sorted_keeps_large_types_apart_and_names_no_unit_in_its_footer(archive, monkeypatch):
