@@ -44,6 +44,7 @@ class Checkpoints:
         self._thread = JobThread("checkpoints")
         self._thread.submit(lambda: _remove(path for path in root.glob("*") if path != self._directory))
         self._due_at = 0.0
+        self._trimmed_before_ms = 0
 
     def offer(self, partitions: Iterable[Partition], manifest: Manifest) -> None:
         """Checkpoint partitions, the most outdated first, using at most TIME_SHARE of the time."""
@@ -68,7 +69,8 @@ class Checkpoints:
                 log.warning("Cannot write the checkpoint of partition %d: %s", partition.number, error)
                 _remove([staging])
                 return
-            name = f"{partition.position:020d}-{_applied(partition.coverage, manifest)}-{staging.name}"
+            applied, first_ms = _applied(partition.coverage, manifest), partition.rollup.first_midnight_ms
+            name = f"{partition.position:020d}-{applied}-{first_ms or 0}-{staging.name}"
             self._finish(staging, partition.number, name)
 
     def load(
@@ -97,6 +99,16 @@ class Checkpoints:
             archived.result()
 
         return self._thread.submit(discard)
+
+    def trim(self, before_ms: int) -> None:
+        """Delete those with earlier events. Nothing else would replace one of a partition that has moved."""
+
+        def discard() -> None:
+            _remove(path for path in self._directory.glob("*/*") if int(path.name.split("-")[-2]) < before_ms)
+
+        if before_ms != self._trimmed_before_ms:
+            self._trimmed_before_ms = before_ms
+            self._thread.submit(discard)
 
     def close(self, wait_s: float) -> None:
         self._thread.stop(wait_s)

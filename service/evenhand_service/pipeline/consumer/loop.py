@@ -71,9 +71,10 @@ class Consumer:
         if archived := self.manifest_watch.latest:
             self._rebuilds.step(self.partitions, archived.manifest, self.manifest_watch.repairs)
             self._erase(archived)
+            self._checkpoints.trim(archived.manifest.trimmed_before_ms)
         if (running := self._builder.running) is not None:
             for partition in self.partitions.values():
-                partition.rollup.configure(running)
+                partition.configure(running)
         self._delivering = True
         more = self._archiver.queued_bytes <= QUEUED_BYTES and self._feed.deliver(self.partitions)
         self._delivering = False

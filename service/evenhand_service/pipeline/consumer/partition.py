@@ -1,6 +1,7 @@
 """One partition in a consumer: its rollup, its position in the log, and the records not yet archived."""
 
 import logging
+import math
 import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenhand_analysis.aggregates.measures import HISTORY_MS, PhaseSpec
 from evenhand_service.pipeline.archive.files import EventFile
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import Compacted
@@ -57,6 +59,8 @@ class Partition:
         self.refreshed_ms = 0
         self.checkpointed_position = 0
         self.coverage = Coverage()
+        self.compacted_position = 0
+        """How far compaction had come when the rollup last read compacted files."""
         self.erasures_done = 0
         """How many erasures have left its files and checkpoints too."""
         self.withheld = False
@@ -76,6 +80,11 @@ class Partition:
         self.position, self.cursor, self.gaps, self.redeliveries, self._last_record, self.coverage = progress
         self.checkpointed_position = self.position
 
+    def configure(self, running: list[PhaseSpec]) -> None:
+        self.rollup.configure(running)
+        started_ms = min((phase.started_ms for phase in running), default=math.inf)
+        self.withheld = started_ms - HISTORY_MS < self.coverage.horizon_ms
+
     def pass_compacted(self, compacted: Compacted) -> None:
         """Move to the end of what has been compacted, once the rollup has those events."""
         gaps: list[Missing] = list(compacted.gaps)
@@ -84,6 +93,7 @@ class Partition:
             # A file that it skipped has been put back. Keeping the gap brings about a rebuild.
             gaps = [*self.gaps, *(gap for gap in compacted.gaps if gap.end > self.position)]
         self.position, self.cursor, self.gaps = compacted.position, compacted.cursor, gaps
+        self.compacted_position = compacted.position
         self.redeliveries = HighWaterMarks(compacted.high_water_marks)
         self._last_record = next(iter(compacted.high_water_marks.items()), None)
         self.coverage = self.coverage._replace(gaps=tuple(gaps))
@@ -104,6 +114,7 @@ class Partition:
             rebuilt._fold(rebuilt._unerased(rebuilt.redeliveries.admit(table)))
         self.rollup.close()
         self.rollup, self.coverage, self.gaps = rebuilt.rollup, rebuilt.coverage, rebuilt.gaps
+        self.compacted_position = rebuilt.compacted_position
         self.checkpointed_position = 0
         # As a new writer it must publish everything, which clears ended phases from the store.
         self.writer = rebuilt.writer

@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from evenhand_analysis.aggregates.measures import HISTORY_MS
 from evenhand_service.pipeline.archive.files import VanishedFile
 from evenhand_service.pipeline.archive.manifest import Manifest
 from evenhand_service.pipeline.archive.parquet import DamagedFile
@@ -93,15 +92,15 @@ class Rebuilds:
         """This reads the whole manifest, so it is done only when something has changed."""
         checked, self._checked = self._checked, {}
         self._lacking &= set(partitions.values())
-        started_ms = min((phase.started_ms for phase in self._builder.running or []), default=math.inf)
         for number, each in partitions.items():
             last = checked.get(each)
             if not last or last[0] is not manifest or last[1:] != (horizon_ms, each.coverage):
-                each.coverage = each.coverage.advanced(manifest, number, horizon_ms)
+                # A manifest that is older than the rollup lacks the files that the rollup passed over.
+                if manifest.compacted(number).position >= each.compacted_position:
+                    each.coverage = each.coverage.advanced(manifest, number, horizon_ms)
                 lacks = each.coverage.lacks_events(manifest, number, horizon_ms)
                 (self._lacking.add if lacks else self._lacking.discard)(each)
             self._checked[each] = manifest, horizon_ms, each.coverage
-            each.withheld = started_ms - HISTORY_MS < each.coverage.horizon_ms
 
     def _worn(self, partition: Partition, manifest: Manifest, horizon_ms: int) -> bool:
         rollup, number = partition.rollup, partition.number

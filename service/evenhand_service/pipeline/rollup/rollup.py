@@ -96,6 +96,11 @@ class Rollup:
     def events_before(self, midnight_ms: float) -> int:
         return sum(count for day, count in self._events_by_day.items() if day * DAY_MS < midnight_ms)
 
+    @property
+    def first_midnight_ms(self) -> int | None:
+        """The date of its oldest event."""
+        return min(self._events_by_day) * DAY_MS if self._events_by_day else None
+
     def erase(self, unit_keys: Ints, until_ms: int) -> None:
         """These units' events up to that time leave the results at once, and the files through `purge`."""
         units = np.flatnonzero(np.isin(self._units["key"], unit_keys))

@@ -20,6 +20,7 @@ from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.pipeline.consumer import builder, checkpoints, journal_feed, rebuilds, replay_archive
+from evenhand_service.pipeline.consumer.manifest_watch import Archived, ManifestWatch
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import summary_documents
@@ -340,3 +341,44 @@ def test_a_checkpoint_with_an_erasure_that_a_restore_undid_is_deleted_by_the_nex
         until(lambda: all(status.erasures == 1 for status in site.statuses()))
         assert site.counted() == 1992
         assert not before & set((site.directory / "saves").rglob("*.pickle"))
+
+
+@pytest.mark.parametrize("watched", ["outdated", "unread"])
+def test_a_rollup_built_before_the_config_came_is_not_taken_for_whole(site, monkeypatch, watched):
+    site.version = edits.apply(None, load_config(CONFIG), author="test", now_ms=now_ms() - 50 * DAY_MS)
+    send(site, "exposure", names(100), age_days=40, arms=["trial:1:control"])
+    site.journal(range(500))
+    consume(site, 600)
+    outdated = Archived.read(Archive(site.settings))
+    maintain(site)
+    version, site.version = site.version, None
+    with by_hand(site) as until:
+        with monkeypatch.context() as patch:
+            patch.setattr(ManifestWatch, "step", lambda _: None)
+            consumer = until(lambda: True)
+            until(lambda: len(consumer.partitions) == PARTITIONS)
+            assert held(consumer) == 500
+            consumer.manifest_watch.latest = outdated if watched == "outdated" else None
+            site.version = version
+            until(lambda: True)
+            assert not any(each.publishable for each in consumer.partitions.values())
+        caught_up(site, until)
+        assert site.counted() == 600
+
+
+def test_a_trim_deletes_the_checkpoints_that_hold_its_dates_though_no_partition_is_owned(site, monkeypatch):
+    def saved():
+        return len(list((site.directory / "saves").rglob("*.pickle")))
+
+    monkeypatch.setattr(checkpoints, "MIN_RECORDS", 300)
+    send(site, "click", ["u0"], age_days=20)
+    site.journal(range(2000))
+    restart(site, 2000)
+    assert saved() == PARTITIONS
+    maintain(site)
+    monkeypatch.setattr(journal_feed.JournalFeed, "owned", lambda _: frozenset())
+    with by_hand(site) as until:
+        consumer = until(lambda: True)
+        maintain(site, lambda writer: writer.trim(now_ms() - 18 * DAY_MS))
+        until(lambda: consumer.manifest_watch.latest.manifest.trimmed_before_ms)
+    assert saved() == PARTITIONS - 1
