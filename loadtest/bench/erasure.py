@@ -33,7 +33,7 @@ def measure(bench: Bench) -> Iterator[Row]:
                 done = evenhand("erase", "--from", listed, "--url", url, EVENHAND_ADMIN_TOKEN=ADMIN_TOKEN)
         deployment.check_counts()
         deployment.server.stop()
-        files = [str(path) for path in deployment.data_dir.glob("archive/*/events/*/*.parquet")]
+        files = [str(path) for path in deployment.data_dir.glob("archive/**/*.parquet")]
         if (left := _records_of(uuids(units), files)) or done.report["records"] < had:
             raise WrongAnswer(
                 f"the units had {had} records, {done.report['records']} went, and {left} remain"
@@ -47,5 +47,6 @@ def _records_of(ids: pa.Array, files: list[str]) -> int:
     with duckdb.connect() as connection:
         connection.execute("set enable_progress_bar = false")
         connection.register("erased", pa.table({"unit": ids}))
-        query = "select count(*) from read_parquet(?) semi join erased using (unit)"
+        source = "read_parquet(?, union_by_name = true, hive_partitioning = false)"
+        query = f"select count(*) from {source} semi join erased using (unit)"
         return connection.execute(query, [files]).fetchall()[0][0]

@@ -31,6 +31,6 @@ def _memory(bench: Bench, shape: Shape) -> Memory:
         bench.say(f"{shape.name} was rebuilt in {deployment.start():.0f} s")
         with deployment.traffic.flowing():
             wait_for("the compaction", lambda: not any(path.exists() for path in raw), 0.5)
-            settle(bench, deployment)
+            settle(deployment)
         deployment.check_counts()
     return memory

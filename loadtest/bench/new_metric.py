@@ -24,7 +24,10 @@ def measure(bench: Bench) -> Iterator[Row]:
     dataset = settled(bench, four_weeks(bench.events))
     with serving(bench, dataset) as deployment:
         with deployment.traffic.flowing():
-            time.sleep(bench.seconds)
+            # History caches each running phase's members, and a restart empties that cache.
+            cold_s, _ = _add(deployment, "share_rate", "share")
+            yield Row("A new metric's first result, just after a restart", f"{cold_s:.1f} s")
+            deployment.wait_until_history_rests()
             first_s, first = _add(deployment, METRIC, EVENT)
             yield Row("A new metric's first result", f"{first_s:.1f} s", "5 s", first_s <= 5)
             deployment.wait_until_history_rests()

@@ -121,7 +121,7 @@ def copy_data(source: Path, target: Path) -> None:
     def copy(old: str, new: str) -> None:
         (os.link if old.endswith(".parquet") else shutil.copy2)(old, new)
 
-    shutil.copytree(source, target, copy_function=copy)
+    shutil.copytree(source, target, copy_function=copy, ignore=shutil.ignore_patterns("scratch"))
     # Otherwise the kernel writes the copy out during the measurement.
     os.sync()
 

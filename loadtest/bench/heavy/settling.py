@@ -36,7 +36,12 @@ def settled(bench: Bench, shape: Shape) -> Dataset:
             facts["rebuild_s"] = deployment.start()
             facts["rebuild_bytes"] = max(memory.consumer)
             bench.say(f"settling {shape.name}, after {facts['rebuild_s']:.0f} s")
-            settle(bench, deployment)
+            if shape.ended_phases:
+                # Otherwise the ended phases take turns with refreshes of the running ones, and their rests.
+                deployment.report_only_deciding_metrics(*range(LAYERS))
+                _wait_for_digests(bench, deployment)
+                deployment.report_all_metrics()
+            settle(deployment)
             facts |= {"settle_s": time.monotonic() - began, "settle_bytes": max(memory.together)}
             deployment.server.stop(_DRAIN_S)
         return facts
@@ -54,8 +59,7 @@ def serving(bench: Bench, dataset: Dataset) -> Iterator[Deployment]:
         yield deployment
 
 
-def settle(bench: Bench, deployment: Deployment) -> None:
-    """Until every phase has its digest, and every running experiment's report has all its metrics."""
+def _wait_for_digests(bench: Bench, deployment: Deployment) -> None:
     said_at = time.monotonic()
 
     def all_listed() -> bool:
@@ -66,12 +70,17 @@ def settle(bench: Bench, deployment: Deployment) -> None:
             bench.say(f"  {lacking:,} phases have no results yet")
         return not lacking
 
+    wait_for("every phase's results", all_listed, 2, _SETTLES_WITHIN_S)
+
+
+def settle(deployment: Deployment) -> None:
+    """Until every running experiment's report has all its metrics."""
+
     def all_answered() -> bool:
         # A request asks for a newer answer too, so asking while one is computed would double the work.
         deployment.wait_until_history_rests()
         return not [layer for layer in range(LAYERS) if deployment.report(running_name(layer))["pending"]]
 
-    wait_for("every phase's results", all_listed, 2, _SETTLES_WITHIN_S)
     wait_for("every metric", all_answered, 0, _SETTLES_WITHIN_S)
 
 
