@@ -130,7 +130,9 @@ def test_the_openapi_document_gives_every_body_a_schema_that_resolves(worker):
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
             assert "application/problem+json" in operation["responses"]["default"]["content"]
-            assert ("requestBody" in operation) == (method != "get" and path not in bodiless), path
+            assert ("requestBody" in operation) == (
+                method not in ("get", "delete") and path not in bodiless
+            ), path
     assert schemas["Event"]["required"] == ["type"] and "verdict" in schemas["Report"]["properties"]
 
 

@@ -38,6 +38,8 @@ def archive(tmp_path):
 def calls(monkeypatch):
     """Counts the reads and listings of the store, the local cache and the archive."""
     counts = Counter()
+    # Nodes also compare their histories now and then, which on a slow machine would fall within a test.
+    monkeypatch.setattr("evenhand_service.state.config_sync.sync_and_restore._EXCHANGE_EVERY_S", 3600)
 
     def count(owner, name):
         original = getattr(owner, name)
