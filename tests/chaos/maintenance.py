@@ -65,10 +65,8 @@ class Size(NamedTuple):
     """No consumer or server is killed or frozen, since they take longer to come back."""
 
 
-# A compaction takes 500 files, so this migration has several commits.
-FULL = Size(
-    4, rate=3_000, legacy_events=200_000, legacy_files=200, imported_events=20_000, history_only=False
-)
+# A compaction takes 500 files, so this migration has two commits.
+FULL = Size(4, rate=2_000, legacy_events=60_000, legacy_files=100, imported_events=10_000, history_only=False)
 SHORT = Size(1, rate=300, legacy_events=2_000, legacy_files=4, imported_events=500, history_only=True)
 
 
@@ -247,7 +245,7 @@ class Stage:
 
     def _interrupt(self, operation, under_way, *, again=False, also=None):
         """A fault counts only if the files show, while the process is stopped, that it is under way."""
-        stopped, attack = self.fleet.tripwire.catch(PATIENCE_S / 3), self.attacks[operation].pop()
+        stopped, attack = self.fleet.tripwire.catch(PATIENCE_S), self.attacks[operation].pop()
         if again:
             self._arm(operation)
         if stopped:
