@@ -151,7 +151,7 @@ def _history_process(injector, rng):
     fleet = injector.fleet
     fleet.tripwire.arm(Moment("compaction", rng.choice(COMPACTION_CHANGES), rng.randint(1, 2)))
     fleet.hasten_compaction()
-    caught = fleet.tripwire.catch(timeout_s=2 * SESSION_S)
+    caught = fleet.tripwire.catch(PATIENCE_S if injector.at_once == 1 else 2 * SESSION_S)
     injector.in_compactions += bool(caught)
     return [caught] if caught else fleet.history_processes()[:1]
 

@@ -32,7 +32,7 @@ class Injector:
         self.fleet = fleet
         self.topic = Topic(fleet.settings)
         self.injected = []
-        self.overlapping = 0
+        self.at_once, self.overlapping = 1, 0
         self.in_compactions = 0
         """Faults that met the history process in the middle of a compaction."""
         self.takeovers = 0
@@ -68,6 +68,7 @@ class Injector:
 
         Faults that overlap never share a target.
         """
+        self.at_once = at_once
         shuffled = self._rng.sample(names, len(names))
         schedule = [self._plan(name, (n - n % BURST) / len(names)) for n, name in enumerate(shuffled)]
         with ThreadPoolExecutor(at_once) as pool:
