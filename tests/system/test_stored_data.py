@@ -1,15 +1,19 @@
 """Data directories as each format wrote them. They are never made again: every release must open them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.runtime.settings import Settings
 from tests.chaos.outsider import Outsider
-from tests.support.evenhand import Server
+from tests.support.evenhand import ADMIN_TOKEN, Server, evenhand
 from tests.support.waiting import eventually
 
 STORED = Path(__file__).parent / "stored"
+IMPORTED_AT = "2027-01-02T17:13:41.309578+00:00"
 # Python imports this at start. While the file `held` exists, nothing is compacted.
 HOLD = """
 import pathlib, sys
@@ -62,6 +66,63 @@ def test_a_format_2_store_archive_journal_and_ledger_open_whole(tmp_path):
             {"model": "new"},
         )
         assert config["layers"]["layout"]["experiments"]["kept"]["warmup"] == "5m"
+
+
+def test_a_format_3_store_archive_and_journal_open_whole(tmp_path):
+    """Each visit is an exposure and a purchase of 2.5. Units 0 to 19 came for `settled`, since trimmed.
+
+    They came again for `kept` and `halted`, and those visits are compacted, as are imported refunds of units
+    0 to 4. Units 20 to 24 are in the inbox, and 20 to 29 in the journal. Two purchases were sent twice, and
+    one more unit was erased.
+    """
+    shutil.copytree(STORED / "format-3", tmp_path / "data")
+    rows = [f"refund,{unit},{IMPORTED_AT},1" for unit in ("u0", "u1", "u2", "u3", "u4", "erased-unit")]
+    (tmp_path / "again.csv").write_text(
+        "\n".join(["type,unit,time,value", *rows, "refund,u0,2026-11-23T12:00:00Z,1"])
+    )
+
+    def counts(experiment):
+        """For control and treatment: units, exposures, refunds and revenue."""
+        report = final_report(server, experiment, by="country")
+        assert report["health"]["lost_events"]["observed"] == {"events": 0}
+        revenue, segments = report["metrics"]["revenue"]["values"], report["breakdown"]["segments"]
+        total = sum(arm["units"] for arm in report["arms"].values())
+        assert {name: 2 * sum(each["units"].values()) for name, each in segments.items()} == {
+            "DE": total,
+            "US": total,
+        }
+        return [
+            (
+                arm["units"],
+                arm["exposures"],
+                arm["events"].get("refund", {"count": 0})["count"],
+                round(revenue[name] * arm["units"], 6),
+            )
+            for name, arm in report["arms"].items()
+        ]
+
+    with Server(tmp_path / "data") as server:
+        eventually(lambda: counts("kept") == [(16, 18, 2, 45), (14, 17, 3, 42.5)])
+        assert counts("halted") == [(8, 8, 0, 20), (12, 12, 0, 30)]
+        assert counts("settled") == [(12, 12, 0, 30), (8, 8, 0, 20)]
+        versions = server.admin.get("/v1/config/history").json()["versions"]
+        assert [version["action"] for version in versions] == [*["apply"] * 4, "halt"]
+        assert (
+            Archive(Settings(data_dir=tmp_path / "data")).latest_version().phase("halted", 1).status
+            == "halted"
+        )
+
+        options = ("--url", server.url, "--data-dir", server.data_dir, "--json")
+        imported = evenhand("import", tmp_path / "again.csv", *options, EVENHAND_ADMIN_TOKEN=ADMIN_TOKEN)
+        assert json.loads(imported.stdout) == {
+            "read": 7,
+            "new": 0,
+            "already_present": 5,
+            "erased": 1,
+            "older_than_retention": 1,
+        }
+        archive = server.admin.get("/v1/archive/status").json()["archive"]
+        assert (archive["damaged_files"], archive["errors"]) == ([], {})
 
 
 def final_report(server, experiment, **query):
