@@ -61,21 +61,17 @@ class Deployment:
         self.version = 0
         """That of the last edit."""
 
-    def start(self) -> float:
-        """Returns the seconds until results are complete. Traffic that is flowing resumes once it serves."""
-        began, began_ms = time.monotonic(), now_ms()
-        try:
+    def start(self, stop: Callable[[], object] = lambda: None) -> float:
+        """Returns the seconds until results are complete. Traffic waits while no server answers."""
+        with self.traffic.paused:
+            stop()
+            began, began_ms = time.monotonic(), now_ms()
             self.server.start()
-        finally:
-            if self.traffic.paused.locked():
-                self.traffic.paused.release()
         self.catch_up(began_ms)
         return time.monotonic() - began
 
     def restart(self, *, kill: bool) -> float:
-        self.traffic.paused.acquire()
-        self.server.kill() if kill else self.server.stop()
-        return self.start()
+        return self.start(self.server.kill if kill else self.server.stop)
 
     def catch_up(self, time_ms: int | None = None) -> None:
         """Until results include what was acknowledged by then, or by now."""
