@@ -58,6 +58,7 @@ def main() -> None:
             options.flagr,
             LARGE_EVENTS if options.large else options.events,
             options.keep and options.keep.absolute(),
+            options.one_report,
         )
         heading = f"{processor()}, Python {platform.python_version()}; "
         heading += f"{bench.rounds} rounds of {bench.seconds} s"
@@ -93,6 +94,11 @@ def _options() -> argparse.Namespace:
     size.add_argument("--events", type=int, default=EVENTS, help="the size of the modules of age and scale")
     size.add_argument("--large", action="store_true", help="run those modules with 100 million events")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep generated data here, and reuse it")
+    parser.add_argument(
+        "--one-report",
+        action="store_true",
+        help="save hours at --large: one experiment lists every metric, and ended phases need not settle",
+    )
     options = parser.parse_args()
     if min(options.rounds, options.seconds) < 1:
         parser.error("--rounds and --seconds must be at least 1")

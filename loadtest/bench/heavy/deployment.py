@@ -90,10 +90,6 @@ class Deployment:
             for layer in layers:
                 config["layers"][f"layer-{layer}"]["experiments"][running_name(layer)]["metrics"] = ["ctr"]
 
-    def report_all_metrics(self) -> None:
-        with self.editing() as config:
-            config.update(heavy_config())
-
     def get(self, path: str, **params: object) -> Any:
         return self.server.admin.get(path, params=params).raise_for_status().json()
 

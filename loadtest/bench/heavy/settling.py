@@ -36,12 +36,12 @@ def settled(bench: Bench, shape: Shape) -> Dataset:
             facts["rebuild_s"] = deployment.start()
             facts["rebuild_bytes"] = max(memory.consumer)
             bench.say(f"settling {shape.name}, after {facts['rebuild_s']:.0f} s")
-            if shape.ended_phases:
-                # Otherwise the ended phases take turns with refreshes of the running ones, and their rests.
-                deployment.report_only_deciding_metrics(*range(LAYERS))
+            if bench.one_report:
+                deployment.report_only_deciding_metrics(*range(1, LAYERS))
+            elif shape.ended_phases:
                 _wait_for_digests(bench, deployment)
-                deployment.report_all_metrics()
-            settle(deployment)
+            if not (bench.one_report and shape.ended_phases):
+                settle(deployment)
             facts |= {"settle_s": time.monotonic() - began, "settle_bytes": max(memory.together)}
             deployment.server.stop(_DRAIN_S)
         return facts

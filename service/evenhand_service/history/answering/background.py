@@ -50,23 +50,35 @@ class Background:
         self._failed: set[str] = set()
         self._running_basis: object = None
         self._ended_basis: object = None
-        self._plan_s = self._resume_s = 0.0
+        self._answered: set[str] = set()
+        """The phases whose next visit is a refresh."""
+        self._plan_s = 0.0
+        self._resume_s = dict.fromkeys((REFRESH_SHARE, BACKLOG_SHARE), 0.0)
 
     def step(self, version: Version, runner: Runner) -> None:
         """Works for as long as its share of the time allows."""
-        while time.monotonic() >= self._resume_s - _PLAN_S / 20:
+        while time.monotonic() >= self._resume_s[BACKLOG_SHARE] - _PLAN_S / 20:
             if time.monotonic() >= self._plan_s:
                 self._plan_s = time.monotonic() + _PLAN_S
                 self._plan(version)
                 return
-            if not any(self._turns):
+            if not (query := self._take(version)):
                 runner.rest()
                 return
+            self._visit(query, runner)
+
+    def _take(self, version: Version) -> Query | None:
+        """The next whose turn it is. While refreshes rest, work that is done only once goes on."""
+        resting = time.monotonic() < self._resume_s[REFRESH_SHARE] - _PLAN_S / 20
+        for _ in range(len(self._turns)):
             self._turns.rotate()
-            if self._turns[0]:
-                planned = self._turns[0].popleft()
-                if phase := version.phase(planned.experiment, planned.phase):
-                    self._visit(Query(version, phase), runner)
+            for planned in list(waiting := self._turns[0]):
+                phase = version.phase(planned.experiment, planned.phase)
+                if not (resting and phase and phase.key in self._answered):
+                    waiting.remove(planned)
+                    if phase:
+                        return Query(version, phase)
+        return None
 
     def _visit(self, query: Query, runner: Runner) -> None:
         started_s, paused_s, share = time.monotonic(), runner.paused_s, BACKLOG_SHARE
@@ -83,13 +95,15 @@ class Background:
             elif query.needed:
                 share = REFRESH_SHARE if self._unsettled.read(query) else share
                 self._unsettled.update(query, runner, view, refresh=True)
+                self._answered.add(query.key)
 
         if self._attempt(query.key, work):
             self._failed.discard(query.key)
         else:
             self._failed.add(query.key)
         spent_s = time.monotonic() - started_s - (runner.paused_s - paused_s)
-        self._resume_s = max(self._resume_s, started_s) + (runner.paused_s - paused_s) + spent_s / share
+        rest_s = runner.paused_s - paused_s + spent_s / share
+        self._resume_s[share] = max(self._resume_s[share], started_s) + rest_s
 
     def _plan(self, version: Version) -> None:
         generation = self._heartbeats.generation
@@ -123,6 +137,7 @@ class Background:
         self._queried = [phase for phase in version.running_phases if Query(version, phase).needed]
         ended = [phase for phase in version.phases if phase.ended_ms is not None]
         self._unstored = {phase.key: phase for phase in ended if not self._stored.has(phase)}
+        self._answered &= {*self._unstored, *(phase.key for phase in self._queried)}
         listed = self._store.note_keys(ENDED_DIGESTS) | self._unstored.keys()
         self._unlisted.clear()
         self._unlisted.extend(
