@@ -66,7 +66,10 @@ def test_the_lock_pins_every_dependency_and_names_no_host_or_path():
     pins = [Requirement(line) for line in (ROOT / "requirements.lock").read_text().splitlines()]
     assert all(pin.url is None and str(pin.specifier).startswith("==") for pin in pins)
     project = PROJECT["project"]
-    for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
+    extras = project["optional-dependencies"]
+    listed = [*project["dependencies"], *extras["dev"], *extras["spark"]]
+    listed.remove("evenhand[spark]")
+    for wanted in map(Requirement, listed):
         found = [pin for pin in pins if canonicalize_name(pin.name) == canonicalize_name(wanted.name)]
         assert found, f"{wanted.name} is not locked: run `make lock`"
         assert all(str(pin.specifier).removeprefix("==") in wanted.specifier for pin in found)
