@@ -75,6 +75,8 @@ def test_the_tutorial_reaches_a_verdict_and_ships(server):
 def test_a_guides_commands_print_what_it_shows(server, tmp_path, page):
     for config in blocks(page, "yaml"):
         (tmp_path / "experiments.yaml").write_text(config)
+    for rows in blocks(page, "csv"):
+        (tmp_path / "history.csv").write_text(rows)
     follow(server, page)
 
 

@@ -211,7 +211,9 @@ class Oracle:
                               (arm = $1) = (generate_subscripts(pairs, 1) % 2 = 1) as to_control
                        from shown)
                    group by all having bool_and(to_control) = bool_or(to_control))
-               semi join (select * from events where type = 'click' and unit_type = $2 and time < $3)
+               semi join (
+                   select unit, request, item from events join members using (unit_type, unit)
+                   where type = 'click' and unit_type = $2 and time < $3 and exposed_at - time <= 1209600000)
                using (unit, request, item) group by unit""",
             *(self.phase.definition.arms[0].name, self.phase.unit_type, self.end),
         )

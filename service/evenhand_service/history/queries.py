@@ -102,8 +102,8 @@ def preferences(cohort: Cohort) -> str:
             select unit_key, request, item, (coin + array_position(pairs, item) + 1) % 2 as side
             from (select unit_key, request, pairs, coin, unnest(pairs) as item from {pages}) as listed
             join (
-                select distinct unit_key, request, item from events
-                where type = 'click' and {cohort.before_end}
+                select distinct unit_key, request, item from events join {cohort.members} using (unit_key)
+                where type = 'click' and {cohort.before_end} and time_ms >= exposed_ms - {HISTORY_MS}
             ) as clicks using (unit_key, request, item))
         group by unit_key, request, item having min(side) = max(side)
         union all

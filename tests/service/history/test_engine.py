@@ -36,14 +36,14 @@ def test_a_table_beyond_the_memory_limit_spills_to_a_directory_that_is_then_dele
     with open_engine(Settings(data_dir=tmp_path)) as engine:
         engine.store("large", "select hash(range) as a, hash(range + 1) as b from range(4000000)")
         assert any(path.is_file() for path in tmp_path.rglob("*"))
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("scratch/*"))
 
 
 def test_a_killed_processs_spill_directory_is_deleted_and_a_running_ones_is_not(tmp_path):
     command = [sys.executable, "-c", HOLDER, str(tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        [held] = tmp_path.iterdir()
+        [held] = tmp_path.glob("scratch/*")
         with open_engine(Settings(data_dir=tmp_path)):
             assert held.is_dir()
         holder.kill()
@@ -66,4 +66,4 @@ def test_spark_without_its_extra_or_java_says_what_to_install(tmp_path, monkeypa
     advice = "needs Java 17" if lacking == "Java" else r"pip install 'evenhand\[spark\]'"
     with pytest.raises(InvalidInput, match=advice), open_engine(Settings(data_dir=tmp_path, engine="local")):
         pass
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("scratch/*"))

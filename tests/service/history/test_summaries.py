@@ -7,7 +7,7 @@ import pytest
 
 from evenhand.config.metrics import Metric
 from evenhand.protocol.records import unit_key
-from evenhand_analysis.aggregates.measures import HISTORY_MS, PhaseSpec
+from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Population, Summary
 from evenhand_service.history import duckdb_engine
 from evenhand_service.history.summaries import summarize
@@ -35,10 +35,6 @@ def test_summaries_equal_the_oracle_in_every_phase_population_and_breakdown(
     records = world.records(rng, rng.choice([60, 300, 600]), units=rng.choice([4, 25, 80]))
     records += [each for each in rng.sample(records, 40) if each["id"]]
     rng.shuffle(records)
-    for each in records:
-        # A click from before the horizon would be credited to a list a fortnight later, if it were read.
-        if each["time"] < world.NOW_MS - HISTORY_MS:
-            each.pop("item", None)
     snapshot, version = archived(tmp_path, records, compacted=seed % 4), world.versions()[-1]
     oracle = Oracle(records, version.config.exclude_units)
     for phase in version.phases:

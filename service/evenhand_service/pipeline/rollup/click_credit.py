@@ -4,14 +4,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
+from evenhand_analysis.aggregates.measures import HISTORY_MS
 from evenhand_service.pipeline.rollup.events import CLICK, SPREAD, Events
+from evenhand_service.pipeline.rollup.layout import NEVER
 from evenhand_service.pipeline.rollup.members import Members
 
 
 def credit(events: Events, included: Flags, members: Members) -> tuple[Floats, Floats]:
     """Each member's `clicks` and `pages`, as `sum_preferences` takes them.
 
-    A click counts once for its request and item, even if its time is before the list's.
+    A click counts once for its request and item, even if its time is before the list's, unless it is
+    older than the unit's history.
     """
     layout = members.layout
     event, cell, key = layout.exposures(events)
@@ -28,16 +31,20 @@ def credit(events: Events, included: Flags, members: Members) -> tuple[Floats, F
     lengths, positions = events.items.locate(event)
     owner = np.repeat(np.arange(len(event)), lengths)
     item = _of_unit(events.items.items[positions], events.unit[event[owner]])
-    clicked = np.flatnonzero(np.isin(item, _clicked(events, included)))
+    clicked = np.flatnonzero(_last_click(events, included, item) >= members.since[row[owner]] - HISTORY_MS)
     owner = owner[clicked]
     # Competitive pairs are listed in served order, so the coin's winner has the even places.
     side = (first[owner] + positions[clicked] - events.items.offsets[event[owner]]) % 2
     return _count(row[owner], item[clicked], side, len(members)), pages
 
 
-def _clicked(events: Events, included: Flags) -> Ints:
+def _last_click(events: Events, included: Flags, items: Ints) -> Ints:
     clicks = np.flatnonzero((events.type == CLICK) & included & (np.diff(events.items.offsets) > 0))
-    return _of_unit(events.items.items[events.items.offsets[clicks]], events.unit[clicks])
+    clicked = _of_unit(events.items.items[events.items.offsets[clicks]], events.unit[clicks])
+    order = np.lexsort((-events.time[clicks], clicked))
+    found = np.searchsorted(clicked[order], items)
+    times = np.append(events.time[clicks[order]], -NEVER)
+    return np.where(np.append(clicked[order], 0)[found] == items, times[found], -NEVER)
 
 
 def _of_unit(hashes: Ints, units: Ints) -> Ints:
