@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -118,6 +119,9 @@ def test_import_while_serving(tmp_path, mode, rng):
         server.apply(CONFIG)
         send(server, [exposure(f"u{unit}", "tower", ARMS[unit % 2]) for unit in range(600)])
         send(server, [purchase(unit, each + rng.integers(5)) for unit, each in enumerate(spend)])
+        # Without a config there were no results for the command to wait for.
+        partitions = partial(server.admin.get, "/v1/archive/location")
+        eventually(lambda: all(each and each["imports"] for each in partitions().json()["partitions"]))
         report = settled_report(server, "tower")
         assert report["metrics"]["revenue"]["comparisons"]["new"]["cuped"]["variance_removed"] > 0.9
 

@@ -23,6 +23,8 @@ def settled_report(server, experiment):
 
     def current():
         report = server.admin.get(f"/v1/experiments/{experiment}/results").json()
-        return report["complete"] and datetime.fromisoformat(report["as_of"]).timestamp() > asked_s and report
+        times = (report["as_of"], report["exploratory_as_of"] or report["as_of"])
+        whole = report["complete"] and not report["pending"]
+        return whole and all(datetime.fromisoformat(each).timestamp() > asked_s for each in times) and report
 
     return eventually(current, timeout_s=60)

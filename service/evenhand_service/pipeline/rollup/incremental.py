@@ -38,7 +38,7 @@ class IncrementalView:
         self._next_closing_ms = NEVER
         self._heavy_due_ms = 0
         self.deferred = False
-        """Whether a giant unit's contribution is out of date."""
+        """Whether some sums, such as a giant unit's, are out of date until the next rebuild."""
         self._recompute(np.flatnonzero(units["events"]), None, self.scope)
         for accumulator in self.aggregates.accumulators():
             accumulator.forget_peaks()

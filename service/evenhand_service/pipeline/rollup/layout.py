@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenhand.protocol.records import unit_key
+from evenhand.protocol.records import EXPOSURE, unit_key
 from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_analysis.aggregates.measures import HISTORY_MS, OTHER_ARMS, Measure, PhaseSpec, Total
 from evenhand_service.pipeline.rollup.events import Events
@@ -130,9 +130,10 @@ class Layout:
         self.cell_of_label = np.full(len(vocabulary.labels.names) + 1, -1)
         self.cell_of_label[list(cell_of_label)] = list(cell_of_label.values())
         self.measures = {key: measure for each in self.phases for key, measure in each.measures.items()}
-        self.type_codes = {
-            total.type: vocabulary.type_code(total.type) for m in self.measures.values() for total in m.totals
-        }
+        # Exploratory metrics' types are named too, so that none hides among a flood of others.
+        metrics = [metric for each in self.phases for metric in each.phase.metrics.values()]
+        names = [EXPOSURE, *(name for metric in metrics for name in metric.events)]
+        self.type_codes = {name: vocabulary.type_code(name) for name in dict.fromkeys(names)}
         self.type_names = {code: name for name, code in self.type_codes.items()}
 
     def _flags(self, views: list[int]) -> Flags:

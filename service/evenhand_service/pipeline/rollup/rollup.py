@@ -20,7 +20,7 @@ from evenhand_service.pipeline.rollup.incremental import IncrementalView
 from evenhand_service.pipeline.rollup.layout import Gathered, Layout, PhaseCells
 from evenhand_service.pipeline.rollup.summaries import Summaries
 from evenhand_service.pipeline.rollup.units import Units
-from evenhand_service.pipeline.rollup.vocabulary import Vocabulary
+from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES, Vocabulary
 from evenhand_service.state import summary_documents
 
 _RECOMPUTE_PAUSE = 50
@@ -63,13 +63,16 @@ class Rollup:
             self._view, gathered = None, [Gathered(phase, phase.deciding) for phase in running]
         self._layout = layout = Layout(gathered, self._vocabulary, self._units)
         if self._view:
+            renamed = layout.type_names.keys() ^ self._view.scope.layout.type_names.keys()
+            # The sums so far have such a type's events on the other side of `(other)`.
+            self._view.deferred |= any(code > LISTED_TYPES for code in renamed)
             self._view.follow(layout)
         self._unwritten.mark_all(layout)
         self.lacks_measures = any(len(cells.measures) < len(cells.phase.deciding) for cells in layout.phases)
 
     @property
     def worn(self) -> bool:
-        """Whether a giant unit is waiting to be counted again, or many ended phases still hold cells."""
+        """Whether some sums are waiting to be counted again, or many ended phases still hold cells."""
         if self._view is None:
             return False
         layout = self._view.scope.layout

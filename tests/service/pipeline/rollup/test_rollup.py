@@ -129,7 +129,8 @@ def test_an_enormous_value_neither_blurs_the_other_units_nor_leaves_a_trace_once
 def test_a_flood_of_types_is_counted_under_other_and_a_metric_can_still_read_one(run):
     run.send(exposure(1), *(event(f"type-{n}", 2) for n in range(1000)))
     events = run.arm().events
-    assert (len(events), sum(tally.count for tally in events.values())) == (LISTED_TYPES, 1001)
+    counts = [tally.count for tally in events.values() if tally.count]
+    assert (len(counts), sum(counts)) == (LISTED_TYPES - 2, 1001)
     assert events[OTHER].count == 1000 - (LISTED_TYPES - 4)
 
     layers = {"ranking": {"experiments": {"test": world.experiment(phase=2, primary="rare")}}}
@@ -137,7 +138,7 @@ def test_a_flood_of_types_is_counted_under_other_and_a_metric_can_still_read_one
         {"metrics": {"rare": {"count": "type-999", "better": "higher"}}, "layers": layers}, second=3
     )
     run.send(exposure(4, phase=2), event("type-999", 5), event("type-998", 5))
-    assert run.arm(phase=2).events["type-999"].count == 1
+    assert run.arm(phase=2).events["type-999"].count == 1 and run.rollup.worn
     assert run.arm(phase=2).moments[run.key("rare")].products[0, [1, 3]].tolist() == [1, 0]
 
 
