@@ -27,8 +27,8 @@ QUEUED_BYTES = 128 << 20
 BEHIND_PUBLISH_S = 1.0
 """While records are waiting, catching up comes before publishing each round."""
 PURGE_S = 0.15
-REFRESH_SHARE = 0.2
-REFRESH_BURST_S = 0.25
+REFRESH_SHARE, BEHIND_REFRESH_SHARE = 0.5, 0.2
+REFRESH_BURST_S = 0.4
 REFRESH_DEBT_S = 0.5
 """Refreshes draw on a token bucket. Its debt is capped, so that one long refresh cannot delay halts."""
 
@@ -80,7 +80,7 @@ class Consumer:
         self._delivering = False
         if version is not None and (not more or time.monotonic() >= self._published_at + BEHIND_PUBLISH_S):
             self._published_at = time.monotonic()
-            self._refresh()
+            self._refresh(BEHIND_REFRESH_SHARE if more else REFRESH_SHARE)
             self._publisher.offer(self.partitions.values(), version.version)
         if (request := self.flush_request) != self._request_met or self._flush_due():
             self._request_met = request
@@ -152,9 +152,9 @@ class Consumer:
         while self._releases and self._releases[0][0].done():
             self._releases.popleft()[1]()
 
-    def _refresh(self) -> None:
+    def _refresh(self, share: float) -> None:
         now = time.monotonic()
-        earned_s = (now - self._credited_at) * REFRESH_SHARE
+        earned_s = (now - self._credited_at) * share
         self._refresh_credit_s = min(REFRESH_BURST_S, self._refresh_credit_s + earned_s)
         self._credited_at = now
         for partition in sorted(self.partitions.values(), key=lambda partition: partition.refreshed_ms):

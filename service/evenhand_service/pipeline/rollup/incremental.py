@@ -82,8 +82,8 @@ class IncrementalView:
         new = self.scope._replace(layout=layout)
         self._recompute(np.flatnonzero(touched & (units["events"] > 0)), self.scope, new)
         self.scope = new
-        if (old.running & ~layout.running[:known]).any():
-            self._unit_state.release(layout)
+        if (ended := np.pad(old.running, (0, len(layout.start) - known)) & ~layout.running).any():
+            self._unit_state.release(ended[layout.view_of_cell])
 
     def erase(self, units: Ints, until_ms: int) -> bool:
         """False if a giant unit among them is still in the sums."""

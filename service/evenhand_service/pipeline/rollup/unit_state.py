@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from evenhand_analysis.aggregates.arrays import Floats, Ints, ranges, run_lengths, run_starts
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, ranges, run_lengths, run_starts
 from evenhand_analysis.aggregates.measures import Total
 from evenhand_service.pipeline.rollup.columns import Columns
 from evenhand_service.pipeline.rollup.layout import Layout
@@ -37,7 +37,10 @@ class UnitState:
         counts = self._units["rows"][units].astype(np.int64)
         places = ranges(self._units["first"][units].astype(np.int64), counts)
         cell, since = self._rows["cell"][places].astype(np.int64), self._rows["since"][places]
-        return Members(layout, np.repeat(units, counts), cell, since), places
+        members = Members(layout, np.repeat(units, counts), cell, since)
+        if layout.running.all() or (kept := layout.running[members.view]).all():
+            return members, places
+        return members.take(np.flatnonzero(kept)), places[kept]
 
     def everyone(self, layout: Layout) -> Iterator[tuple[Members, Ints]]:
         for start in range(0, self._units.size, _SCAN_UNITS):
@@ -61,18 +64,18 @@ class UnitState:
         for name, column in (*columns, *totals.items()):
             self._rows.put(name, places, column)
         if self._abandoned > self._rows.size // 5 + 1024:
-            self._compact(None)
+            self._compact(members.layout)
 
-    def release(self, layout: Layout) -> None:
-        """Drop the rows of views that are no longer running."""
-        self._compact(layout.running[layout.view_of_cell])
+    def release(self, cells: Flags) -> None:
+        """The rows of these cells are no longer read. They go with the next compaction."""
+        self._abandoned += int(np.count_nonzero(cells[self._rows["cell"]]))
 
-    def _compact(self, cells: np.ndarray | None) -> None:
+    def _compact(self, layout: Layout) -> None:
         counts = self._units["rows"].astype(np.int64)
         places = ranges(self._units["first"].astype(np.int64), counts)
         units = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        if cells is not None:
-            kept = cells[self._rows["cell"][places]]
+        if not layout.running.all():
+            kept = layout.running[layout.view_of_cell][self._rows["cell"][places]]
             places, units = places[kept], units[kept]
         self._rows.keep(places)
         self._units["rows"][:] = 0
