@@ -19,14 +19,20 @@ from evenhand_service.results.queries import Query
 
 _LONGEST_PAUSE_S = 20.0
 """For each shard, so that a steady stream of requests cannot keep results from being stored."""
+_LONGEST_ERASURE_S, _ERASURE_POLL_S = 120.0, 0.5
 
 
 class Runner:
     """It belongs to one thread."""
 
     def __init__(
-        self, on_demand: OnDemand, more_urgent: Sequence["Runner"] = (), members: MemberCache | None = None
+        self,
+        on_demand: OnDemand,
+        more_urgent: Sequence["Runner"] = (),
+        members: MemberCache | None = None,
+        erasing: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._erasing = erasing
         self._on_demand, self._more_urgent, self._members = on_demand, more_urgent, members
         self.paused_s = 0.0
         """In all."""
@@ -70,6 +76,9 @@ class Runner:
         started_s = time.monotonic()
         for runner in self._more_urgent:
             runner._idle.wait(max(0.0, started_s + _LONGEST_PAUSE_S - time.monotonic()))
+        # An erasure discards the answers that were computed during it.
+        while self._erasing() and time.monotonic() < started_s + _LONGEST_ERASURE_S:
+            time.sleep(_ERASURE_POLL_S)
         self.paused_s += time.monotonic() - started_s
 
 

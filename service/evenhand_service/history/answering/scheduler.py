@@ -84,8 +84,10 @@ class Scheduler:
             None if settings.engine else MemberCache(settings.data_dir / "scratch"),
         )
         self._quick = Runner(shared or OnDemand(settings), [], self._members)
-        self._slow = Runner(shared or OnDemand(settings), [self._quick], self._members)
-        self._idle = Runner(shared or OnDemand(settings), [self._slow, self._quick], self._members)
+        self._slow = Runner(shared or OnDemand(settings), [self._quick], self._members, self._is_erasing)
+        self._idle = Runner(
+            shared or OnDemand(settings), [self._slow, self._quick], self._members, self._is_erasing
+        )
         self._queues = {self._quick: _Queue(), self._slow: _Queue()}
         self._seen: tuple[Version | None, int] = (None, 0)
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
@@ -153,6 +155,9 @@ class Scheduler:
             failing.pop(name, None)
             return True
         return False
+
+    def _is_erasing(self) -> bool:
+        return bool(self._archive.manifest().unfinished_erasures)
 
     def _is_small(self) -> bool:
         return self.heartbeats.last.records <= SMALL_RECORDS
