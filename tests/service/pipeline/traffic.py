@@ -31,11 +31,12 @@ from tests.support.process import Process
 from tests.support.waiting import eventually
 
 PARTITIONS = 4
+# With no exploratory metric, history asks for no flush, so a test knows what has been archived.
 CONFIG = """
 layers:
   ranking:
     experiments:
-      trial: {traffic: 1, arms: [{name: control}, {name: treatment}]}
+      trial: {traffic: 1, metrics: [ctr], arms: [{name: control}, {name: treatment}]}
 """
 
 

@@ -1,6 +1,7 @@
 """What a version costs does not grow with the history, and a long history survives what a short one does."""
 
 import shutil
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def calls(monkeypatch):
         original = getattr(owner, name)
 
         def counted(*arguments, **options):
-            counts[f"{owner.__name__}.{name}"] += 1
+            # A server of another test's fixture may be polling its own store meanwhile.
+            if threading.current_thread() is threading.main_thread():
+                counts[f"{owner.__name__}.{name}"] += 1
             return original(*arguments, **options)
 
         monkeypatch.setattr(owner, name, counted)
