@@ -92,7 +92,7 @@ async def running(*coroutines):
 class Site:
     """A namespace with a config: its journals, its store and its archive."""
 
-    def __init__(self, directory, **options):
+    def __init__(self, directory, config=CONFIG, **options):
         self.directory = directory
         self.options = {
             "partitions": PARTITIONS,
@@ -107,7 +107,7 @@ class Site:
         with patch("evenhand_service.state.stores.redis.HOLD_S", 0):
             self.config_sync.partitions()
             self.version = self.config_sync.commit(
-                lambda current: edits.apply(current, load_config(CONFIG), author="test", now_ms=now_ms())
+                lambda current: edits.apply(current, load_config(config), author="test", now_ms=now_ms())
             )
 
     def __enter__(self):

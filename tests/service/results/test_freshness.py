@@ -13,7 +13,7 @@ from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.history_answers import ANSWERS, Answer, Part, encode
 from evenhand_service.state.history_status import HEARTBEAT, REQUESTS, Heartbeat
 from evenhand_service.state.partition_status import DOCUMENT, Status
-from tests.service.pipeline.traffic import Site
+from tests.service.pipeline.traffic import CONFIG, Site
 from tests.support.waiting import eventually
 
 TINY, SMALL, LARGE = 100_000, 2_000_000, 2_000_001
@@ -54,7 +54,7 @@ class Reader:
 
 @pytest.fixture
 def reader(tmp_path, monkeypatch):
-    with Site(tmp_path, partitions=1) as site:
+    with Site(tmp_path, CONFIG.replace("metrics: [ctr], ", ""), partitions=1) as site:
         yield Reader(site, monkeypatch)
 
 
