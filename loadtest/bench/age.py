@@ -36,9 +36,8 @@ def measure(bench: Bench) -> Iterator[Row]:
     for name, dataset in datasets.items():
         facts = dataset.facts
         held = f"{facts['records']:,} events, {dataset.shape.ended_phases:,} ended phases"
-        yield Row(
-            f"A {name}: {held}, {facts['versions']:,} versions", f"settled in {facts['settle_s']:.0f} s"
-        )
+        settling = "still settling" if bench.one_report else f"settled in {facts['settle_s']:.0f} s"
+        yield Row(f"A {name}: {held}, {facts['versions']:,} versions", settling)
     young, old = (_costs(bench, dataset) for dataset in datasets.values())
     for (name, unit), before, after in zip(UNITS.items(), young, old, strict=True):
         result = f"{after:,.0f} {unit} against {before:,.0f}: {after / before:.2f}×"
