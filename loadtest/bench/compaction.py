@@ -58,12 +58,7 @@ def _flush(deployment: Deployment) -> None:
     """Until the inbox holds all that the consumer had read."""
     standing = deployment.server.admin.post("/v1/archive/flush").raise_for_status().json()
     positions = [each["position"] for each in standing["partitions"]]
-    archive = deployment.archive
-
-    def reached(partition: int) -> int:
-        ends = [file.end for file in archive.files(partition)]
-        return max([*ends, archive.manifest().compacted(partition).position])
-
+    reached = deployment.archive.position
     wait_for("the flush", lambda: all(reached(number) >= each for number, each in enumerate(positions)))
 
 

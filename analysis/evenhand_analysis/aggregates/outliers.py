@@ -18,6 +18,8 @@ BANDS = 1 << 2 * _BAND_BITS
 _EDGE = 1 - math.pi * 1e-8
 """Moves the bands' edges off round numbers, where rounding error could put a sum on either side."""
 MIN_FENCE, MAX_FENCE = 32, 100
+NAMING_FENCE = 8
+"""A summary names candidates by this lower fence, since it may hold only some of the units."""
 NEARLY_EMPTY = 0.001
 """As a share of the smaller units."""
 MIN_SHARE = 0.1

@@ -11,13 +11,11 @@ from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths
 from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, QuantileSums, quantile_steps
 from evenhand_analysis.aggregates.measures import ANY_EARLIER, Measure, Total, early_key
 from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Moments, sum_moments
-from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize, size_band, unit_band
+from evenhand_analysis.aggregates.outliers import BANDS, NAMING_FENCE, MomentsBySize, size_band, unit_band
 from evenhand_analysis.aggregates.summary import ArmSummary, Population
 from evenhand_analysis.aggregates.unit_variables import Variables, early_variables, unit_variables
 
 _EXAMPLES_PER_BAND = 5
-_NAMING_FENCE = 8
-"""Lower than any fence by which a report finds outliers, so that it has an example of each."""
 
 
 def inputs(measures: Iterable[Measure]) -> list[Total]:
@@ -109,7 +107,7 @@ class MemberSums:
             parts = {
                 name: own for name, arm in population.arms.items() if (own := arm.moments_by_size.get(key))
             }
-            bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=_NAMING_FENCE)
+            bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=NAMING_FENCE)
             for name, own in parts.items():
                 cell = self.segments[segment] * len(self._arms) + self._arms.index(name)
                 own.examples.update({str(k): band for band in bands for k in self._examples[key, cell, band]})

@@ -1,6 +1,5 @@
 """Snapshots of the archive, each with the time up to which it is known to be complete."""
 
-import secrets
 import threading
 import time
 from dataclasses import dataclass
@@ -12,9 +11,10 @@ from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.results.assembly import completeness_of
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.archive_location import request_flush
 from evenhand_service.state.history_status import SMALL_RECORDS
 from evenhand_service.state.loss_log import Missing, read_missing
-from evenhand_service.state.partition_status import FLUSH_REQUEST, Status, statuses
+from evenhand_service.state.partition_status import Status, statuses
 from evenhand_service.state.stores import Store
 
 BACKGROUND_AGE_S = 15.0
@@ -110,7 +110,7 @@ class Views:
     def _flushed(self, found: list[Status | None]) -> Snapshot:
         started_s = time.monotonic()
         self._behind_since_s = self._behind_since_s or started_s
-        self._store.put_note(*FLUSH_REQUEST, secrets.token_bytes(8))
+        request_flush(self._store)
         while (waited_s := time.monotonic() - started_s) < _FLUSH_S:
             time.sleep(max(_POLL_S, waited_s / 10))
             if _holds(snapshot := self.snapshot(0), found):

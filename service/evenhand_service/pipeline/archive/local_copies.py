@@ -20,7 +20,7 @@ from evenhand_service.pipeline.archive import dated
 from evenhand_service.pipeline.archive.manifest import DatedFile, Manifest
 from evenhand_service.pipeline.archive.parquet import DamagedFile
 from evenhand_service.pipeline.archive.storage import Storage
-from evenhand_service.runtime.disk import Claim, claimable
+from evenhand_service.runtime.disk import Claim, remove_abandoned
 
 CACHE_BYTES = 4 << 30
 _NO_LINK = (errno.EXDEV, errno.EPERM, errno.EACCES, errno.EROFS, errno.ENOTSUP)
@@ -141,8 +141,7 @@ class LocalCopies:
 
     def clear_abandoned(self) -> None:
         """Delete the scratch directories of processes that were killed."""
-        for claim in filter(None, map(Claim.attempt, claimable(self._data_dir / "scratch"))):
-            claim.remove()
+        remove_abandoned(self._data_dir / "scratch")
 
     def _scratch(self) -> Path:
         with self._lock:

@@ -9,7 +9,7 @@ from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums
 from evenhand_analysis.aggregates.measures import early_key
 from evenhand_analysis.aggregates.moments import Moments
-from evenhand_analysis.aggregates.outliers import MomentsBySize
+from evenhand_analysis.aggregates.outliers import NAMING_FENCE, MomentsBySize
 from evenhand_analysis.aggregates.preference import Preference
 from evenhand_analysis.aggregates.summary import (
     OTHER,
@@ -23,8 +23,6 @@ from evenhand_service.pipeline.rollup.aggregates import UNLISTED_TYPES, Aggregat
 from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells
 from evenhand_service.pipeline.rollup.units import Units
 
-_NAMING_FENCE = 8
-"""A partition sees only its own units, so it names candidates for outliers by this lower fence."""
 _MAXIMA = 3
 """The quantile step that counts each unit once."""
 _NO_UNITS = ArmSummary()
@@ -108,7 +106,7 @@ class Summaries:
                 continue
             arms = population.arms.items()
             parts = {name: own for name, arm in arms if (own := arm.moments_by_size.get(key))}
-            bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=_NAMING_FENCE)
+            bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=NAMING_FENCE)
             for name, own in parts.items() if bands else ():
                 for band, unit in examples.of(self._arms(cells)[name], bands):
                     own.examples[str(self._units["key"][unit])] = band
