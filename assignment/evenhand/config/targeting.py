@@ -21,14 +21,14 @@ Attributes = Mapping[str, object]
 Test = Callable[[Attributes], bool]
 _Check = Callable[[object], bool]
 
-_LONGEST_NUMBER = 64
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_VERSION = re.compile(r"v?([0-9]+(?:\.[0-9]+)*)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
+LONGEST_NUMBER = 64
+NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+VERSION = re.compile(r"v?([0-9]+(?:\.[0-9]+)*)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
 
 
-def _as_number(value: object) -> float | None:
+def as_number(value: object) -> float | None:
     if isinstance(value, str):
-        if len(value) > _LONGEST_NUMBER or not (match := _NUMBER.fullmatch(value)):
+        if len(value) > LONGEST_NUMBER or not (match := NUMBER.fullmatch(value)):
             return None
         # Long ids stay integers: a float would round neighbours together.
         return float(value) if match.lastindex else int(value)
@@ -38,12 +38,12 @@ def _as_number(value: object) -> float | None:
 def _as_version(value: object) -> tuple[object, ...] | None:
     # A float is not accepted as a version, because 1.10 and 1.1 are the same float.
     text = str(value) if type(value) is int else value
-    return _version_order(text) if isinstance(text, str) and len(text) <= _LONGEST_NUMBER else None
+    return _version_order(text) if isinstance(text, str) and len(text) <= LONGEST_NUMBER else None
 
 
 @lru_cache(maxsize=1024)
 def _version_order(text: str) -> tuple[object, ...] | None:
-    if not (match := _VERSION.fullmatch(text)):
+    if not (match := VERSION.fullmatch(text)):
         return None
     numbers = [int(part) for part in match[1].split(".")]
     while numbers and numbers[-1] == 0:
@@ -59,7 +59,7 @@ def _scalar(value: object) -> object:
 
 
 def _bound(value: object) -> object:
-    if isinstance(value, str) or (number := _as_number(value)) is None or not math.isfinite(number):
+    if isinstance(value, str) or (number := as_number(value)) is None or not math.isfinite(number):
         raise ValueError(f"{show(value)} is not a number. For versions, use version_gte or version_lt.")
     return value
 
@@ -104,10 +104,10 @@ def _rule(value: object) -> object:
 Rule = Annotated[Comparison | tuple[Scalar, ...] | Scalar, BeforeValidator(_rule)]
 
 _ORDERINGS: dict[str, tuple[Callable[[Any, Any], bool], Callable[[object], object]]] = {
-    "gt": (operator.gt, _as_number),
-    "gte": (operator.ge, _as_number),
-    "lt": (operator.lt, _as_number),
-    "lte": (operator.le, _as_number),
+    "gt": (operator.gt, as_number),
+    "gte": (operator.ge, as_number),
+    "lt": (operator.lt, as_number),
+    "lte": (operator.le, as_number),
     "version_gte": (operator.ge, _as_version),
     "version_lt": (operator.lt, _as_version),
 }
@@ -122,16 +122,16 @@ def meaning(rule: Rule) -> object:
     """A rule's normal form, which ignores the order of a list and equates `DE` with `[DE]`."""
     if isinstance(rule, Comparison):
         return rule.model_dump() | {"not_in": None if rule.not_in is None else meaning(rule.not_in)}
-    return set(map(canonical, _choices(rule)))
+    return set(map(canonical, choices(rule)))
 
 
-def _choices(rule: tuple[Scalar, ...] | Scalar) -> tuple[Scalar, ...]:
+def choices(rule: tuple[Scalar, ...] | Scalar) -> tuple[Scalar, ...]:
     return rule if isinstance(rule, tuple) else (rule,)
 
 
 def _compile(name: str, rule: Rule) -> Test:
     if not isinstance(rule, Comparison):
-        is_listed = _one_of(_choices(rule))
+        is_listed = _one_of(choices(rule))
         return lambda attributes: is_listed(attributes.get(name))
     checks = [_comparison(kind, operand) for kind, operand in rule if operand is not None]
 
@@ -145,19 +145,19 @@ def _compile(name: str, rule: Rule) -> Test:
     return test
 
 
-def _one_of(choices: Iterable[Scalar]) -> _Check:
+def _one_of(listed: Iterable[Scalar]) -> _Check:
     # The sets are separate, because one set would treat True and 1 as the same member.
     texts, flags, numbers = set[Scalar](), set[Scalar](), set[Scalar]()
-    for choice in choices:
+    for choice in listed:
         (texts if isinstance(choice, str) else flags if isinstance(choice, bool) else numbers).add(choice)
-    numbers_and_numeric_texts = numbers | set(map(_as_number, texts)) - {None}
+    numbers_and_numeric_texts = numbers | set(map(as_number, texts)) - {None}
 
     def check(value: object) -> bool:
         if isinstance(value, str):
-            return value in texts or (bool(numbers) and _as_number(value) in numbers)
+            return value in texts or (bool(numbers) and as_number(value) in numbers)
         if isinstance(value, bool):
             return value in flags
-        return _as_number(value) in numbers_and_numeric_texts
+        return as_number(value) in numbers_and_numeric_texts
 
     return check
 

@@ -1,6 +1,6 @@
 """The record: what is logged of one exposure or event, for one unit, as one line of JSON.
 
-    {"format":2,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
+    {"format":3,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
      "time":1798884000000}
 
 The optional fields of docs/formats.md follow where they apply. The journal writes the first three fields.
@@ -15,7 +15,7 @@ import orjson
 
 from evenhand.bucketing import murmur
 
-FORMAT = 2
+FORMAT = 3
 EXPOSURE = "exposure"
 MAX_DIMENSION_CHARACTERS = 64
 
@@ -51,6 +51,19 @@ def exposure(
 def with_linked_arms(body: bytes, labels: Sequence[str]) -> bytes:
     """Adds to an exposure's body the labels that the same request gave its other unit types."""
     return b'%b,"linked_arms":%b}' % (body[:-1], orjson.dumps(labels)) if labels else body
+
+
+def properties(values: Mapping[str, bool | int | float | str]) -> str:
+    """As compact JSON, which is stored as text so that its names need no schema. Queries search that text."""
+    text = orjson.dumps(values).decode()
+    if ".0" in text:
+        text = orjson.dumps({name: _plain(value) for name, value in values.items()}).decode()
+    return text
+
+
+def _plain(value: bool | int | float | str) -> bool | int | float | str:
+    # JSON has one kind of number, so 3 and 3.0 are one value.
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 1e16 else value
 
 
 def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:

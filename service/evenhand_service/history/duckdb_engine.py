@@ -35,6 +35,12 @@ class DuckDBEngine:
         )
         self._db.execute("set enable_progress_bar = false")
         self._tables: set[str] = set()
+        # With a schema, the columns that an earlier format lacks read as null.
+        columns = (
+            f"'{name}': {{name: '{name}', type: '{kind}', default_value: null}}"
+            for name, kind in zip(DATED.names, self._db.from_arrow(DATED.empty_table()).types, strict=True)
+        )
+        self._schema = f"map {{{', '.join(columns)}}}"
 
     @contextmanager
     def reading(self, shard: Shard) -> Iterator[None]:
@@ -44,9 +50,8 @@ class DuckDBEngine:
             # DuckDB tries a path as a pattern first. Each has a random part, so it matches no other file.
             paths = ", ".join(map(text, shard.paths))
             current = "anti join superseded using (source, seq)" if len(shard.superseded) else ""
-            parts.append(
-                f"select {columns} from read_parquet([{paths}], hive_partitioning = false) {current}"
-            )
+            files = f"read_parquet([{paths}], hive_partitioning = false, schema = {self._schema})"
+            parts.append(f"select {columns} from {files} {current}")
         self._db.register("tail", shard.tail)
         self._db.register("superseded", shard.superseded)
         try:

@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_service.pipeline.archive.manifest import FORMAT, DatedFile
-from evenhand_service.pipeline.archive.parquet import REPETITIVE, DamagedFile
+from evenhand_service.pipeline.archive.parquet import DICTIONARY, REPETITIVE, DamagedFile
+from evenhand_service.pipeline.archive.schema import DATED
 
 T = TypeVar("T")
 DAY_MS = 86_400_000
@@ -70,7 +71,16 @@ def verify(source: pa.NativeFile, file: DatedFile, uri: str) -> None:
 def row_groups(source: pa.NativeFile | str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     file = pq.ParquetFile(source)
     for group in range(file.num_row_groups):
-        yield file.read_row_group(group, columns, use_threads=False)
+        yield completed(file.read_row_group(group, columns, use_threads=False), columns)
+
+
+def completed(table: pa.Table, columns: Sequence[str] | None = None) -> pa.Table:
+    """With null `properties`, if they were wanted of a file of events whose format lacks them."""
+    names = table.column_names
+    wanted = columns or (DATED.names if "repeat" in names else names)
+    if "properties" in names or "properties" not in wanted:
+        return table
+    return table.add_column(wanted.index("properties"), "properties", pa.nulls(len(table), pa.string()))
 
 
 def batches(path: str, records: int) -> Iterator[pa.Table]:
@@ -79,7 +89,7 @@ def batches(path: str, records: int) -> Iterator[pa.Table]:
     coded = [column for column in REPETITIVE if column.partition(".")[0] in names]
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16, read_dictionary=coded) as file:
         for batch in file.iter_batches(records, use_threads=False):
-            yield pa.Table.from_batches([batch])
+            yield completed(pa.Table.from_batches([batch]))
 
 
 def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
@@ -89,7 +99,7 @@ def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
         path,
         schema,
         compression="zstd",
-        use_dictionary=REPETITIVE,
+        use_dictionary=DICTIONARY,
         column_encoding={"seq": "DELTA_BINARY_PACKED", "time": "DELTA_BINARY_PACKED"},
         # Statistics quote values, so no column that can identify a unit has them.
         write_statistics=["type", "time"],

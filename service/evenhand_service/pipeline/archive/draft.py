@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from evenhand_service.pipeline.archive import backlog, dated, sorting
 from evenhand_service.pipeline.archive.files import Archive
-from evenhand_service.pipeline.archive.manifest import DatedFile, Manifest
+from evenhand_service.pipeline.archive.manifest import FORMAT, DatedFile, Manifest
 from evenhand_service.pipeline.archive.parquet import DamagedFile
 from evenhand_service.pipeline.archive.repeats import Resolved, remove_repeats
 from evenhand_service.pipeline.archive.schema import DATED, REPEATS
@@ -65,7 +65,7 @@ class Draft:
             "partitions": self.partitions,
             "first_exposures_ms": self._first_exposures_ms,
         }
-        return self.base.model_copy(update=drafted | changes)
+        return self.base.model_copy(update=drafted | changes | {"format": FORMAT})
 
     def files(self) -> list[DatedFile]:
         """Of events and of repeats, damaged or not."""

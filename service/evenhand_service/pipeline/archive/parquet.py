@@ -10,12 +10,14 @@ from pydantic import BaseModel
 from evenhand_service.pipeline.archive.schema import COLUMNS_BY_FORMAT, SCHEMA
 from evenhand_service.runtime.format_versions import require_format
 
-FORMAT = 2
+FORMAT = 3
 GROUP_RECORDS = 65_536
 REPETITIVE = [
     *("source", "type", "unit_type"),
     *(f"{name}.list.element" for name in ("arms", "dimensions", "linked_arms", "other_unit_types")),
 ]
+DICTIONARY = [*REPETITIVE, "properties"]
+"""Properties repeat only where their values are few. Elsewhere Parquet falls back to plain pages."""
 
 
 def as_coded(table: pa.Table) -> pa.Table:
@@ -51,7 +53,7 @@ def encode(tables: Iterable[pa.Table], cursor: Cursor) -> bytes:
         sink,
         SCHEMA.with_metadata({"evenhand.format": str(FORMAT), "evenhand.cursor": cursor.model_dump_json()}),
         compression="zstd",
-        use_dictionary=REPETITIVE,
+        use_dictionary=DICTIONARY,
         column_encoding={"seq": "DELTA_BINARY_PACKED", "time": "DELTA_BINARY_PACKED"},
         write_statistics=["time"],
         write_page_checksum=True,

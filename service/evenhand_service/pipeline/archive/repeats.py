@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_analysis.aggregates.measures import REPEAT_MS
 from evenhand_service.pipeline.archive import sql
-from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
+from evenhand_service.pipeline.archive.dated import DAY_MS, completed, times_ms
 from evenhand_service.pipeline.archive.manifest import DatedFile
 from evenhand_service.pipeline.archive.schema import DATED, REPEATS
 
@@ -176,7 +176,7 @@ def _read_rows(path: str, rows: Ints) -> pa.Table:
             if len(wanted := rows[(rows >= start) & (rows < end)]):
                 parts.append(file.read_row_group(group, use_threads=False).take(wanted - start))
             start = end
-    return pa.concat_tables(parts).cast(DATED)
+    return completed(pa.concat_tables(parts)).cast(DATED)
 
 
 def _stored_repeats(keys: pa.Table, paths: list[str]) -> pa.Table:

@@ -21,11 +21,13 @@ SCHEMA = pa.schema(
         ("linked_arms", pa.list_(pa.string())),
         ("other_unit_types", pa.list_(pa.string())),
         ("lengths", pa.list_(pa.int32())),
+        ("properties", pa.string()),
     ]
 )
-"""What a record leaves out is null; the first six never are."""
+"""What a record leaves out is null; the first six never are. `properties` is a JSON object, as
+`records.properties` writes it."""
 
-COLUMNS_BY_FORMAT = {1: SCHEMA.names[:14], 2: SCHEMA.names[:17]}
+COLUMNS_BY_FORMAT = {1: SCHEMA.names[:14], 2: SCHEMA.names[:17], 3: SCHEMA.names[:18]}
 """Each format appends columns."""
 
 KEYED = SCHEMA.append(pa.field("unit_key", pa.int64())).append(pa.field("id_key", pa.int64()))

@@ -20,6 +20,10 @@ from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.runtime.format_versions import require_format
 
 _SOURCE = "^[0-9a-f]{16}$"
+_TEXT = r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00[01][0-9a-f])*"'
+_PROPERTY = rf"{_TEXT}:(?:{_TEXT}|true|false|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?)"
+_PROPERTIES = rf"^\{{{_PROPERTY}(?:,{_PROPERTY})*\}}$"
+"""Queries rely on this spelling, which is that of `records.properties`."""
 _RANGES = {
     "format": (1, FORMAT),
     "seq": (0, 2**62),
@@ -62,6 +66,7 @@ class _Record(_Envelope):
     linked_arms: list[str] | None = None
     other_unit_types: list[str] | None = None
     lengths: tuple[_Length, _Length] | None = None
+    properties: Annotated[str, Field(pattern=_PROPERTIES)] | None = None
 
 
 _REQUIRED = [name for name, field in _Record.model_fields.items() if field.is_required()]
@@ -108,7 +113,10 @@ def _is_valid(table: pa.Table) -> bool:
         values = table[name].drop_null().to_numpy()
         if len(values) and not low <= values.min() <= values.max() <= high:
             return False
-    return bool(pc.all(pc.match_substring_regex(table["source"].unique(), _SOURCE)).as_py())
+    return all(
+        pc.all(pc.match_substring_regex(table[name].unique(), pattern), min_count=0).as_py()
+        for name, pattern in (("source", _SOURCE), ("properties", _PROPERTIES))
+    )
 
 
 def _parse_each(lines: Sequence[bytes]) -> Parsed:

@@ -1,0 +1,178 @@
+"""An event's properties in SQL: their values, and targeting's rules as conditions on them.
+
+A name that is not among an event's properties is looked up among its dimensions. Those are stored as text, so
+one that reads `true` or `false` also matches that boolean.
+
+Each expression on `properties` is made of functions of that column alone. DuckDB then evaluates it once for
+each entry of a Parquet dictionary, and not once for each row.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import orjson
+
+from evenhand.config import targeting
+from evenhand.config.targeting import Comparison, Rule, Scalar
+from evenhand_service.history.sql import double, one_of, text
+
+COLUMNS = ("properties", "dimensions")
+"""The columns of `events` that this module's expressions read."""
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_TOKEN = f"(?:{_STRING}|[^,}}]*)"
+_OPERATORS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "version_gte": ">=", "version_lt": "<"}
+_EXACT = 2**53
+"""A double holds every integer below this."""
+_WIDTH = targeting.LONGEST_NUMBER
+
+
+class _Value(NamedTuple):
+    """Expressions for a value that the event has."""
+
+    plain: str
+    """As text, where JSON's escapes may remain: no number, date or version has any."""
+    is_text: str
+    is_boolean: str
+    spelled: str
+    """What is compared with a listed text."""
+    escaped: bool
+    """Whether `spelled` is JSON."""
+
+
+def matches(where: Mapping[str, Rule]) -> str:
+    """Whether the event passes every rule. It is never null."""
+    conditions = []
+    for name, rule in where.items():
+        token, carried = _token(name), _dimension(name)
+        is_text = f"starts_with({token}, '\"')"
+        own = _Value(f"trim({token}, '\"')", is_text, f"{token} in ('true', 'false')", token, escaped=True)
+        as_dimension = _Value(carried, "true", "true", carried, escaped=False)
+        conditions.append(
+            f"coalesce(case when {token} <> '' then coalesce({_passes(own, rule)}, false) end,"
+            f" case when {carried} is not null then {_passes(as_dimension, rule)} end, false)"
+        )
+    return f"({' and '.join(conditions)})" if conditions else "true"
+
+
+def text_of(name: str) -> str:
+    """Null if the event lacks it. A number or a boolean is spelled as in JSON."""
+    return f"coalesce({unquoted(token_of(name))}, {_dimension(name)})"
+
+
+def number_of(name: str) -> str:
+    """A double, or null if the event lacks it or it is neither a number nor text that reads as one."""
+    token = _token(name)
+    own = _number(f"trim({token}, '\"')")
+    return f"case when {token} <> '' then {own} else {_number(_dimension(name))} end"
+
+
+def token_of(name: str) -> str:
+    """A property's value as JSON, which keeps its type. Null if the event has no such property."""
+    return f"nullif({_token(name)}, '')"
+
+
+def unquoted(token: str) -> str:
+    return f"json_extract_string({token}, '$')"
+
+
+def _token(name: str) -> str:
+    """Empty or null if the event has no such property."""
+    key = "".join(
+        each if each.isalnum() or not each.isascii() else f"\\x{ord(each):02x}" for each in _json(name)
+    )
+    # After `{` or `,` a quote may also close a string, but then one of these three characters follows it.
+    start = rf"^\{{(?:{_STRING}:{_TOKEN},)*?" if name.startswith((":", ",", "}")) else "[{,]"
+    return f"regexp_extract(properties, {text(f'{start}{key}:({_TOKEN})')}, 1)"
+
+
+def _dimension(name: str) -> str:
+    if "=" in name:
+        return "cast(null as text)"
+    own = f"list_filter(dimensions, lambda pair: starts_with(pair, {text(f'{name}=')}))"
+    return f"substring(list_min({own}), {len(name) + 2})"
+
+
+def _json(value: Scalar) -> str:
+    return orjson.dumps(value).decode()
+
+
+def _passes(value: _Value, rule: Rule) -> str:
+    if not isinstance(rule, Comparison):
+        return _is_listed(value, targeting.choices(rule))
+    checks = (_compares(value, kind, operand) for kind, operand in rule if operand is not None)
+    return f"({' and '.join(checks)})"
+
+
+def _is_listed(value: _Value, choices: Iterable[Scalar]) -> str:
+    texts = [each for each in choices if isinstance(each, str)]
+    flags = [_json(each) for each in choices if isinstance(each, bool)]
+    numbers = [each for each in choices if not isinstance(each, str | bool)]
+    numeric_texts = [number for number in map(targeting.as_number, texts) if number is not None]
+    tests = [one_of(value.spelled, map(_json, texts) if value.escaped else texts)] if texts else []
+    if flags:
+        tests.append(f"({value.is_boolean} and {one_of(value.plain, flags)})")
+    if numbers:
+        tests.append(_is_among(value.plain, numbers))
+    if numeric_texts and value.escaped:
+        tests.append(f"(not {value.is_text} and {_is_among(value.plain, numeric_texts)})")
+    return f"coalesce({' or '.join(tests) or 'false'}, false)"
+
+
+def _is_among(plain: str, numbers: list[float]) -> str:
+    small = ", ".join(double(each) for each in numbers if abs(each) < _EXACT)
+    tests = [f"{_number(plain)} in ({small})"] if small else []
+    tests += [f"{_order(plain, each)} = 0" for each in numbers if abs(each) >= _EXACT]
+    return f"({' or '.join(tests)})"
+
+
+def _compares(value: _Value, kind: str, operand: Any) -> str:
+    if kind == "not_in":
+        return f"not {_is_listed(value, operand)}"
+    if kind.startswith("version"):
+        # A fraction is no version, unless it was sent as text.
+        eligible = f"({value.is_text} or {_is(value.plain, re.compile('[0-9]+'))})"
+        return f"({eligible} and {_version(value.plain)} {_OPERATORS[kind]} {_version(text(operand))})"
+    if abs(operand) < _EXACT:
+        return f"{_number(value.plain)} {_OPERATORS[kind]} {double(operand)}"
+    return f"{_order(value.plain, operand)} {_OPERATORS[kind]} 0"
+
+
+def _is(plain: str, pattern: re.Pattern[str]) -> str:
+    whole = text(rf"^(?:{pattern.pattern})\z")
+    return f"(length({plain}) <= {_WIDTH} and regexp_matches({plain}, {whole}))"
+
+
+def _number(plain: str) -> str:
+    return f"case when {_is(plain, targeting.NUMBER)} then try_cast({plain} as double) end"
+
+
+def _order(plain: str, bound: float) -> str:
+    """The sign of a number less a large bound. Integers that round to one double are told apart by digits."""
+    infinite = abs(bound) == float("inf")
+    rounded = f"cast('{float(bound)}' as double)" if infinite else double(bound)
+    number, sign = _number(plain), 1 if bound > 0 else -1
+    own = f"lpad(ltrim({plain}, '+-'), {_WIDTH}, '0')"
+    digits = text("" if infinite else f"{abs(int(bound)):0{_WIDTH}d}")
+    return f"""case when {number} > {rounded} then 1 when {number} < {rounded} then -1
+        when {_is(plain, re.compile("[-+]?[0-9]+"))}
+            then case when {own} > {digits} then {sign} when {own} < {digits} then {-sign} else 0 end
+        when {number} is not null then {(float(bound) > bound) - (float(bound) < bound)} end"""
+
+
+def _version(plain: str) -> str:
+    """Text that sorts as versions do, or null."""
+    pattern = text(f"^{targeting.VERSION.pattern}")
+    numbers, prerelease = (f"regexp_extract({plain}, {pattern}, {group})" for group in (1, 2))
+    padded = f"lpad(part, {_WIDTH}, '0')"
+    label = f"case when regexp_matches(part, '^[0-9]+$') then '0' || {padded} else '1' || part end"
+
+    def joined(parts: str, each: str, separator: str) -> str:
+        return (
+            f"array_to_string(list_transform(string_split({parts}, '.'), lambda part: {each}), {separator})"
+        )
+
+    return f"""case when {_is(plain, targeting.VERSION)}
+        then rtrim({joined(numbers, padded, "''")}, '0') || ' '
+        || case when {prerelease} = '' then '~' else {joined(prerelease, label, "' '")} end end"""
