@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeVar
 
+from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import EMPTY, Histogram, QuantileSums
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.aggregates.outliers import MomentsBySize
@@ -11,7 +12,7 @@ from evenhand_analysis.aggregates.preference import Preference
 OTHER = "(other)"
 """Stands for the event types or dimension values that a summary had no room to list."""
 NO_VALUE = "(none)"
-"""In a breakdown, the units whose first exposure did not carry the dimension."""
+"""In a breakdown, the units or events that have no value to be split by."""
 
 
 class _Addable(Protocol):
@@ -91,13 +92,53 @@ class Population:
 
 
 @dataclass(frozen=True)
+class Correlations:
+    """How a metric's errors in some segments go together, since the same units are in several of them."""
+
+    places: dict[str, int]
+    """Each segment's row and column."""
+    arms: dict[str, Floats]
+
+
+@dataclass(frozen=True)
 class Breakdown:
-    """The analysed units by one dimension's value at first exposure, with `units` and `moments` alone."""
+    """The analysed units, or their events, in segments that have `units` and `moments` alone."""
 
     values: dict[str, Population] = field(default_factory=dict)
+    correlations: dict[str, Correlations] = field(default_factory=dict)
+    """By `Metric.key`, where events are split. They are of all units, and do not add."""
 
     def __add__(self, other: "Breakdown") -> "Breakdown":
-        return Breakdown(_add_listed(self.values, other.values))
+        return Breakdown(_add_listed(self.values, other.values), self.correlations or other.correlations)
+
+
+@dataclass(frozen=True)
+class Periods:
+    """An arm's units that have lived to some day since their exposure: before that day, and from it on."""
+
+    earlier: Moments
+    later: Moments
+    """Its PRE_Y and PRE_D are the earlier period's Y and D, which gives the periods' covariance."""
+
+
+@dataclass(frozen=True)
+class Trend:
+    """The primary metric over event time. It is of all units, and does not add."""
+
+    key: str = ""
+    """The metric's."""
+    units: int = 0
+    by_date: Breakdown = field(default_factory=Breakdown)
+    by_day: Breakdown = field(default_factory=Breakdown)
+    periods: dict[str, dict[str, Periods]] = field(default_factory=dict)
+    """By the number of days in the earlier period, and then by arm. Outliers are set aside."""
+
+    def __add__(self, other: "Trend") -> "Trend":
+        return self if self.key else other
+
+
+Interactions = dict[str, Breakdown]
+"""By the key of each concurrent phase: the primary metric's sums by the units' arm in that phase."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +166,9 @@ class Summary:
     """Those among `lacking` whose unit has never been assigned or exposed to anything."""
     shared_events: int = 0
     """Events during the phase that name its unit type beside another, once for each other unit."""
+    trend: Trend = field(default_factory=Trend)
+    interactions: Interactions = field(default_factory=dict)
+    """Only history computes these two."""
 
     def __add__(self, other: "Summary") -> "Summary":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

@@ -24,9 +24,15 @@ class Sources:
     pending_guardrails: frozenset[str] = frozenset()
     """Guardrails of which only the sums after the warm-up are still being computed."""
     breakdown: Dated | None = None
+    dimensions: tuple[str, ...] = ()
+    """The declared ones, which win over `date` and the other names of breakdowns."""
     pending_in_breakdown: frozenset[str] = frozenset()
     absent_from_breakdown: frozenset[str] = frozenset()
     """Metrics that can no longer be computed for it."""
+    trend: Dated | None = None
+    expects_trend: bool = False
+    """Whether a trend will come, so that a ship that it could withhold should wait for it."""
+    interactions: Dated | None = None
     provisional: Check | None = None
     """It says why the summary only stands in for an ended phase's own, and so gives no verdict."""
     notes: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ import orjson
 from evenhand_analysis.aggregates.summary import Summary
 
 FORMAT = 3
+_HISTORY_ONLY = ("trend", "interactions")
 
 
 class Keyed(Protocol):
@@ -27,7 +28,8 @@ def quantiles_name(phase: Keyed) -> str:
 
 
 def dump(summary: Summary, metric_keys: list[str]) -> bytes:
-    document = {"format": FORMAT, "metrics": metric_keys, "summary": summary}
+    live = {name: value for name, value in vars(summary).items() if name not in _HISTORY_ONLY}
+    document = {"format": FORMAT, "metrics": metric_keys, "summary": live}
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY, default=np.ascontiguousarray)
 
 
@@ -42,12 +44,12 @@ def load(data: bytes, metric_keys: Iterable[str]) -> Summary | None:
 
 @cache
 def reader_of(kind: Any) -> Any:
-    """A function that rebuilds a value of this type from its JSON."""
+    """A function that rebuilds a value of this type from its JSON. A field that is absent has its default."""
     if isinstance(kind, type) and is_dataclass(kind):
         hints = get_type_hints(kind)
         readers = [(field.name, reader_of(hints[field.name])) for field in fields(kind)]
-        return lambda value: kind(*(read(value[name]) for name, read in readers))
+        return lambda value: kind(**{name: read(value[name]) for name, read in readers if name in value})
     if get_origin(kind) is dict:
         read = reader_of(get_args(kind)[1])
         return lambda value: {key: read(item) for key, item in value.items()}
-    return kind if kind in (int, float) else lambda value: np.array(value, dtype=float)
+    return kind if kind in (int, float, str) else lambda value: np.array(value, dtype=float)
