@@ -101,7 +101,7 @@ def assert_moments(arm, metric, key, rows):
     assert moments.affected_units == np.count_nonzero(abs(y) > 1e-9)
     raw = np.array([(1, *row[7:]) for row in rows], dtype=float).reshape(-1, 3)
     np.testing.assert_allclose(moments.uncapped().products[:3, :3], raw.T @ raw, atol=1e-3, err_msg=key)
-    by_size, bands = arm.moments_by_size[key], unit_band(raw[:, 1], raw[:, 2], counts=metric.kind != "sum")
+    by_size, bands = arm.moments_by_size[key], unit_band(raw[:, 1], raw[:, 2], counts=not metric.sums_values)
     assert Counter(np.repeat(by_size.bands, by_size.sums[:, 0].astype(int)).tolist()) == Counter(
         bands.tolist()
     )

@@ -84,15 +84,16 @@ where exposed_at - time between 1 and 3600000
 
 CREDITED = """
 create or replace table credited as
-select members.arm, unit, type, value, time, time - since as age
+select members.arm, unit, type, value, time, time - since as age, request, item, properties, own.dimensions
 from members join (
-    select unit_type, unit, type, value, time from timed where type <> 'exposure'
-    union all by name select unit_type, unit, type, value, time from shown
-) using (unit_type, unit)
-where time >= since and time < $end
+    select * from timed where type <> 'exposure' union all by name select * exclude (arm) from shown
+) as own using (unit_type, unit)
+where time >= since and time < $grace
 union all
-select arm, unit, 'exposure', 1, since, 0 from members
-where not exists (select 1 from shown where shown.unit = members.unit and shown.time = members.since);
+select members.arm, unit, 'exposure', 1, since, 0, request, item, properties, shown.dimensions
+from members join shown using (unit) where time <= since
+qualify max(time) over (partition by unit) < since
+    and 1 = row_number() over (partition by unit order by time desc, properties, shown.dimensions);
 
 create or replace table earlier as
 select unit, type, value from members join timed using (unit_type, unit)
@@ -124,12 +125,13 @@ class Oracle:
         )
         self.db.execute(WINNERS)
 
-    def select(self, phase, population="exposed", after_ms=None):
+    def select(self, phase, population="exposed", after_ms=None, grace_ms=0):
         """Choose what the other methods describe. Events before `after_ms` do not count."""
         self.phase, self.end = phase, phase.ended_ms or 2**62
         values = {
             "key": phase.key,
             "end": self.end,
+            "grace": self.end + grace_ms,
             "left_out": [*self.excluded, *(() if population == "linked" else phase.overridden)],
             "unit_type": phase.unit_type,
             "trigger": phase.definition.trigger,
@@ -175,31 +177,36 @@ class Oracle:
         """(arm, dimensions, Y, D, earlier Y, earlier D, has history, uncapped Y, uncapped D) by unit."""
         window = metric.window
         inside = f"age >= {window.from_ms} and age < {window.to_ms}" if window else "true"
-        amount = "value" if metric.kind == "sum" else "1"
         cap = metric.limit or "'inf'::double"
-        y, d = {
-            "ratio": (
-                f"a * least(1, {cap} / greatest(a, b, 1e-9))",
-                f"b * least(1, {cap} / greatest(a, b, 1e-9))",
-            ),
-            "any": (f"least(a, 1, {cap})", "1"),
-        }.get(metric.kind, (f"greatest(-{cap}, least(a, {cap}))", "1"))
-
-        raw = {"ratio": "a, b", "any": "least(a, 1), 1"}.get(metric.kind, "a, 1")
+        sides = metric.ratio or ([{"sum": metric.mean}, metric.mean] if metric.mean else None)
+        sides = [
+            each if isinstance(each, dict) else each.model_dump() if hasattr(each, "sum") else {"count": each}
+            for each in sides or [{"sum": metric.sum, "count": metric.count or metric.any}] * 2
+        ]
+        types = [each.get("sum") or each["count"] for each in sides]
+        types = [[each] if isinstance(each, str) else list(each) for each in types]
+        amounts = ["value" if each.get("sum") else "1" for each in sides]
+        size = {("value", "1"): "b", ("1", "value"): "a"}.get(tuple(amounts), "greatest(abs(a), abs(b))")
+        kind, weight = "ratio" if metric.mean else metric.kind, f"least(1, {cap} / greatest({size}, 1e-9))"
+        y, d = {"ratio": (f"a * {weight}", f"b * {weight}"), "any": (f"least(a, 1, {cap})", "1")}.get(
+            kind, (f"greatest(-{cap}, least(a, {cap}))", "1")
+        )
+        raw = {"ratio": "a, b", "any": "least(a, 1), 1"}.get(kind, "a, 1")
 
         def measured(source):
             return f"""select unit, {y} as y, {d} as d, seen, [{raw}]::double[] as raw from (
-                select unit, coalesce(sum({amount}) filter (type = $1), 0)::double as a,
-                       count(*) filter (type = $2)::double as b, count(type) > 0 as seen
+                select unit, coalesce(sum({amounts[0]}) filter (list_contains($1, type)), 0)::double as a,
+                       coalesce(sum({amounts[1]}) filter (list_contains($2, type)), 0)::double as b,
+                       count(type) > 0 as seen
                 from members left join ({source}) using (unit) group by unit)"""
 
         return self.rows(
             f"""select arm, dimensions, now.y, now.d,
-                       past.y, past.d * {int(metric.kind == "ratio")}, past.seen, now.raw[1], now.raw[2]
+                       past.y, past.d * {int(kind == "ratio")}, past.seen, now.raw[1], now.raw[2]
                 from members join ({measured(f"select * from credited where {inside}")}) as now using (unit)
                 join ({measured("select * from earlier")}) as past using (unit)
                 where {self._closed(window, now_ms)}""",
-            *(metric.events[0], metric.events[-1]),
+            *types,
         )
 
     def credits(self):
@@ -213,9 +220,10 @@ class Oracle:
                    group by all having bool_and(to_control) = bool_or(to_control))
                semi join (
                    select unit, request, item from events join members using (unit_type, unit)
-                   where type = 'click' and unit_type = $2 and time < $3 and exposed_at - time <= 1209600000)
+                   where type = $4 and unit_type = $2 and time < $3 and exposed_at - time <= 1209600000)
                using (unit, request, item) group by unit""",
             *(self.phase.definition.arms[0].name, self.phase.unit_type, self.end),
+            self.phase.definition.reward or "click",
         )
 
     def coins(self):

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from evenhand.config.metrics import Metric
+from evenhand.config.metrics import Metric, Term
+from evenhand.protocol.records import EXPOSURE
 from evenhand.versions.model import Phase, Version
-from evenhand_analysis.aggregates.unit_variables import observation_rate, warm_key
+from evenhand_analysis.aggregates.unit_variables import observation_rate, unranked_events, warm_key
 
 _DAY_MS = 86_400_000
 REPEAT_MS = 14 * _DAY_MS
@@ -24,16 +25,22 @@ Span = Literal["counted", "early", "history"]
 class Total(NamedTuple):
     """Something added up for each unit of a phase."""
 
-    type: str
-    of_values: bool = False
+    term: Term
     window: tuple[int, int] | None = None
     span: Span = "counted"
     warmup_ms: int = 0
     """Events this soon after the phase's start are left out."""
+    grace_ms: int = 0
+    """Events count for this long after the phase's end."""
+
+    @property
+    def of_values(self) -> bool:
+        return self.term.aggregate == "sum"
 
 
-ANY_EARLIER = Total("(any type)", span="history")
-OTHER_ARMS = Total("(exposures to other arms)")
+ANY_EARLIER = Total(Term(("(any type)",)), span="history")
+OTHER_ARMS = Total(Term(("(exposures to other arms)",)))
+EXPOSURES = Term((EXPOSURE,))
 
 
 @dataclass(frozen=True)
@@ -47,16 +54,28 @@ class Measure:
 
     @classmethod
     def all_for(cls, metric: Metric, warmup_ms: int = 0) -> dict[str, "Measure"]:
-        """By key: the metric itself, its early events, and a quantile's observation rate."""
+        """By key: the metric itself, its early events, and the metric that checks its events, if any."""
         window = (metric.window.from_ms, metric.window.to_ms) if metric.window else None
-        types, of_values, key = metric.events, metric.kind == "sum", warm_key(metric, warmup_ms)
-        counted = tuple(Total(name, of_values, window, "counted", warmup_ms) for name in types)
-        found = [cls(key, metric, counted, tuple(Total(name, of_values, span="history") for name in types))]
-        if not (window and window[0]):
-            early = tuple(Total(name, of_values, None, "early", warmup_ms) for name in types)
+        terms, key = metric.terms, warm_key(metric, warmup_ms)
+        counted = tuple(Total(term, window, "counted", warmup_ms, metric.grace_ms) for term in terms)
+        found = [cls(key, metric, counted, tuple(Total(_additive(term), span="history") for term in terms))]
+        if not (window and window[0]) and all(term == _additive(term) for term in terms):
+            early = tuple(Total(term, None, "early", warmup_ms) for term in terms)
             found.append(cls(early_key(key), metric, early, ()))
+        if metric.rank and not warmup_ms:
+            unranked, checking = (
+                counted[0]._replace(term=terms[0]._replace(aggregate="unranked")),
+                unranked_events(metric),
+            )
+            found.append(cls(checking.key, checking, (unranked,), found[0].earlier_totals[:1]))
         rate = cls.all_for(observation_rate(metric)) if metric.quantile and not warmup_ms else {}
         return {each.key: each for each in found} | rate
+
+    @property
+    def live(self) -> bool:
+        """Whether the live tier can keep it. That has each event's type and value, but not its properties."""
+        plain = all(each.term == _additive(each.term) and not each.term.filters for each in self.totals)
+        return plain and not (self.metric.quantile and len(self.metric.events) > 1)
 
     @property
     def early(self) -> bool:
@@ -65,6 +84,12 @@ class Measure:
     @property
     def inputs(self) -> tuple[Total, ...]:
         return self.totals if self.early else (*self.totals, *self.earlier_totals, ANY_EARLIER)
+
+
+def _additive(term: Term) -> Term:
+    """The term if it is a count or a sum, and otherwise the count of its events."""
+    last = term.steps[-1] if term.steps else term
+    return last if last.aggregate in ("count", "sum") else Term(last.types, filters=last.filters)
 
 
 def early_key(key: str) -> str:
@@ -79,6 +104,7 @@ class PhaseSpec(NamedTuple):
     labels: dict[str, str]
     """Each arm's exposure label, by the arm's name."""
     metrics: dict[str, Metric]
+    """Those that are measured for each unit."""
     primary: str
     started_ms: int
     ended_ms: int | None = None
@@ -89,15 +115,18 @@ class PhaseSpec(NamedTuple):
     overridden: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
     """The config's `exclude_units`, which apply to every unit type."""
+    credited_event: str = "click"
+    grace_ms: int = 0
+    """The longest of its metrics'."""
 
     @classmethod
     def of(cls, phase: Phase, version: Version) -> "PhaseSpec":
-        experiment = phase.definition
+        experiment, metrics = phase.definition, version.metrics_of(phase)
         return cls(
             phase.key,
             phase.unit_type,
             {arm.name: phase.label(arm.name) for arm in experiment.arms},
-            version.metrics_of(phase),
+            {name: metric for name, metric in metrics.items() if not metric.coverage},
             experiment.primary,
             phase.started_ms,
             phase.ended_ms,
@@ -107,6 +136,8 @@ class PhaseSpec(NamedTuple):
             bool(phase.rankers),
             phase.overridden,
             tuple(version.config.exclude_units),
+            experiment.credited_event,
+            max(metric.grace_ms for metric in metrics.values()),
         )
 
     @property
@@ -114,6 +145,11 @@ class PhaseSpec(NamedTuple):
         """What the verdict reads, by key: the primary, the guardrails, and those again after the warm-up."""
         guarded = [self.metrics[name] for name in self.guardrails]
         return _measures([self.metrics[self.primary], *guarded]) | _measures(guarded, self.warmup_ms)
+
+    @property
+    def live(self) -> dict[str, Measure]:
+        """The deciding measures that the live tier keeps. History computes the others."""
+        return {key: each for key, each in self.deciding.items() if each.live}
 
     @property
     def exploratory(self) -> dict[str, Measure]:

@@ -34,17 +34,24 @@ def warm_key(metric: Metric, warmup_ms: int) -> str:
 @lru_cache(maxsize=1024)
 def observation_rate(quantile: Metric) -> Metric:
     """A quantile metric's observations per exposure. The arms should agree on it."""
-    return Metric.model_construct(ratio=(quantile.events[0], EXPOSURE), window=quantile.window)
+    return quantile.model_copy(
+        update={"ratio": (quantile.of, EXPOSURE), "quantile": None, "of": None, "cap": None, "better": None}
+    )
+
+
+def unranked_events(ranking: Metric) -> Metric:
+    """It stands for the count of a ranking metric's events that lack a request or a position."""
+    return ranking.model_copy(update={"rank": None, "cap": None, "distinct": "(unranked)"})
 
 
 def unit_variables(
     metric: Metric, totals: Sequence[Floats], earlier_totals: Sequence[Floats], has_history: Flags
 ) -> Variables:
-    """Both sequences hold an array for each of `metric.events`: sums of values for a `sum`, else counts."""
+    """Both sequences hold an array for each of `metric.terms`."""
     uncapped = _uncapped(metric, totals)
     y, d, capped = _capped(metric, *uncapped)
     earlier_y, earlier_d, _ = _capped(metric, *_uncapped(metric, earlier_totals))
-    if metric.kind != "ratio":
+    if not metric.is_ratio:
         earlier_d = np.zeros(len(y))
     return Variables([y, d, earlier_y, earlier_d, has_history.astype(float)], capped, uncapped)
 
@@ -54,24 +61,35 @@ def early_variables(metric: Metric, totals: Sequence[Floats]) -> Variables:
     zeros = np.zeros(len(totals[0]))
     uncapped = _uncapped(metric, totals)
     y, d, capped = _capped(metric, *uncapped)
-    if metric.kind != "ratio":
+    if not metric.is_ratio:
         d = uncapped[1] = zeros
     return Variables([y, d, zeros, zeros, zeros], capped, uncapped)
 
 
 def _uncapped(metric: Metric, totals: Sequence[Floats]) -> list[Floats]:
-    y = np.minimum(totals[0], 1.0) if metric.kind == "any" else totals[0]
-    return [y, totals[1] if metric.kind == "ratio" else np.ones(len(y))]
+    y = np.minimum(totals[0], 1.0) if metric.is_share else totals[0]
+    return [y, totals[1] if metric.is_ratio else np.ones(len(y))]
 
 
 def _capped(metric: Metric, y: Floats, d: Floats) -> tuple[Floats, Floats, Flags]:
-    limit = np.inf if metric.limit is None else metric.limit
-    # The larger of the two, since a bot can send clicks without exposures as easily as the reverse.
-    size = np.maximum(y, d) if metric.kind == "ratio" else np.abs(y)
+    if (limit := metric.limit) is None:
+        return y, d, np.zeros(len(y), dtype=bool)
+    size = _size(metric, y, d)
     capped = size > limit
     if not capped.any():
         return y, d, capped
-    if metric.kind != "ratio":
+    if not metric.is_ratio:
         return np.clip(y, -limit, limit), d, capped
     weight = limit / np.maximum(size, limit)
     return y * weight, d * weight, capped
+
+
+def _size(metric: Metric, y: Floats, d: Floats) -> Floats:
+    """What the cap limits. In a ratio of a sum and a count, that is the count."""
+    if not metric.is_ratio:
+        return np.abs(y)
+    y_sums, d_sums = (term.aggregate == "sum" for term in metric.terms)
+    if y_sums != d_sums:
+        return d if y_sums else y
+    # The larger of the two, since a bot can send clicks without exposures as easily as the reverse.
+    return np.maximum(np.abs(y), np.abs(d)) if y_sums else np.maximum(y, d)

@@ -69,7 +69,7 @@ def silent_arms(plan: AnalysisPlan, exposed: Arms) -> Check:
                 continue
             found = too_many(many, few, other.units / (other.units + quiet.units), plan.balance_alpha)
             detail = (
-                f"{quiet_name} has {metric.events[0]} events from {few:,} of {quiet.units:,} units, "
+                f"{quiet_name} has {metric.terms[0].label} events from {few:,} of {quiet.units:,} units, "
                 f"and {other_name} from {many:,} of {other.units:,}."
             )
             if name == plan.primary or not plan.guardrails[name].halt_only:
@@ -100,7 +100,7 @@ def observations(plan: AnalysisPlan, exposed: Arms) -> Check | None:
                 exposures = pair.per_unit(D)
                 factor = (max if more else min)(1.0, exposures.control.value / exposures.treatment.value)
             found = beyond(pair, factor, plan.balance_alpha, above=more)
-            detail = f"{metric.events[0]} events per exposure: {both_values(plan, arm, pair)}."
+            detail = f"{metric.terms[0].label} events per exposure: {both_values(plan, arm, pair)}."
             imbalances.append(Imbalance(detail, found.decisive, arm if found.suspect else None))
     advice = (
         "One arm's requests are not all measured. Send a latency for a timeout or an error too, and "

@@ -38,6 +38,7 @@ def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
         hypothesis=experiment.hypothesis,
         kind=experiment.kind,
         trigger=experiment.trigger,
+        credited_event=experiment.credited_event,
         warmup=experiment.warmup,
         min_duration_ms=experiment.min_duration_ms,
         max_duration_ms=experiment.max_duration_ms,

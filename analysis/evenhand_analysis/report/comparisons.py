@@ -37,7 +37,9 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history
     if not (pair.control.has_value and pair.treatment.has_value):
         empty = min(pair.control.units, pair.treatment.units) == 0
         waiting = "whose window has closed" if metric.window else "yet"
-        return _no_estimate(f"An arm has no units {waiting}." if empty else _no_events(metric.events[-1]))
+        return _no_estimate(
+            f"An arm has no units {waiting}." if empty else _no_events(metric.terms[-1].label)
+        )
     absolute, relative = pair.absolute, pair.relative
     plain: dict[str, Any] = {"difference": absolute.estimate, "lift": relative and to_lift(relative.estimate)}
     if min(pair.control.units, pair.treatment.units) < 2:
@@ -59,7 +61,7 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history
         return Compared(comparison, relative if gate_open else None)
 
     figures = _figures(absolute, relative, boundary, pair.freedom)
-    if metric.kind == "any":
+    if metric.is_share:
         z, effect = pair.two_proportions()
         figures["fixed_horizon"] = FixedHorizon(
             z=z, p_value=p_value(z), interval=effect.interval(critical_t(ALPHA))
@@ -82,7 +84,7 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history
 def compare_quantiles(pair: QuantilePair, metric: Metric, boundary: Boundary) -> Compared:
     control, treatment = pair.control, pair.treatment
     if not (control.units and treatment.units):
-        return _no_estimate(_no_events(metric.events[0]))
+        return _no_estimate(_no_events(metric.terms[0].label))
     timeouts = _tail(pair, OVERFLOW - 1)
     extras: dict[str, Any] = {"timeouts": timeouts if timeouts.control or timeouts.treatment else None}
     if relative := pair.relative:

@@ -61,6 +61,7 @@ class AnalysisPlan:
     hypothesis: str
     kind: Kind = "ab"
     trigger: str | None = None
+    credited_event: str = "click"
     warmup: str | None = None
     min_duration_ms: int = 0
     max_duration_ms: int | None = None

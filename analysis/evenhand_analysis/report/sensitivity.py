@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from evenhand.config.metrics import Metric
+from evenhand.config.metrics import Metric, Term
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.moments import D, Y
 from evenhand_analysis.report.comparisons import Compared, compare
@@ -36,10 +36,11 @@ def guardrail_checks(
         yield SensitivityCheck(whole, "with its outliers", may_halt=True, test=test)
     if uncapped := samples.uncapped.get(arm):
         yield SensitivityCheck(uncapped, "without its cap", may_halt=False)
-    if metric.ratio and isinstance(pair := uncapped or samples.pairs[arm], Pair):
+    if metric.is_ratio and isinstance(pair := uncapped or samples.pairs[arm], Pair):
         moved = denominator_moved(pair.per_unit(D), ratio_up=metric.higher_is_better)
         if moved.suspect:
-            yield SensitivityCheck(pair.per_unit(Y), f"in {metric.ratio[0]} events per unit", may_halt=False)
+            how = f"in {metric.terms[0].label} events per unit"
+            yield SensitivityCheck(pair.per_unit(Y), how, may_halt=False)
     if with_early:
         yield SensitivityCheck(
             with_early.pairs[arm], "with the events just before first exposures", may_halt=True
@@ -52,11 +53,14 @@ def with_checks(plan: MetricPlan, compared: Compared, samples: Samples, arm: str
     changes, numerator = {}, None
     if uncapped := samples.uncapped.get(arm):
         changes["uncapped"] = _change("uncapped", compare(plan, uncapped).comparison)
-    if metric.ratio and isinstance(whole := uncapped or pair, Pair) and comparison.difference is not None:
-        per_unit = replace(plan, metric=Metric.model_construct(sum=metric.ratio[0], better=metric.better))
+    if metric.is_ratio and isinstance(whole := uncapped or pair, Pair) and comparison.difference is not None:
+        per_unit = replace(
+            plan, metric=Metric.model_construct(sum=metric.terms[0].types, better=metric.better)
+        )
         numerator, denominators = compare(per_unit, whole.per_unit(Y)).comparison, whole.per_unit(D)
-        changes["numerator"] = _change(metric.ratio[0], numerator)
-        changes["denominator"] = _change(metric.ratio[1], compare(per_unit, denominators).comparison)
+        above, below = (_named(term) for term in metric.terms)
+        changes["numerator"] = _change(above, numerator)
+        changes["denominator"] = _change(below, compare(per_unit, denominators).comparison)
     comparison = comparison.model_copy(update=changes)
     if plan.role != "primary" or comparison.outcome not in ("better", "worse"):
         return comparison
@@ -68,6 +72,10 @@ def with_checks(plan: MetricPlan, compared: Compared, samples: Samples, arm: str
     ]
     withheld = max(filter(None, reasons), key=lambda reason: reason.decisive, default=None)
     return comparison.model_copy(update={"withheld": withheld})
+
+
+def _named(term: Term) -> str:
+    return {"sum": f"{term.label} value", "rank": term.argument}.get(term.aggregate, term.label)
 
 
 def _change(name: str, comparison: Comparison) -> Change:

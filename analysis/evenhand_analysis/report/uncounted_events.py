@@ -94,7 +94,7 @@ def _uneven(plan: AnalysisPlan, exposed: Arms, uncounted: Arms, per: Arms, what:
         if not any(summed.key in arm.moments for arm in uncounted.values()):
             continue
         counted_pairs, lost_pairs = mean_pairs(exposed, summed.key), mean_pairs(uncounted, summed.key)
-        for variable, event in zip((Y, D), summed.events, strict=False):
+        for variable, event in zip((Y, D), (term.label for term in summed.terms), strict=False):
             for arm in counted_pairs if event != "exposure" else ():
                 kept = counted_pairs[arm].per_unit(variable)
                 lost = lost_pairs[arm].per_unit(variable, (per[plan.control].units, per[arm].units))

@@ -60,6 +60,15 @@ class AbTest(ExperimentKind):
                 yield ErrorDetail(
                     entry.path + path, f"{show(name)} is not a metric. {suggest(name, config.metrics)}"
                 )
+            elif config.metrics[name].coverage and path[0] != "metrics":
+                yield ErrorDetail(
+                    entry.path + path,
+                    f"{show(name)} is measured for a whole arm, so it cannot decide. Use a per-unit metric, "
+                    "such as {distinct: item, of: click}.",
+                )
+        if experiment.reward:
+            message = "only an interleaving credits events. Remove `reward`, and choose a `primary` metric."
+            yield ErrorDetail((*entry.path, "reward"), message)
         for name, guardrail in experiment.guardrails.items():
             path = (*entry.path, "guardrails", name)
             if (metric := config.metrics.get(name)) is None:
@@ -113,6 +122,11 @@ class Interleaving(ExperimentKind):
                     "an interleaving gives every unit both rankers, so it can compare only the clicks on "
                     f"their items. Remove `{field}`, and keep it for the A/B test that follows.",
                 )
+        if experiment.reward == "exposure":
+            message = (
+                "an exposure is the list itself. Name the event that users send for an item, such as click."
+            )
+            yield ErrorDetail((*entry.path, "reward"), message)
         if experiment.mde is not None and experiment.mde >= 1:
             yield ErrorDetail(
                 (*entry.path, "mde"),

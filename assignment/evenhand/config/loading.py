@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from evenhand.config.fields import Model
-from evenhand.config.metrics import Guardrail, Metric, Window
+from evenhand.config.metrics import Guardrail, Metric, Side, Window
 from evenhand.config.model import Arm, Config, Experiment, Holdout, Layer
 from evenhand.config.targeting import Comparison
 from evenhand.config.validation import check
@@ -186,10 +186,11 @@ _MODELS: Mapping[tuple[str | None, ...], type[Model]] = {
     ("holdout",): Holdout,
     ("metrics", None): Metric,
     ("metrics", None, "window"): Window,
+    ("metrics", None, "ratio", None): Side,
+    ("metrics", None, "funnel", None): Side,
     ("layers", None): Layer,
     _EXPERIMENT: Experiment,
     (*_EXPERIMENT, "arms", None): Arm,
-    (*_EXPERIMENT, "targeting", None): Comparison,
     (*_EXPERIMENT, "guardrails", None): Guardrail,
 }
 
@@ -206,5 +207,6 @@ def reword(error: ErrorDetails) -> ErrorDetail:
 
 
 def _keys_at(path: FieldPath) -> list[str]:
-    model = _MODELS[tuple(None if index % 2 else str(step) for index, step in enumerate(path))]
+    shape = tuple(None if index % 2 else str(step) for index, step in enumerate(path))
+    model = Comparison if shape[-2:] in (("targeting", None), ("where", None)) else _MODELS[shape]
     return [field.alias or name for name, field in model.model_fields.items()]

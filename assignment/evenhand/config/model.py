@@ -61,6 +61,7 @@ class Experiment(Model):
     targeting: dict[Key, Rule] = Field(default_factory=dict)
     overrides: dict[Unit, Name] = Field(default_factory=dict)
     trigger: Name | None = None
+    reward: Annotated[Name | None, OMITTED_IF_EMPTY] = None
     primary: Name = "ctr"
     metrics: tuple[Name, ...] | None = None
     mde: Effect | None = None
@@ -78,6 +79,10 @@ class Experiment(Model):
     @property
     def max_duration_ms(self) -> int | None:
         return None if self.max_duration is None else duration_ms(self.max_duration)
+
+    @property
+    def credited_event(self) -> str:
+        return self.reward or "click"
 
     @property
     def warmup_ms(self) -> int:

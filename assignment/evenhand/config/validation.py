@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
+from evenhand.config.metrics import Metric
 from evenhand.config.model import Config, Entry, Layer
 from evenhand.errors import ErrorDetail, FieldPath
 from evenhand.formatting import show, suggest
@@ -22,6 +23,8 @@ def check(config: Config) -> Iterator[ErrorDetail]:
     if len(config.metrics) > MAX_METRICS:
         message = f"there are {len(config.metrics)}, with the built-in ones. Keep at most {MAX_METRICS}."
         yield ErrorDetail(("metrics",), message)
+    for name, metric in config.metrics.items():
+        yield from check_metric(metric, ("metrics", name))
     first: dict[str, Entry] = {}
     for entry in config.entries():
         if (other := first.setdefault(entry.name, entry)) is not entry:
@@ -34,6 +37,15 @@ def check(config: Config) -> Iterator[ErrorDetail]:
         yield from _overrides(name, layer)
     yield from _parameters(config)
     yield from _answer_size(config)
+
+
+def check_metric(metric: Metric, path: FieldPath) -> Iterator[ErrorDetail]:
+    if metric.ratio and len(set(metric.terms)) == 1:
+        name = metric.events[0]
+        yield ErrorDetail(
+            (*path, "ratio"),
+            f"both sides are the same, so it is always 1. For the mean value, write {{mean: {name}}}.",
+        )
 
 
 def _duplicates(names: Iterable[str], path: FieldPath) -> Iterator[ErrorDetail]:

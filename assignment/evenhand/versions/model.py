@@ -144,7 +144,7 @@ class Version(Model):
     def valued_events(self) -> frozenset[str]:
         """The event types whose `value` a metric reads."""
         metrics = self.config.metrics.values()
-        return frozenset(metric.events[0] for metric in metrics if metric.kind in ("sum", "quantile"))
+        return frozenset(name for metric in metrics for name in metric.valued_events)
 
     @property
     def holdout(self) -> Phase | None:

@@ -38,6 +38,8 @@ class Cohort:
     """All events, or a subquery with all that can concern these members."""
     known: Mapping[Total, str] = field(default_factory=dict)
     """The totals that are columns of `members` already."""
+    grace_ms: int = 0
+    """Outcomes this long after the phase's end are in `events` and the timeline too."""
 
     @classmethod
     def of(cls, spec: PhaseSpec, *, linked: bool = False, columns: tuple[str, ...] = ()) -> "Cohort":
@@ -55,7 +57,10 @@ class Cohort:
 
     @property
     def before_end(self) -> str:
-        return "true" if self.spec.ended_ms is None else f"time_ms < {self.spec.ended_ms}"
+        return self.until(0)
+
+    def until(self, grace_ms: int) -> str:
+        return "true" if self.spec.ended_ms is None else f"time_ms < {self.spec.ended_ms + grace_ms}"
 
     @property
     def exposures(self) -> str:
@@ -90,7 +95,7 @@ class Cohort:
         parts = [f"select {member}, type, {VALUE} as value, time_ms from {self.events} where {own}"]
         shown = f"""(select unit_key, time_ms{self.carried} from shown) as shown
             join {self.members} using (unit_key)"""
-        if not self.linked:
+        if not (self.linked or self.condensed):
             parts.append(f"select {member}, {exposure}, time_ms from {shown}")
         if self.triggered:
             # The exposure that led to a trigger is moved up to it. Otherwise a click rate would have the
@@ -114,7 +119,7 @@ class Cohort:
             select unit_key, arm, segment, exposed_ms, since_ms, type, value, other_unit_types{self.carried},
                    {time_ms} as time_ms
             from {self.source} join {self.members} using (unit_key) {moved}
-            where not repeat and {self.before_end})"""
+            where not repeat and {self.until(self.grace_ms)})"""
 
     @property
     def first_exposures(self) -> str:

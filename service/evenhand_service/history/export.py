@@ -78,7 +78,7 @@ class _Export:
             (f"{when}{part}:{name}", pa.float64())
             for name, measure in self._measures.items()
             for when in ("", "earlier_")
-            for part in (("numerator", "denominator") if measure.metric.ratio else ("metric",))
+            for part in (("numerator", "denominator") if measure.metric.is_ratio else ("metric",))
         ]
         self.schema = pa.schema(fields)
 
@@ -87,7 +87,8 @@ class _Export:
         request, cohort = self._request, None
         if self._spec:
             carried = ("unit", "dimensions") if request.shape == "units" else _CARRIED
-            if not (cohort := enrol(engine, Cohort.of(self._spec, columns=carried))):
+            cohort = queries.reading(Cohort.of(self._spec, columns=carried), self._measures.values())
+            if not (cohort := enrol(engine, cohort)):
                 return
             cohort = only_triggered(engine, cohort) if request.triggered else cohort
         if cohort and request.shape == "units":
@@ -140,6 +141,8 @@ class _Export:
         for measure in self._measures.values():
             assert self._spec
             y, d, earlier_y, earlier_d, _ = variables(measure, totals).columns
-            is_open = ~closed(measure, batch, self._spec.ended_ms or self._now_ms)
+            is_open = ~closed(measure, batch, self._spec.ended_ms, self._now_ms)
             for parts, null in (((y, d), is_open), ((earlier_y, earlier_d), totals[ANY_EARLIER] == 0)):
-                yield from (pa.array(part, mask=null) for part in parts[: 2 if measure.metric.ratio else 1])
+                yield from (
+                    pa.array(part, mask=null) for part in parts[: 2 if measure.metric.is_ratio else 1]
+                )

@@ -37,9 +37,10 @@ def variables(measure: Measure, totals: dict[Total, Floats]) -> Variables:
     return unit_variables(measure.metric, now, earlier, totals[ANY_EARLIER] > 0)
 
 
-def closed(measure: Measure, batch: pa.RecordBatch, clock_ms: int) -> Flags:
-    """Which members' windows for the measure have closed."""
-    window = measure.metric.window
+def closed(measure: Measure, batch: pa.RecordBatch, ended_ms: int | None, now_ms: int) -> Flags:
+    """Which members' windows for the measure have closed. None does after the phase's end and its grace."""
+    window, grace_ms = measure.metric.window, measure.metric.grace_ms
+    clock_ms = now_ms if ended_ms is None else min(max(now_ms, ended_ms), ended_ms + grace_ms)
     flags: Flags = (
         batch["since_ms"].to_numpy() <= clock_ms - window.to_ms if window else np.ones(len(batch), bool)
     )
@@ -49,9 +50,10 @@ def closed(measure: Measure, batch: pa.RecordBatch, clock_ms: int) -> Flags:
 class MemberSums:
     """A cell is one arm of one segment. Every sum is kept by measure, cell and band of size."""
 
-    def __init__(self, arms: Sequence[str], measures: Iterable[Measure], clock_ms: int) -> None:
-        """Windows that end after `clock_ms` are still open."""
-        self._arms, self._clock_ms = arms, clock_ms
+    def __init__(
+        self, arms: Sequence[str], measures: Iterable[Measure], now_ms: int, ended_ms: int | None = None
+    ) -> None:
+        self._arms, self._closed = arms, partial(closed, ended_ms=ended_ms, now_ms=now_ms)
         self._means = [each for each in measures if not each.metric.quantile]
         self._quantiles = [each for each in measures if each.metric.quantile]
         self.totals = inputs(self._means)
@@ -75,7 +77,7 @@ class MemberSums:
             self._mixed.update(_counts(cells[batch["mixed"].to_numpy(zero_copy_only=False)]))
             totals = read_totals(batch, self.totals)
             for measure in self._means:
-                covered = closed(measure, batch, self._clock_ms)
+                covered = self._closed(measure, batch)
                 if measure.early:
                     # Few members have early events, so only those that do are in an early measure's sums.
                     covered &= np.any([np.abs(totals[each]) > NEGLIGIBLE for each in measure.totals], axis=0)
@@ -91,7 +93,7 @@ class MemberSums:
             totals = read_totals(batch, self.observed)
             for measure in self._quantiles:
                 counts = totals[measure.totals[0]].astype(np.int64)
-                if len(rows := np.flatnonzero((counts > 0) & closed(measure, batch, self._clock_ms))):
+                if len(rows := np.flatnonzero((counts > 0) & self._closed(measure, batch))):
                     self._add_steps(measure, cells[rows], keys[rows], buckets[rows], counts[rows])
 
     def population(self, segment: str, *, early: bool = False) -> Population:
@@ -124,7 +126,7 @@ class MemberSums:
         return cells
 
     def _add_moments(self, measure: Measure, found: Variables, rows: Ints, cells: Ints, keys: Ints) -> None:
-        slots = cells * BANDS + unit_band(*found.uncapped, counts=measure.metric.kind != "sum")
+        slots = cells * BANDS + unit_band(*found.uncapped, counts=not measure.metric.sums_values)
         rows = rows[np.argsort(slots[rows], kind="stable")]
         starts = run_starts(slots[rows])
         lengths = run_lengths(starts, len(rows))

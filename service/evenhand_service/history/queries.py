@@ -1,7 +1,8 @@
 """The queries that reduce a cohort's events to a row for each member, compiled from `Total`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from evenhand_analysis.aggregates.measures import (
     HISTORY_GAP_MS,
     HISTORY_MS,
     MAX_SKEW_MS,
+    Measure,
     PhaseSpec,
     Span,
     Total,
 )
+from evenhand_service.history import terms
 from evenhand_service.history.cohorts import NEVER, Cohort
 from evenhand_service.history.sql import double, one_of, text
 
@@ -34,6 +37,12 @@ def dimension(name: str) -> str:
     return f"substring(list_min({own}), {len(name) + 2})"
 
 
+def reading(cohort: Cohort, measures: Iterable[Measure]) -> Cohort:
+    """The cohort, carrying the columns that these measures read. Call it before enrolment."""
+    needed = (name for measure in measures for total in measure.totals for name in terms.columns(total.term))
+    return replace(cohort, columns=tuple(dict.fromkeys([*cohort.columns, *needed])))
+
+
 def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
     """Each member, with `total_0` and so on. A total that no event touches may be null."""
     known = "".join(
@@ -41,20 +50,20 @@ def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
         for index, total in enumerate(wanted)
         if total in cohort.known
     )
-    if not (counted := [total for total in wanted if total not in cohort.known]):
+    if all(total in cohort.known for total in wanted):
         return f"select *{known} from {cohort.members}"
     return f"""
         select *{known} from {cohort.members} left join (
-            select unit_key, {_aggregates(cohort, wanted)}
-            from {cohort.timeline} where {_relevant(counted)} group by unit_key
+            select unit_key, {aggregates(cohort, wanted)}
+            from {rows(cohort, wanted)} group by unit_key
         ) as totals using (unit_key)"""
 
 
 def observations(cohort: Cohort, wanted: Sequence[Total]) -> str:
     """As `totals`, but for each member and histogram bucket, and in that order."""
     return f"""
-        select unit_key, segment, arm, since_ms, bucket, {_aggregates(cohort, wanted)}
-        from (select *, {_BUCKET} as bucket from {cohort.timeline} where {_relevant(wanted)})
+        select unit_key, segment, arm, since_ms, bucket, {aggregates(cohort, wanted)}
+        from (select *, {_BUCKET} as bucket from {rows(cohort, wanted)})
         group by unit_key, segment, arm, since_ms, bucket order by unit_key, bucket"""
 
 
@@ -103,7 +112,8 @@ def preferences(cohort: Cohort) -> str:
             from (select unit_key, request, pairs, coin, unnest(pairs) as item from {pages}) as listed
             join (
                 select distinct unit_key, request, item from events join {cohort.members} using (unit_key)
-                where type = 'click' and {cohort.before_end} and time_ms >= exposed_ms - {HISTORY_MS}
+                where type = {text(cohort.spec.credited_event)} and {cohort.before_end}
+                  and time_ms >= exposed_ms - {HISTORY_MS}
             ) as clicks using (unit_key, request, item))
         group by unit_key, request, item having min(side) = max(side)
         union all
@@ -124,28 +134,54 @@ def preferences(cohort: Cohort) -> str:
     return f"select {counts} from ({facts}) group by unit_key"
 
 
-def _aggregates(cohort: Cohort, wanted: Sequence[Total]) -> str:
+def rows(cohort: Cohort, wanted: Sequence[Total]) -> str:
+    """The part of the timeline that the totals read, with a row for each scored list and finished funnel."""
+    unknown = {index: total for index, total in enumerate(wanted) if total not in cohort.known}
+    derived = {index: total for index, total in unknown.items() if total.term.aggregate in terms.DERIVED}
+    timeline = replace(cohort, grace_ms=max(total.grace_ms for total in wanted)).timeline
+    member = f"unit_key, arm, segment, exposed_ms, since_ms{cohort.carried}"
+    plain = [total for index, total in unknown.items() if index not in derived]
+    parts = [f"select {member}, type, value, time_ms from {timeline} where {_relevant(plain)}"] * bool(plain)
+    for index, total in derived.items():
+        source = f"(select * from {timeline} where {selects(cohort, total)})"
+        found = terms.DERIVED[total.term.aggregate](total.term, source)
+        parts.append(
+            f"select {member}, {_derived_type(index)} as type, score as value, time_ms from ({found})"
+        )
+    return f"({' union all '.join(parts)})"
+
+
+def aggregates(cohort: Cohort, wanted: Sequence[Total]) -> str:
+    """The select list over `rows` that gives `total_0` and so on, but for those that are known."""
     return ", ".join(
-        f"{'sum(value)' if total.of_values else 'count(*)'} filter (where {_selects(cohort, total)})"
-        f" as total_{index}"
+        f"sum(value) filter (where type = {_derived_type(index)}) as total_{index}"
+        if total.term.aggregate in terms.DERIVED
+        else f"{terms.aggregate(total.term)} filter (where {selects(cohort, total)}) as total_{index}"
         for index, total in enumerate(wanted)
         if total not in cohort.known
     )
 
 
-def _selects(cohort: Cohort, total: Total) -> str:
+def _derived_type(index: int) -> str:
+    """No event's type starts with a bracket."""
+    return f"'(total {index})'"
+
+
+def selects(cohort: Cohort, total: Total) -> str:
     """Whether an event of the timeline is part of a total."""
-    conditions = [] if total == ANY_EARLIER else [f"type = {text(total.type)}"]
+    conditions = [] if total == ANY_EARLIER else [terms.selects(total.term)]
     conditions.append(SPANS[total.span])
     if total.window:
         conditions.append(f"time_ms - since_ms between {total.window[0]} and {total.window[1] - 1}")
     if total.warmup_ms:
         conditions.append(f"time_ms >= {cohort.spec.started_ms + total.warmup_ms}")
+    if cohort.spec.ended_ms is not None:
+        conditions.append(cohort.until(total.grace_ms))
     return " and ".join(conditions)
 
 
 def _relevant(wanted: Sequence[Total]) -> str:
     """The events that the totals may read. The engine skips the row groups of other types."""
     if ANY_EARLIER not in wanted:
-        return one_of("type", (total.type for total in wanted))
+        return one_of("type", (name for total in wanted for name in total.term.types))
     return SPANS["history"] if all(total.span == "history" for total in wanted) else "true"

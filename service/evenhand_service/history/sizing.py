@@ -10,6 +10,7 @@ from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, Measure, PhaseSpe
 from evenhand_analysis.aggregates.summary import ArmSummary
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.sizing.duration import Horizon
+from evenhand_service.history import queries
 from evenhand_service.history.cohorts import Cohort, enrol
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_sums import MemberSums
@@ -36,7 +37,7 @@ def horizons(engine: Engine, snapshot: Snapshot, metric: Metric, unit_type: str)
         for span_ms, own in zip(spans_ms, sums, strict=True):
             spec = PhaseSpec("sized", unit_type, {_ARM: ""}, {"sized": metric}, "sized", end_ms - span_ms)
             arm = f"case when {_exposed(unit_type, spec.started_ms)} then 0 end"
-            if cohort := enrol(engine, Cohort(spec, arm)):
+            if cohort := enrol(engine, queries.reading(Cohort(spec, arm), [measure])):
                 add_members(engine, cohort, own)
 
     everyone = [each.population("exposed").arms.get(_ARM, ArmSummary()) for each in sums]

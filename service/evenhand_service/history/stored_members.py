@@ -14,6 +14,7 @@ import pyarrow as pa
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis.aggregates.measures import (
     ANY_EARLIER,
+    EXPOSURES,
     HISTORY_MS,
     MAX_SKEW_MS,
     Measure,
@@ -38,11 +39,11 @@ _MERGED_MS = 2 * 3_600_000
 """By this long after a date ends, compaction has merged its files."""
 
 _KNOWN = {
-    Total(EXPOSURE): "exposures",
-    Total(EXPOSURE, span="history"): "earlier_exposures",
+    Total(EXPOSURES): "exposures",
+    Total(EXPOSURES, span="history"): "earlier_exposures",
     ANY_EARLIER: "earlier_events",
 }
-_HISTORY = [Total(EXPOSURE, span="history"), ANY_EARLIER]
+_HISTORY = [Total(EXPOSURES, span="history"), ANY_EARLIER]
 _EXPOSURES = pa.schema(
     dict.fromkeys(("unit_key", "time_ms", "weight"), pa.int64())
     | {"arm": pa.int32(), "id": pa.string(), "request": pa.string()}
@@ -72,15 +73,16 @@ def enrolled(
                 earliest = "select unit_key, min(time_ms) as earliest_ms from events group by unit_key"
                 unstored = cache.table(_EARLIEST, engine.batches(earliest))
             with engine.reading(shard):
-                yield _merge(engine, _condensed(engine, spec, stored.exposures, exposures), stored, unstored)
+                cohort = _condensed(engine, spec, stored.exposures, exposures)
+                yield queries.reading(_merge(engine, cohort, stored, unstored), measures)
             return
     with engine.reading(shard):
-        yield enrol(engine, Cohort.of(spec))
+        yield enrol(engine, queries.reading(Cohort.of(spec), measures))
 
 
 def _suits(measure: Measure) -> bool:
     """The stored table counts each member's exposures, but does not say when they were."""
-    own = [total for total in measure.inputs if total.type == EXPOSURE]
+    own = [total for total in measure.inputs if EXPOSURE in total.term.types]
     return not own or (not measure.metric.quantile and all(total in _KNOWN for total in own))
 
 

@@ -42,14 +42,14 @@ def summarize(
     """
     if members and spec.ended_ms is not None:
         members.discard_phase(spec.key)
-    clock_ms, every = spec.ended_ms or now_ms, list(measures.values())
+    every = list(measures.values())
     counted = [each for each in every if not each.early]
     if by is not None:
         means = [each for each in counted if not each.metric.quantile]
-        return Summary(breakdowns={by: _breakdown(engine, snapshot, spec, means, clock_ms, by)})
+        return Summary(breakdowns={by: _breakdown(engine, snapshot, spec, means, now_ms, by)})
     if whole:
-        return _whole(engine, snapshot, spec, every, clock_ms)
-    sums = MemberSums(sorted(spec.labels), counted, clock_ms)
+        return _whole(engine, snapshot, spec, every, now_ms)
+    sums = MemberSums(sorted(spec.labels), counted, now_ms, spec.ended_ms)
     for shard in phase_shards(snapshot, spec):
         with enrolled(engine, members, snapshot.manifest, shard, spec, counted, now_ms) as cohort:
             if cohort:
@@ -62,7 +62,7 @@ def summarize(
 
 def phase_shards(snapshot: Snapshot, spec: PhaseSpec) -> Iterator[Shard]:
     since_ms = horizon_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key))
-    return snapshot.shards(since_ms, spec.ended_ms or NEVER)
+    return snapshot.shards(since_ms, spec.ended_ms + spec.grace_ms if spec.ended_ms else NEVER)
 
 
 def each_shard(engine: Engine, shards: Iterable[Shard]) -> Iterator[None]:
@@ -85,8 +85,8 @@ def _without_mixed(population: Population) -> Population:
 class _Populations:
     """All the sums of one cohort's segments."""
 
-    def __init__(self, spec: PhaseSpec, measures: list[Measure], clock_ms: int, types: list[str]) -> None:
-        self._sums = MemberSums(sorted(spec.labels), measures, clock_ms)
+    def __init__(self, spec: PhaseSpec, measures: list[Measure], now_ms: int, types: list[str]) -> None:
+        self._sums = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms)
         self._events = ArmEvents(sorted(spec.labels), types)
 
     def add(self, engine: Engine, cohort: Cohort) -> None:
@@ -101,24 +101,25 @@ class _Populations:
 
 
 def _whole(
-    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], clock_ms: int
+    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], now_ms: int
 ) -> Summary:
     metrics = [*spec.metrics.values(), *(each.metric for each in measures)]
-    types = sorted({EXPOSURE, *(name for metric in metrics for name in metric.events)})
+    read = {EXPOSURE, *(name for metric in metrics for name in metric.events)}
+    types = sorted(read | {spec.credited_event} if spec.merges_rankings else read)
     counted = [each for each in measures if not each.early]
-    exposed = _Populations(spec, measures, clock_ms, types)
-    by_trigger = _Populations(spec, counted, clock_ms, types)
-    linked = _Populations(spec, [each for each in counted if not each.totals[0].warmup_ms], clock_ms, types)
+    exposed = _Populations(spec, measures, now_ms, types)
+    by_trigger = _Populations(spec, counted, now_ms, types)
+    linked = _Populations(spec, [each for each in counted if not each.totals[0].warmup_ms], now_ms, types)
     traffic, preference = Traffic(types), Preference()
     for _ in each_shard(engine, phase_shards(snapshot, spec)):
         traffic.add(engine.batches(queries.traffic(spec)))
-        if cohort := enrol(engine, Cohort.of(spec)):
+        if cohort := enrol(engine, queries.reading(Cohort.of(spec), measures)):
             exposed.add(engine, cohort)
             if spec.trigger:
                 by_trigger.add(engine, split_by_trigger(engine, cohort))
             if spec.merges_rankings:
                 preference = sum(map(_preference, engine.batches(queries.preferences(cohort))), preference)
-        if cohort := enrol(engine, Cohort.of(spec, linked=True)):
+        if cohort := enrol(engine, queries.reading(Cohort.of(spec, linked=True), measures)):
             linked.add(engine, cohort)
     return replace(
         traffic.summary(),
@@ -137,17 +138,17 @@ def _preference(batch: pa.RecordBatch) -> Preference:
 
 
 def _breakdown(
-    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], clock_ms: int, by: str
+    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], now_ms: int, by: str
 ) -> Breakdown:
     """Most dimensions have few values and take one pass. The others are counted first."""
     value = f"coalesce({queries.dimension(by)}, {text(NO_VALUE)})"
 
     def cohorts(segment: str) -> Iterator[Cohort]:
         for _ in each_shard(engine, phase_shards(snapshot, spec)):
-            if cohort := enrol(engine, Cohort.of(spec, columns=("dimensions",))):
+            if cohort := enrol(engine, queries.reading(Cohort.of(spec, columns=("dimensions",)), measures)):
                 yield split_by(engine, only_triggered(engine, cohort) if spec.trigger else cohort, segment)
 
-    sums, units = MemberSums(sorted(spec.labels), measures, clock_ms), _NO_VALUES
+    sums, units = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms), _NO_VALUES
     for cohort in cohorts(value):
         counts = f"""select segment, count(*) as units from {cohort.members}
                      where not ({one_of("segment", [NO_VALUE, OTHER])}) group by segment"""
@@ -159,7 +160,7 @@ def _breakdown(
     if len(units) > LISTED_VALUES:
         top = units.sort_by([("units", "descending"), ("segment", "ascending")])[:LISTED_VALUES]
         listed = one_of(value, [NO_VALUE, *top["segment"].to_pylist()])
-        sums = MemberSums(sorted(spec.labels), measures, clock_ms)
+        sums = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms)
         for cohort in cohorts(f"case when {listed} then {value} else {text(OTHER)} end"):
             add_members(engine, cohort, sums)
     return Breakdown({name: _units_and_moments(sums.population(name)) for name in sorted(sums.segments)})

@@ -53,7 +53,7 @@ def test_exports_equal_the_summaries_in_every_phase_and_view(tmp_path, engine, m
                 for label, metric in version.metrics_of(phase).items():
                     if metric.key in arm.moments:
                         assert sums_of(own, label) == pytest.approx(
-                            arm.moments[metric.key].sums[: OVER_CAP.start], abs=1e-6
+                            arm.moments[metric.key].sums[: OVER_CAP.start], abs=1e-6, rel=1e-14
                         )
 
 

@@ -40,13 +40,14 @@ class Interleaving(Strategy):
         result, metric = estimate_preference(summary.preference, list(plan.shares), plan.mde)
         lengths = list_lengths(result, summary.preference, everyone.exposures)
         capped = health_checks.capped_units({PREFERENCE: metric})
+        credited = credited_clicks(result, everyone, plan.credited_event)
         return Analysis(
             population="The units that were served a merged list and clicked where the rankers differ.",
             arms={"interleaved": everyone},
             shares={"interleaved": 1},
             results={PREFERENCE: metric},
             balance_checks={"coin": coin_balance(result), "list_lengths": lengths},
-            other_checks={"credited_clicks": credited_clicks(result, everyone), "capped_units": capped},
+            other_checks={"credited_clicks": credited, "capped_units": capped},
             interleaving=result,
         )
 
@@ -163,14 +164,16 @@ def list_lengths(result: InterleavingResult, preference: Preference, pages: int)
     )
 
 
-def credited_clicks(result: InterleavingResult, everyone: ArmSummary) -> Check:
+def credited_clicks(result: InterleavingResult, everyone: ArmSummary, event: str) -> Check:
     credited = sum(result.clicks.values())
-    sent = everyone.count("click")
+    sent = everyone.count(event)
+    others = [name for name in everyone.events if name not in ("exposure", "latency", event)]
+    instead = f" Its units sent {formatting.listed(sorted(others)[:5])}." if others and not sent else ""
     return health_checks.check(
         "Credited clicks",
         "pass" if credited else "warn" if everyone.units >= MIN_UNITS else "pending",
-        f"{credited:,} credited, and {formatting.count(sent, 'click')} sent in all.",
+        f"{credited:,} credited, and {formatting.count(sent, event)} sent in all.{instead}",
         "A click needs the `request` and `item` that its list had. If it has them, the rankers agree on "
-        "all that is clicked.",
+        "all that is clicked. To credit another event type, set the experiment's `reward`.",
         {"credited": credited, "clicks": sent},
     )

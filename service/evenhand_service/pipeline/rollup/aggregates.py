@@ -47,7 +47,7 @@ class _Measured(NamedTuple):
             earlier = [totals[total] for total in measure.earlier_totals]
             variables = unit_variables(measure.metric, now, earlier, totals[ANY_EARLIER] > 0)
         y, d = variables.uncapped
-        return cls(rows, variables, unit_band(y, d, counts=measure.metric.kind != "sum"))
+        return cls(rows, variables, unit_band(y, d, counts=not measure.metric.sums_values))
 
     def take(self, chosen: Ints) -> "_Measured":
         return _Measured(self.rows[chosen], self.variables.take(chosen), self.bands[chosen])

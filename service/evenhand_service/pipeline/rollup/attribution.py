@@ -95,11 +95,7 @@ class Attribution:
         for total in layout.totals:
             if total.span != span or total == OTHER_ARMS:
                 continue
-            hit = (
-                slice(None)
-                if total == ANY_EARLIER
-                else np.flatnonzero(types == layout.type_codes[total.type])
-            )
+            hit = slice(None) if total == ANY_EARLIER else np.flatnonzero(layout.is_of(total, types))
             rows, counted = _in_total(events, row[hit], event[hit], self._members, total)
             self._accumulate(total, rows, events.value[counted] if total.of_values else None)
 
@@ -146,7 +142,7 @@ def observations(
     """For quantile metrics of one event type: (measure, row, bucket, count), sorted by row and bucket."""
     found: dict[str, list[tuple[Ints, Ints]]] = defaultdict(list)
     for events in history:
-        chosen = np.flatnonzero(events.type == scope.layout.type_codes[measures[0].totals[0].type])
+        chosen = np.flatnonzero(scope.layout.is_of(measures[0].totals[0], events.type))
         chosen = chosen[included(events)[chosen]]
         buckets = np.zeros(len(events), dtype=np.int64)
         buckets[chosen] = bucket_of(events.value[chosen])

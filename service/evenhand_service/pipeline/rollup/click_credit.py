@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.measures import HISTORY_MS
-from evenhand_service.pipeline.rollup.events import CLICK, SPREAD, Events
+from evenhand_service.pipeline.rollup.events import EXPOSURE, SPREAD, Events
 from evenhand_service.pipeline.rollup.layout import NEVER
 from evenhand_service.pipeline.rollup.members import Members
 
@@ -31,7 +31,8 @@ def credit(events: Events, included: Flags, members: Members) -> tuple[Floats, F
     lengths, positions = events.items.locate(event)
     owner = np.repeat(np.arange(len(event)), lengths)
     item = _of_unit(events.items.items[positions], events.unit[event[owner]])
-    clicked = np.flatnonzero(_last_click(events, included, item) >= members.since[row[owner]] - HISTORY_MS)
+    wanted = _of_type(item, layout.credited[view[owner]])
+    clicked = np.flatnonzero(_last_click(events, included, wanted) >= members.since[row[owner]] - HISTORY_MS)
     owner = owner[clicked]
     # Competitive pairs are listed in served order, so the coin's winner has the even places.
     side = (first[owner] + positions[clicked] - events.items.offsets[event[owner]]) % 2
@@ -39,8 +40,9 @@ def credit(events: Events, included: Flags, members: Members) -> tuple[Floats, F
 
 
 def _last_click(events: Events, included: Flags, items: Ints) -> Ints:
-    clicks = np.flatnonzero((events.type == CLICK) & included & (np.diff(events.items.offsets) > 0))
+    clicks = np.flatnonzero((events.type != EXPOSURE) & included & (np.diff(events.items.offsets) > 0))
     clicked = _of_unit(events.items.items[events.items.offsets[clicks]], events.unit[clicks])
+    clicked = _of_type(clicked, events.type[clicks])
     order = np.lexsort((-events.time[clicks], clicked))
     found = np.searchsorted(clicked[order], items)
     times = np.append(events.time[clicks[order]], -NEVER)
@@ -49,6 +51,10 @@ def _last_click(events: Events, included: Flags, items: Ints) -> Ints:
 
 def _of_unit(hashes: Ints, units: Ints) -> Ints:
     return hashes.astype(np.int64) + units * SPREAD
+
+
+def _of_type(hashes: Ints, types: Ints) -> Ints:
+    return hashes * SPREAD + types
 
 
 def _count(rows: Ints, keys: Ints, sides: NDArray[np.integer], size: int) -> Floats:

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_service.pipeline.archive.keys import text_keys
 from evenhand_service.pipeline.rollup.events import (
-    CLICK,
     EXPOSURE,
     ID_MASK,
     SPREAD,
@@ -90,7 +89,7 @@ def _requests(table: pa.Table, types: Ints) -> tuple[Ints, Lists]:
     if table["request"].null_count == len(table):
         return request, Lists.of(lengths, lengths[:0])
     named = table["request"].is_valid().to_numpy()
-    clicks = np.flatnonzero(named & (types == CLICK) & table["item"].is_valid().to_numpy())
+    clicks = np.flatnonzero(named & (types != EXPOSURE) & table["item"].is_valid().to_numpy())
     merges = np.flatnonzero(named & (types == EXPOSURE))
     request[named] = text_keys(table["request"].drop_null())
     pairs = table["pairs"].take(merges)

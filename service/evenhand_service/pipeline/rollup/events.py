@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, ranges
 
-EXPOSURE, LATENCY, CLICK = 0, 1, 2
+EXPOSURE, LATENCY = 0, 1
 """The codes of the event types that every rollup knows."""
 
 UNIT_SHIFT = 32
@@ -83,7 +83,7 @@ class Events:
     request: Ints
     """Its hash, or zero."""
     items: Lists
-    """Hashes of (request, item): the one clicked, or the list's competitive pairs."""
+    """Hashes of (request, item): an outcome's own, or the list's competitive pairs."""
     labels: Lists
     """The arms that an exposure names, and its linked arms."""
 

@@ -10,7 +10,7 @@ leaves its numbers unused until the rollup is next rebuilt.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -42,14 +42,14 @@ class Gathered(NamedTuple):
             if (phase := waiting.pop(old.phase.key, None)) is None:
                 kept.append(cls(old.phase, {}, running=False))
             elif old.running and _identity(phase) == _identity(old.phase):
-                kept.append(cls(phase, {k: each for k, each in phase.deciding.items() if k in old.measures}))
+                kept.append(cls(phase, {k: each for k, each in phase.live.items() if k in old.measures}))
             else:
                 return None
-        return kept + [cls(phase, phase.deciding) for phase in waiting.values()]
+        return kept + [cls(phase, phase.live) for phase in waiting.values()]
 
 
 def _identity(phase: PhaseSpec) -> tuple[object, ...]:
-    return phase.unit_type, phase.started_ms, phase.trigger, list(phase.labels)
+    return phase.unit_type, phase.started_ms, phase.trigger, list(phase.labels), phase.credited_event
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,7 @@ class Layout:
         self.assigned_since = np.maximum(self.start - HISTORY_MS, 1)
         """A unit with no exposure record from then on counts as unassigned."""
         self.trigger = np.array([code for _, code in views], dtype=np.int64)
+        self.credited = np.array([vocabulary.type_code(phase.credited_event) for phase, _ in views], np.int64)
         self.arm_count = np.array([len(phase.labels) for phase, _ in views], dtype=np.int64)
         self.unit_type_bit = unit_type_bits(self.unit_type)
         self.running = self._flags([view for each in self.phases for view in each.views])
@@ -133,6 +134,7 @@ class Layout:
         # Exploratory metrics' types are named too, so that none hides among a flood of others.
         metrics = [metric for each in self.phases for metric in each.phase.metrics.values()]
         names = [EXPOSURE, *(name for metric in metrics for name in metric.events)]
+        names += [each.phase.credited_event for each in self.phases if each.phase.merges_rankings]
         self.type_codes = {name: vocabulary.type_code(name) for name in dict.fromkeys(names)}
         self.type_names = {code: name for name, code in self.type_codes.items()}
 
@@ -158,7 +160,7 @@ class Layout:
         found = defaultdict(list)
         for each in self.measures.values():
             if each.metric.kind == "quantile":
-                found[self.type_codes[each.totals[0].type]].append(each)
+                found[self.type_codes[each.totals[0].term.types[0]]].append(each)
         return found
 
     @cached_property
@@ -168,6 +170,11 @@ class Layout:
     @cached_property
     def window_ends_ms(self) -> set[int]:
         return {each.metric.window.to_ms for each in self.measures.values() if each.metric.window}
+
+    def is_of(self, total: Total, types: Ints) -> Flags:
+        """Which of these codes are of an event type that the total reads."""
+        found: Flags = reduce(np.logical_or, (types == self.type_codes[name] for name in total.term.types))
+        return found
 
     def cells_of(self, labels: Ints) -> Ints:
         """-1 for an arm of no running phase."""

@@ -60,7 +60,7 @@ class Rollup:
         self._phases = running
         gathered = Gathered.following(self._view.scope.layout.gathered, running) if self._view else None
         if gathered is None:
-            self._view, gathered = None, [Gathered(phase, phase.deciding) for phase in running]
+            self._view, gathered = None, [Gathered(phase, phase.live) for phase in running]
         self._layout = layout = Layout(gathered, self._vocabulary, self._units)
         if self._view:
             renamed = layout.type_names.keys() ^ self._view.scope.layout.type_names.keys()
@@ -68,7 +68,7 @@ class Rollup:
             self._view.deferred |= any(code > LISTED_TYPES for code in renamed)
             self._view.follow(layout)
         self._unwritten.mark_all(layout)
-        self.lacks_measures = any(len(cells.measures) < len(cells.phase.deciding) for cells in layout.phases)
+        self.lacks_measures = any(len(cells.measures) < len(cells.phase.live) for cells in layout.phases)
 
     @property
     def worn(self) -> bool:

@@ -43,7 +43,7 @@ class Codes:
 
 class Vocabulary:
     def __init__(self) -> None:
-        self.types = Codes(["exposure", "latency", "click"])
+        self.types = Codes(["exposure", "latency"])
         self.unit_types = Codes()
         self.labels = Codes()
         """`experiment:phase:arm`."""

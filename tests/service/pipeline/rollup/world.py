@@ -24,6 +24,8 @@ METRICS = {
     "clicks": {"count": "click", "better": "higher"},
     "returned": {"any": "click", "window": {"from": "2m", "to": "8m"}, "better": "higher"},
     "early_latency": {"quantile": 0.5, "of": "latency", "window": {"to": "5m"}, "better": "lower"},
+    "order_value": {"mean": "purchase", "cap": 2, "better": "higher"},
+    "net": {"ratio": [{"sum": ["purchase", "reranked"]}, ["click", "latency"]], "better": "higher"},
 }
 
 
@@ -98,7 +100,7 @@ def versions(edit=None):
     )
     apply(9)
     config["layers"]["two"]["experiments"]["triggered"]["phase"] = 2
-    config["layers"]["merged"]["experiments"]["merge"]["phase"] = 2
+    config["layers"]["merged"]["experiments"]["merge"] |= {"phase": 2, "reward": "reranked"}
     config["exclude_units"] = ["u2", "u5"]
     apply(12)
     config["exclude_units"] = ["u2"]
@@ -143,7 +145,7 @@ def records(rng: random.Random, count, units):
             }
             # Duplicates of an id at one instant are told apart by their arm and dimensions, not their items.
             record["id"] = record["id"] and f"{request}{pairs}"
-        elif record["type"] == "click":
+        elif record["type"] == "click" or (record["type"] == "reranked" and rng.random() < 0.7):
             record |= {"request": f"r{request}", "item": rng.choice([*"pqrstuv", None])}
             record["id"] = record["id"] and f"{request}{record['item']}"
         elif record["type"] == "exposure":
