@@ -10,7 +10,7 @@ from evenhand.errors import InvalidConfig, NotFound, VersionConflict
 from evenhand.versions.apply_file import apply_file
 from evenhand.versions.model import Version
 from evenhand_service.runtime.format_versions import NewerFormat
-from evenhand_service.state.config_sync.version_chain import digest_of
+from evenhand_service.state.config_sync.version_chain import compressed, decompressed, digest_of
 from tests.service.state.nodes import applying, config_text, halting, statuses
 
 
@@ -97,7 +97,7 @@ def test_a_damaged_copy_is_passed_over_and_fetched_again(start_config_sync, tmp_
     first, second = config_sync.commit(applying(x={})), config_sync.commit(halting("x"))
     [path] = tmp_path.rglob("00000002-*")
     whole = path.read_bytes()
-    path.write_bytes(whole.replace(b"slow", b"fast"))
+    path.write_bytes(compressed(decompressed(whole).replace(b"slow", b"fast")))
     config_sync = start_config_sync()
     assert config_sync.current == first
     assert config_sync.refresh() == second

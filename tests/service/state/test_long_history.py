@@ -15,8 +15,9 @@ from evenhand_service.pipeline.archive.storage import Storage
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.config_sync.local_cache import LocalCache
 from evenhand_service.state.config_sync.phase_delta import SPAN
-from evenhand_service.state.config_sync.version_chain import ChainedVersion
+from evenhand_service.state.config_sync.version_chain import ChainedVersion, compressed, decompressed
 from evenhand_service.state.stores import StoreUnavailable
+from evenhand_service.state.stores.base import VERSIONS
 from evenhand_service.state.stores.sqlite import SqliteStore
 from tests.service.state.aged_history import aged_history, stepping
 from tests.service.state.nodes import applying, halting
@@ -90,6 +91,14 @@ def test_a_stored_version_is_no_larger_after_a_year_than_after_a_month(year):
     assert len(year[-1].phases) - len(year[-1].running_phases) == 999
     assert_flat(sizes)
     assert len(latest.links) == 3000 // SPAN + 3000 % SPAN
+
+
+def test_versions_are_kept_compressed_in_the_store_and_the_cache(start_config_sync, tmp_path):
+    history = grown(config_sync := start_config_sync(), range(LENGTH))
+    whole_bytes = sum(stored_sizes(history)[1])
+    for kept in (cached(tmp_path / "node"), config_sync._store.notes(VERSIONS)):
+        assert len(kept) == LENGTH
+        assert sum(map(len, kept.values())) < whole_bytes / 3
 
 
 def test_an_archived_version_is_no_larger_after_a_year_than_after_a_month(year, archive, monkeypatch):
@@ -195,7 +204,7 @@ def test_a_damaged_base_is_fetched_again_and_no_old_version_is_served_meanwhile(
     latest = grown(node("a"), range(LENGTH))[-1]
     [path] = tmp_path.glob(f"a/versions/*/{SPAN:08}-*")
     whole = path.read_bytes()
-    path.write_bytes(whole.replace(b"ann", b"bob"))
+    path.write_bytes(compressed(decompressed(whole).replace(b"ann", b"bob")))
     restarted = node("a")
     assert restarted.current is None
     assert restarted.refresh() == latest

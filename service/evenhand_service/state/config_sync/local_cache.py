@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evenhand_service.runtime.disk import write_atomically
-from evenhand_service.state.config_sync.version_chain import digest_of
+from evenhand_service.state.config_sync.version_chain import compressed, decompressed, digest_of
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class LocalCache:
         """None if the file is gone or damaged. A damaged one is removed, so that it is fetched again."""
         path = self.path(number, digest)
         try:
-            data = path.read_bytes()
+            data = decompressed(path.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         if digest_of(data) == digest:
@@ -47,7 +47,7 @@ class LocalCache:
 
     def write(self, number: int, data: bytes) -> None:
         if not (path := self.path(number, digest_of(data))).exists():
-            write_atomically(path, data)
+            write_atomically(path, compressed(data))
 
     def partitions(self) -> int | None:
         with suppress(FileNotFoundError, ValueError):

@@ -6,6 +6,8 @@ version is rebuilt from at most 31 others and one in every 32, and each change t
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress, count
+from operator import is_not
 from typing import Self
 
 from evenhand.config.fields import Model
@@ -38,9 +40,10 @@ class PhaseDelta(Model):
     @classmethod
     def between(cls, base: Sequence[Phase], phases: Sequence[Phase]) -> Self:
         changed, metrics = [], dict[tuple[str, str], int]()
-        for position, phase in enumerate(phases):
-            old = base[position] if position < len(base) else None
-            if old is phase or old == phase:
+        replaced = compress(count(), map(is_not, base, phases))
+        for position in (*replaced, *range(len(base), len(phases))):
+            phase, old = phases[position], base[position] if position < len(base) else None
+            if old == phase:
                 continue
             shared = len(old.changes) if old and phase.changes[: len(old.changes)] == old.changes else 0
             indexes = tuple(

@@ -24,6 +24,8 @@ from evenhand_service.state.config_sync.version_chain import (
     ChainedVersion,
     Link,
     Revision,
+    compressed,
+    decompressed,
     digest_of,
     revision_of,
 )
@@ -186,10 +188,10 @@ class ConfigSync:
             if ours and (not head.digest or head.digest in ours.known):
                 self._store_links(ours.links[:-1])
                 self._exchanged_in_epoch = None
-                if self._store.move_head(head, ours.digest, ours.data):
+                if self._store.move_head(head, ours.digest, compressed(ours.data)):
                     log.warning("The store had forgotten config version %d: restored it", len(ours.lineage))
                 continue
-            data = self._store.note(VERSIONS, head.digest) or self._cached(head.digest)
+            data = self._stored(head.digest) or self._cached(head.digest)
             if not data or (theirs := self._decode(data, ours)) is None:
                 raise StoreUnavailable(
                     "The store has lost its latest config. A node with a copy will restore it."
@@ -222,7 +224,7 @@ class ConfigSync:
         assert chained is not None
         if (bases := chained.links[:-1]) and self._store.note(VERSIONS, bases[-1].digest) is None:
             self._store_links(bases)
-        if not self._store.move_head(head, chained.digest, chained.data):
+        if not self._store.move_head(head, chained.digest, compressed(chained.data)):
             return None
         self._adopt(chained)
         return chained.version
@@ -242,7 +244,7 @@ class ConfigSync:
         stored = self._store.note_keys(VERSIONS)
         for link in links:
             if link.digest not in stored:
-                self._store.put_note(VERSIONS, link.digest, link.data)
+                self._store.put_note(VERSIONS, link.digest, compressed(link.data))
 
     def _exchange(self) -> int:
         """Give the store versions that only this node has, and take those that it lacks. Returns how many."""
@@ -260,14 +262,14 @@ class ConfigSync:
         moved = 0
         for digest in islice((known - stored) & copied.keys(), _EXCHANGE_AT_ONCE):
             if data := self._cache.read(copied[digest], digest):
-                self._store.put_note(VERSIONS, digest, data)
+                self._store.put_note(VERSIONS, digest, compressed(data))
             moved += 1
         with _best_effort():
             for link in reversed(links):
                 if link.digest not in copied:
                     self._cache.write(link.number, link.data)
             for digest in islice(stored - copied.keys(), _EXCHANGE_AT_ONCE):
-                if (data := self._store.note(VERSIONS, digest)) and digest_of(data) == digest:
+                if (data := self._stored(digest)) and digest_of(data) == digest:
                     self._cache.write(revision_of(data).version, data)
                     moved += 1
             if self._partitions and not self._cache.partitions():
@@ -295,7 +297,10 @@ class ConfigSync:
             raise StoreUnavailable(f"The store holds a config that cannot be read. {error}") from error
 
     def _fetch(self, number: int, digest: str) -> bytes | None:
-        return self._cache.read(number, digest) or self._store.note(VERSIONS, digest)
+        return self._cache.read(number, digest) or self._stored(digest)
+
+    def _stored(self, digest: str) -> bytes | None:
+        return (kept := self._store.note(VERSIONS, digest)) and decompressed(kept)
 
     def _cached(self, digest: str) -> bytes | None:
         number = self._cache.numbers().get(digest)

@@ -6,8 +6,11 @@ A record holds its version's config whole. Of what grows with age (the phases, t
 list of revisions) it holds only what is new since its base. A record of format 1 or 2 has no base.
 """
 
+import base64
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -26,6 +29,20 @@ _WHOLE_FORMAT = 1
 
 def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def compressed(data: bytes) -> bytes:
+    """A record as it is kept. It is still JSON with a format, by which an earlier release refuses it."""
+    if (number := orjson.loads(data)["format"]) == _WHOLE_FORMAT:
+        return data
+    return orjson.dumps({"format": number, "zlib": base64.b64encode(zlib.compress(data)).decode()})
+
+
+def decompressed(kept: bytes) -> bytes:
+    """The record, which is what a digest covers. One that is damaged or not compressed is left as it is."""
+    with suppress(KeyError, TypeError, ValueError, zlib.error):
+        return zlib.decompress(base64.b64decode(orjson.loads(kept)["zlib"]))
+    return kept
 
 
 class Revision(NamedTuple):
