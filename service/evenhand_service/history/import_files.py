@@ -130,9 +130,12 @@ def _buffers(tables: Iterable[pa.Table], partitions: int) -> Iterator[dict[int, 
 
 
 def _partition_numbers(units: pa.ChunkedArray, partitions: int) -> NDArray[np.uint16]:
-    """As `records.unit_hash`, which takes twice as long."""
-    hashes = np.fromiter(map(murmur, units.cast(pa.binary()).to_numpy().tolist()), np.uint32, len(units))
-    return (hashes % partitions).astype(np.uint16)
+    """As `records.unit_hash`, once for each unit."""
+    coded = units.combine_chunks().dictionary_encode()
+    distinct = coded.dictionary.cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
+    hashes = np.fromiter(map(murmur, distinct), np.uint32, len(distinct))
+    numbers: NDArray[np.uint16] = (hashes % partitions).astype(np.uint16)[coded.indices.to_numpy()]
+    return numbers
 
 
 def _write(installation: Installation, staging: Staging, show: Show) -> Outcome:

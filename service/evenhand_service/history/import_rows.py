@@ -18,6 +18,7 @@ from evenhand.protocol.messages import MAX_ARMS_EXPOSED, MAX_LEAD_MS, MAX_VALUE
 from evenhand.protocol.records import EXPOSURE, MAX_DIMENSION_CHARACTERS
 from evenhand.versions.model import Version
 from evenhand_analysis.aggregates.arrays import Flags
+from evenhand_service.pipeline.archive.parquet import repeated
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.tables.delimited import Delimited
 from evenhand_service.tables.reader import Batch, NoRows, Table
@@ -64,7 +65,10 @@ class EventTable:
         return self._source.share_read
 
     def records(self, now_ms: int) -> Iterator[pa.Table]:
-        """Each has those of a record's columns that the file gives. Trust none until all have been read."""
+        """Each has those of a record's columns that the file gives, some dictionary-encoded.
+
+        Trust none until all have been read.
+        """
 
         def held(*names: str) -> list[str]:
             return [name for name in names if name in self._columns]
@@ -107,9 +111,11 @@ class EventTable:
     def _checked(self, batch: Batch, now_ms: int) -> pa.Table:
         kind = _names(batch, "type")
         unit_type = (
-            _names(batch, "unit_type") if "unit_type" in batch.labels else pa.nulls(batch.rows, pa.string())
+            _names(batch, "unit_type").dictionary_decode().fill_null(DEFAULT_UNIT_TYPE).dictionary_encode()
+            if "unit_type" in batch.labels
+            else repeated(DEFAULT_UNIT_TYPE, batch.rows)
         )
-        columns = {"type": kind, "unit_type": unit_type.fill_null(DEFAULT_UNIT_TYPE)}
+        columns = {"type": kind, "unit_type": unit_type}
         columns["time"] = _times(batch, now_ms)
         for name, ids in batch.ids.items():
             columns[name] = ids = self._unescaped(ids)
@@ -120,14 +126,14 @@ class EventTable:
         if "propensity" in batch.numbers:
             _check_propensities(batch)
         if "arms" in batch.lists:
-            columns["arms"] = self._arms(batch, kind, columns["unit_type"])
+            columns["arms"] = self._arms(batch, kind, unit_type.dictionary_decode())
         if self._dimensions:
             columns["dimensions"] = self._dimension_lists(batch)
         return pa.table(columns)
 
     def _check_values(self, batch: Batch, kind: pa.Array) -> None:
         valued = pa.array(sorted(self._version.valued_events) if self._version else [], pa.string())
-        lacking = _flags(pc.is_in(kind, valued))
+        lacking = _flags(pc.is_in(kind.dictionary, valued).take(kind.indices))
         if (values := batch.numbers.get("value")) is not None:
             batch.reject(
                 np.abs(values) > MAX_VALUE, "value", f"Give at most {MAX_VALUE:g} in absolute value."
@@ -182,7 +188,9 @@ class EventTable:
         counts = given.sum(axis=1)
         offsets = np.concatenate(([0], counts.cumsum())).astype(np.int32)
         return pa.ListArray.from_arrays(
-            offsets, pa.concat_arrays(pairs).take(by_row[given]), mask=pa.array(counts == 0)
+            offsets,
+            pa.concat_arrays(pairs).dictionary_encode().take(by_row[given]),
+            mask=pa.array(counts == 0),
         )
 
     def _dimension_values(self, values: pa.Array) -> pa.Array:
@@ -206,7 +214,7 @@ def _names(batch: Batch, column: str) -> pa.Array:
     )
     if bad.true_count:
         batch.reject(_flags(bad.take(labels.indices)), column, _NAME)
-    return labels.dictionary_decode()
+    return labels.dictionary.dictionary_encode().take(labels.indices)
 
 
 def _times(batch: Batch, now_ms: int) -> pa.Array:

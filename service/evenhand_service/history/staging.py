@@ -20,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.keys import with_keys
+from evenhand_service.pipeline.archive.parquet import coded, repeated, without_unused_values
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.storage import Entry
 from evenhand_service.pipeline.archive.tombstones import Tombstones
@@ -82,11 +83,9 @@ class Staging:
                 .filter(with_keys(_records(rows)))
                 .select(rows.column_names)
             )
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(
-            sink, rows.schema, options=pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        ) as stream:
-            stream.write_table(rows.combine_chunks())
+        sink, rows = pa.BufferOutputStream(), without_unused_values(rows.combine_chunks())
+        with pa.ipc.new_stream(sink, rows.schema) as stream:
+            stream.write_table(rows)
         data = sink.getvalue()
         file = StagedFile(partition, number, len(rows), len(manifest.erasures))
         self._put(self._name(file), _checksum(data) + memoryview(data))
@@ -96,8 +95,8 @@ class Staging:
             self._storage.delete(self._name(file))
 
     def read(self, file: StagedFile) -> pa.Table:
-        """As records, whose source is the import."""
-        rows = self._read(file).append_column("source", pa.repeat(self.id, file.rows))
+        """As dictionary-encoded records, whose source is the import."""
+        rows = self._read(file).append_column("source", repeated(self.id, file.rows))
         return _records(rows.append_column("seq", pa.array(np.arange(file.rows) + (file.number << 32))))
 
     def files(self) -> list[StagedFile]:
@@ -192,8 +191,9 @@ def sweep(archive: Archive, entries: list[Entry]) -> None:
 
 def _records(rows: pa.Table) -> pa.Table:
     held = dict(zip(rows.column_names, rows.columns, strict=True))
-    columns = [held[each.name] if each.name in held else pa.nulls(len(rows), each.type) for each in SCHEMA]
-    return pa.table(columns, SCHEMA)
+    schema = coded(SCHEMA)
+    columns = [held[each.name] if each.name in held else pa.nulls(len(rows), each.type) for each in schema]
+    return pa.table(columns, schema.names).cast(schema)
 
 
 def _checksum(data: pa.Buffer | memoryview) -> bytes:

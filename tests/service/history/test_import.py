@@ -152,6 +152,19 @@ def test_an_erasure_reaches_rows_that_are_being_staged(site):
     assert (staging.outcome().rows, site.events()) == (10, Counter(clicks([0, 2, 3, 4, 5])))
 
 
+def test_an_erased_units_dimension_leaves_the_staged_files_dictionaries(site):
+    with site.site() as opened:
+        staging = Staging.new(opened.archive)
+    values = pa.array(["email=u1@example.com", "email=u2@example.com"]).dictionary_encode()
+    columns = {"type": ["click"] * 2, "unit_type": ["user"] * 2, "unit": ["u1", "u2"]}
+    columns["time"] = pa.array([NOW_MS - DAY_MS] * 2, pa.timestamp("ms", "UTC"))
+    staging.write(0, 0, pa.table(columns | {"dimensions": pa.ListArray.from_arrays([0, 1, 2], values)}))
+    site.erase("u1")
+    erase_staged(site.archive)
+    [data] = [path.read_bytes() for path in staged_files(site)]
+    assert (b"u1@" in data, b"u2@" in data) == (False, True)
+
+
 def test_an_erasure_that_is_done_just_before_a_file_appears_reaches_it_too(site, monkeypatch):
     erased = []
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, timedelta
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from evenhand_analysis.aggregates.arrays import Ints
+from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.manifest import FORMAT, DatedFile
 from evenhand_service.pipeline.archive.parquet import DICTIONARY, REPETITIVE, DamagedFile
 from evenhand_service.pipeline.archive.schema import DATED
@@ -68,8 +68,18 @@ def verify(source: pa.NativeFile, file: DatedFile, uri: str) -> None:
         raise DamagedFile(f"The archive file {uri} is damaged: it fails its checksum")
 
 
-def row_groups(source: pa.NativeFile | str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-    file = pq.ParquetFile(source)
+def open_coded(source: pa.NativeFile | str, **options: Any) -> pq.ParquetFile:
+    """It gives the repetitive columns dictionary-encoded."""
+    metadata = pq.read_metadata(source)
+    names = metadata.schema.to_arrow_schema().names
+    held = [path for path in REPETITIVE if path.partition(".")[0] in names]
+    return pq.ParquetFile(source, metadata=metadata, read_dictionary=held, **options)
+
+
+def row_groups(
+    source: pa.NativeFile | str, columns: Sequence[str] | None = None, *, coded: bool = False
+) -> Iterator[pa.Table]:
+    file = open_coded(source) if coded else pq.ParquetFile(source)
     for group in range(file.num_row_groups):
         yield completed(file.read_row_group(group, columns, use_threads=False), columns)
 
@@ -85,9 +95,7 @@ def completed(table: pa.Table, columns: Sequence[str] | None = None) -> pa.Table
 
 def batches(path: str, records: int) -> Iterator[pa.Table]:
     """Small tables, with the repetitive columns dictionary-encoded."""
-    names = pq.read_schema(path).names
-    coded = [column for column in REPETITIVE if column.partition(".")[0] in names]
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16, read_dictionary=coded) as file:
+    with open_coded(path, pre_buffer=False, buffer_size=1 << 16) as file:
         for batch in file.iter_batches(records, use_threads=False):
             yield completed(pa.Table.from_batches([batch]))
 
@@ -95,6 +103,7 @@ def batches(path: str, records: int) -> Iterator[pa.Table]:
 def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
     """The tables come in the file's order."""
     records, first_ms, last_ms, has_ids = 0, 2**63, 0, False
+    schema = parquet.coded(schema)
     with pq.ParquetWriter(
         path,
         schema,
@@ -107,9 +116,8 @@ def write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> Written:
         store_schema=False,
     ) as writer:
         writer.add_key_value_metadata({"evenhand.format": str(FORMAT)})
-        # A dictionary would be written whole, with the values of rows that have been removed.
         for group in _by_type(table.cast(schema) for table in tables):
-            writer.write_table(group, row_group_size=len(group))
+            writer.write_table(parquet.without_unused_values(group), row_group_size=len(group))
             times = times_ms(group)
             records += len(group)
             first_ms, last_ms = min(first_ms, int(times.min())), max(last_ms, int(times.max()))
@@ -122,8 +130,7 @@ def _by_type(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     held = None
     for table in filter(len, tables):
         held = table if held is None else pa.concat_tables([held, table])
-        types = held["type"]
-        changes = np.flatnonzero(pc.not_equal(types[1:], types[:-1]).to_numpy()) + 1
+        changes = np.flatnonzero(np.diff(held["type"].combine_chunks().indices.to_numpy())) + 1
         starts, ends = np.append(0, changes), np.append(changes, len(held))
         large = ends - starts >= LARGE_TYPE_RECORDS
         edges = sorted({0, len(held), *starts[large].tolist(), *ends[large].tolist()})

@@ -106,6 +106,8 @@ class Draft:
 
     def add(self, partition: int, rows: pa.Table, position: int, *, imported: bool = False) -> Resolved:
         """The rows have the schema DATED. Their repeats go, as do stored rows that they make repeats of."""
+        # Arrow would otherwise join the chunks again each time that rows are taken.
+        rows = rows.combine_chunks()
         with self._lock:
             backlog.lower_first_exposures(self._first_exposures_ms, rows)
         own = self._files[partition]
@@ -118,7 +120,7 @@ class Draft:
         for name, path in paths.items():
             gone = resolved.superseded.filter(pc.field("name") == name)["row"].to_numpy()
             position = max(position, own[name].position)
-            self.replace([own[name]], _without_rows(dated.row_groups(path), gone))
+            self.replace([own[name]], _without_rows(dated.row_groups(path, coded=True), gone))
         for kind, table in (("events", resolved.rows), ("repeats", resolved.repeats)):
             for day, part in sorting.by_date(table):
                 self._write(f"{kind}/date={date(1970, 1, 1) + timedelta(day)}", partition, position, [part])

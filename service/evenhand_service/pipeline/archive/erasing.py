@@ -50,6 +50,9 @@ class Eraser:
     def run(self) -> Erasure:
         committer, storage = self._committer, self._archive.storage
         self._archive.write_erased_keys(self._erasure, self._keys)
+        # From this commit on, slow queries wait, since their answers would be discarded.
+        with committer.draft() as draft:
+            self._record(draft, Removed())
         with ThreadPoolExecutor(THREADS) as pool:
             for batch in _batches([*committer.manifest.files, *committer.manifest.repeats]):
                 with committer.draft() as draft:
@@ -99,7 +102,7 @@ class Eraser:
 
         def kept(path: str) -> Iterator[pa.Table]:
             nonlocal removed
-            for table in dated.row_groups(path):
+            for table in dated.row_groups(path, coded=True):
                 rest, found = self._split(table)
                 removed = removed.plus(found)
                 yield rest

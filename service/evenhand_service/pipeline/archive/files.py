@@ -47,7 +47,9 @@ class Archive(Inbox, ConfigVersions):
         ]
         return max([self.manifest().compacted(partition).position, *ends])
 
-    def read_dated(self, file: DatedFile, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    def read_dated(
+        self, file: DatedFile, columns: Sequence[str] | None = None, *, coded: bool = False
+    ) -> Iterator[pa.Table]:
         """A row group at a time, once the checksum is verified. Raises VanishedFile or DamagedFile."""
         try:
             source = dated.at_either_name(file.name, self.storage.open)
@@ -56,7 +58,7 @@ class Archive(Inbox, ConfigVersions):
         with source:
             data = source if self.storage.is_local else pa.BufferReader(source.read_buffer())
             dated.verify(data, file, self.storage.uri(file.name))
-            yield from dated.row_groups(data, columns)
+            yield from dated.row_groups(data, columns, coded=coded)
 
     def locate(self, files: Iterable[DatedFile], held: Held) -> dict[str, str]:
         """The paths of verified copies in `held`, by name. Raises VanishedFile or DamagedFile."""

@@ -14,10 +14,12 @@ from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
 from evenhand_service.pipeline.archive.draft import Draft, chunks
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import Import
-from evenhand_service.pipeline.archive.parquet import as_coded
+from evenhand_service.pipeline.archive.parquet import coded
 from evenhand_service.pipeline.archive.repeats import as_dated
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.tombstones import Tombstones
+
+HELD_BYTES = 128 << 20
 
 # These are what every export has. Its dimensions are only those that are declared at the time.
 _CONTENT = ["unit_key", "type", "time", "value", "request", "item", "propensity", "arms"]
@@ -35,7 +37,7 @@ def import_partition(
     spill = into.held.directory / f"import-{partition}.arrow"
     rows = (
         backlog.allowed(with_keys(chunk), tombstones, into.base.trimmed_before_ms)
-        for chunk in map(as_coded, chunks(table.select(SCHEMA.names).cast(SCHEMA) for table in tables))
+        for chunk in chunks(table.select(SCHEMA.names).cast(coded(SCHEMA)) for table in tables)
     )
     position, changes = into.base.compacted(partition).position, []
     for first_day, last_day, parts in _runs_of_dates(_split_by_date(rows, spill)):
@@ -56,17 +58,19 @@ def import_partition(
 
 
 def _split_by_date(tables: Iterable[pa.Table], spill: Path) -> dict[int, list[pa.Table]]:
-    """The slices are mapped from a file."""
-    dates = defaultdict(list)
+    """Those beyond the first HELD_BYTES are mapped from a file."""
+    dates, size_bytes = defaultdict(list), 0
     for table in filter(len, tables):
         if (np.diff(days := times_ms(table) // DAY_MS) < 0).any():
             table = table.take(np.argsort(days, kind="stable"))
-        with pa.OSFile(str(spill), "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        with pa.memory_map(str(spill)) as source:
-            for day, part in sorting.date_runs(pa.ipc.open_stream(source).read_all()):
-                dates[day].append(part)
-        spill.unlink()
+        if (size_bytes := size_bytes + table.nbytes) > HELD_BYTES:
+            with pa.OSFile(str(spill), "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+            with pa.memory_map(str(spill)) as source:
+                table = pa.ipc.open_stream(source).read_all()
+            spill.unlink()
+        for day, part in sorting.date_runs(table):
+            dates[day].append(part)
     return dates
 
 

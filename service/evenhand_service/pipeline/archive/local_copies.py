@@ -111,8 +111,7 @@ class LocalCopies:
             else:
                 downloaded = True
         downloaded = downloaded and dated.at_either_name(file.name, lambda name: self.fetch(name, path))
-        status = path.stat()
-        identity = status.st_ino, status.st_size, status.st_mtime_ns
+        identity = _identity(path)
         if self._verified.get(file.name) != identity:
             self.verify(file, path)
             with self._lock:
@@ -131,6 +130,16 @@ class LocalCopies:
             self.damaged.add(file.name)
             raise
         self.damaged.discard(file.name)
+
+    def verify_original(self, file: DatedFile) -> None:
+        """A hard link to it then needs no check of its own. Raises FileNotFoundError or DamagedFile."""
+        uri = self._storage.uri(file.name)
+        identity = _identity(Path(uri)) if self._storage.is_local else None
+        with self._storage.open(file.name) as source:
+            dated.verify(source, file, uri)
+        if identity:
+            with self._lock:
+                self._verified.setdefault(file.name, identity)
 
     def _cache(self, file: DatedFile, path: Path) -> None:
         os.link(path, kept := self._scratch() / path.name)
@@ -155,3 +164,8 @@ class LocalCopies:
                 weakref.finalize(self, claim.remove)
                 self._directory = claim.path
             return self._directory
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
@@ -20,11 +21,40 @@ DICTIONARY = [*REPETITIVE, "properties"]
 """Properties repeat only where their values are few. Elsewhere Parquet falls back to plain pages."""
 
 
-def as_coded(table: pa.Table) -> pa.Table:
-    """With the repetitive columns dictionary-encoded, which makes its rows about twice as fast to move."""
+def coded(schema: pa.Schema) -> pa.Schema:
+    """With the repetitive columns dictionary-encoded, which makes rows about twice as fast to move."""
     text = pa.dictionary(pa.int32(), pa.string())
     types = {path.partition(".")[0]: pa.list_(text) if "." in path else text for path in REPETITIVE}
-    return table.cast(pa.schema((field.name, types.get(field.name, field.type)) for field in table.schema))
+    return pa.schema((field.name, types.get(field.name, field.type)) for field in schema)
+
+
+def as_coded(table: pa.Table) -> pa.Table:
+    return table.cast(coded(table.schema))
+
+
+def repeated(text: str, rows: int) -> pa.DictionaryArray:
+    return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), [text], safe=False)
+
+
+def without_unused_values(table: pa.Table) -> pa.Table:
+    """For writing. A dictionary is written whole, and may hold the values of rows that were removed."""
+    for index, field in enumerate(table.schema):
+        listed = pa.types.is_list(field.type)
+        if pa.types.is_dictionary(field.type.value_type if listed else field.type):
+            column = table.column(index).combine_chunks()
+            values = column.values if listed else column
+            used = np.zeros(len(values.dictionary), bool)
+            used[values.indices.drop_null().to_numpy()] = True
+            if not used.all():
+                codes = pa.array(np.cumsum(used, dtype=np.int32) - 1).take(values.indices)
+                values = pa.DictionaryArray.from_arrays(codes, values.dictionary.filter(used), safe=False)
+                column = (
+                    pa.ListArray.from_arrays(column.offsets, values, mask=column.is_null())
+                    if listed
+                    else values
+                )
+            table = table.set_column(index, field, column)
+    return table
 
 
 class DamagedFile(Exception):

@@ -7,30 +7,23 @@ of repeats keep the times of those that have lost, and no order of arrival chang
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_analysis.aggregates.measures import REPEAT_MS
 from evenhand_service.pipeline.archive import sql
-from evenhand_service.pipeline.archive.dated import DAY_MS, completed, times_ms
+from evenhand_service.pipeline.archive.dated import DAY_MS, completed, open_coded, times_ms
+from evenhand_service.pipeline.archive.keys import KeySet
 from evenhand_service.pipeline.archive.manifest import DatedFile
 from evenhand_service.pipeline.archive.schema import DATED, REPEATS
 
 JUDGED_RECORDS = 8_192
 """About this many rows are judged at once, since each may make dozens of claims."""
-
-_STORED = """
-select file_index::bigint as file, file_row_number as row, unit_key, id_key
-from (select file_index, file_row_number, unit_key, id_key
-      from read_parquet($paths, hive_partitioning = false))
-semi join new using (unit_key, id_key)
-order by file, row
-"""
 
 _STORED_REPEATS = """
 select type, unit_key, time, id_key, scope
@@ -146,8 +139,9 @@ def remove_repeats(
     for field in map(DATED.field, ("arms", "linked_arms", "repeat")):
         remainders = remainders.set_column(DATED.get_field_index(field.name), field, verdicts[field.name])
     untouched[contested[lost[lost < len(contested)]]] = False
+    rows, remainders = new.filter(untouched), remainders.filter(verdicts["stays"])
     return Resolved(
-        pa.concat_tables([new.filter(untouched), remainders.filter(verdicts["stays"]).cast(new.schema)]),
+        pa.concat_tables([rows, remainders.cast(new.schema)]) if len(remainders) else rows,
         stored.take(lost[lost >= len(contested)] - len(contested)),
         lost_claims,
     )
@@ -155,28 +149,22 @@ def remove_repeats(
 
 def _stored_rivals(keys: pa.Table, paths: dict[str, str]) -> pa.Table:
     """The stored rows with these units and ids. Other columns are read only where something matches."""
-    if not paths:
-        return _NO_ROWS
-    [found] = sql.run(_STORED, paths=list(paths.values()), new=keys)
-    files, rows, parts = found["file"].to_numpy(), found["row"].to_numpy(), [_NO_ROWS]
-    names = list(paths)
-    for index in np.unique(files).tolist():
-        wanted = rows[files == index]
-        table = _read_rows(paths[names[index]], wanted)
-        table = table.append_column("name", pa.repeat(names[index], len(table)))
-        parts.append(table.append_column("row", pa.array(wanted)))
+    ids, pairs, parts = KeySet(keys["id_key"].to_numpy()), KeySet(_pairs(keys)), [_NO_ROWS]
+    for name, path in paths.items():
+        with open_coded(path) as file:
+            start = 0
+            for group in range(file.num_row_groups):
+                read = partial(file.read_row_group, group, use_threads=False)
+                # No key is zero.
+                stored_ids = read(["id_key"])["id_key"].fill_null(0).to_numpy()
+                if len(rows := ids.find(stored_ids)[0]):
+                    rows = rows[pairs.find(_pairs(read(["unit_key", "id_key"]).take(rows)))[0]]
+                if len(rows):
+                    table = completed(read().take(rows)).cast(DATED)
+                    table = table.append_column("name", pa.repeat(name, len(rows)))
+                    parts.append(table.append_column("row", pa.array(start + rows)))
+                start += len(stored_ids)
     return pa.concat_tables(parts)
-
-
-def _read_rows(path: str, rows: Ints) -> pa.Table:
-    parts, start = [], 0
-    with pq.ParquetFile(path) as file:
-        for group in range(file.num_row_groups):
-            end = start + file.metadata.row_group(group).num_rows
-            if len(wanted := rows[(rows >= start) & (rows < end)]):
-                parts.append(file.read_row_group(group, use_threads=False).take(wanted - start))
-            start = end
-    return completed(pa.concat_tables(parts)).cast(DATED)
 
 
 def _stored_repeats(keys: pa.Table, paths: list[str]) -> pa.Table:

@@ -82,8 +82,7 @@ class Scrubber:
 
     def _is_sound(self, file: DatedFile) -> bool:
         try:
-            with self._archive.storage.open(file.name) as source:
-                dated.verify(source, file, file.name)
+            self._archive.copies.verify_original(file)
         except (FileNotFoundError, DamagedFile):
             return False
         return True

@@ -14,13 +14,13 @@ from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_service.pipeline.archive.dated import times_ms
 from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.archive.keys import KeySet
 from evenhand_service.pipeline.archive.manifest import Manifest
 
 _UNIT, _UNIT_TYPE = (
     re.compile(rb'"%b"\s*:\s*(?:("(?:[^"\\]|\\.)*")|(-?\d+))' % name) for name in (b"unit", b"unit_type")
 )
 _TIME = re.compile(rb'"time"\s*:\s*(\d{1,18})\s*[,}]')
-_BITMAP_BITS = 20
 
 
 class Tombstones:
@@ -31,25 +31,19 @@ class Tombstones:
         keys = np.concatenate([keys for keys, _ in parts])
         until_ms = np.concatenate([np.full(len(keys), until_ms) for keys, until_ms in parts])
         # A search finds the first of equal keys, which is then the latest.
-        order = np.lexsort((-until_ms, keys))
-        self._keys, self._until_ms = keys[order], until_ms[order]
-        self._latest_ms = int(until_ms.max(initial=-1))
-        self._bitmap = np.zeros(1 << _BITMAP_BITS if len(keys) else 0, bool)
-        self._bitmap[keys >> (64 - _BITMAP_BITS)] = True
+        self._keys, self._until_ms = KeySet(keys), until_ms[np.lexsort((-until_ms, keys))]
 
     @classmethod
     def of(cls, archive: Archive, manifest: Manifest) -> Self:
         return cls((archive.erased_keys(erasure), erasure.until_ms) for erasure in manifest.erasures)
 
     def __bool__(self) -> bool:
-        return bool(len(self._keys))
+        return bool(len(self._until_ms))
 
     def covers(self, keys: Ints, times: Ints) -> Flags:
         covered = np.zeros(len(keys), bool)
-        if self:
-            rows = np.flatnonzero((times <= self._latest_ms) & self._bitmap[keys >> (64 - _BITMAP_BITS)])
-            at = np.searchsorted(self._keys, keys[rows]).clip(max=len(self._keys) - 1)
-            covered[rows] = (self._keys[at] == keys[rows]) & (times[rows] <= self._until_ms[at])
+        rows, at = self._keys.find(keys)
+        covered[rows] = times[rows] <= self._until_ms[at]
         return covered
 
     def filter(self, keyed: pa.Table) -> pa.Table:

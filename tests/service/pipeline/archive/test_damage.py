@@ -149,6 +149,20 @@ def test_replaced_files_go_after_a_while_and_a_shard_keeps_its_own(archive, monk
     assert not list((tmp_path / "scratch").rglob("*.parquet"))
 
 
+def test_a_file_that_was_scrubbed_is_verified_again_only_once_it_changes(
+    archive, filled, monkeypatch, tmp_path
+):
+    restarted, checks = open_archive(tmp_path), []
+    ArchiveWriter(restarted).scrub()
+    with monkeypatch.context() as patch:
+        patch.setattr(restarted.copies, "verify", lambda file, _: checks.append(file))
+        assert counted(restarted) == expected(filled[2])
+    assert not checks
+    flip(archive, archive.manifest().files[0].name)
+    with pytest.raises(DamagedFile):
+        counted(restarted)
+
+
 def test_downloads_are_cached_within_a_bound(archive, filled, monkeypatch, tmp_path):
     def other_disk(source, target):
         if "/archive/" in str(source):

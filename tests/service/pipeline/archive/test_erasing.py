@@ -126,3 +126,30 @@ def test_a_snapshot_from_before_an_erasure_does_not_fetch_the_unit_after_it(arch
 )
 def test_a_tombstone_knows_a_line_by_its_unit_and_time(line, held):
     assert Tombstones([(keys_of("u1", "7"), 10), (keys_of("u1"), 20)]).holds(line) == held
+
+
+def test_an_erased_units_dimension_is_left_in_no_dictionary(archive):
+    rows = [record(n, unit=unit, dimensions=[f"email={unit}"]) for n, unit in enumerate([GONE, *"abcdefgh"])]
+    Log(archive).append([*rows, record(9, unit="a")])
+    (writer := ArchiveWriter(archive)).compact(force=True)
+    writer.erase("e", keys_of(GONE), START_MS)
+    tables = [table for file in archive.manifest().files for table in archive.read_dated(file, coded=True)]
+    chunks = [chunk for table in tables for chunk in table["dimensions"].chunks]
+    assert sorted(text for chunk in chunks for text in chunk.values.dictionary.to_pylist()) == [
+        f"email={unit}" for unit in "abcdefgh"
+    ]
+    assert [row["dimensions"] for row in stored_rows(archive) if row["unit"] == "a"] == [["email=a"], None]
+
+
+def test_an_erasure_is_in_the_manifest_before_its_first_file_is_read(archive, monkeypatch):
+    Log(archive).append([record(0, unit=GONE)])
+    (writer := ArchiveWriter(archive)).compact(force=True)
+    fetch, begun = archive.copies.fetch, []
+
+    def fetching(*args):
+        begun.append(len(archive.manifest().unfinished_erasures))
+        return fetch(*args)
+
+    monkeypatch.setattr(archive.copies, "fetch", fetching)
+    writer.erase("e", keys_of(GONE), START_MS)
+    assert begun == [1]

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from evenhand_service.pipeline.archive import draft
+from evenhand_service.pipeline.archive import draft, importing
 from evenhand_service.pipeline.archive.manifest import Import
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
@@ -39,6 +39,7 @@ def union(present, imported):
 @pytest.mark.parametrize(("seed", "days"), [(0, 2), (1, 45)])
 def test_overlapping_imports_add_each_event_once(archive, monkeypatch, seed, days, chunk_records):
     monkeypatch.setattr(draft, "CHUNK_RECORDS", chunk_records)
+    monkeypatch.setattr(importing, "HELD_BYTES", 100 * chunk_records)
     rng, writer = random.Random(seed), ArchiveWriter(archive)
     records = [each | {"linked_arms": None} for each in random_records(seed, 120, days=days, units=2)]
     Log(archive).append(present := records[:50])
