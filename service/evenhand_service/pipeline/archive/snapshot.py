@@ -15,19 +15,19 @@ from evenhand_service.pipeline.archive.files import Archive, EventFile, Vanished
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.local_copies import Held
 from evenhand_service.pipeline.archive.manifest import DatedFile, Erasure
-from evenhand_service.pipeline.archive.parquet import Contents, Cursor, DamagedFile
+from evenhand_service.pipeline.archive.parquet import Contents, Cursor, DamagedFile, as_coded, coded
 from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
 from evenhand_service.pipeline.archive.repeats import as_dated, remove_repeats
-from evenhand_service.pipeline.archive.schema import KEYED
+from evenhand_service.pipeline.archive.schema import DATED, KEYED
 from evenhand_service.pipeline.archive.tombstones import Tombstones
 from evenhand_service.state.loss_log import Missing
 
 SHARD_RECORDS = 10_000_000
-SHARD_TAIL_RECORDS = 2_000_000
+SHARD_TAIL_RECORDS = 500_000
 """A tail is in memory, so a long inbox makes for smaller shards."""
 IN_MEMORY_BYTES = 32 << 20
 """An inbox that is larger, as during a migration, waits on the local disk."""
-_NO_ROWS = KEYED.empty_table()
+_NO_ROWS = coded(KEYED).empty_table()
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Snapshot:
         return self._archive.read(file)
 
     def _allowed(self, contents: Contents) -> Iterator[pa.Table]:
-        for table in contents.tables():
+        for table in map(as_coded, contents.tables(coded=True)):
             yield backlog.allowed(with_keys(table), self._tombstones, self.manifest.trimmed_before_ms)
 
     def _rows(self, file: EventFile) -> pa.Table:
@@ -260,7 +260,8 @@ class Snapshot:
                 for listed in (self._files, self._repeats)
             )
             resolved = remove_repeats(new, stored, repeats, locate)
-            found = resolved.rows, resolved.superseded.select(["source", "seq"])
+            del new  # Decoding takes memory of its own.
+            found = resolved.rows.cast(DATED), resolved.superseded.select(["source", "seq"])
             if not self._held:
                 self._tails[partitions] = found
         uris = [self._archive.storage.uri(file.name) for file in files]
