@@ -110,7 +110,9 @@ class Partition:
 
     def adopt(self, rebuilt: "Partition") -> None:
         """Take the rollup of a copy that has read the archive at least up to `flushed_position`."""
-        for table in self.pending.tables if self.pending else []:
+        if self.pending and self.pending.tables:
+            # Batch by batch, a busy unit would be recomputed many times.
+            table = pa.concat_tables(self.pending.tables).combine_chunks()
             rebuilt._fold(rebuilt._unerased(rebuilt.redeliveries.admit(table)))
         self.rollup.close()
         self.rollup, self.coverage, self.gaps = rebuilt.rollup, rebuilt.coverage, rebuilt.gaps

@@ -55,7 +55,8 @@ class Replay:
             try:
                 if file.damaged:
                     raise DamagedFile(f"The archive file {file.name} is damaged")
-                for table in self._archive.read_dated(file, [*COLUMNS, *([] if everything else _ORIGIN)]):
+                columns = [*COLUMNS, *([] if everything else _ORIGIN)]
+                for table in self._archive.read_dated(file, columns, coded=True):
                     new = table if everything else _after(counted, table)
                     for start in range(0, len(new), FOLD_RECORDS):
                         self._pace()
