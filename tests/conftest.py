@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from tests.support.kafka import KafkaCluster
 from tests.support.redis import RedisServer
+from tests.support.s3 import S3Server
 
 # Tests reach only their own servers. The AWS library would otherwise look for a cloud's metadata address.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -32,6 +33,12 @@ def redis_server(tmp_path_factory):
 def kafka_server(tmp_path_factory):
     with KafkaCluster(tmp_path_factory.mktemp("kafka")) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 @pytest.fixture

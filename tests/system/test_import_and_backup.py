@@ -17,7 +17,6 @@ from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.settings import Settings
 from tests.service.tables.helpers import exposure, send, settled_report
 from tests.support.evenhand import ADMIN_TOKEN, Consumer, Server, evenhand
-from tests.support.s3 import S3Server
 from tests.support.waiting import eventually
 
 DAY_MS = 86_400_000
@@ -78,18 +77,12 @@ class Service:
         return self.server.client.post("/v1/assign/batch", json={"requests": units}).json()["results"]
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
-        yield server
-
-
 @pytest.fixture(params=["embedded", "cluster on S3"])
 def mode(request, tmp_path, monkeypatch):
     """A cluster's settings, if any, and a function that names a place for an archive or a backup."""
     if request.param == "embedded":
         return {}, lambda name: str(tmp_path / name)
-    cluster, s3 = request.getfixturevalue("cluster"), request.getfixturevalue("s3")
+    cluster, s3 = request.getfixturevalue("cluster"), request.getfixturevalue("s3_server")
     for name, value in s3.variables.items():
         monkeypatch.setenv(name, value)
     return cluster, lambda name: s3.url.replace("?", f"/{cluster['namespace']}-{name}?")

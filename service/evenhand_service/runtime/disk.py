@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -76,12 +77,14 @@ class Claim:
         self.release()
 
 
-def remove_abandoned(parent: Path) -> None:
-    """Delete the directories of `Claim.fresh` whose processes have gone."""
-    for claim in filter(None, map(Claim.attempt, claimable(parent))):
-        claim.remove()
+def remove_abandoned(parent: Path, prefix: str = "") -> None:
+    """Delete the directories of `Claim.fresh` whose processes have gone, except other users'."""
+    for path in claimable(parent, prefix):
+        with suppress(PermissionError):
+            if claim := Claim.attempt(path):
+                claim.remove()
 
 
-def claimable(parent: Path) -> Iterator[Path]:
+def claimable(parent: Path, prefix: str = "") -> Iterator[Path]:
     """The directories that `Claim.fresh` made here."""
-    return (path for path in sorted(parent.glob("[!.]*")) if path.is_dir())
+    return (path for path in sorted(parent.glob(f"{prefix}[!.]*")) if path.is_dir())

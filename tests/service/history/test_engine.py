@@ -51,6 +51,12 @@ def test_a_killed_processs_spill_directory_is_deleted_and_a_running_ones_is_not(
         assert not held.exists()
 
 
+def test_spilling_to_a_shared_directory_leaves_other_programs_files_alone(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    with open_engine(Settings(data_dir=tmp_path / "data"), tmp_path):
+        assert other.is_dir()
+
+
 def test_no_extension_is_downloaded(engine):
     query = "select name, value from duckdb_settings() where name like 'auto%_known_extensions'"
     assert {row["value"] for batch in engine.batches(query) for row in batch.to_pylist()} == {"false"}
