@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
 from mmh3 import mmh3_x64_128_digest
 
 from evenhand.assign.engine import Reason, Snapshot
@@ -62,6 +63,8 @@ def serve_page(snapshot: Snapshot, request: InterleaveRequest, now_ms: int) -> S
         "arm": first,
         "pairs": pairs,
     }
+    if stored := request.get("properties"):
+        exposure["properties"] = orjson.loads(stored)
     lengths = [length(rankings[first], offset + k), length(rankings[second], offset + k)]
     if lengths[0] != lengths[1] or not lengths[0]:
         exposure["lengths"] = lengths

@@ -27,9 +27,12 @@ class Client(Core):
         layers: Sequence[str] | None = None,
         id: Id | None = None,
         expose: bool = True,
+        properties: Mapping[str, Any] | None = None,
     ) -> Assignment:
         """Returns the parameters to serve a unit, and queues the exposure unless the call fell back."""
-        return self._wait(self._assign(encoding.request(unit, units, attributes, id), layers, expose))
+        return self._wait(
+            self._assign(encoding.request(unit, units, attributes, id, properties), layers, expose)
+        )
 
     def interleave(
         self,
@@ -43,9 +46,10 @@ class Client(Core):
         units: Mapping[str, Id] | None = None,
         attributes: Mapping[str, Any] | None = None,
         expose: bool = True,
+        properties: Mapping[str, Any] | None = None,
     ) -> Interleaved:
         """Merges the arms' rankings into a page. On a fallback, the page is from the first ranking alone."""
-        message = encoding.optional(unit=unit, units=units, attributes=attributes, k=k)
+        message = encoding.optional(unit=unit, units=units, attributes=attributes, properties=properties, k=k)
         message.update(experiment=experiment, request=request, rankings=rankings, offset=offset)
         return self._wait(self._interleave(message, expose))
 
@@ -90,8 +94,11 @@ class AsyncClient(Core):
         layers: Sequence[str] | None = None,
         id: Id | None = None,
         expose: bool = True,
+        properties: Mapping[str, Any] | None = None,
     ) -> Assignment:
-        return await self._wait(self._assign(encoding.request(unit, units, attributes, id), layers, expose))
+        return await self._wait(
+            self._assign(encoding.request(unit, units, attributes, id, properties), layers, expose)
+        )
 
     async def interleave(
         self,
@@ -105,8 +112,9 @@ class AsyncClient(Core):
         units: Mapping[str, Id] | None = None,
         attributes: Mapping[str, Any] | None = None,
         expose: bool = True,
+        properties: Mapping[str, Any] | None = None,
     ) -> Interleaved:
-        message = encoding.optional(unit=unit, units=units, attributes=attributes, k=k)
+        message = encoding.optional(unit=unit, units=units, attributes=attributes, properties=properties, k=k)
         message.update(experiment=experiment, request=request, rankings=rankings, offset=offset)
         return await self._wait(self._interleave(message, expose))
 

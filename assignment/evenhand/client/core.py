@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -18,12 +19,14 @@ from evenhand.client.process_state import EXIT_TIMEOUT_S, OPEN, Options, Threads
 from evenhand.errors import InvalidMessage, NotFound, Unavailable
 from evenhand.pages import serve_page, unmerged
 from evenhand.protocol.interleave_request import INTERLEAVE_REQUEST, InterleaveRequest
-from evenhand.protocol.messages import EVENT, Arrival, AssignRequest
+from evenhand.protocol.messages import EVENT, Arrival, AssignRequest, epoch_ms
 from evenhand.versions.model import EMPTY_VERSION
 
 T = TypeVar("T")
 Id = str | int
 
+_EARLIEST_MS = 10**11
+"""A smaller time is a mistake, such as seconds in place of milliseconds, and not an old event."""
 _NO_CONFIG = "there is no config: none has arrived yet, or the client is closed"
 
 
@@ -104,21 +107,39 @@ class Core:
         request: Id | None = None,
         item: Id | None = None,
         propensity: float | None = None,
+        properties: Mapping[str, Any] | None = None,
+        attributes: Mapping[str, Any] | None = None,
     ) -> None:
-        """Queue an event, without waiting. An invalid one counts as dropped, and raises `InvalidMessage`."""
-        event_queue, now_ms = self._threads().event_queue, clock_offset.now_ms()
+        """Queue an event, without waiting. An invalid one counts as dropped, and raises `InvalidMessage`.
+
+        One that is merely too old is dropped without raising, as if the server had refused it.
+        """
+        threads = self._threads()
+        event_queue, now_ms = threads.event_queue, clock_offset.now_ms()
         event = encoding.optional(
             unit=unit, units=units, value=value, request=request, item=item, propensity=propensity
         )
         event["type"] = type
         event["id"] = event_queue.new_id() if id is None else id
         event["time"] = now_ms if time is None else time
+        if properties is not None:
+            event["properties"] = properties
+        if attributes is not None:
+            event["attributes"] = attributes
         try:
             body = encoding.encode(event)
-            EVENT.parse(body, Arrival(now_ms, EMPTY_VERSION))
+            parsed = EVENT.parse(body, Arrival(now_ms, EMPTY_VERSION))
         except InvalidMessage as invalid:
             event_queue.drop(invalid)
+            if _is_only_too_old(event, now_ms):
+                return
             raise
+        if attributes and threads.poller:
+            snapshot = threads.poller.snapshot
+            dimensions = snapshot.version.config.dimensions if snapshot else ()
+            body = encoding.encode(
+                event | {"attributes": encoding.declared(dimensions, parsed["attributes"])}
+            )
         event_queue.offer(encoding.compact(body))
 
     def expose(self, answer: Assignment | Interleaved) -> None:
@@ -156,10 +177,7 @@ class Core:
             decisions = snapshot.decide(request["units"], attributes, layers)
         except NotFound as error:
             return self._fall_back(id, error)
-        logged = {}
-        for name in version.config.dimensions:
-            if name in attributes:
-                logged[name] = attributes[name]
+        logged = encoding.declared(version.config.dimensions, attributes)
         params, labels = self._defaults.copy(), []
         for decision in decisions:
             params |= decision.params
@@ -185,6 +203,7 @@ class Core:
             return Assignment(self._defaults | params, answers, reply["config_version"], exposure, id=id)
 
         body = encoding.optional(**request, expose=False, layers=layers)
+        body.pop("properties", None)
         future = threads.request_pool.post("/v1/assign", encoding.encode(body))
         return PendingRequest(future, read, partial(self._fall_back, id))
 
@@ -244,6 +263,15 @@ class Core:
             elif threads is new:
                 threads.start()
         return threads
+
+
+def _is_only_too_old(event: dict[str, Any], now_ms: int) -> bool:
+    with suppress(ValueError, OverflowError):
+        body = encoding.encode(event)
+        time_ms = int(epoch_ms(orjson.loads(body)["time"]))
+        EVENT.parse(body, Arrival(time_ms, EMPTY_VERSION))
+        return _EARLIEST_MS <= time_ms < now_ms
+    return False
 
 
 def _first_ranking(request: InterleaveRequest) -> list[Any]:

@@ -1,6 +1,6 @@
 """Encodes the client's calls and exposures as the JSON messages that the server accepts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -30,6 +30,8 @@ def _to_json_type(value: object) -> object:
         return float(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, set | frozenset):
+        return list(value)
     if hasattr(value, "tolist"):  # a slice of a numpy array, or a tensor
         return value.tolist()
     raise TypeError
@@ -40,10 +42,12 @@ def optional(**fields: object) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def request(unit: Any, units: object, attributes: object, id: object) -> AssignRequest:
+def request(
+    unit: Any, units: object, attributes: object, id: object, properties: object = None
+) -> AssignRequest:
     """Validates a call as the server would. A local call takes 14% longer without the ASCII fast path."""
     is_plain = type(unit) is str and unit.isascii() and 0 < len(unit) <= MAX_UNIT_BYTES
-    if is_plain and units is None and id is None:
+    if is_plain and units is None and id is None and properties is None:
         if attributes is None:
             return {"units": {DEFAULT_UNIT_TYPE: unit}}
         if type(attributes) is dict and len(attributes) <= MAX_ATTRIBUTES:
@@ -52,7 +56,17 @@ def request(unit: Any, units: object, attributes: object, id: object) -> AssignR
                     break
             else:
                 return {"units": {DEFAULT_UNIT_TYPE: unit}, "attributes": attributes.copy()}
-    return ASSIGN_REQUEST.parse(encode(optional(unit=unit, units=units, attributes=attributes, id=id)))
+    fields = optional(unit=unit, units=units, attributes=attributes, id=id, properties=properties)
+    return ASSIGN_REQUEST.parse(encode(fields))
+
+
+def declared(dimensions: Iterable[str], attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The only attributes that leave a local client's process."""
+    found = {}
+    for name in dimensions:
+        if name in attributes:
+            found[name] = attributes[name]
+    return found
 
 
 def layer_names(layers: object) -> list[str]:
@@ -73,6 +87,8 @@ def as_given(items: list[Any], rankings: Mapping[str, Sequence[Any]], parsed: In
 def exposure(request: AssignRequest, id: str, attributes: Mapping[str, Any], labels: Sequence[str]) -> bytes:
     event = {"type": "exposure", "arms": labels, "units": request["units"], "id": id, "time": now_ms()}
     event["attributes"] = attributes
+    if stored := request.get("properties"):
+        event["properties"] = orjson.Fragment(stored)
     return compact(orjson.dumps(event))
 
 

@@ -59,6 +59,7 @@ class _Fields(TypedDict, total=False):
     unit: Identifier
     units: messages.Units
     attributes: messages.Attributes
+    properties: messages.Properties
     experiment: Required[Name]
     request: Required[Annotated[Identifier, Field(description="The same on all pages, and on their clicks.")]]
     k: Annotated[int, Field(ge=1, description="The page's length. The longer ranking's by default.")]

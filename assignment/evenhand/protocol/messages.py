@@ -1,12 +1,15 @@
 """The bodies of assign requests and events: their shapes, limits and rules.
 
 They are typed dictionaries rather than models, which halves the cost of validating them. Once
-parsed, each has `units`, its identifiers are text, and any `time` is in epoch milliseconds by the
-server's clock. Fields are validated in the order declared, so those that correct a time come before it.
+parsed, each has `units`, its identifiers are text, its `properties` are as a record holds them, and any
+`time` is in epoch milliseconds by the server's clock.
+
+Fields are validated in the order declared, so those that correct a time come before it.
 """
 
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from itertools import islice
 from typing import Annotated, Any
@@ -23,17 +26,19 @@ from pydantic import (
     WithJsonSchema,
     with_config,
 )
-from typing_extensions import NotRequired, Required, TypedDict
+from typing_extensions import NotRequired, Required, TypedDict, get_type_hints
 
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
 from evenhand.config.model import DEFAULT_UNIT_TYPE, MAX_LAYERS
 from evenhand.formatting import show
-from evenhand.protocol.parsing import InvalidField, Parser
+from evenhand.protocol import properties
+from evenhand.protocol.parsing import InvalidField, Parser, has_too_many_values
 from evenhand.protocol.records import EXPOSURE
 from evenhand.versions.model import Version
 
 MAX_BATCH = 5_000
 MAX_ATTRIBUTES = 100
+MAX_LIST_ENTRIES = 1_000
 MAX_UNIT_TYPES = 10
 MAX_ARMS_EXPOSED = MAX_LAYERS + 1  # and the holdout
 MAX_PAIRS_BYTES = 256 * 1024  # so that a record fits a Kafka message
@@ -46,6 +51,7 @@ MAX_DROPPED = 10**9
 _LATEST_MS = 2**48
 _CLOCK_STEP_MS = 1_000
 _LISTED_LAYERS = 10
+_SAMPLED_BYTES = 4096
 _RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
@@ -59,7 +65,7 @@ def identifier(value: object) -> str:
     raise InvalidField(f"must be a string of 1 to {MAX_UNIT_BYTES} bytes, or an integer")
 
 
-def _epoch_ms(value: object) -> int | float:
+def epoch_ms(value: object) -> int | float:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value
     if isinstance(value, str) and (match := _RFC_3339.fullmatch(value.upper())):
@@ -71,13 +77,13 @@ def _epoch_ms(value: object) -> int | float:
 
 
 def _clock_ms(value: object) -> int:
-    if not 0 <= (time_ms := _epoch_ms(value)) < _LATEST_MS:
+    if not 0 <= (time_ms := epoch_ms(value)) < _LATEST_MS:
         raise InvalidField("must be a time from 1970 on, in epoch milliseconds or RFC 3339")
     return int(time_ms)
 
 
 def _time_ms(value: object, info: ValidationInfo) -> int:
-    time_ms, arrival = _epoch_ms(value), _arrival(info)
+    time_ms, arrival = epoch_ms(value), _arrival(info)
     # This is the present time on the sender's clock.
     now_ms: int = info.data.get("sent_at", arrival.time_ms - arrival.offset_ms)
     if not now_ms - MAX_AGE_MS <= time_ms <= now_ms + MAX_LEAD_MS:
@@ -121,9 +127,10 @@ def fitting_a_record(pairs: list[str]) -> list[str]:
     return pairs
 
 
-def _scalar(source: Any, handler: Any) -> Any:
+def _attribute(source: Any, handler: Any) -> Any:
     """Gives the union a single error, where pydantic would give one for each member."""
-    message = "Input should be a string, a finite number, a boolean or null"
+    message = "Input should be a string, a finite number, a boolean, null, or an array of up to "
+    message += f"{MAX_LIST_ENTRIES:,} strings, numbers and booleans"
     schema = handler(source)
     schema["schema"] |= {"custom_error_type": "scalar", "custom_error_message": message}
     return schema
@@ -149,8 +156,19 @@ SentAt = Annotated[
 ]
 _BatchSentAt = Annotated[SentAt, AfterValidator(_correct_batch)]
 Units = Annotated[dict[Name, Identifier], Field(min_length=1, max_length=MAX_UNIT_TYPES)]
-Scalar = Annotated[str | bool | int | float | None, GetPydanticSchema(_scalar)]
-Attributes = Annotated[dict[str, Scalar], Field(max_length=MAX_ATTRIBUTES)]
+_Entries = Annotated[list[str | bool | int | float], Field(max_length=MAX_LIST_ENTRIES, fail_fast=True)]
+_Attribute = Annotated[str | bool | int | float | _Entries | None, GetPydanticSchema(_attribute)]
+Attributes = Annotated[dict[str, _Attribute], Field(max_length=MAX_ATTRIBUTES)]
+_PropertyText = Annotated[str, Field(max_length=properties.MAX_BYTES)]
+_PropertiesInput = Annotated[
+    dict[str, _PropertyText | bool | float | None], Field(max_length=properties.MAX_PROPERTIES)
+]
+Properties = Annotated[
+    Any,
+    PlainValidator(properties.stored),
+    documented_as(_PropertiesInput),
+    Field(description="Logged with the event, for metrics' filters and for breakdowns."),
+]
 
 
 @with_config(STRICT | ConfigDict(json_schema_extra={"examples": [{"unit": "u1"}]}))
@@ -160,6 +178,7 @@ class AssignRequest(TypedDict, total=False):
     unit: Identifier
     units: Units
     attributes: Attributes
+    properties: Properties
     layers: Annotated[
         list[str], Field(fail_fast=True, description="All by default."), AfterValidator(_known_layers)
     ]
@@ -185,6 +204,7 @@ class Event(TypedDict, total=False):
         float, Field(gt=0, le=1, description="The chance that `item` had of being shown for `request`.")
     ]
     attributes: Attributes
+    properties: Properties
     experiment: Name | None
     phase: int | None
     arm: Name | None
@@ -364,7 +384,44 @@ class EventBatch(TypedDict, total=False):
     events: Required[Annotated[list[_Event], Field(max_length=MAX_BATCH)]]
 
 
+def _with_fields(message: Any, **fields: Any) -> Any:
+    own = get_type_hints(message, include_extras=True)
+    return with_config(STRICT)(TypedDict(message.__name__, own | fields, total=False))  # type: ignore[operator]
+
+
+# orjson reads an integer beyond 64 bits as a float, so large floats are left to the general parser.
+_SmallAttributes = Annotated[
+    dict[str, str | bool | int | Annotated[float, Field(gt=-1e18, lt=1e18)] | None],
+    Field(max_length=MAX_ATTRIBUTES),
+]
+_RawEvent: Any = Annotated[
+    _with_fields(Event, properties=Any, attributes=_SmallAttributes), AfterValidator(_check_event)
+]
+_RawBatch = _with_fields(
+    EventBatch, events=Required[Annotated[list[_RawEvent], Field(max_length=MAX_BATCH, fail_fast=True)]]
+)
+
+
+class _BatchParser(Parser[EventBatch]):
+    """Checks a whole batch's properties at once. The general parser handles other batches, and all errors."""
+
+    def __init__(self) -> None:
+        super().__init__(TypeAdapter(EventBatch))
+        self._raw = TypeAdapter(_RawBatch).validator.validate_python
+
+    def parse(self, body: bytes, context: Any = None) -> EventBatch:
+        if body.find(b'"properties"', 0, _SAMPLED_BYTES) >= 0 and not has_too_many_values(body):
+            with suppress(ValueError, TypeError):
+                batch: EventBatch = self._raw(orjson.loads(body), context=replace(context))
+                events = [event for event in batch["events"] if "properties" in event]
+                texts = properties.all_stored([event["properties"] for event in events])
+                for event, text in zip(events, texts, strict=True):
+                    event["properties"] = text
+                return batch
+        return super().parse(body, context)
+
+
 ASSIGN_REQUEST: Parser[AssignRequest] = Parser(TypeAdapter(_Request))
 ASSIGN_BATCH = Parser(TypeAdapter(AssignBatch))
 EVENT: Parser[Event] = Parser(TypeAdapter(_Event))
-EVENT_BATCH = Parser(TypeAdapter(EventBatch))
+EVENT_BATCH = _BatchParser()

@@ -10,8 +10,8 @@ from evenhand.errors import MAX_ERRORS_READ, ErrorDetail, InvalidMessage
 
 T = TypeVar("T")
 
-MAX_JSON_VALUES = 600_000
-"""This exceeds the largest valid batch. Parsing costs memory for each value, however short it is."""
+MAX_JSON_VALUES = 700_000
+"""This exceeds the largest valid batch without lists. Parsing costs memory for each value, however short."""
 _DETAILS_IN_FULL = 100
 _PHRASES = {
     "missing": "is required",
@@ -39,7 +39,7 @@ class Parser(Generic[T]):
         self._validate = adapter.validator.validate_json
 
     def parse(self, body: bytes, context: object = None) -> T:
-        if len(body) > MAX_JSON_VALUES and body.count(b",") + body.count(b"[") > MAX_JSON_VALUES:
+        if has_too_many_values(body):
             raise InvalidMessage(
                 [ErrorDetail.at((), f"must hold at most {MAX_JSON_VALUES:,} values: send fewer")]
             )
@@ -50,6 +50,10 @@ class Parser(Generic[T]):
                 phrase = f"has {error.error_count():,} faults, too many to list: send one entry to see them"
                 raise InvalidMessage([ErrorDetail.at((), phrase)]) from None
             raise InvalidMessage(details_of(error.errors(include_url=False))) from None
+
+
+def has_too_many_values(body: bytes) -> bool:
+    return len(body) > MAX_JSON_VALUES and body.count(b",") + body.count(b"[") > MAX_JSON_VALUES
 
 
 def details_of(errors: Iterable[ErrorDetails]) -> list[ErrorDetail]:

@@ -35,7 +35,13 @@ def body(kind: str, unit_type: str, unit: str, time_ms: int, details: Mapping[st
 
 
 def exposure(
-    unit_type: str, unit: str, time_ms: int, id: str | None, labels: Sequence[str], dimensions: Sequence[str]
+    unit_type: str,
+    unit: str,
+    time_ms: int,
+    id: str | None,
+    labels: Sequence[str],
+    dimensions: Sequence[str],
+    properties: str | None = None,
 ) -> bytes:
     """The body of the record that logs an assignment."""
     fields = {"type": EXPOSURE, "unit_type": unit_type, "unit": unit, "time": time_ms}
@@ -45,6 +51,8 @@ def exposure(
         fields["dimensions"] = dimensions
     if labels:
         fields["arms"] = labels
+    if properties:
+        fields["properties"] = properties
     return orjson.dumps(fields)[1:]
 
 
@@ -67,17 +75,27 @@ def _plain(value: bool | int | float | str) -> bool | int | float | str:
 
 
 def dimensions(declared: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:
-    """The declared attributes as `name=value`, with long values truncated. No others are ever logged."""
+    """The declared attributes as `name=value`, with long values truncated. No others are ever logged.
+
+    A list is one value: its distinct entries in order, between commas.
+    """
     found = []
     for name in declared:
         value = attributes.get(name)
         if type(value) is str:
             found.append(f"{name}={value[:MAX_DIMENSION_CHARACTERS]}")
+        elif type(value) is list:
+            if value:
+                found.append(
+                    f"{name}={','.join(sorted(set(map(_as_text, value))))[:MAX_DIMENSION_CHARACTERS]}"
+                )
         elif value is not None:
             found.append(f"{name}={_as_text(value)[:MAX_DIMENSION_CHARACTERS]}")
     return found
 
 
-def _as_text(value: bool | int | float) -> str:
+def _as_text(value: bool | int | float | str) -> str:
+    if type(value) is str:
+        return value
     # JSON has one kind of number, so 3 and 3.0 are one group.
     return str(value).lower().removesuffix(".0")

@@ -128,6 +128,8 @@ def interleave(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
         if served.exposure and "sent_at" in request:
             # Convert back to the caller's clock, because /v1/events will correct the time again.
             served.exposure["time"] += request["sent_at"] - now_ms
+    elif served.exposure and "properties" in served.exposure:
+        served.exposure["properties"] = request["properties"]
     return _answer_with_records(snapshot.version, events, now_ms, orjson.dumps(reply), 1)
 
 
@@ -209,7 +211,9 @@ def expose(
         labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
         if unit_type == holdout_unit_type:
             labels.append(snapshot.holdout_label(units))
-        body = records.exposure(unit_type, unit, time_ms, request.get("id"), labels, dimensions)
+        body = records.exposure(
+            unit_type, unit, time_ms, request.get("id"), labels, dimensions, request.get("properties")
+        )
         if len(units) > 1:
             linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
             if unit_type != holdout_unit_type and holdout_unit_type in units:

@@ -124,7 +124,11 @@ def _request(snapshot: Snapshot, body: bytes) -> AssignRequest:
     request: AssignRequest = {"units": units}
     if _could_identify(context.get("exposureId")):
         request["id"] = _identifier("exposureId", context.pop("exposureId"))
-    request["attributes"] = {name: value for name, value in context.items() if _is_attribute(value)}
+    request["attributes"] = {
+        name: [*filter(_is_scalar, value)] if type(value) is list else value
+        for name, value in context.items()
+        if _is_scalar(value) or type(value) is list
+    }
     return request
 
 
@@ -153,7 +157,7 @@ def _identifier(field: str, value: object) -> str:
         raise OfrepError("INVALID_CONTEXT", detail.message) from None
 
 
-def _is_attribute(value: object) -> bool:
+def _is_scalar(value: object) -> bool:
     return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
 
 

@@ -1,5 +1,6 @@
 """`evenhand export`: events, units, or logged choices with their rewards, from the queries behind reports."""
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from evenhand.config.model import DEFAULT_UNIT_TYPE
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.measures import ANY_EARLIER, Measure, PhaseSpec
-from evenhand_service.history import queries
+from evenhand_service.history import filters, property_cells, queries
 from evenhand_service.history.cohorts import NEVER, VALUE, Cohort, enrol, only_triggered
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_sums import closed, inputs, read_totals, variables
@@ -19,7 +20,7 @@ from evenhand_service.history.summaries import each_shard, phase_shards
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 
-_CARRIED = ("time", "unit_type", "unit", "id", "request", "item", "propensity", "arms", "dimensions")
+_CARRIED = ("time", "unit_type", "unit", "id", "request", "item", "propensity", "arms", *filters.COLUMNS)
 _EVENT_COLUMNS = ("time", "type", "unit_type", "unit", "value", "id", "request", "item", "propensity", "arms")
 _CHOICE_COLUMNS = ("unit", "request", "item", "arm", "time", "propensity")
 _TYPES = {"time": SCHEMA.field("time").type, "mixed": pa.bool_()} | dict.fromkeys(
@@ -45,20 +46,46 @@ def tables(
 ) -> Generator[pa.Table, None, None]:
     """Yields at least one table, so that an export with no rows still has its columns."""
     spec = PhaseSpec.of(request.phase, version) if request.phase else None
-    export = _Export(request, spec, tuple(version.config.dimensions), now_ms)
-    yield export.schema.empty_table()
     # A choice that was logged before `since_ms` hides its repeats, so only plain events can skip files.
     since_ms = request.since_ms if request.shape == "events" else 0
-    for _ in each_shard(engine, phase_shards(snapshot, spec) if spec else snapshot.shards(since_ms, NEVER)):
+
+    def shards() -> Iterator[object]:
+        return each_shard(engine, phase_shards(snapshot, spec) if spec else snapshot.shards(since_ms, NEVER))
+
+    types = {} if request.shape == "units" else _property_types(engine, shards(), request.since_ms)
+    export = _Export(request, spec, tuple(version.config.dimensions), types, now_ms)
+    yield export.schema.empty_table()
+    for _ in shards():
         for table in export.rows(engine):
             yield table.filter(pc.greater_equal(table["time"].cast(pa.int64()), request.since_ms))
 
 
+def _property_types(engine: Engine, shards: Iterator[object], since_ms: int) -> dict[str, pa.DataType] | None:
+    """By name, in order. None if there are too many names for each to have a column."""
+    distinct = f"select distinct properties from events where time_ms >= {since_ms:d}"
+    query = f"""
+        select name, array_to_string(array_agg(distinct kind), ',') as kinds
+        from ({filters.entries(distinct)}) group by name limit {property_cells.MAX_COLUMNS + 1}"""
+    kinds = defaultdict[str, set[str]](set)
+    for _ in shards:
+        for row in (row for batch in engine.batches(query) for row in batch.to_pylist()):
+            kinds[row["name"]].update(row["kinds"].split(","))
+    if len(kinds) > property_cells.MAX_COLUMNS:
+        return None
+    return {name: property_cells.column_type(kinds[name]) for name in sorted(kinds)}
+
+
 class _Export:
     def __init__(
-        self, request: Request, spec: PhaseSpec | None, dimensions: tuple[str, ...], now_ms: int
+        self,
+        request: Request,
+        spec: PhaseSpec | None,
+        dimensions: tuple[str, ...],
+        properties: dict[str, pa.DataType] | None,
+        now_ms: int,
     ) -> None:
         self._request, self._spec, self._now_ms = request, spec, now_ms
+        self._properties = properties
         self._dimensions = {f"dimension_{index}": name for index, name in enumerate(dimensions)}
         """By their names in the queries. Spark would not tell two apart that differ only in case."""
         self._measures = {
@@ -80,6 +107,10 @@ class _Export:
             for when in ("", "earlier_")
             for part in (("numerator", "denominator") if measure.metric.is_ratio else ("metric",))
         ]
+        if properties is None:
+            fields.append((property_cells.WHOLE, pa.json_()))
+        else:
+            fields += [(property_cells.PREFIX + name, kind) for name, kind in properties.items()]
         self.schema = pa.schema(fields)
 
     def rows(self, engine: Engine) -> Iterator[pa.Table]:
@@ -100,11 +131,15 @@ class _Export:
             if cohort:
                 columns["arm"] = pa.array(cohort.arms).take(batch["arm"])
             arrays = [*columns.values(), *self._metrics(batch)]
+            if self._properties is None:
+                arrays.append(batch["properties"])
+            elif self._properties:
+                arrays += property_cells.to_columns(batch["properties"], self._properties)
             yield pa.table(arrays, names=self.schema.names).cast(self.schema)
 
     def _events(self, cohort: Cohort | None) -> str:
         """Every event that counts; with a cohort, those that count for one of its arms."""
-        columns = f"""time, type, unit_type, unit, id, request, item, propensity,
+        columns = f"""time, type, unit_type, unit, id, request, item, propensity, properties,
             nullif(array_to_string(arms, ' '), '') as arms{self._dimension_columns}"""
         if cohort:
             return f"select arm, value, {columns} from {cohort.timeline} where {queries.SPANS['counted']}"
@@ -115,7 +150,7 @@ class _Export:
         unit_type = cohort.spec.unit_type if cohort else self._request.unit_type
         reward, same = text(self._request.reward), "partition by unit, request, item"
         return f"""
-            select {", ".join(self._columns)} from (
+            select {", ".join(self._columns)}, properties from (
                 select *, sum(case when type = {reward} then value else 0e0 end) over ({same}) as reward,
                        row_number() over ({same} order by propensity is null, time, propensity) as place
                 from ({self._events(cohort)})

@@ -11,7 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from evenhand_service.history import property_cells
+
 FORMAT = 1
+_CONTROL = r"\p{Cc}", "\ufffd"
 _FORMULA = r"^(\s*[=+\-@']|[\t\r])"
 
 
@@ -26,7 +29,7 @@ def write_file(tables: Iterator[pa.Table], path: Path) -> int:
                 rows = _write(writer, chain([first], tables))
         else:
             with pa.output_stream(partial) as sink:
-                rows = _write_csv(tables, sink)
+                rows = _write_csv(map(_with_cells, tables), sink)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -35,9 +38,21 @@ def write_file(tables: Iterator[pa.Table], path: Path) -> int:
 
 def write_standard_output(tables: Iterator[pa.Table]) -> int:
     """A terminal would obey the escapes in users' text. A pipe or a file gets them as they are."""
+    tables = map(_with_cells, tables)
     if sys.stdout.isatty():
-        tables = (_replaced(table, r"\p{Cc}", "\ufffd") for table in tables)
+        tables = map(_printable, tables)
     return _write_csv(tables, sys.stdout.buffer)
+
+
+def _printable(table: pa.Table) -> pa.Table:
+    names = pc.replace_substring_regex(pa.array(table.column_names), *_CONTROL)
+    return _replaced(table, *_CONTROL).rename_columns(names.to_pylist())
+
+
+def _with_cells(table: pa.Table) -> pa.Table:
+    """With the properties as CSV holds them."""
+    columns = map(property_cells.as_cells, table.column_names, table.columns)
+    return pa.table(list(columns), names=table.column_names)
 
 
 def _write_csv(tables: Iterator[pa.Table], sink: object) -> int:

@@ -77,6 +77,26 @@ def unquoted(token: str) -> str:
     return f"json_extract_string({token}, '$')"
 
 
+def entries(counted: str) -> str:
+    """A query with a row for each property of each row of `counted`, which has the column `properties`.
+
+    It adds the columns `name`, `token`, which is the value as JSON, and `kind`.
+    """
+    listed = f"regexp_extract_all(properties, {text(f'({_STRING}:{_TOKEN})')}, 1)"
+    return f"""
+        select *, case
+            when starts_with(token, '"') then 'text'
+            when token in ('true', 'false') then 'boolean'
+            when regexp_matches(token, '[.e]') then 'fraction'
+            when length(ltrim(token, '-')) <= 15 then 'integer'
+            when try_cast(token as bigint) is not null then 'long integer'
+            else 'unsigned integer' end as kind
+        from (
+            select *, {unquoted(f"regexp_extract(entry, {text(f'^{_STRING}')}, 0)")} as name,
+                   regexp_extract(entry, {text(f"^{_STRING}:({_TOKEN})")}, 1) as token
+            from (select *, unnest({listed}) as entry from ({counted})))"""
+
+
 def _token(name: str) -> str:
     """Empty or null if the event has no such property."""
     key = "".join(
@@ -134,6 +154,8 @@ def _compares(value: _Value, kind: str, operand: Any) -> str:
         # A fraction is no version, unless it was sent as text.
         eligible = f"({value.is_text} or {_is(value.plain, re.compile('[0-9]+'))})"
         return f"({eligible} and {_version(value.plain)} {_OPERATORS[kind]} {_version(text(operand))})"
+    if isinstance(operand, str):
+        return f"{_time_ms(value.plain)} {_OPERATORS[kind]} {targeting.time_bound(kind, operand):d}"
     if abs(operand) < _EXACT:
         return f"{_number(value.plain)} {_OPERATORS[kind]} {double(operand)}"
     return f"{_order(value.plain, operand)} {_OPERATORS[kind]} 0"
@@ -159,6 +181,21 @@ def _order(plain: str, bound: float) -> str:
         when {_is(plain, re.compile("[-+]?[0-9]+"))}
             then case when {own} > {digits} then {sign} when {own} < {digits} then {-sign} else 0 end
         when {number} is not null then {(float(bound) > bound) - (float(bound) < bound)} end"""
+
+
+def _time_ms(plain: str) -> str:
+    pattern = text(f"^{targeting.TIME.pattern}")
+    day, *parts, fraction, sign, offset_hours, offset_minutes = (
+        f"regexp_extract({plain}, {pattern}, {group})" for group in range(1, 9)
+    )
+    hour, minute, second, hours, minutes, ms = (
+        f"coalesce(try_cast({part} as bigint), 0)"
+        for part in (*parts, offset_hours, offset_minutes, f"substring({fraction} || '000', 1, 3)")
+    )
+    days = f"cast(date_diff('day', date '1970-01-01', try_cast({day} as date)) as bigint)"
+    offset = f"({hours} * 60 + {minutes}) * case when {sign} = '-' then -1 else 1 end"
+    return f"""case when {_is(plain, targeting.TIME)}
+        then ((({days} * 24 + {hour}) * 60 + {minute} - {offset}) * 60 + {second}) * 1000 + {ms} end"""
 
 
 def _version(plain: str) -> str:

@@ -186,7 +186,7 @@ def test_a_halt_reaches_a_local_client_and_nothing_undoes_it(editable, worker, r
         ({"unit": "é" * 129}, "256 bytes"),
         ({"unit": "\ud800"}, "unit must be fit for JSON"),
         ({"unit": "u", "layers": "ranking"}, "layers must be a list"),
-        ({"unit": "u", "attributes": {"tags": ["a"]}}, "attributes.tags"),
+        ({"unit": "u", "attributes": {"tags": [["a"]]}}, "attributes.tags"),
         ({"unit": "u", "attributes": {"who": object()}}, "attributes must be fit for JSON"),
     ],
 )

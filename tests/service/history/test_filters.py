@@ -15,7 +15,16 @@ from evenhand_service.pipeline.archive.snapshot import Shard
 NAMES = ["a", "b.c", 'x"a', ":", ",", "}", "it's", "a=b", "\\", "${é}\n", "\0"]
 NUMBERS = [0, 1, -1, 2.0, 2.5, -0.0, 1e-7, 1e16, 1e300, 2**53, 2**53 + 1, -(2**53) - 1, 2**63 + 1, 2**63 + 2]
 VERSIONS = ["1", "1.0", "v1.10", "1.2.0", "1.2-rc.1", "1.2-rc.10", "1.2-rc.a", "1.2-rc", "1.2-2+b", "0", "10"]
+TIMES = [
+    "2027-01-02",
+    "2027-01-03",
+    "2027-01-02T23:59:59.9999Z",
+    "2027-01-03T01:00+02:00",
+    "1969-12-31 10:00",
+]
+TIMES += ["2027-01-01T20:00:00.5-0400"]
 TEXTS = [
+    *("2027-02-30", "2027-01-02T24:00", "2027-1-2", *TIMES),
     *("", "true", "search", '","a":1,"', '"', "\\", '":":', "é\n\0", "1\n", '"1"', "'; --", "1e999", "inf"),
     *("+1", "01", "2.50", "1e0", " 1", "0" * 64 + "1", str(2**53 + 1), f"{2**53 + 1}.0", *VERSIONS),
 ]
@@ -32,6 +41,8 @@ def rules(rng):
         yield {rng.choice(["gte", "lt"]): number}
     for version in VERSIONS:
         yield {rng.choice(["version_gte", "version_lt"]): version}
+    for time in TIMES:
+        yield from ({kind: time} for kind in rng.sample(["gt", "gte", "lt", "lte"], 3))
     yield {"gt": 0, "lt": 3, "not_in": [1]}
 
 
