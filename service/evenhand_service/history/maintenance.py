@@ -117,6 +117,8 @@ class Maintenance:
         except Exception as error:
             self._retry_logs[task.name].failed(error)
             self._errors[task.name], pause_s = str(error) or type(error).__name__, RETRY_S
+            if self._archive.storage.is_full(error):
+                writer.make_room()
         else:
             self._retry_logs[task.name].succeeded()
             self._errors.pop(task.name, None)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from evenhand.versions.model import Version
 from evenhand_service.history.stored_results import StoredResults
+from evenhand_service.history.trusted_clock import TrustedClock
 from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.snapshot import Snapshot
@@ -25,13 +26,14 @@ class Retention:
         self._store, self._config_sync, self._archive = store, config_sync, archive
         self._checked: Version | None = None
         self._due_at = 0.0
+        self._clock = TrustedClock(store)
 
     def step(self, writer: ArchiveWriter) -> None:
-        version = self._config_sync.current
+        version, time_ms = self._config_sync.current, self._clock.read(now_ms())
         if version is None or (retention_ms := version.config.retention_ms) is None:
             return
         trimmed_ms = self._archive.manifest().trimmed_before_ms
-        before_ms = _midnight_ms(now_ms() - retention_ms)
+        before_ms = _midnight_ms(time_ms - retention_ms)
         if before_ms <= trimmed_ms or (version is self._checked and time.monotonic() < self._due_at):
             return
         self._checked, self._due_at = version, time.monotonic() + RECHECK_S

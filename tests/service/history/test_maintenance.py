@@ -1,5 +1,6 @@
 """The maintenance thread, stepped by hand, with the test in the place of the nodes and the consumers."""
 
+import errno
 from contextlib import ExitStack, closing
 
 import pytest
@@ -10,7 +11,9 @@ from evenhand_service.history import erasures as erasure_steps
 from evenhand_service.history import maintenance, retention
 from evenhand_service.history.maintenance import Maintenance
 from evenhand_service.history.stored_results import StoredResults
+from evenhand_service.pipeline.archive import schedule
 from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.pipeline.archive.storage import Storage
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.settings import Settings
@@ -20,7 +23,15 @@ from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.erasures import ErasureRequest, Node, read_progress
 from evenhand_service.state.partition_status import DOCUMENT, MANIFEST_CHANGED, REPAIRS, Status
 from evenhand_service.state.stores import StoreUnavailable, open_store
-from tests.service.pipeline.archive.logs import DAY_MS, PARTITIONS, Log, open_archive, record
+from tests.service.pipeline.archive.logs import (
+    DAY_MS,
+    PARTITIONS,
+    Log,
+    assert_tidy,
+    names,
+    open_archive,
+    record,
+)
 from tests.support.traces import traces
 from tests.support.waiting import eventually
 
@@ -213,22 +224,84 @@ def test_a_phase_keeps_its_events_and_history_until_its_results_are_stored(site)
     assert site.oldest() == 1
 
 
-def test_events_are_kept_again_once_a_clock_that_ran_ahead_is_corrected(site, monkeypatch):
-    def step_at(time_ms):
+@pytest.fixture
+def step_at(site, monkeypatch):
+    """Starts a process whose clock is some days ahead. Gives the same for the date that it has trimmed to."""
+
+    def step(days):
         with monkeypatch.context() as patch:
             for module in (retention, maintenance):
-                patch.setattr(module, "now_ms", lambda: time_ms)
-            site.step()
-        return site.archive.manifest().trimmed_before_ms
+                patch.setattr(module, "now_ms", lambda: NOW_MS + days * DAY_MS)
+            site.step(site.start())
+        return (site.archive.manifest().trimmed_before_ms - TODAY_MS) // DAY_MS
 
+    return step
+
+
+def test_a_clock_that_leaps_ahead_for_less_than_a_day_trims_nothing_more(site, step_at):
+    site.age(40)
+    site.apply("retention: 30d")
+    days = [0, 3650, 3650, 0, 3651, 20, 0, 1, 2]
+    assert list(map(step_at, days)) == [-30] * 7 + [-29, -28]
+    assert Snapshot(site.archive).records == 29
+
+
+def test_retention_follows_a_day_behind_a_server_that_seldom_runs(site, step_at):
+    site.apply("retention: 30d")
+    assert list(map(step_at, [0, 7, 14, 21, 22])) == [-30, -30, -23, -16, -8]
+
+
+def test_events_are_kept_again_once_a_clock_that_ran_ahead_is_corrected(site, step_at):
     site.age(3)
     site.apply("retention: 30d")
-    assert step_at(NOW_MS + 3650 * DAY_MS) == TODAY_MS + 3620 * DAY_MS
-    assert step_at(0) == TODAY_MS + 3620 * DAY_MS
+    assert step_at(3650) == 3620
+    assert step_at(-10_000) == 3620
     site.send([0])
-    assert step_at(NOW_MS) == TODAY_MS
+    assert step_at(0) == 0
     ArchiveWriter(site.archive).compact(force=True)
     assert Snapshot(site.archive).records == 1
+
+
+def fill_disk(site, monkeypatch):
+    """From now on, the archive can take only as much as it gives up."""
+
+    def used_bytes():
+        return sum(entry.size_bytes for entry in site.archive.storage.list(recursive=True))
+
+    def write_if_room(storage, name, data):
+        if used_bytes() + len(data) > size_bytes:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(storage, name, data)
+
+    size_bytes, write = used_bytes(), Storage.write
+    monkeypatch.setattr(Storage, "write", write_if_room)
+
+
+@pytest.mark.parametrize("restarting", [False, True])
+def test_retention_frees_a_disk_that_has_no_room_for_a_manifest(site, monkeypatch, restarting):
+    site.age(30)
+    site.apply("layers: {}")
+    site.step()
+    fill_disk(site, monkeypatch)
+    site.apply("retention: 10d")
+    site.maintenance = site.start() if restarting else site.maintenance
+    site.step()
+    assert (site.oldest(), read_archive_status(site.store).errors) == (10, {})
+    assert Snapshot(site.archive).missing == []
+    assert_tidy(site.archive)
+
+
+def test_a_full_disk_gives_up_the_replaced_files_so_that_compaction_goes_on(site, monkeypatch):
+    for _ in range(3):
+        site.age(10)
+    site.step()
+    site.send([0])
+    fill_disk(site, monkeypatch)
+    monkeypatch.setattr(schedule, "DUE_FILES", 1)
+    assert names(site.archive, "replaced")
+    site.step()
+    site.step()
+    assert (names(site.archive, "inbox"), read_archive_status(site.store).events) == ([], 31)
 
 
 def test_a_stale_config_trims_nothing(site, monkeypatch):

@@ -50,7 +50,12 @@ class Committer:
         self._stamp = ""
         self._settled = False
         """False from the start of a commit until it has cleaned up."""
-        self.check()
+        try:
+            self.check()
+        except OSError as error:
+            # Only a writer can make room, and each of its operations checks again.
+            if not self._storage.is_full(error):
+                raise
 
     def check(self) -> None:
         """Raises Fenced. After a commit that failed, it makes sure which manifest counts, and cleans up."""
@@ -118,6 +123,13 @@ class Committer:
         self._clear_manifests(self._storage.list("manifests"))
         self.clear_gaps()
         self._storage.prune("events", "repeats")
+
+    def make_room(self, before_ms: int = 0) -> None:
+        """Without writing anything, delete the replaced files, and those dated before this midnight."""
+        self._require_claim()
+        old = (entry for entry in self.stored() if is_dated_before(entry.name, before_ms))
+        for entry in (*self._storage.list("replaced"), *old):
+            self._storage.delete(entry.name)
 
     def clear_gaps(self) -> None:
         for folder in self._storage.directories("gaps"):

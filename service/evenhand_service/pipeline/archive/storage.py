@@ -1,5 +1,6 @@
 """Named bytes on a disk or in S3. Each file appears whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -39,6 +40,10 @@ class Storage:
     def uri(self, name: str) -> str:
         """A path, or an `s3://` URL without options or keys."""
         return f"{'' if self.is_local else 's3://'}{self.root}/{name}"
+
+    def is_full(self, error: BaseException) -> bool:
+        """Whether deleting files could cure this error."""
+        return self.is_local and isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
     def list(self, directory: str = "", *, recursive: bool = False) -> list[Entry]:
         """The files, in no order. Those named `.*.partial` are being written, or their writer was killed."""

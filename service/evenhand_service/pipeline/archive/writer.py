@@ -69,8 +69,22 @@ class ArchiveWriter:
 
     def trim(self, before_ms: int) -> None:
         """Delete the events before the last midnight up to `before_ms`, and refuse them from now on."""
-        self._committer.check()
         before_ms -= before_ms % DAY_MS
+        try:
+            self._trim(before_ms)
+        except OSError as error:
+            if not self._archive.storage.is_full(error):
+                raise
+            # The manifest needs room too. If this is cut short, the files count as lost until the next trim.
+            self._committer.make_room(before_ms)
+            self._trim(before_ms)
+
+    def make_room(self) -> None:
+        """For a full disk: delete the files that are kept only for readers, who then start again."""
+        self._committer.make_room()
+
+    def _trim(self, before_ms: int) -> None:
+        self._committer.check()
         if before_ms <= self._committer.manifest.trimmed_before_ms:
             return
         for entry in self._archive.storage.list("set-aside", recursive=True):
