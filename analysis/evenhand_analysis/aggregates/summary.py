@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeVar
 
 from evenhand_analysis.aggregates.arrays import Floats
+from evenhand_analysis.aggregates.catalogue import Catalogue
 from evenhand_analysis.aggregates.histogram import EMPTY, Histogram, QuantileSums
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.aggregates.outliers import MomentsBySize
@@ -168,7 +169,8 @@ class Summary:
     """Events during the phase that name its unit type beside another, once for each other unit."""
     trend: Trend = field(default_factory=Trend)
     interactions: Interactions = field(default_factory=dict)
-    """Only history computes these two."""
+    catalogues: dict[str, Catalogue] = field(default_factory=dict)
+    """By `Metric.key`. Only history computes these three."""
 
     def __add__(self, other: "Summary") -> "Summary":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

@@ -87,9 +87,8 @@ def build_report(
     health |= state.alarms | analysis.other_checks
     health |= health_checks.loss_checks(summary, completeness, counted) | required
     may_halt = not incomplete or halting.fit_to_halt(completeness, counted)
-    verdict = overruling(phase, incomplete) or decide(
-        plan, analysis.results, health, elapsed_ms, state.points
-    )
+    judged_ms = max(0, min(until_ms, sources.judged_until_ms or until_ms) - phase.started_ms)
+    verdict = overruling(phase, incomplete) or decide(plan, analysis.results, health, judged_ms, state.points)
     awaited = [name for name in pending if name == plan.primary or name in plan.guardrails]
     if awaited and verdict.decision == "inconclusive":
         verdict = model.Verdict(decision="keep_running", reason=_being_computed(awaited))

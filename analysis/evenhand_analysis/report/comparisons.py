@@ -108,6 +108,24 @@ def compare_quantiles(pair: QuantilePair, metric: Metric, boundary: Boundary) ->
     )
 
 
+def compare_estimates(
+    control: Effect, treatment: Effect, metric: Metric, boundary: Boundary, too_early: str | None
+) -> Comparison:
+    """For independent estimates that are not means over units."""
+    absolute = Effect(treatment.estimate - control.estimate, math.hypot(control.se, treatment.se))
+    if not absolute.se:
+        return _no_estimate("Neither arm's figure has any variance.", difference=absolute.estimate).comparison
+    relative = None
+    if min(control.estimate, treatment.estimate) > 0:
+        log_se = math.hypot(control.se / control.estimate, treatment.se / treatment.estimate)
+        relative = Effect(math.log(treatment.estimate / control.estimate), log_se)
+    if not relative or relative.se > _USELESS_LOG_SE:
+        scale = DEFAULT_SCALE * max(control.estimate, treatment.estimate, absolute.se)
+        relative, boundary = None, Boundary(boundary.alpha, scale=scale)
+    figures = _figures(absolute, relative, boundary)
+    return _comparison(figures, relative, metric, boundary, gate_open=not too_early, reason=too_early)
+
+
 def with_overall(
     comparison: Comparison, triggered: Pair, control: Sample, rate: float, exposed_units: int
 ) -> Comparison:

@@ -23,6 +23,8 @@ class Sources:
     """Metrics that are still being computed."""
     pending_guardrails: frozenset[str] = frozenset()
     """Guardrails of which only the sums after the warm-up are still being computed."""
+    judged_until_ms: int | None = None
+    """Where history computes a deciding metric: the time of its sums, past which no duration has run."""
     breakdown: Dated | None = None
     dimensions: tuple[str, ...] = ()
     """The declared ones, which win over `date` and the other names of breakdowns."""

@@ -21,7 +21,19 @@ _POLL_S = 0.5
 def results(
     experiment: str,
     phase: Annotated[int | None, typer.Option(help="An earlier phase.", show_default="the latest")] = None,
-    by: Annotated[str | None, typer.Option(help="Break the results down by this dimension.")] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            help="Break the results down by a dimension, property:NAME, date, days_since_exposure or "
+            "experiment:NAME."
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="'NAME: {...}'", help="Try a metric, written as in the config, without applying it."
+        ),
+    ] = None,
     wait: Annotated[
         float,
         typer.Option(min=0, metavar="SECONDS", help="How long to wait for what is still being computed."),
@@ -37,7 +49,8 @@ def results(
 
     from evenhand_analysis.report.model import Report
 
-    query = {name: value for name, value in (("phase", phase), ("by", by)) if value is not None}
+    given = {"phase": phase, "by": by, "metric": metric}
+    query = {name: value for name, value in given.items() if value is not None}
     admin, deadline = Admin(url, data_dir), time.monotonic() + wait
 
     def fetch() -> Report:

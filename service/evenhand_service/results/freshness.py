@@ -82,6 +82,13 @@ class Freshness:
                     return found
                 target = live
 
+    def keep_up(self, query: Query) -> None:
+        """Asks for an answer that is old, without waiting. A large archive's is refreshed in its turn."""
+        heartbeat = read_heartbeat(self._store)
+        awaited = _Awaited(self._store, query, heartbeat)
+        if heartbeat.records <= SMALL_RECORDS and not awaited.is_fresh(self._live(), FRESH_MS):
+            awaited.ask()
+
     def await_unit_ids(self, query: Query, keys: list[str], *, polling: bool = False) -> bool:
         """Asks for the ids of these outliers. True if they have come."""
         heartbeat, deadline = read_heartbeat(self._store), time.monotonic() + REFRESH_WAIT_S / 2
@@ -133,7 +140,7 @@ class _Awaited:
 
     @property
     def is_absent(self) -> bool:
-        """Whether the report would have nothing to show of its breakdown, or of its ended phase."""
+        """Whether the report would have nothing to show of its topic, or of its ended phase."""
         return self.query.lacks_main_part(self._answer)
 
     def ask(self) -> None:

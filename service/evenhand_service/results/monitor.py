@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.report.monitor_state import MonitorState, restored, update_monitor_state
@@ -31,6 +31,8 @@ class _Look:
     inputs_hash: int | None = None
     """A hash of what the last complete report was made from."""
     monitor_state: MonitorState | None = None
+    version: Version | None = None
+    queries: list[Query] = field(default_factory=list)
 
 
 class Monitor:
@@ -76,10 +78,15 @@ class Monitor:
         summaries = [
             data for own in published for name, data in own.items() if name != partition_status.DOCUMENT
         ]
-        inputs_hash = hash((version.version, self._store.note(ANSWERS, phase.key), *summaries))
+        if look.version is not version:
+            look.version, look.queries = version, Query.standing(version, phase)
+        notes = [self._store.note(ANSWERS, each.key) for each in look.queries]
+        inputs_hash = hash((version.version, *notes, *summaries))
+        for query in (each for each in look.queries if each.topic == "deciding"):
+            self._results.freshness.keep_up(query)
         if inputs_hash == look.inputs_hash and look.time_ms < look.reported_ms + _UNCHANGED_MS:
             return
-        inputs = self._results.inputs(Query(version, phase), published=published)
+        inputs = self._results.inputs(Query(version, phase), [q for q in look.queries if q.single], published)
         stored = inputs.monitor_state
         monitor_state = restored(stored, look.monitor_state)
         report = assemble(replace(inputs, monitor_state=monitor_state), look.time_ms)

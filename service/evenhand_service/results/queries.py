@@ -1,15 +1,22 @@
 """What a report needs from history, and which of it an answer has."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Literal, get_args
+from urllib.parse import quote, unquote
 
 import orjson
+from pydantic import TypeAdapter
 
 from evenhand.config.kinds import kind_of
+from evenhand.config.metrics import Metric
+from evenhand.errors import InvalidInput, NotFound
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
+from evenhand_analysis.aggregates.segmenting import DATE, DAYS
+from evenhand_service.results.breakdown_names import concurrent, other_phase
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.state.history_answers import (
     ANSWERS,
@@ -22,35 +29,95 @@ from evenhand_service.state.history_answers import (
 from evenhand_service.state.history_status import Heartbeat
 from evenhand_service.state.stores import Store
 
-_BY = "/by/"
+Topic = Literal["metrics", "deciding", "trend", "interactions", "catalogue", "tried", "by"]
+"""`metrics` is a running phase's exploratory metrics, or an ended phase's whole summary. `deciding` is what
+a running phase's verdict reads and the live tier cannot keep."""
+
+TRYING = "/trying/"
+_METRICS = TypeAdapter(dict[str, Metric])
+_decode = lru_cache(maxsize=32)(decode)
 
 
 class Query:
-    """A running phase's exploratory metrics, an ended phase's whole summary, or a breakdown of either."""
+    """One topic of one phase. Only `metrics` is answered in several parts."""
 
-    def __init__(self, version: Version, phase: Phase, by: str | None = None) -> None:
-        self.version, self.phase, self.by = version, phase, by
-        self.key = phase.key if by is None else f"{phase.key}{_BY}{by}"
-        self.whole = phase.ended_ms is not None and by is None
+    def __init__(
+        self,
+        version: Version,
+        phase: Phase,
+        by: str | None = None,
+        *,
+        topic: Topic = "metrics",
+        tried: Mapping[str, Metric] | None = None,
+    ) -> None:
+        self.version, self.phase, self.by, self.tried = version, phase, by, dict(tried or {})
+        self.topic: Topic = topic if by is None else "by"
+        self.whole = phase.ended_ms is not None and self.topic == "metrics"
+        trying = TRYING + quote(_METRICS.dump_json(self.tried, exclude_none=True), safe="") if tried else ""
+        suffix = {"metrics": "", "by": f"/by/{by}"}.get(self.topic, f"/{self.topic}")
+        self.key = phase.key + trying + suffix
 
     @classmethod
     def named(cls, version: Version, key: str) -> "Query | None":
-        """None if this version has no such phase or dimension."""
-        phase_key, _, by = key.partition(_BY)
+        """None if this version has no such phase or breakdown."""
+        phase_key, _, rest = key.partition("/")
         experiment, _, number = phase_key.rpartition(":")
-        phase = version.phase(experiment, int(number))
-        known = phase is not None and (not by or by in version.config.dimensions)
-        return cls(version, phase, by or None) if phase and known else None
+        if (phase := version.phase(experiment, int(number))) is None:
+            return None
+        tried = None
+        if f"/{rest}".startswith(TRYING):
+            _, encoded, rest = rest.split("/", 2)
+            tried = _METRICS.validate_json(unquote(encoded))
+        name, _, by = rest.partition("/")
+        topic = next((each for each in get_args(Topic) if each == (name or "metrics")), None)
+        try:
+            if by:
+                other_phase(version, phase, by)
+        except (InvalidInput, NotFound):
+            return None
+        return topic and cls(version, phase, by or None, topic=topic, tried=tried)
+
+    @classmethod
+    def standing(cls, version: Version, phase: Phase) -> list["Query"]:
+        """What every report of the phase needs, the most urgent first."""
+        topics: tuple[Topic, ...] = ("deciding", "trend", "metrics", "catalogue", "interactions")
+        return [query for topic in topics if (query := cls(version, phase, topic=topic)).needed]
+
+    @property
+    def single(self) -> bool:
+        """Whether its answer is one part, so that all of it describes the same units."""
+        return self.topic != "metrics"
+
+    @cached_property
+    def defined(self) -> dict[str, Metric]:
+        """All the metrics that the report shows."""
+        uses_metrics = kind_of(self.phase.definition).uses_metrics
+        return self.version.metrics_of(self.phase) | self.tried if uses_metrics else {}
 
     @cached_property
     def spec(self) -> PhaseSpec:
-        return PhaseSpec.of(self.phase, self.version)
+        spec = PhaseSpec.of(self.phase, self.version)
+        if not self.tried:
+            return spec
+        metrics = {name: metric for name, metric in self.defined.items() if not metric.coverage}
+        return spec._replace(metrics=metrics, grace_ms=max(each.grace_ms for each in self.defined.values()))
+
+    @cached_property
+    def other(self) -> Phase | None:
+        """The phase whose arms a breakdown is by, if any."""
+        return other_phase(self.version, self.phase, self.by) if self.by else None
+
+    @cached_property
+    def concurrent(self) -> list[Phase]:
+        return concurrent(self.version, self.phase)
 
     @cached_property
     def fingerprint(self) -> str:
         """Stored results hold it, so it must not change. It is a hash because it covers unit ids."""
         spec = self.spec
         units = [spec.unit_type, spec.labels, spec.trigger, sorted(spec.overridden), sorted(spec.excluded)]
+        if self.other or (self.by in (DATE, DAYS) and self.by not in self.version.config.dimensions):
+            units.append(self.other.key if self.other else self.by)
         return hashlib.sha256(orjson.dumps([spec.started_ms, spec.ended_ms, *units])).hexdigest()[:32]
 
     @cached_property
@@ -59,12 +126,33 @@ class Query:
 
     @cached_property
     def metrics(self) -> dict[str, dict[str, Measure]]:
-        """Each metric's measures. Outside a breakdown, those that the deciding sums serve are left out."""
-        found = {}
-        for name, metric in self.spec.metrics.items() if kind_of(self.phase.definition).uses_metrics else ():
-            if (metric.key not in self.deciding) if self.by is None else not metric.quantile:
-                found[name] = {key: each for key, each in Measure.all_for(metric).items() if not each.early}
-        return found
+        """The measures of each metric that the topic covers."""
+        found = {name: self._measures_of(name, metric) for name, metric in self.defined.items()}
+        return {name: measures for name, measures in found.items() if measures}
+
+    def _measures_of(self, name: str, metric: Metric) -> dict[str, Measure]:
+        spec, is_mean = self.spec, not (metric.quantile or metric.coverage)
+        if self.topic == "deciding":
+            if self.phase.ended_ms is not None or name not in (spec.primary, *spec.guardrails):
+                return {}
+            own = Measure.all_for(metric) | Measure.all_for(metric, spec.warmup_ms)
+            return {key: each for key, each in own.items() if key in self.deciding and not each.live}
+        match self.topic:
+            case "metrics":
+                covered = not metric.coverage and metric.key not in self.deciding
+            case "trend":
+                covered = is_mean and name == spec.primary
+            case "interactions":
+                covered = is_mean and name == spec.primary and bool(self.concurrent)
+            case "catalogue":
+                covered = bool(metric.coverage)
+            case "tried":
+                covered = name in self.tried and not metric.coverage
+            case "by":
+                covered = is_mean
+        return (
+            {key: each for key, each in Measure.all_for(metric).items() if not each.early} if covered else {}
+        )
 
     @property
     def needed(self) -> bool:
@@ -73,7 +161,7 @@ class Query:
     @property
     def ages(self) -> bool:
         """Whether time alone changes the answer, as units' windows close."""
-        return self.phase.ended_ms is None and any(self.spec.metrics[name].window for name in self.metrics)
+        return self.phase.ended_ms is None and any(self.defined[name].window for name in self.metrics)
 
     @property
     def all_measures(self) -> dict[str, Measure]:
@@ -83,8 +171,8 @@ class Query:
         return {key: each for name in names for key, each in self.metrics[name].items()}
 
     def main_part(self, answer: Answer | None) -> Part | None:
-        """An ended phase's whole summary, or a breakdown. Other answers have only the metrics' own parts."""
-        if answer is None or not (self.whole or self.by):
+        """An ended phase's whole summary, or the single part. A running phase's metrics have none."""
+        if answer is None or not (self.whole or self.single):
             return None
         return answer.part_with(self.deciding, whole=True) if self.whole else answer.part_with(())
 
@@ -98,7 +186,7 @@ class Query:
         return list(used.values())
 
     def lacks_main_part(self, answer: Answer | None) -> bool:
-        return bool(self.whole or self.by) and self.main_part(answer) is None
+        return (self.whole or self.single) and self.main_part(answer) is None
 
     def lacking(self, answer: Answer | None) -> list[str]:
         found = self.parts(answer)
@@ -115,6 +203,6 @@ class Query:
     def answer_in(self, note: bytes | None, heartbeat: Heartbeat) -> Answer | None:
         """None if it was computed for other units or before an erasure, or cannot be read."""
         with suppress(DamagedAnswer, NewerFormat):
-            if note and (answer := decode(note)[self.key]).fingerprint == self.fingerprint:
+            if note and (answer := _decode(note)[self.key]).fingerprint == self.fingerprint:
                 return answer if answer.settled or answer.erasures >= heartbeat.erasures else None
         return None

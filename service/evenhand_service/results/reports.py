@@ -1,21 +1,24 @@
 """Reports, from the consumers' live summaries and the history process's answers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from evenhand.config.kinds import kind_of
-from evenhand.errors import NotFound
+from evenhand.config.metrics import Metric
+from evenhand.errors import InvalidInput, NotFound
 from evenhand.formatting import show, suggest
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report.model import Report
 from evenhand_analysis.report.monitor_state import MonitorState
-from evenhand_service.results.assembly import Inputs, assemble, completeness_of
+from evenhand_service.results.assembly import Answered, Inputs, assemble, completeness_of
+from evenhand_service.results.breakdown_names import other_phase
 from evenhand_service.results.freshness import Freshness
 from evenhand_service.results.live_summaries import Published, add_up, read_published
 from evenhand_service.results.queries import Query
+from evenhand_service.results.tried_metrics import parse_tried
 from evenhand_service.state import partition_status
 from evenhand_service.state.history_status import read_heartbeat
 from evenhand_service.state.history_unit_ids import read_unit_ids
@@ -42,7 +45,7 @@ class Results:
 
     def __init__(self, store: Store, partitions: Callable[[], int]) -> None:
         self._store, self._partitions = store, partitions
-        self._freshness = Freshness(store, partitions)
+        self.freshness = Freshness(store, partitions)
 
     def report(
         self,
@@ -52,22 +55,19 @@ class Results:
         by: str | None = None,
         *,
         now_ms: int,
+        tried: Sequence[str] = (),
         polling: bool = False,
     ) -> Report:
-        """A report for a person, which names outliers. It may wait some seconds for history."""
-        found, started_s = find_phase(version, experiment, phase), time.monotonic()
-        if by is not None and by not in version.config.dimensions:
-            declared = show(list(version.config.dimensions))
-            raise NotFound(f"{show(by)} is not a dimension. The config's `dimensions` are {declared}.")
-        query, breakdown = Query(version, found), None if by is None else Query(version, found, by)
-        # A kind that uses no metrics has no breakdown, and building its report says so.
-        refused = breakdown and not kind_of(found.definition).uses_metrics
-        queries, read = (
-            [] if refused else [query, *filter(None, [breakdown])],
-            partial(self.inputs, query, breakdown),
-        )
+        """A report for a person, which names outliers. It may wait some seconds for history.
 
-        inputs = self._freshness.read(queries, read, polling=polling)
+        Each of `tried` defines a metric that the config need not have.
+        """
+        found, started_s = find_phase(version, experiment, phase), time.monotonic()
+        query, others = Query(version, found), _other_queries(version, found, by, parse_tried(tried))
+        # A kind that uses no metrics has no breakdown, and building its report says so.
+        refused = by is not None and not kind_of(found.definition).uses_metrics
+        queries = [] if refused else [query, *others]
+        inputs = self.freshness.read(queries, partial(self.inputs, query, others), polling=polling)
 
         def build() -> tuple[Report, list[str]]:
             unknown = list[str]()
@@ -82,16 +82,18 @@ class Results:
             ), unknown
 
         report, unknown = build()
-        named = unknown and self._freshness.await_unit_ids(query, unknown, polling=polling)
+        named = unknown and self.freshness.await_unit_ids(query, unknown, polling=polling)
         return build()[0] if named else report
 
     def summary_with(self, version: Version, phase: Phase, key: str) -> Summary | None:
         """A summary of all the phase's units that holds this measure, if either tier has one in time."""
         query = Query(version, phase)
-        if phase.ended_ms is None and key in query.deciding:
+        if phase.ended_ms is None and key in query.spec.live:
             live = add_up(self.published(phase), phase, [key])
             return live.summary if all(live.statuses) and not live.lacking else None
-        note = self._freshness.read([query], partial(query.note, self._store))
+        if phase.ended_ms is None and key in query.deciding:
+            query = Query(version, phase, topic="deciding")
+        note = self.freshness.read([query], partial(query.note, self._store))
         answer = query.answer_in(note, read_heartbeat(self._store))
         part = answer and answer.part_with([key])
         return part.summary if part else None
@@ -112,10 +114,12 @@ class Results:
         return read_published(self._store, self._partitions(), phase)
 
     def inputs(
-        self, query: Query, breakdown: Query | None = None, published: Published | None = None
+        self, query: Query, others: Sequence[Query] | None = None, published: Published | None = None
     ) -> Inputs:
-        """What the store holds now."""
+        """What the store holds now. By default the `others` are those that every report needs."""
         store, heartbeat = self._store, read_heartbeat(self._store)
+        if others is None:
+            others = _other_queries(query.version, query.phase, None, {})
         return Inputs(
             query,
             query.answer_in(query.note(store), heartbeat) if query.needed else None,
@@ -123,5 +127,22 @@ class Results:
             list(read_missing(store).values()),
             heartbeat,
             self.monitor_state(query.phase),
-            (breakdown, breakdown.answer_in(breakdown.note(store), heartbeat)) if breakdown else None,
+            {each.topic: Answered(each, each.answer_in(each.note(store), heartbeat)) for each in others},
         )
+
+
+def _other_queries(version: Version, phase: Phase, by: str | None, tried: dict[str, Metric]) -> list[Query]:
+    """All but the phase's `metrics`. Raises `NotFound` or `InvalidInput`."""
+    found = {each.topic: each for each in Query.standing(version, phase) if each.single}
+    experiment, defined = phase.definition, version.metrics_of(phase)
+    if tried and not kind_of(experiment).uses_metrics:
+        raise InvalidInput(f"{phase.experiment} gives every unit both rankers, so it has no metrics to try.")
+    for name in tried.keys() & {experiment.primary, *experiment.guardrails}:
+        raise InvalidInput(f"{name} decides {phase.experiment}'s verdict. Try the metric under another name.")
+    found["tried"] = Query(version, phase, topic="tried", tried=tried)
+    if any(metric.coverage or defined.get(name, metric).coverage for name, metric in tried.items()):
+        found["catalogue"] = Query(version, phase, topic="catalogue", tried=tried)
+    if by is not None:
+        other_phase(version, phase, by)
+        found["by"] = Query(version, phase, by, tried=tried)
+    return [each for each in found.values() if each.needed]

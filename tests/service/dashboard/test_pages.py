@@ -25,6 +25,7 @@ WITH_MARKUP = [
     "/history/3",
     "/units?" + urlencode({"unit.user": MARKUP, "attributes": json.dumps({"a": MARKUP})}),
     "/experiments/tower?" + urlencode({"by": MARKUP}),
+    "/experiments/tower?" + urlencode({"metric": MARKUP}),
     "/experiments/tower/ramp?" + urlencode({"traffic": MARKUP}),
     "/size?" + urlencode({"effect": MARKUP}),
 ]
@@ -183,3 +184,16 @@ def test_a_report_in_a_file_needs_nothing_else_and_matches_the_dashboard(page, v
     expect(page.locator("#verdict")).to_have_css("border-radius", "12px")
     expect(page.locator("#breakdown")).to_contain_text(MARKUP)
     expect(page.locator("a, form, script")).to_have_count(0)
+
+
+def test_a_metric_is_tried_from_the_report_and_a_wrong_one_is_explained(page, visit, site):
+    visit("/experiments/tower")
+    for text, answer in (
+        ("clickers: {anny: click}", "Did you mean"),
+        ("clickers: {any: click}", "clickers in"),
+    ):
+        page.get_by_label("Its name and definition").fill(text)
+        page.get_by_role("button", name="Try it").click()
+        expect(page.locator("#try")).to_contain_text(answer)
+    expect(page.locator("#metrics")).to_contain_text("clickers")
+    assert "clickers" not in report_of(site, "tower")["metrics"]

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from evenhand.config.metrics import Metric
+from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.unit_variables import unranked_events
 from evenhand_analysis.stats.estimates import NO_UNITS
+from evenhand_service.history import catalogues
 from evenhand_service.history.summaries import summarize
 from tests.service.history.archives import archived
 from tests.service.pipeline.rollup import world
@@ -76,6 +78,33 @@ def test_every_kind_equals_the_oracle(tmp_path, engine, seed):
                 np.testing.assert_allclose(products, expected.T @ expected, atol=1e-3, err_msg=metric.key)
                 nonzero |= {metric.key} if expected[:, 1].any() else set()
     assert len(nonzero) == len(KINDS)
+
+
+@pytest.mark.parametrize("most", [4, 1000])
+def test_coverage_equals_the_oracle_among_as_many_units_of_each_arm(tmp_path, engine, monkeypatch, most):
+    monkeypatch.setattr(catalogues, "MAX_UNITS", most)
+    records, version = records_with_properties(random.Random(most), 900, units=60), world.versions()[-1]
+    written, oracle = {"coverage": "item", "of": "click", "where": SEARCH}, Oracle(records, ["u2"])
+    snapshot = archived(tmp_path, records)
+    for phase, population in (
+        (version.phase("plain"), "exposed"),
+        (version.phase("triggered", 1), "triggered"),
+    ):
+        spec = PhaseSpec.of(phase, version)
+        found = catalogues.catalogue(engine, snapshot, spec, Metric(**written), world.NOW_MS, None)
+        events = metric_oracle.credited(oracle, phase, written, world.NOW_MS, population)
+        units = {
+            arm: sorted((unit_key("user", u), u) for own, u in events if own == arm) for arm in spec.labels
+        }
+        assert found.units == min(most, *map(len, units.values())) > 0
+        items = {
+            arm: set().union(
+                *(metric_oracle.distinct_values(events[arm, u], written) for _, u in own[: found.units])
+            )
+            for arm, own in units.items()
+        }
+        assert {arm: each.items for arm, each in found.arms.items()} == {a: len(i) for a, i in items.items()}
+        assert found.items == len(set().union(*items.values())) > 0
 
 
 def test_clicks_that_a_ranking_metric_cannot_use_are_counted(tmp_path, engine):

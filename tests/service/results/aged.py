@@ -86,7 +86,7 @@ class Site:
             self.server.admin.get(f"/v1/experiments/{name}/results", params=query).raise_for_status().json()
         )
 
-    def values(self, metric, **query):
+    def values(self, metric, /, **query):
         return tuple(self.report(**query)["metrics"][metric]["values"].values())
 
     def listed(self):

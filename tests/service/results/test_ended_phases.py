@@ -66,7 +66,10 @@ def test_stored_results_follow_changes_while_their_events_last_and_then_stand(si
     site.start()
     (path,) = eventually(site.stored_files)
     stored = json.loads(gzip.decompress(path.read_bytes()))
-    assert (stored["format"], list(stored["answers"])) == (1, ["trial:1", "trial:1/by/country"])
+    assert (stored["format"], list(stored["answers"])) == (
+        1,
+        ["trial:1/trend", "trial:1", "trial:1/by/country"],
+    )
     assert (
         StoredResults(site.archive).needed_since_ms(site.config_sync.refresh(), Snapshot(site.archive))
         is None

@@ -87,7 +87,9 @@ def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
         assert not any(b"control-0" in note[2] for note in written if note[:2] == UNIT_IDS)
     else:
         eventually(lambda: store.note(ANSWERS, "trial:1"))
-        answers = [decode(value)[name] for kind, name, value in written if kind == ANSWERS]
+        answers = [
+            decode(value)[name] for kind, name, value in written if (kind, name) == (ANSWERS, "trial:1")
+        ]
         assert {each.parts[0].summary.exposed.arms["control"].units for each in answers} == {199}
 
 
@@ -150,19 +152,21 @@ def test_stored_results_of_format_1_open_and_match_their_phase():
 
 def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived, scheduling, monkeypatch):
     monkeypatch.setattr("evenhand_service.history.answering.scheduler.SMALL_RECORDS", 0)
-    store, real, entered, released = archived.store, runners.summarize, threading.Event(), threading.Event()
+    store, real, entered, released = archived.store, runners.breakdown, threading.Event(), threading.Event()
 
-    def summarize(*arguments, by, **options):
-        if by:
-            entered.set()
-            released.wait(120)
-        return real(*arguments, by=by, **options)
+    asked = []
+
+    def breakdown(engine, snapshot, spec, measures, *arguments, **options):
+        asked.append(list(measures))
+        entered.set()
+        released.wait(120)
+        return real(engine, snapshot, spec, measures, *arguments, **options)
 
     def measures(key):
         parts = decode(note)[key].parts if (note := store.note(ANSWERS, key)) else ()
         return {measure for part in parts for measure in part.measures}
 
-    monkeypatch.setattr(runners, "summarize", summarize)
+    monkeypatch.setattr(runners, "breakdown", breakdown)
     scheduling()
     eventually(lambda: measures("trial:1"))
     store.put_note(REQUESTS, "trial:1/by/country", b"1")
@@ -173,4 +177,6 @@ def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived
         assert not measures("trial:1/by/country")
     finally:
         released.set()
+    eventually(lambda: "sum:purchase::" in measures("trial:1/by/country"))
+    assert asked[0] == ["ratio:click/exposure:1000.0:"], "the primary comes first, by itself"
     eventually(lambda: measures("trial:1/by/country"))

@@ -31,7 +31,15 @@ def get_results(
     snapshot: Newest,
     name: str,
     phase: Annotated[int | None, Query(ge=1, description="The latest by default.")] = None,
-    by: Annotated[str | None, Query(description="A declared dimension to break the results down by.")] = None,
+    by: Annotated[
+        str | None,
+        Query(description="A dimension, property:NAME, date, days_since_exposure or experiment:NAME."),
+    ] = None,
+    metric: Annotated[
+        list[str] | None, Query(description="A metric to try without applying it, as `NAME: {...}` in YAML.")
+    ] = None,
 ) -> Report:
     """The verdict, health checks and metrics of one phase. It may wait a few seconds for history."""
-    return worker.results.report(snapshot.version, name, phase=phase, by=by, now_ms=now_ms())
+    return worker.results.report(
+        snapshot.version, name, phase=phase, by=by, tried=metric or (), now_ms=now_ms()
+    )

@@ -1,15 +1,17 @@
 """The read-only pages. They block, so FastAPI runs them in threads."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import islice
 from typing import Annotated
+from urllib.parse import urlencode
 
 import orjson
 from fastapi import Path, Query, Request, Response
 
 from evenhand.assign.explanation import explain
 from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
-from evenhand.errors import InvalidMessage, NotFound
+from evenhand.errors import InvalidInput, InvalidMessage, NotFound
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand_analysis.report import health_checks
 from evenhand_service.api.dependencies import Worker
@@ -18,6 +20,7 @@ from evenhand_service.api.routes.operators import get_status
 from evenhand_service.dashboard.config_diff import differences
 from evenhand_service.dashboard.routes.common import authenticated_router, page
 from evenhand_service.results.overview import list_experiments
+from evenhand_service.results.tried_metrics import EXAMPLE, parse_tried
 from evenhand_service.runtime.clock import now_ms
 
 router = authenticated_router()
@@ -55,13 +58,22 @@ def experiment(
     name: str,
     phase: Annotated[int | None, Query(ge=1)] = None,
     by: str | None = None,
+    metric: str = "",
 ) -> Response:
     version = snapshot.version
     phases = [each for each in version.phases if each.experiment == name]
     if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
         return page("unstarted", entry=entry)
-    report = worker.results.report(version, name, phase, by, now_ms=now_ms(), polling=True)
-    return page("experiment", report=report, version=version, phases=phases)
+    read = partial(worker.results.report, version, name, phase, by, now_ms=now_ms(), polling=True)
+    try:
+        report, tried, error = read(tried=[metric]), list(parse_tried([metric])), None
+    except NotFound:
+        raise
+    except InvalidInput as invalid:
+        report, tried, error = read(), [], str(invalid)
+    query = f"&{urlencode({'metric': metric})}" if tried else ""
+    trying = {"text": metric, "names": tried, "error": error, "example": EXAMPLE, "query": query}
+    return page("experiment", report=report, version=version, phases=phases, trying=trying)
 
 
 @router.get("/history")

@@ -89,12 +89,13 @@ class Background:
                 self._settled.list_again(query, runner)
                 return
             view, started_s = self._views.recent(), time.monotonic()
-            if _is_due(query.phase, view):
+            if _is_due(query, view):
                 self._settled.settle(query, runner, view)
                 self._unstored.pop(query.key, None)
-            elif query.needed:
-                share = REFRESH_SHARE if self._unsettled.read(query) else share
-                self._unsettled.update(query, runner, view, refresh=True)
+            elif standing := Query.standing(query.version, query.phase):
+                share = REFRESH_SHARE if all(map(self._unsettled.read, standing)) else share
+                for each in standing:
+                    self._unsettled.update(each, runner, view, refresh=True)
                 self._answered.add(query.key)
 
         if self._attempt(query.key, work):
@@ -129,12 +130,16 @@ class Background:
             self._ended_basis = basis
             newest_first = sorted(self._unstored.values(), key=lambda phase: -(phase.ended_ms or 0))
             # Retention waits for the oldest phase without stored results.
-            due = {p.key: p for p in reversed(newest_first) if config.retention and _is_due(p, view)}
+            due = {
+                p.key: p
+                for p in reversed(newest_first)
+                if config.retention and _is_due(Query(version, p), view)
+            }
             self._ended.extend([*due.values(), *(phase for phase in newest_first if phase.key not in due)])
 
     def _list_phases(self, version: Version) -> None:
         """The only loop over all phases. It runs when the config changes, or the store has lost its notes."""
-        self._queried = [phase for phase in version.running_phases if Query(version, phase).needed]
+        self._queried = [phase for phase in version.running_phases if Query.standing(version, phase)]
         ended = [phase for phase in version.phases if phase.ended_ms is not None]
         self._unstored = {phase.key: phase for phase in ended if not self._stored.has(phase)}
         self._answered &= {*self._unstored, *(phase.key for phase in self._queried)}
@@ -148,5 +153,6 @@ class Background:
         drop_unlisted_digests(self._store, version)
 
 
-def _is_due(phase: Phase, view: View) -> bool:
-    return phase.ended_ms is not None and view.as_of_ms(phase) >= phase.ended_ms + SETTLING_MS
+def _is_due(query: Query, view: View) -> bool:
+    ended_ms = query.phase.ended_ms
+    return ended_ms is not None and view.as_of_ms(query.phase) >= ended_ms + query.spec.grace_ms + SETTLING_MS

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from evenhand_analysis.report.monitor_state import MonitorState, restored, update_monitor_state
-from evenhand_service.results.assembly import assemble
+from evenhand_service.results.assembly import Inputs, assemble
 from evenhand_service.results.overview import store_digest
 from evenhand_service.results.queries import Query
 from evenhand_service.results.reports import MONITOR_STATE, Results
@@ -42,17 +42,25 @@ class Listings:
         else:
             self.provisional.add(query.key)
 
-    def settled_state(self, query: Query, answer: Answer) -> MonitorState:
-        """The state to store with a settled answer."""
-        state = answer.monitor_state or self.monitor_state(query)
-        inputs = replace(self._results.inputs(query), answer=answer, monitor_state=state)
+    def settled_state(self, query: Query, answers: dict[str, Answer]) -> MonitorState:
+        """The state to store with a settled phase's answers."""
+        state = answers[query.key].monitor_state or self.monitor_state(query)
+        inputs = replace(self._inputs(query, answers), monitor_state=state)
         return update_monitor_state(state, assemble(inputs, now_ms()))
 
-    def settle(self, query: Query, answer: Answer) -> None:
+    def settle(self, query: Query, answers: dict[str, Answer]) -> None:
         """The digest is all that stays in the store, or in memory."""
-        report = assemble(replace(self._results.inputs(query), answer=answer), now_ms())
+        frozen = {key: each.model_copy(update={"frozen": True}) for key, each in answers.items()}
+        report = assemble(self._inputs(query, frozen), now_ms())
         store_digest(self._store, query.version, query.phase, report)
         self._store.drop_note(MONITOR_STATE, query.key)
         self._states.pop(query.key, None)
         self._made_from.pop(query.key, None)
         self.provisional.discard(query.key)
+
+    def _inputs(self, query: Query, answers: dict[str, Answer]) -> Inputs:
+        inputs = self._results.inputs(query)
+        others = {
+            topic: each._replace(answer=answers.get(each.query.key)) for topic, each in inputs.others.items()
+        }
+        return replace(inputs, answer=answers[query.key], others=others)

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-from evenhand_analysis.aggregates.measures import Measure
+from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_service.history.answering.engines import OnDemand
+from evenhand_service.history.breakdowns import breakdown
+from evenhand_service.history.catalogues import catalogue
 from evenhand_service.history.engine import Engine
+from evenhand_service.history.interactions import interactions
 from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.stored_results import horizon_of
 from evenhand_service.history.summaries import summarize
+from evenhand_service.history.trends import trend
 from evenhand_service.history.unit_ids import look_up
 from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
 from evenhand_service.results.queries import Query
@@ -43,16 +47,36 @@ class Runner:
         self, snapshot: Snapshot, query: Query, measures: dict[str, Measure], clock_ms: int, *, whole: bool
     ) -> Summary:
         with self._running(snapshot) as (engine, pausing):
-            return summarize(
-                engine,
-                pausing,
-                query.spec,
-                measures,
-                clock_ms,
-                whole=whole,
-                by=query.by,
-                members=self._members,
-            )
+            spec, members, version = query.spec, self._members, query.version
+            if by := query.by:
+                other = PhaseSpec.of(query.other, version) if query.other else None
+                found = breakdown(
+                    engine,
+                    pausing,
+                    spec,
+                    measures,
+                    clock_ms,
+                    by,
+                    other=other,
+                    dimensions=version.config.dimensions,
+                    members=members,
+                )
+                return Summary(breakdowns={by: found})
+            if query.topic == "trend":
+                return Summary(trend=trend(engine, pausing, spec, clock_ms, members))
+            if query.topic == "interactions":
+                others = [PhaseSpec.of(each, version) for each in query.concurrent]
+                return Summary(interactions=interactions(engine, pausing, spec, others, clock_ms, members))
+            if query.topic == "catalogue":
+                return Summary(
+                    catalogues={
+                        key: catalogue(engine, pausing, spec, each.metric, clock_ms, members)
+                        for key, each in measures.items()
+                    }
+                )
+            # The checks on a deciding metric read its early events and its linked units too.
+            whole = whole or query.topic == "deciding"
+            return summarize(engine, pausing, spec, measures, clock_ms, whole=whole, members=members)
 
     def look_up(self, snapshot: Snapshot, query: Query, keys: list[int]) -> dict[int, str]:
         with self._running(snapshot) as (engine, pausing):

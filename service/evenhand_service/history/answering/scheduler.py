@@ -99,6 +99,7 @@ class Scheduler:
         yield PeriodicTask("Running slow queries", 0, partial(self._run_next, self._slow))
         yield PeriodicTask("Refreshing answers", POLL_S, self._run_background)
         yield PeriodicTask("Evicting settled answers", _EVICT_S, self._settled.evict)
+        yield PeriodicTask("Evicting tried metrics", _EVICT_S, self._unsettled.evict)
         if members := self._members:
             yield PeriodicTask("Discarding stale members", 1, partial(members.follow, self._archive))
 
@@ -120,8 +121,10 @@ class Scheduler:
             self._seen = version, self.heartbeats.generation
             running = {phase.key for phase in version.running_phases}
             for key in running.union(phase.key for phase in (earlier.running_phases if earlier else ())):
-                job = partial(self._answer, key, self._quick, requested=key not in running)
-                self._queues[self._quick].put(key, job, requested=False)
+                main = Query.named(version, key)
+                for query in Query.standing(version, main.phase) if main else ():
+                    job = partial(self._answer, query.key, self._quick, requested=key not in running)
+                    self._queues[self._quick].put(query.key, job, requested=False)
 
     def _run_next(self, runner: Runner) -> None:
         if not (taken := self._queues[runner].take(wait_s=2 * POLL_S)):
@@ -177,16 +180,18 @@ class Scheduler:
             done = True
         elif may_be_slow:
             view = self._views.current() if requested else self._views.recent()
+            if query.by and not (answer or self._is_small()) and len(query.metrics) > 1:
+                # All metrics take many times as long as those that a reader looks at first.
+                first = [name for name in query.tried or [query.spec.primary] if name in query.metrics]
+                self._unsettled.update(query, runner, view, refresh=False, only=first)
             self._unsettled.update(query, runner, view, refresh=requested)
             done = True
         else:
-            quick = (
-                not (query.by or query.lacks_main_part(answer))
-                and 0 < len(query.lacking(answer)) <= QUICK_METRICS
-            )
+            only_sums = query.topic == "tried" or not (query.single or query.lacks_main_part(answer))
+            quick = only_sums and 0 < len(query.lacking(answer)) <= QUICK_METRICS
             if quick:
                 self._unsettled.update(query, runner, self._views.recent(), refresh=False)
-            done = quick and not requested
+            done = quick and (query.single or not requested)
         if not done:
             job = partial(self._answer, key, self._slow, requested=requested)
             self._queues[self._slow].put(key, job, requested=requested)

@@ -10,6 +10,7 @@ from evenhand_service.history.answering.listings import Listings
 from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.views import BACKGROUND_AGE_S, View, Views
 from evenhand_service.history.stored_results import StoredResults, horizon_of
+from evenhand_service.pipeline.archive.horizon import SETTLING_MS
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.results.assembly import completeness_of
 from evenhand_service.results.queries import Query
@@ -42,8 +43,8 @@ class Settled:
 
     def list_again(self, main: Query, runner: Runner) -> None:
         """Restores a digest that the store has lost. Stored results serve as they are, even if outdated."""
-        if answer := self._stored.load(main.phase).get(main.key):
-            self._listings.settle(main, answer.model_copy(update={"frozen": True}))
+        if main.key in (answers := self._stored.load(main.phase)):
+            self._listings.settle(main, answers)
         else:
             self.serve(main, runner)
 
@@ -52,6 +53,8 @@ class Settled:
         main, snapshot = Query(query.version, query.phase), self._views.snapshot(BACKGROUND_AGE_S)
         answers = self._stored.load(query.phase)
         first, answer = answers.get(main.key), answers.get(query.key)
+        if answer and _events_are_whole(main, first, snapshot):
+            answer = _without_unfinished(query, answer)
         outdated = first is not None and _is_outdated(main, first, snapshot)
         anew = outdated or main.lacks_main_part(first)
         update: dict[str, object] = {
@@ -62,18 +65,21 @@ class Settled:
             if not _events_are_whole(main, first, snapshot):
                 answer = answer or _empty(query, snapshot)
                 update |= {"frozen": True, "outdated": outdated}
-                if first is None and query.by is None:
-                    self._listings.settle(main, answer.model_copy(update=update))
+                if first is None and not query.single:
+                    self._listings.settle(main, {main.key: answer.model_copy(update=update)})
             elif runner is None:
                 if answer:
                     self._copy(query, answer)
                 return False
-            elif anew:
-                losses = (first and first.completeness) or _archived_losses(main, snapshot)
-                answer = self._compute_all(main, runner, snapshot, losses, first)[query.key]
             else:
-                answer = answers[query.key] = _completed(query, answer, runner, snapshot)
-                self._save(main, snapshot, answers)
+                if anew:
+                    losses = (first and first.completeness) or _archived_losses(main, snapshot)
+                    answers = self._compute_all(main, runner, snapshot, losses, first)
+                    answer = answers.get(query.key)
+                if not (answer and query.is_answered(answer)):
+                    answer = _completed(query, answer, runner, snapshot)
+                    if not query.tried:
+                        self._save(main, snapshot, answers | {query.key: answer})
         assert answer is not None
         self._copy(query, answer.model_copy(update=update))
         return True
@@ -93,20 +99,20 @@ class Settled:
         self, main: Query, runner: Runner, snapshot: Snapshot, losses: Completeness, earlier: Answer | None
     ) -> dict[str, Answer]:
         dimensions = main.version.config.dimensions if kind_of(main.phase.definition).uses_metrics else ()
-        queries = [main, *(Query(main.version, main.phase, by) for by in dimensions)]
+        breakdowns = (Query(main.version, main.phase, by) for by in dimensions)
+        queries = [*Query.standing(main.version, main.phase), *breakdowns]
         answers = {query.key: _completed(query, None, runner, snapshot) for query in queries}
         kept = {"completeness": losses, "monitor_state": earlier and earlier.monitor_state}
-        answer = answers[main.key].model_copy(update=kept)
-        answers[main.key] = answer.model_copy(
-            update={"monitor_state": self._listings.settled_state(main, answer)}
-        )
+        answers[main.key] = answers[main.key].model_copy(update=kept)
+        state = self._listings.settled_state(main, answers)
+        answers[main.key] = answers[main.key].model_copy(update={"monitor_state": state})
         self._save(main, snapshot, answers)
         return answers
 
     def _save(self, main: Query, snapshot: Snapshot, answers: dict[str, Answer]) -> None:
         with self._heartbeats.writing(snapshot):
             self._stored.save(main.phase, answers)
-        self._listings.settle(main, answers[main.key].model_copy(update={"frozen": True}))
+        self._listings.settle(main, answers)
 
 
 def _empty(query: Query, snapshot: Snapshot) -> Answer:
@@ -120,8 +126,8 @@ def _empty(query: Query, snapshot: Snapshot) -> Answer:
 
 
 def _completed(query: Query, answer: Answer | None, runner: Runner, snapshot: Snapshot) -> Answer:
-    """A new metric adds a part to a phase's summary. A breakdown is computed whole."""
-    if answer is None or query.by:
+    """A new metric adds a part to a phase's summary. Any other topic is computed whole."""
+    if answer is None or query.single:
         answer, measures, whole = _empty(query, snapshot), query.all_measures, query.whole
     else:
         measures, whole = query.measures(query.lacking(answer)), False
@@ -130,8 +136,20 @@ def _completed(query: Query, answer: Answer | None, runner: Runner, snapshot: Sn
     return answer.model_copy(update={"parts": (part, *answer.parts)})
 
 
+def _without_unfinished(query: Query, answer: Answer) -> Answer:
+    """A metric with `grace` may be defined after a phase has settled. Until that is over, its sums age."""
+
+    def lasts(part: Part) -> bool:
+        measures = (each for key, each in query.all_measures.items() if key in part.measures)
+        grace_ms = max((each.metric.grace_ms for each in measures), default=0)
+        final = not grace_ms or part.as_of_ms >= (query.phase.ended_ms or 0) + grace_ms + SETTLING_MS
+        return final or part.whole or now_ms() < part.as_of_ms + 1000 * KEPT_S
+
+    return answer.model_copy(update={"parts": tuple(filter(lasts, answer.parts))})
+
+
 def _is_outdated(main: Query, answer: Answer, snapshot: Snapshot) -> bool:
-    since_ms, until_ms = horizon_of(main.phase, snapshot), main.phase.ended_ms or 0
+    since_ms, until_ms = horizon_of(main.phase, snapshot), (main.phase.ended_ms or 0) + main.spec.grace_ms
     later = snapshot.manifest.imports[answer.imports :]
     imported = any(each.records and each.last_ms >= since_ms and each.first_ms <= until_ms for each in later)
     return imported or answer.fingerprint != main.fingerprint

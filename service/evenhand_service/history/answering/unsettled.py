@@ -1,15 +1,20 @@
 """Answers for the phases that can still get events. They are kept in the store alone."""
 
+import time
+from collections.abc import Sequence
+
+from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_service.history.answering.heartbeats import Heartbeats
 from evenhand_service.history.answering.listings import Listings
 from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.views import View
 from evenhand_service.history.stored_results import StoredResults
-from evenhand_service.results.queries import Query
+from evenhand_service.results.queries import TRYING, Query
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.history_answers import ANSWERS, Answer, Part, encode
 from evenhand_service.state.stores import Store
 
+_KEPT_S = 3600.0
 _CLOSING_MS = 500
 """A windowed metric is computed again once the consumers have read this much further."""
 
@@ -24,16 +29,23 @@ class Unsettled:
         listings: Listings,
     ) -> None:
         self._config_sync = config_sync
+        self._seen_s: dict[str, float] = {}
         self._store, self._heartbeats, self._stored, self._listings = store, heartbeats, stored, listings
 
     def read(self, query: Query) -> Answer | None:
         return query.answer_in(self._store.note(ANSWERS, query.key), self._heartbeats.last)
 
-    def update(self, query: Query, runner: Runner, view: View, *, refresh: bool) -> None:
-        """Computes what the answer lacks. With `refresh`, it computes all of it if anything has changed."""
+    def update(
+        self, query: Query, runner: Runner, view: View, *, refresh: bool, only: Sequence[str] = ()
+    ) -> None:
+        """Computes what the answer lacks, or `only` those metrics.
+
+        With `refresh`, it computes all of it if anything has changed.
+        """
         answer, manifest = self.read(query), view.snapshot.manifest
         completeness = view.completeness(query.phase)
         as_of_ms = completeness.as_of_ms or 0
+        self._seen_s.pop(query.key, None)
         basis = Answer(
             fingerprint=query.fingerprint,
             imports=len(manifest.imports),
@@ -46,10 +58,10 @@ class Unsettled:
             for part in query.used_parts(answer)
         )
         lacking = query.lacking(answer)
-        entire = query.lacks_main_part(answer) or bool(query.by and lacking) or (refresh and stale)
+        entire = query.lacks_main_part(answer) or bool(query.single and lacking) or (refresh and stale)
         if entire or lacking:
             whole = entire and query.whole
-            measures = query.all_measures if entire else query.measures(lacking)
+            measures = query.all_measures if entire and not only else query.measures(only or lacking)
             summary = runner.summarize(view.snapshot, query, measures, as_of_ms, whole=whole)
             part = Part(
                 summary=summary,
@@ -65,9 +77,22 @@ class Unsettled:
                     return
                 answer = _merged(query, self.read(query), basis, part, entire=entire)
                 self._store.put_note(ANSWERS, query.key, encode({query.key: answer}))
-        if query.whole and answer:
+        if query.phase.ended_ms is not None and query.topic in ("metrics", "trend"):
+            self._list(Query(query.version, query.phase), completeness)
+
+    def evict(self) -> None:
+        """Answers that only a reader asks for would otherwise stay for as long as their phase runs."""
+        now_s = time.monotonic()
+        keys = [key for key in self._store.note_keys(ANSWERS) if TRYING in key or "/by/property:" in key]
+        self._seen_s = {key: self._seen_s.get(key, now_s) for key in keys}
+        for key in (each for each in keys if now_s > self._seen_s.get(each, now_s) + _KEPT_S):
+            self._store.drop_note(ANSWERS, key)
+
+    def _list(self, query: Query, completeness: Completeness) -> None:
+        if answer := self.read(query):
+            trend = self._store.note(ANSWERS, Query(query.version, query.phase, topic="trend").key)
             losses = completeness.lost_events, completeness.unlogged_exposures, completeness.dropped_events
-            self._listings.update(query, answer, (losses, self._heartbeats.generation))
+            self._listings.update(query, answer, (losses, self._heartbeats.generation, hash(trend)))
 
 
 def _same_archive(one: Answer, other: Answer) -> bool:
@@ -84,8 +109,7 @@ def _merged(query: Query, current: Answer | None, basis: Answer, part: Part, *, 
     if current is None or (entire and not _same_archive(current, basis)):
         return basis.model_copy(update={"parts": (part,)})
     parts = sorted([part, *current.parts], key=lambda each: (-sum(each.positions), -each.as_of_ms))
-    if query.by:
-        # A breakdown's segments must have the same units for every metric.
+    if query.single:
         parts = [max(parts, key=lambda each: each.measures >= query.all_measures.keys())]
     used = query.used_parts(current.model_copy(update={"parts": tuple(parts)}))
     return current.model_copy(update={"parts": tuple(p for p in parts if any(p is each for each in used))})
