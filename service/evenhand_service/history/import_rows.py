@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from evenhand.protocol.messages import MAX_ARMS_EXPOSED, MAX_LEAD_MS, MAX_VALUE
 from evenhand.protocol.records import EXPOSURE, MAX_DIMENSION_CHARACTERS
 from evenhand.versions.model import Version
 from evenhand_analysis.aggregates.arrays import Flags
+from evenhand_service.history.import_properties import PropertyColumns
 from evenhand_service.pipeline.archive.parquet import repeated
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.tables.delimited import Delimited
@@ -54,8 +56,10 @@ class EventTable:
         # An experiment's export has `arm` too, which follows from the unit's first exposure.
         known = {*self._columns, *ignored, *(["arm"] if "arms" in self._columns else [])}
         self._dimensions: dict[str, str] = {}
+        self._properties = PropertyColumns(self._source)
         for column in self._source.names:
-            if (name := normalised_name(column)) not in known and not _ROW_INDEX.fullmatch(name):
+            name = normalised_name(column)
+            if not (name in known or _ROW_INDEX.fullmatch(name) or self._properties.add(column)):
                 self._add_dimension(column)
         phases = version.phases if version else ()
         self._phases = {phase.label(arm.name): phase for phase in phases for arm in phase.definition.arms}
@@ -80,17 +84,17 @@ class EventTable:
                 times=["time"],
                 numbers=held("value", "propensity"),
                 lists=held("arms"),
-                may_be_empty={*OPTIONAL, *self._dimensions.values()},
+                texts=self._properties.texts,
+                unchecked=self._properties.typed,
+                may_be_empty={*OPTIONAL, *self._dimensions.values(), *self._properties.texts},
             ):
                 yield self._checked(batch, now_ms)
 
     def _add_dimension(self, column: str) -> None:
         prefix, _, name = (part.strip() for part in column.partition(":"))
         start, skip = f"{self.path} has the column {show(column)}", f"give --ignore {show(column.strip())}"
-        if prefix.lower() == "property" and name:
-            raise InvalidInput(f"{start}, but properties cannot be imported yet. To leave it out, {skip}.")
         if prefix.lower() != "dimension":
-            hint = suggest(column, [*REQUIRED, *OPTIONAL, "dimension:NAME"])
+            hint = suggest(column, [*REQUIRED, *OPTIONAL, "dimension:NAME", "property:NAME"])
             raise InvalidInput(f"{start}, which is not part of an event. {hint} To leave it out, {skip}.")
         if self._version:
             declared = self._version.config.dimensions
@@ -129,6 +133,9 @@ class EventTable:
             columns["arms"] = self._arms(batch, kind, unit_type.dictionary_decode())
         if self._dimensions:
             columns["dimensions"] = self._dimension_lists(batch)
+        if batch.texts or batch.unchecked:
+            texts = {name: self._unescaped(text) for name, text in batch.texts.items()}
+            columns["properties"] = self._properties.stored(replace(batch, texts=texts))
         return pa.table(columns)
 
     def _check_values(self, batch: Batch, kind: pa.Array) -> None:

@@ -1,7 +1,7 @@
 """Reading JSON lines with orjson, because Arrow's reader rejects a column that mixes 7 with "7"."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -21,6 +21,8 @@ class JsonLines:
 
     point_is_decimal = text_is_exact = True
     share_read: float | None = None
+    typed: Collection[str] = ()
+    """The columns to give as JSON, in which 7 differs from "7". The others are text."""
 
     def __init__(self, path: Path, every_key: bool = False) -> None:
         self.path = path
@@ -32,7 +34,8 @@ class JsonLines:
         while batch := list(islice(rows, _BATCH_ROWS)):
             place = partial(self._place, [line for line, _ in batch])
             names = (self.names[i] for i in (*positions, *unchecked))
-            yield Cells([_text([row.get(name) for _, row in batch]) for name in names], place)
+            columns = ((name, [row.get(name) for _, row in batch]) for name in names)
+            yield Cells([(as_json if name in self.typed else _text)(each) for name, each in columns], place)
 
     def _place(self, lines: list[int], row: int) -> str:
         return f"{self.path}, line {lines[row]}"
@@ -53,6 +56,10 @@ class JsonLines:
                 if not isinstance(row, dict):
                     raise InvalidInput(f"{self.path}, line {number}: give one JSON object a line.")
                 yield number, row
+
+
+def as_json(values: list[Any]) -> pa.Array:
+    return pa.array([None if each is None else orjson.dumps(each).decode() for each in values], pa.json_())
 
 
 def _text(values: list[Any]) -> pa.Array:

@@ -12,10 +12,14 @@ import pytest
 
 from evenhand.errors import InvalidInput
 from evenhand.protocol.records import unit_hash
-from evenhand_service.history import import_files
+from evenhand.versions.model import EMPTY_VERSION
+from evenhand_service.history import export, import_files
+from evenhand_service.history.engine import open_engine
+from evenhand_service.history.export_files import write_file
 from evenhand_service.history.imports import apply_staged, erase_staged
 from evenhand_service.history.location import without_credentials
 from evenhand_service.history.staging import Staging
+from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from tests.service.history.offline_site import (
     CONFIG,
@@ -127,6 +131,37 @@ def test_a_staging_that_is_not_whole_is_refused_and_holds_up_no_other(site, harm
     assert [each.id for each in maintain(site)] == [second.id]
     assert first.outcome().finished and first.outcome().error
     assert site.events() == Counter(clicks([9]))
+
+
+def with_properties(path, objects):
+    event = {"type": "click", "unit": "u", "time": NOW_MS - DAY_MS}
+    path.write_text("\n".join(json.dumps(event | {"properties": each}) for each in objects))
+    return path
+
+
+def stored_properties(site):
+    tables = (table for file in site.archive.manifest().files for table in site.archive.read_dated(file))
+    texts = (text or "{}" for table in tables for text in table["properties"].to_pylist())
+    return sorted(json.dumps(json.loads(text), sort_keys=True) for text in texts)
+
+
+@pytest.mark.parametrize("name", ["export.csv", "export.parquet"])
+def test_an_export_imports_back_to_the_same_properties(site, tmp_path, name):
+    mixed = [7, "7", -2.5, "-2.5", True, "true", "", " a ", "=1+1", "'x", '"q"', "a,\nb", 2**63, "null", "é"]
+    objects = [{"mixed": each, "Text": str(each), "text": "a,", " n": -n} for n, each in enumerate(mixed)]
+    objects += [{"price": 0.1, "flag": False}, {"price": 3}, {}]
+    assert site.run_import(with_properties(tmp_path / "a.jsonl", objects)).new == len(objects)
+    with open_engine(site.settings) as engine:
+        tables = export.tables(engine, Snapshot(site.archive), EMPTY_VERSION, export.Request(), NOW_MS)
+        write_file(tables, path := tmp_path / name)
+    (other := Offline(tmp_path / "other")).run_import(path)
+    assert stored_properties(other) == sorted(json.dumps(each, sort_keys=True) for each in objects)
+    assert site.run_import(path).new == 0
+
+
+def test_events_without_an_id_that_differ_only_in_a_property_are_both_kept(site, tmp_path):
+    for sku, new in (("a", 1), ("b", 1), ("a", 0)):
+        assert site.run_import(with_properties(tmp_path / "a.jsonl", [{"sku": sku}])).new == new
 
 
 def test_only_an_abandoned_staging_is_swept(site):

@@ -174,6 +174,10 @@ def test_a_bad_row_is_named(read, cells, message):
         ({"type": "exposure", "arms": ["grid:1:a"]}, False),
         ({"type": "exposure", "arms": ["tower:1:other"]}, False),
         ({"time": NOW_MS + 300_000}, True),
+        *(({"properties": {f"p{n}": n for n in range(size)}}, size == 20) for size in (20, 21)),
+        *(({"properties": {"p": "é" * size}}, size == 128) for size in (128, 129)),
+        *(({"properties": {"é" * size: 1}}, size == 128) for size in (128, 129)),
+        *(({"properties": bad}, False) for bad in ({"p": [1]}, {"p": {"q": 1}}, {"": 1}, "text", [1], 7)),
     ],
 )
 def test_a_row_is_taken_exactly_when_the_api_takes_it(read, fields, taken):
@@ -200,7 +204,7 @@ def test_a_float_that_is_no_exact_id_is_refused(read, ids, message):
 @pytest.mark.parametrize(
     ("column", "message"),
     [
-        ("property:surface", "properties cannot be imported yet"),
+        ("surface", "Choose from.*property:NAME"),
         ("vlaue", 'Did you mean "value"'),
         ("dimension:city", "no such dimension"),
         ("arm", 'Did you mean "arms"'),
@@ -227,3 +231,56 @@ def test_a_file_with_no_rows_and_a_server_with_no_config(read):
         read("type,unit\n")
     (row,) = read(f"type,unit,time,DIMENSION:CITY\npurchase,u,{AT_MS},{'x' * 70}\n", version=None)
     assert row["dimensions"] == [f"city={'x' * 64}"]
+
+
+def properties_of(rows):
+    return [json.loads(row.get("properties", "{}")) for row in rows]
+
+
+def typed(objects):
+    """Since in Python 1 == True."""
+    return [{name: (type(value), value) for name, value in each.items()} for each in objects]
+
+
+def test_properties_keep_their_types_in_every_format(read):
+    sent = [{"zip": "007", "rank": 2, "paid": True, "price": 2.5}, {"zip": "7", "rank": 1}, {}]
+    common = {"type": "click", "unit": "u", "time": AT_MS}
+    table = {name: [value] * 3 for name, value in common.items()}
+    columns = {f"property:{name}": [each.get(name) for each in sent] for name in sent[0]}
+    flat = [common | {f"property:{name}": value for name, value in each.items()} for each in sent]
+    cells = ["007, 2 ,TRUE,2.5", '"""7""",1.0,,', ",,,"]
+    header = "TYPE,UNIT,TIME,PROPERTY:ZIP, property: rank,Property:Paid,property:price"
+    for rows in (
+        read(table | columns),
+        read(table | {"properties": sent}),
+        read("\n".join(map(json.dumps, flat)), "a.jsonl"),
+        read("\n".join(json.dumps(common | {"properties": each}) for each in sent), "a.jsonl"),
+        read("\n".join([header, *(f"click,u,{AT_MS},{each}" for each in cells)])),
+    ):
+        assert typed(properties_of(rows)) == typed(sent)
+    as_map = pa.array([{"zip": "7"}] * 3, pa.map_(pa.string(), pa.string()))
+    assert properties_of(read(table | {"properties": as_map})) == [{"zip": "7"}] * 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "message"),
+    [
+        ("property:a", "x" * 257, "line 2: property:a must be at most 256 bytes"),
+        ("property:a", "2,5", 'line 2: property:a is "2,5". It could be text'),
+        ("property:a", "1.234", 'line 2: property:a is "1.234". It could be text'),
+        ("property:", "x", "line 2: the properties must have names"),
+        ("property:a;PROPERTY:A", "x;y", 'two columns for "property:a"'),
+        ("properties", "x", "line 2: the properties must be a JSON object"),
+    ],
+)
+def test_a_bad_property_is_named(read, columns, cells, message):
+    with pytest.raises(InvalidInput, match=message):
+        read(f"type;unit;time;{columns}\nclick;u;{AT_MS};{cells}\n")
+
+
+def test_a_column_that_cannot_be_a_property_is_refused(read):
+    table = {"type": ["a"], "unit": ["u"], "time": [AT]}
+    with pytest.raises(InvalidInput, match="row 1: property:a must be text, a finite number or a boolean"):
+        read(table | {"property:a": [[1]]})
+    with pytest.raises(InvalidInput, match="properties that are not text"):
+        read(table | {"property:a": [b"\xff"]})

@@ -22,10 +22,12 @@ from evenhand_service.pipeline.archive.tombstones import Tombstones
 HELD_BYTES = 128 << 20
 
 # These are what every export has. Its dimensions are only those that are declared at the time.
-_CONTENT = ["unit_key", "type", "time", "value", "request", "item", "propensity", "arms"]
+_CONTENT = ["unit_key", "type", "time", "value", "request", "item", "propensity", "arms", "properties"]
+# The order of properties does not count, as an export does not keep it.
 _HASHES = """
 select (hash(unit_key, type, time, coalesce(value, 1), request, item, propensity,
-             list_sort(nullif(arms, []))) >> 1)::bigint as hash
+             list_sort(nullif(arms, [])), list_sort(string_split(',' || properties[2:-2], ',"'))) >> 1
+       )::bigint as hash
 from given
 """
 
