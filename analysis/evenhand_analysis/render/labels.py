@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 
 from evenhand_analysis import formatting
-from evenhand_analysis.report.model import Comparison, InterleavingResult, MetricResult, Report, Role, Tail
+from evenhand_analysis.aggregates.segmenting import DATE, DAYS
+from evenhand_analysis.report.model import (
+    Comparison,
+    Day,
+    InterleavingResult,
+    Lift,
+    MetricResult,
+    Report,
+    Role,
+    Tail,
+)
 
 ROLES: dict[Role, str] = {
     "primary": "Primary metric",
@@ -76,15 +86,33 @@ def ranker_table(merged: InterleavingResult) -> list[list[str]]:
     return [["Ranker", *columns], *([name, *(f"{count:,}" for count in counts)] for name, *counts in rows)]
 
 
-def outcome(comparison: Comparison) -> str:
+def is_premature(report: Report, comparison: Comparison) -> bool:
+    """A running count of a few units has an estimate, but one that only misleads. A table's is asked for."""
+    return comparison.outcome == "too_early" and report.source == "service"
+
+
+def days(report: Report) -> dict[str, dict[str, Day]]:
+    """The primary metric's series that have more than one day, by the name of their breakdown."""
+    trend = report.trend
+    series = {DATE: trend.by_date, DAYS: trend.by_days_since_exposure} if trend else {}
+    return {name: each for name, each in series.items() if len(each) > 1}
+
+
+def courses(report: Report) -> list[str]:
+    return [each.summary for each in report.trend.courses.values()] if report.trend else []
+
+
+def outcome(comparison: Comparison | Lift) -> str:
     return "" if comparison.outcome == "no_estimate" else comparison.outcome.replace("_", " ")
 
 
-def remarks(result: MetricResult, comparison: Comparison) -> Iterator[str]:
+def remarks(result: MetricResult, comparison: Comparison, premature: bool = False) -> Iterator[str]:
     if found := comparison.guardrail:
         yield f"{found.status.upper()}: {found.reason}."
     if comparison.reason:
         yield comparison.reason
+    if premature:
+        return
     if comparison.withheld:
         yield f"This decides nothing: {comparison.withheld.reason}."
     if sides := [each for each in (comparison.numerator, comparison.denominator) if each]:
@@ -99,7 +127,7 @@ def remarks(result: MetricResult, comparison: Comparison) -> Iterator[str]:
     if cuped := comparison.cuped:
         lift, difference = cuped.unadjusted.lift, cuped.unadjusted.difference
         before = formatting.number(difference) if lift is None else formatting.lift(lift)
-        yield f"CUPED removed {cuped.variance_removed:.0%} of the variance; unadjusted, {before}."
+        yield f"Adjustment removed {cuped.variance_removed:.0%} of the variance; unadjusted, {before}."
     if comparison.progress is not None:
         yield f"Precision is at {comparison.progress:.0%} of the plan."
     if test := comparison.fixed_horizon:
@@ -123,4 +151,8 @@ def history(report: Report) -> list[str]:
 def footnotes(report: Report) -> list[str]:
     method = report.metrics[report.primary].method
     notes = [report.population, f"{report.primary}: {method}.", *report.notes, report.freshness]
+    if report.trend and days(report):
+        notes.append(
+            f"Lifts by day are in event time, unadjusted, and as of {formatting.clock(report.trend.as_of)}."
+        )
     return [note for note in notes if note]

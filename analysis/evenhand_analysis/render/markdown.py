@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from evenhand_analysis import formatting
 from evenhand_analysis.render import labels
-from evenhand_analysis.report.model import MetricResult, Report
+from evenhand_analysis.report.model import Day, MetricResult, Report
 
 _COLUMNS = ["Arm", "Value", "Change and interval", "Outcome", "Remarks"]
 
@@ -24,30 +24,46 @@ def render(report: Report) -> str:
     if merged := report.interleaving:
         blocks += ["## Rankers", _table(labels.ranker_table(merged)), _text(merged.summary)]
     for title, results in labels.by_role(report):
-        rows = [row for name, result in results.items() for row in _rows(name, result)]
+        rows = [row for name, result in results.items() for row in _rows(report, name, result)]
         blocks += [f"## {title}", _table([["Metric", *_COLUMNS], *rows])]
+    if series := labels.days(report):
+        blocks += [f"## {_text(report.primary)} over time", _text(" ".join(labels.courses(report)))]
+        blocks += [_days(name, days) for name, days in series.items()]
     if breakdown := report.breakdown:
         rows = [
-            [value, *row]
-            for value, segment in breakdown.segments.items()
+            [segment.label, *row]
+            for segment in breakdown.segments.values()
             for name, result in segment.metrics.items()
-            for row in _rows(name, result)
+            for row in _rows(report, name, result)
         ]
         header = [breakdown.dimension, "Metric", *_COLUMNS]
-        blocks += [f"## By {_text(breakdown.dimension)}", _text(breakdown.note), _table([header, *rows])]
+        blocks += [f"## By {_text(breakdown.dimension)}", _text(breakdown.summary), _text(breakdown.note)]
+        blocks.append(_table([header, *rows]))
     if history := labels.history(report):
         blocks += ["## Timeline (UTC)", _bullets(history)]
     blocks += ["## Method", _bullets(labels.footnotes(report))]
     return "\n\n".join(filter(None, blocks))
 
 
-def _rows(name: str, result: MetricResult) -> Iterable[list[str]]:
+def _rows(report: Report, name: str, result: MetricResult) -> Iterable[list[str]]:
     for arm, value in result.values.items():
         compared = ["", "", ""]
         if comparison := result.comparisons.get(arm):
-            remarks = " ".join(labels.remarks(result, comparison))
-            compared = [comparison.summary, labels.outcome(comparison), remarks]
+            premature = labels.is_premature(report, comparison)
+            remarks = " ".join(labels.remarks(result, comparison, premature))
+            compared = ["" if premature else comparison.summary, labels.outcome(comparison), remarks]
         yield [name, arm, formatting.number(value), *compared]
+
+
+def _days(name: str, days: dict[str, Day]) -> str:
+    first = next(iter(days.values()))
+    header = [name.replace("_", " ").capitalize(), "Units", *first.values]
+    rows = [
+        [value, f"{sum(day.units.values()):,}", *map(formatting.number, day.values.values())]
+        + [each.summary for each in day.comparisons.values()]
+        for value, day in days.items()
+    ]
+    return _table([header + [f"Change in {arm}" for arm in first.comparisons], *rows])
 
 
 def _text(text: str) -> str:

@@ -4,22 +4,25 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from evenhand_analysis import formatting
+from evenhand_analysis.aggregates.segmenting import DATE, DAYS
 from evenhand_analysis.render import labels
 from evenhand_analysis.render.canvas import BOLD, DIM, STYLES, Canvas
-from evenhand_analysis.report.model import Comparison, MetricResult, Report
+from evenhand_analysis.report.model import Comparison, Day, Lift, MetricResult, Report
 
 _REACHES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 _NAME, _VALUE, _SUMMARY, _OUTCOME = 13, 9, 26, 9
 _RECENT = 6
+_DAYS_SHOWN = 8
 
 
 class _Axis:
     """The scale that every bar shares, from −reach to +reach. It shows a lift or a preference."""
 
-    def __init__(self, results: Iterable[MetricResult], width: int, field: str = "lift") -> None:
+    def __init__(self, results: Iterable[MetricResult | Day], width: int, field: str = "lift") -> None:
         self._plotted = attrgetter(field, f"{field}_interval")
         # The metric that decides sets the scale. Whatever lies beyond it ends in an arrow.
         comparisons = [each for result in results for each in result.comparisons.values()]
+        comparisons = [each for each in comparisons if each.outcome != "too_early"] or comparisons
         widest = max((abs(end) for each in comparisons for end in self._plotted(each)[1] or ()), default=1)
         self._reach = next((reach for reach in _REACHES if reach >= widest), _REACHES[-1])
         self._half = (width - 1) // 2
@@ -34,7 +37,7 @@ class _Axis:
         steps = min(self._half, max(1, round(abs(lift) / self._reach * self._half))) if lift else 0
         return self._half + (steps if lift > 0 else -steps)
 
-    def bar(self, comparison: Comparison, margin: float | None) -> str:
+    def bar(self, comparison: Comparison | Lift, margin: float | None) -> str:
         estimate, interval = self._plotted(comparison)
         if not interval:
             return ""
@@ -73,17 +76,19 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     for title, results in labels.by_role(report):
         canvas.heading(title, axis.scale)
         for name, result in results.items():
-            _metric(canvas, axis, f"{name} ({result.better} is better)", result)
+            _metric(canvas, report, axis, f"{name} ({result.better} is better)", result)
+    _over_time(canvas, report, bar_width)
     if breakdown := report.breakdown:
-        primaries = {value: each.metrics.get(report.primary) for value, each in breakdown.segments.items()}
-        axis = _Axis(filter(None, primaries.values()), bar_width)
+        shown = [
+            (each, own) for each in breakdown.segments.values() if (own := each.metrics.get(report.primary))
+        ]
+        axis = _Axis((result for _, result in shown), bar_width)
         canvas.heading(formatting.one_line(f"{report.primary} by {breakdown.dimension}"), axis.scale)
+        canvas.prose(breakdown.summary)
         canvas.prose(breakdown.note, 2, "", DIM)
-        for value, shown in primaries.items():
-            if shown:
-                _metric(
-                    canvas, axis, f"{value} ({formatting.count(sum(shown.units.values()), 'unit')})", shown
-                )
+        for segment, result in shown:
+            units = formatting.count(sum(segment.units.values()), "unit")
+            _metric(canvas, report, axis, f"{segment.label} ({units})", result)
     if history := labels.history(report):
         canvas.heading("Timeline (UTC)")
         for entry in history[-_RECENT:]:
@@ -117,7 +122,28 @@ def _table(canvas: Canvas, rows: list[list[str]]) -> None:
             canvas.heading(f"{name.ljust(widths[0] + 2)}{figures}")
 
 
-def _metric(canvas: Canvas, axis: _Axis, title: str, result: MetricResult) -> None:
+def _over_time(canvas: Canvas, report: Report, bar_width: int) -> None:
+    """The last dates, and the first days since exposure. A breakdown gives the rest."""
+    for name, days in labels.days(report).items():
+        if report.breakdown and report.breakdown.dimension == name:
+            continue
+        shown = dict(list(days.items())[-_DAYS_SHOWN:] if name == DATE else list(days.items())[:_DAYS_SHOWN])
+        axis = _Axis(shown.values(), bar_width)
+        canvas.heading(formatting.one_line(f"{report.primary} by {name.replace('_', ' ')}"), axis.scale)
+        for course in labels.courses(report) if name == DAYS else ():
+            canvas.prose(course)
+        for arm in report.metrics[report.primary].comparisons:
+            canvas.prose(arm)
+            for value, day in shown.items():
+                label, lift = value if name == DATE else f"day {value}", day.comparisons[arm]
+                summary = "" if lift.outcome == "too_early" else lift.summary
+                start = f"    {label:<10}{formatting.number(day.values[arm]):>{_NAME + _VALUE - 14}}"
+                _compared(canvas, axis, f"{start}  {summary} ", lift, axis.bar(lift, None))
+        if len(shown) < len(days):
+            canvas.prose(f"`--by {name}` shows all {len(days):,}.", 2, "", DIM)
+
+
+def _metric(canvas: Canvas, report: Report, axis: _Axis, title: str, result: MetricResult) -> None:
     canvas.prose(title)
     for arm, value in result.values.items():
         name = f"    {formatting.one_line(arm)}"
@@ -128,15 +154,19 @@ def _metric(canvas: Canvas, axis: _Axis, title: str, result: MetricResult) -> No
         if not (comparison := result.comparisons.get(arm)):
             canvas.lines.append(row)
             continue
-        style = STYLES.get(comparison.outcome)
-        row = f"{row}  {comparison.summary} ".ljust(_NAME + _VALUE + _SUMMARY + 2)
-        outcome = labels.outcome(comparison)
-        gap = " " * (canvas.width - axis.width - len(row) - len(outcome))
-        bar = axis.bar(comparison, result.tolerated_lift)
-        # A long summary pushes the bar to a line of its own, where it still lines up with the axis.
-        gap = gap or "\n" + " " * (canvas.width - axis.width)
-        canvas.lines.append(
-            row + canvas.paint(outcome, style) + (gap + canvas.paint(bar, style) if bar else "")
-        )
-        for remark in labels.remarks(result, comparison):
+        if premature := labels.is_premature(report, comparison):
+            _compared(canvas, axis, row, comparison, "")
+        else:
+            bar = axis.bar(comparison, result.tolerated_lift)
+            _compared(canvas, axis, f"{row}  {comparison.summary} ", comparison, bar)
+        for remark in labels.remarks(result, comparison, premature):
             canvas.prose(remark, 6, "", DIM)
+
+
+def _compared(canvas: Canvas, axis: _Axis, row: str, comparison: Comparison | Lift, bar: str) -> None:
+    row, style = row.ljust(_NAME + _VALUE + _SUMMARY + 2), STYLES.get(comparison.outcome)
+    outcome = labels.outcome(comparison)
+    gap = " " * (canvas.width - axis.width - len(row) - len(outcome))
+    # A long summary pushes the bar to a line of its own, where it still lines up with the axis.
+    gap = gap or "\n" + " " * (canvas.width - axis.width)
+    canvas.lines.append(row + canvas.paint(outcome, style) + (gap + canvas.paint(bar, style) if bar else ""))

@@ -13,13 +13,14 @@ from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.histogram import OVERFLOW, Histogram, upper_bound
+from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report import halting, health_checks, model
 from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.kinds.strategy import Analysis
 from evenhand_analysis.report.monitor_state import MonitorState
 from evenhand_analysis.report.plan import AnalysisPlan
-from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
+from evenhand_analysis.report.sources import ONE_SUMMARY, Dated, Sources
 from evenhand_analysis.report.verdict import decide, overruling
 from evenhand_analysis.stats.quantiles import quantile_of
 
@@ -61,7 +62,7 @@ def build_report(
     monitor_state: MonitorState | None = None,
     sources: Sources = ONE_SUMMARY,
 ) -> model.Report:
-    """`metrics` must hold the primary and the guardrails. `by` names a dimension to break results down by."""
+    """`metrics` must hold the primary and the guardrails. `by` names what to break results down by."""
     plan, state = plan_of(phase, metrics), monitor_state or MonitorState()
     strategy = STRATEGIES[plan.kind]
     # The primary metric shows its sums from the start, so it needs none from after the warm-up.
@@ -92,6 +93,9 @@ def build_report(
     awaited = [name for name in pending if name == plan.primary or name in plan.guardrails]
     if awaited and verdict.decision == "inconclusive":
         verdict = model.Verdict(decision="keep_running", reason=_being_computed(awaited))
+    if verdict.arm:
+        reason = " ".join([verdict.reason, *_qualifications(analysis, verdict.arm)])
+        verdict = verdict.model_copy(update={"reason": reason})
     fields = analysis_fields(plan, summary, analysis, verdict, None, halted=bool(phase.halt))
     fields["breakdown"] = _breakdown(plan, summary, by, sources) if by else None
     fields["notes"] += sources.notes
@@ -120,6 +124,8 @@ def build_report(
         health=health,
         halts=halting.harms(analysis.results) if may_halt else [],
         halt=model.Halted(**dict(phase.halt)) if phase.halt else None,
+        trend=analysis.trend,
+        interactions=list(analysis.interactions),
         timeline=model.Timeline(points=state.points, decisions=state.decisions, changes=changes),
     )
 
@@ -143,16 +149,30 @@ def analysis_fields(
         "arms": {name: _arm_result(analysis, name) for name in analysis.arms},
         "metrics": analysis.results,
         "interleaving": analysis.interleaving,
-        "breakdown": STRATEGIES[plan.kind].breakdown(plan, summary, by) if by else None,
+        "breakdown": STRATEGIES[plan.kind].breakdown(plan, summary, by, By("column", by)) if by else None,
         "notes": _notes(plan, analysis.results, verdict.decision == "ship", halted),
     }
 
 
+def _qualifications(analysis: Analysis, arm: str) -> list[str]:
+    """What whoever ships the arm should know of its overall lift."""
+    course = analysis.trend.courses.get(arm) if analysis.trend else None
+    changing = [course.summary] if course and course.shape != "unclear" else []
+    return changing + [
+        each.summary for each in analysis.interactions if each.arm == arm and each.test.differs
+    ]
+
+
 def _breakdown(plan: AnalysisPlan, summary: Summary, by: str, sources: Sources) -> model.BreakdownResult:
+    parsed = By.parse(by, sources.dimensions) or By("dimension", by)
+    if not sources.breakdown and sources.pending_in_breakdown and (kept := _kept(plan, by, parsed, sources)):
+        sources = replace(
+            sources, breakdown=kept, pending_in_breakdown=frozenset(plan.metrics) - {plan.primary}
+        )
     left_out, dated = sources.pending_in_breakdown | sources.absent_from_breakdown, sources.breakdown
     shown = {name: metric for name, metric in plan.metrics.items() if name not in left_out}
     found = STRATEGIES[plan.kind].breakdown(
-        replace(plan, metrics=shown), dated.summary if dated else summary, by
+        replace(plan, metrics=shown), dated.summary if dated else summary, by, parsed
     )
     pending = [name for name in plan.metrics if name in sources.pending_in_breakdown]
     absent = [name for name in plan.metrics if name in sources.absent_from_breakdown]
@@ -166,6 +186,25 @@ def _breakdown(plan: AnalysisPlan, summary: Summary, by: str, sources: Sources) 
         sentences.append(f"The stored results lack {lacking}, and the events are no longer all kept.")
     as_of = _instant(dated.as_of_ms) if dated else None
     return found.model_copy(update={"note": " ".join(sentences), "as_of": as_of, "pending": pending})
+
+
+def _kept(plan: AnalysisPlan, name: str, by: By, sources: Sources) -> Dated | None:
+    """The primary metric's breakdown, if it is kept fresh anyway. It stands in for the one asked for."""
+    dated, found = sources.trend if by.is_time else sources.interactions, None
+    if dated and by.is_time:
+        found = dated.summary.trend.by_date if by.kind == "date" else dated.summary.trend.by_day
+    elif dated and by.kind == "experiment":
+        phases = [
+            each for key, each in dated.summary.interactions.items() if key.rpartition(":")[0] == by.name
+        ]
+        found = phases[0] if len(phases) == 1 else None
+    key = plan.metrics[plan.primary].key
+    arms = (
+        arm for population in (found.values.values() if found else ()) for arm in population.arms.values()
+    )
+    if dated and found and any(key in arm.moments for arm in arms):
+        return Dated(Summary(breakdowns={name: found}), dated.as_of_ms)
+    return None
 
 
 def _being_computed(names: list[str]) -> str:

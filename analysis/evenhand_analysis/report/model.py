@@ -79,7 +79,7 @@ class Change(Part):
 class Withheld(Part):
     """Why a significant result decides nothing. If it is `decisive`, more data will not help."""
 
-    cause: Literal["denominator", "cap", "history", "outliers"]
+    cause: Literal["denominator", "cap", "history", "outliers", "fading"]
     reason: str
     decisive: bool
 
@@ -214,14 +214,87 @@ class Harm(Part):
     statistics: dict[str, float]
 
 
+class Lift(Part):
+    """A comparison in brief."""
+
+    lift: float | None
+    lift_interval: Interval | None
+    outcome: Outcome
+    summary: str
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> "Lift":
+        if comparison.outcome == "too_early":
+            return cls(lift=None, lift_interval=None, outcome="too_early", summary="too early to tell")
+        return cls(**{name: getattr(comparison, name) for name in cls.model_fields})
+
+
+class Heterogeneity(Part):
+    """A test that an arm's lift is the same in several segments."""
+
+    differs: bool
+    """Safe to look at any time, as it is decided by the e-value."""
+    segments: list[str]
+    statistic: float
+    freedom: int
+    p_value: float
+    """Wald's chi-squared test, which is valid for one look only."""
+    log_e: float
+
+
+class Interaction(Part):
+    """An arm's lift on the primary metric, by the units' arm in a concurrent experiment."""
+
+    experiment: str
+    phase: int
+    arm: str
+    lifts: dict[str, Lift]
+    test: Heterogeneity
+    summary: str
+
+
+class Day(Part):
+    units: dict[str, int]
+    """Those exposed by this date, or those for which this day has begun."""
+    values: dict[str, float | None]
+    comparisons: dict[str, Lift]
+
+
+class Course(Part):
+    """An arm's lift in its units' first `days`, and after. It is `fading` if that has become worse."""
+
+    shape: Literal["fading", "growing", "unclear"]
+    days: int
+    earlier: Lift
+    later: Lift
+    summary: str
+
+
+class TrendResult(Part):
+    """The primary metric in event time."""
+
+    as_of: datetime
+    courses: dict[str, Course]
+    """By arm. It is empty until units have events after their first day."""
+    by_date: dict[str, Day]
+    by_days_since_exposure: dict[str, Day]
+
+
 class Segment(Part):
+    label: str
+    """The value, or a name for one that would show as nothing."""
     units: dict[str, int]
     metrics: dict[str, MetricResult]
 
 
 class BreakdownResult(Part):
     dimension: str
+    splits: Literal["units", "events"]
+    summary: str
+    """Whether the primary metric's effect differs among the segments, in words."""
     note: str
+    heterogeneity: dict[str, dict[str, Heterogeneity]]
+    """By metric and arm, where at least two segments can be judged."""
     segments: dict[str, Segment]
     as_of: datetime | None = None
     pending: list[str] = []
@@ -301,5 +374,8 @@ class Report(Part):
     halt: Halted | None
     """What ended the phase, if it was halted."""
     breakdown: BreakdownResult | None
+    trend: TrendResult | None = None
+    interactions: list[Interaction] = []
+    """Each concurrent experiment that could be tested, for each arm."""
     timeline: Timeline
     notes: list[str]

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from evenhand.versions.model import Version
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import BUCKETS, OVERFLOW, bucket_of, upper_bound
-from evenhand_analysis.report.model import BreakdownResult, Figures, Latency, MetricResult, Report
+from evenhand_analysis.aggregates.segmenting import DATE
+from evenhand_analysis.render import labels
+from evenhand_analysis.report.model import BreakdownResult, Day, Figures, Latency, MetricResult, Report
 from evenhand_service.dashboard import chart_geometry
 from evenhand_service.dashboard.chart_geometry import Annotation, Pair, Plot, Scale, Series
 
@@ -53,7 +55,9 @@ def shared_axis(results: Iterable[MetricResult]) -> Scale:
     results = list(results)
     deciding = [result for result in results if result.role != "exploratory"] or results
     margins = [result.tolerated_lift for result in deciding if result.tolerated_lift]
-    intervals = [each.lift_interval or () for result in deciding for each in result.comparisons.values()]
+    comparisons = [each for result in deciding for each in result.comparisons.values()]
+    judged = [each for each in comparisons if each.outcome != "too_early"] or comparisons
+    intervals = [each.lift_interval or () for each in judged]
     return lift_scale([*margins, *(end for interval in intervals for end in interval)])
 
 
@@ -73,7 +77,101 @@ def event_table(report: Report) -> list[list[str]]:
     return [["Event", *report.arms], *rows] if rows else []
 
 
-def lift_over_time(report: Report) -> Plot | None:
+def over_time(report: Report) -> list[Plot]:
+    """In event time, once there are days to compare. Until then, the running figures are all there is."""
+    series = labels.days(report)
+    lifts = [plot for name, days in series.items() if (plot := _daily_lifts(report, name, days))]
+    units = _units_by_date(report, series[DATE]) if DATE in series else _running_exposures(report)
+    return [*lifts, *filter(None, [None if lifts else _running_estimate(report), units])]
+
+
+def _day_numbers(name: str, days: Mapping[str, Day]) -> tuple[list[int], Scale]:
+    if name != DATE:
+        numbers = list(map(int, days))
+        return numbers, chart_geometry.days(numbers, "{:g}".format)
+    numbers = [date.fromisoformat(value).toordinal() for value in days]
+    return numbers, chart_geometry.days(numbers, lambda day: f"{date.fromordinal(int(day)):%d %b}")
+
+
+def _dated_changes(report: Report, x: Scale) -> list[Annotation]:
+    """A date's point stands at its noon."""
+    changes = [
+        Annotation(each.time.toordinal() + each.time.hour / 24 - 0.5, f"v{each.version}", each.summary)
+        for each in report.timeline.changes
+    ]
+    return [each for each in changes if x.holds(each.x)]
+
+
+def _daily_lifts(report: Report, name: str, days: Mapping[str, Day]) -> Plot | None:
+    (numbers, x), series, bounds = _day_numbers(name, days), [], []
+    for colour, arm in enumerate(report.metrics[report.primary].comparisons, 1):
+        lifts = zip(numbers, (day.comparisons[arm] for day in days.values()), strict=True)
+        points = [
+            (n, each.lift, *each.lift_interval)
+            for n, each in lifts
+            if each.lift is not None and each.lift_interval
+        ]
+        if len(points) > 1:
+            series.append(_banded(arm, colour, points))
+            # The widest intervals would flatten the rest.
+            narrow = sorted(points, key=lambda point: point[3] - point[2])[: math.ceil(0.75 * len(points))]
+            bounds += [point[1] for point in points] + [end for point in narrow for end in point[2:]]
+    if not series:
+        return None
+    tooltips: list[tuple[float, str]] = [
+        (
+            n,
+            "\n".join(
+                [
+                    value if name == DATE else f"Day {value}",
+                    *(f"{a}: {c.summary}" for a, c in day.comparisons.items()),
+                ]
+            ),
+        )
+        for n, (value, day) in zip(numbers, days.items(), strict=True)
+    ]
+    own = (
+        "Each UTC date's own events"
+        if name == DATE
+        else "Day 0 is each unit's first 24 hours. Each day's own events"
+    )
+    return Plot(
+        f"Lift in {report.primary} by {name.replace('_', ' ')}",
+        f"{own}, against {report.control}, with their interval. Days with too few units are left out.",
+        x,
+        lift_scale(bounds, steps=4),
+        series,
+        _dated_changes(report, x) if name == DATE else [],
+        tooltips,
+        dotted=True,
+    )
+
+
+def _units_by_date(report: Report, days: Mapping[str, Day]) -> Plot:
+    numbers, x = _day_numbers(DATE, days)
+    dated = list(zip(numbers, days.items(), strict=True))
+    series = [
+        Series(arm, colour, [(n, day.units[arm]) for n, (_, day) in dated])
+        for colour, arm in enumerate(report.arms)
+    ]
+    y = chart_geometry.linear(
+        (count for each in series for _, count in each.line), chart_geometry.count_label, least=1
+    )
+    tooltips: list[tuple[float, str]] = [
+        (n, "\n".join([value, *(f"{arm}: {count:,}" for arm, count in day.units.items())]))
+        for n, (value, day) in dated
+    ]
+    caption = "Those that had joined by the end of each UTC date. Dashed lines are config changes."
+    return Plot("Units", caption, x, y, series, _dated_changes(report, x), tooltips)
+
+
+def _banded(arm: str, colour: int, points: Sequence[tuple[float, float, float, float]]) -> Series:
+    """From each x with its estimate and its interval's ends."""
+    band = [(x, low) for x, _, low, _ in points] + [(x, high) for x, _, _, high in reversed(points)]
+    return Series(arm, colour, [(x, estimate) for x, estimate, _, _ in points], band)
+
+
+def _running_estimate(report: Report) -> Plot | None:
     series, bounds, tooltips = [], [], defaultdict(list)
     for colour, arm in enumerate(report.metrics[report.primary].comparisons, 1):
         looks = []
@@ -88,19 +186,20 @@ def lift_over_time(report: Report) -> Plot | None:
                 looks.append((point.time.timestamp(), estimate, *interval))
                 tooltips[point.time].append(f"{arm}: {formatting.with_interval(estimate, interval)}")
         if len(looks) > 1:
-            band = [(x, low) for x, _, low, _ in looks] + [(x, high) for x, _, _, high in reversed(looks)]
-            series.append(Series(arm, colour, [(x, lift) for x, lift, _, _ in looks], band))
+            series.append(_banded(arm, colour, looks))
             # The first intervals are wide, and would flatten all that came after.
             bounds += [end for _, _, *ends in looks[len(looks) // 4 :] for end in ends]
     if not series:
         return None
-    caption = f"Against {report.control}, with its interval. Times are UTC."
+    caption = (
+        f"The estimate from all events so far, as it stood at each time (UTC), against {report.control}."
+    )
     x, annotations = _timeline(report)
-    title = "Preference over time" if report.interleaving else f"Lift in {report.primary}"
+    title = "Preference over time" if report.interleaving else f"Running lift in {report.primary}"
     return Plot(title, caption, x, lift_scale(bounds, steps=4), series, annotations, _tooltips(tooltips))
 
 
-def exposures_over_time(report: Report) -> Plot | None:
+def _running_exposures(report: Report) -> Plot | None:
     points = report.timeline.points
     if len(points) < 2 or not any(points[-1].exposures.values()):
         return None

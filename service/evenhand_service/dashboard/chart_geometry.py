@@ -73,6 +73,13 @@ def times(moments: Iterable[datetime]) -> Scale:
     return Scale(low, high, [(tick, datetime.fromtimestamp(tick, UTC).strftime(form)) for tick in ticks])
 
 
+def days(numbers: Sequence[int], label: Label) -> Scale:
+    """With a few ticks on whole days, from the first."""
+    low, high = min(numbers), max(numbers)
+    step = next((each for each in (1, 2, 7) if high - low <= 6 * each), 7 * math.ceil((high - low) / 42))
+    return Scale(low - 0.5, high + 0.5, [(day, label(day)) for day in range(low, high + 1, step)])
+
+
 @dataclass(frozen=True)
 class Series:
     name: str
@@ -101,6 +108,8 @@ class Plot:
     annotations: list[Annotation] = field(default_factory=list)
     tooltips: list[tuple[float, str]] = field(default_factory=list)
     """The figures at each x, shown under the pointer."""
+    dotted: bool = False
+    """Each point is marked, as it is an estimate of its own."""
 
     def points(self, pairs: Iterable[Pair]) -> str:
         """For an SVG polyline in a 100 by 100 box, which clips what leaves it."""

@@ -78,13 +78,13 @@ def test_an_experiment_draws_the_numbers_of_its_report(page, visit, site):
     assert (x(primary, "circle", "cx") - zero) / per_lift == pytest.approx(compared["lift"], abs=0.001)
     expect(primary).to_contain_class("good")
     expect(primary.locator(".pill")).to_have_text("Better")
-    expect(page.locator(".plot h3")).to_have_text(["Lift in ctr", "Exposures", "Latency, ms"])
+    expect(page.locator(".plot h3")).to_have_text(["Running lift in ctr", "Exposures", "Latency, ms"])
     expect(page.locator(".plot .mark text")).to_have_text(["v2", "v2"])
 
 
 def test_breakdowns_and_earlier_phases_are_a_click_away(page, visit):
     visit("/experiments/tower")
-    page.get_by_role("link", name="country").click()
+    page.get_by_role("link", name="country", exact=True).click()
     assert set(page.locator("#breakdown h4 bdi").all_text_contents()) == {"DE", MARKUP}
     page.get_by_role("link", name="Phase 1").click()
     expect(page.locator("h1")).to_contain_text("Stopped")

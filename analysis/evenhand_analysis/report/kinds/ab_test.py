@@ -2,22 +2,23 @@
 
 import math
 
+from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Breakdown, Summary
 from evenhand_analysis.aggregates.unit_variables import observation_rate
-from evenhand_analysis.report import balance_checks, health_checks, sample_ratio, uncounted_events
+from evenhand_analysis.report import balance_checks, health_checks, sample_ratio, segments, uncounted_events
+from evenhand_analysis.report.interactions import interaction_check, interactions_of
 from evenhand_analysis.report.kinds.strategy import Analysis, Strategy
 from evenhand_analysis.report.metric_results import (
     Populations,
     metric_result,
     pending_result,
-    segment_result,
     with_pending_guardrail,
 )
-from evenhand_analysis.report.model import BreakdownResult, Check, Figures, Segment
-from evenhand_analysis.report.plan import AnalysisPlan, MetricPlan
+from evenhand_analysis.report.model import BreakdownResult, Check, Figures
+from evenhand_analysis.report.plan import AnalysisPlan
 from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
+from evenhand_analysis.report.trends import with_trend
 from evenhand_analysis.stats.samples import samples_of
-from evenhand_analysis.stats.sequential import ALPHA, Boundary
 
 _NAMED_OUTLIERS = 5
 
@@ -84,27 +85,27 @@ class AbTest(Strategy):
             "silent_metrics": health_checks.silent_metrics(computed, exposed),
         }
         population = _population(plan, balanced, unaffected)
-        return Analysis(population, exposed, plan.shares, results, checks, others, triggered)
-
-    def breakdown(self, plan: AnalysisPlan, summary: Summary, by: str) -> BreakdownResult:
-        populations = summary.breakdowns.get(by, Breakdown()).values
-        boundary = Boundary(ALPHA / (max(1, len(populations)) * plan.treatments))
-        means = {
-            name: MetricPlan(metric, "exploratory", boundary, cuped=not plan.history_is_treated)
-            for name, metric in plan.metrics.items()
-            if not metric.quantile
-        }
-        segments = {}
-        for value, population in populations.items():
-            arms = plan.arms_in(population)
-            results = {name: segment_result(each, arms) for name, each in means.items()}
-            segments[value] = Segment(units={name: arm.units for name, arm in arms.items()}, metrics=results)
-        return BreakdownResult(
-            dimension=by,
-            note="Exploratory: the intervals are widened for the number of segments, and decide nothing. "
-            "Outliers are not set aside. Confirm a difference in an experiment that targets it.",
-            segments=dict(sorted(segments.items(), key=lambda item: (-sum(item[1].units.values()), item[0]))),
+        analysed = sum(arm.units for arm in (triggered or exposed).values())
+        results[plan.primary], trend = with_trend(plan, results[plan.primary], sources, analysed, elapsed_ms)
+        tested = (
+            interactions_of(plan, sources.interactions.summary.interactions) if sources.interactions else []
         )
+        if tested:
+            others["interactions"] = interaction_check(tested)
+        return Analysis(
+            population,
+            exposed,
+            plan.shares,
+            results,
+            checks,
+            others,
+            triggered,
+            trend=trend,
+            interactions=tested,
+        )
+
+    def breakdown(self, plan: AnalysisPlan, summary: Summary, name: str, by: By) -> BreakdownResult:
+        return segments.breakdown_result(plan, summary.breakdowns.get(name, Breakdown()), name, by)
 
     def needs_refresh(self, plan: AnalysisPlan) -> bool:
         return any(metric.quantile for metric in plan.decision_metrics.values())
@@ -113,12 +114,8 @@ class AbTest(Strategy):
         return math.log1p(lift)
 
     def variance(self, figures: Figures) -> float | None:
-        """The two intervals have the same multiplier, so their widths convert the standard error."""
-        differences, lifts = figures.difference_interval, figures.lift_interval
-        if not (figures.se and differences and lifts) or lifts[0] <= -1:
-            return None
-        log_width = math.log1p(lifts[1]) - math.log1p(lifts[0])
-        return (figures.se * log_width / (differences[1] - differences[0])) ** 2
+        effect = segments.log_ratio(figures)
+        return effect.se**2 if effect else None
 
 
 def _fails(checks: dict[str, Check], *names: str) -> bool:

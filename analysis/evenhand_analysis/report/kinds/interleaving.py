@@ -7,6 +7,7 @@ from evenhand.errors import NotFound
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.moments import D
 from evenhand_analysis.aggregates.preference import Preference
+from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import ArmSummary, Summary
 from evenhand_analysis.report import health_checks, model
 from evenhand_analysis.report.comparisons import one_look
@@ -51,7 +52,7 @@ class Interleaving(Strategy):
             interleaving=result,
         )
 
-    def breakdown(self, plan: AnalysisPlan, summary: Summary, by: str) -> model.BreakdownResult:
+    def breakdown(self, plan: AnalysisPlan, summary: Summary, name: str, by: By) -> model.BreakdownResult:
         raise NotFound(f"{plan.name} is an interleaving, which has no breakdown. Leave out `by`.")
 
     def needs_refresh(self, plan: AnalysisPlan) -> bool:

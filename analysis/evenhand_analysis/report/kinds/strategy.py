@@ -1,9 +1,19 @@
 """What the analysis of every kind of experiment provides."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Summary
-from evenhand_analysis.report.model import BreakdownResult, Check, Figures, InterleavingResult, MetricResult
+from evenhand_analysis.report.model import (
+    BreakdownResult,
+    Check,
+    Figures,
+    Interaction,
+    InterleavingResult,
+    MetricResult,
+    TrendResult,
+)
 from evenhand_analysis.report.plan import AnalysisPlan
 from evenhand_analysis.report.sources import ONE_SUMMARY, Sources
 from evenhand_analysis.stats.samples import Arms
@@ -19,6 +29,8 @@ class Analysis(NamedTuple):
     other_checks: dict[str, Check]
     triggered: Arms | None = None
     interleaving: InterleavingResult | None = None
+    trend: TrendResult | None = None
+    interactions: Sequence[Interaction] = ()
 
 
 class Strategy(Protocol):
@@ -37,7 +49,7 @@ class Strategy(Protocol):
     ) -> Analysis:
         """`alarms` are the checks that failed at an earlier look."""
 
-    def breakdown(self, plan: AnalysisPlan, summary: Summary, by: str) -> BreakdownResult: ...
+    def breakdown(self, plan: AnalysisPlan, summary: Summary, name: str, by: By) -> BreakdownResult: ...
 
     def needs_refresh(self, plan: AnalysisPlan) -> bool:
         """Whether the verdict reads the sums that are refreshed less often than the counts."""

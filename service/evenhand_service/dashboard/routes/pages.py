@@ -17,9 +17,11 @@ from evenhand_analysis.report import health_checks
 from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
+from evenhand_service.dashboard.breakdown_choices import breakdown_choices
 from evenhand_service.dashboard.config_diff import differences
 from evenhand_service.dashboard.routes.common import authenticated_router, page
 from evenhand_service.results.overview import list_experiments
+from evenhand_service.results.reports import find_phase
 from evenhand_service.results.tried_metrics import EXAMPLE, parse_tried
 from evenhand_service.runtime.clock import now_ms
 
@@ -59,11 +61,13 @@ def experiment(
     phase: Annotated[int | None, Query(ge=1)] = None,
     by: str | None = None,
     metric: str = "",
+    typed: Annotated[str, Query(alias="property")] = "",
 ) -> Response:
     version = snapshot.version
     phases = [each for each in version.phases if each.experiment == name]
     if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
         return page("unstarted", entry=entry)
+    by = f"property:{typed.strip()}" if typed.strip() else by
     read = partial(worker.results.report, version, name, phase, by, now_ms=now_ms(), polling=True)
     try:
         report, tried, error = read(tried=[metric]), list(parse_tried([metric])), None
@@ -73,7 +77,8 @@ def experiment(
         report, tried, error = read(), [], str(invalid)
     query = f"&{urlencode({'metric': metric})}" if tried else ""
     trying = {"text": metric, "names": tried, "error": error, "example": EXAMPLE, "query": query}
-    return page("experiment", report=report, version=version, phases=phases, trying=trying)
+    choices = breakdown_choices(version, find_phase(version, name, phase))
+    return page("experiment", report=report, choices=choices, version=version, phases=phases, trying=trying)
 
 
 @router.get("/history")
