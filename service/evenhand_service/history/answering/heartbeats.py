@@ -9,6 +9,7 @@ from evenhand_service.history.answering.views import Views
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.arriving_events import discard_listings
 from evenhand_service.state.history_answers import ANSWERS
 from evenhand_service.state.history_status import HEARTBEAT, Heartbeat, read_heartbeat
 from evenhand_service.state.history_unit_ids import UNIT_IDS, UnitIds
@@ -82,6 +83,7 @@ class Heartbeats:
             self._erasures = erasures
             self._views.forget()
             if discard:
+                discard_listings(self._store)
                 self._store.drop_note(*UNIT_IDS)
                 for key in self._store.note_keys(ANSWERS):
                     self._store.drop_note(ANSWERS, key)

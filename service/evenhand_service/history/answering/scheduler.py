@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from evenhand.versions.model import Version
+from evenhand_service.history.answering.arrivals import Arrivals
 from evenhand_service.history.answering.background import Background
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.heartbeats import Erased, Heartbeats
@@ -88,6 +89,8 @@ class Scheduler:
         self._idle = Runner(
             shared or OnDemand(settings), [self._slow, self._quick], self._members, self._is_erasing
         )
+        on_demand = shared or OnDemand(settings)
+        self._arrivals = Arrivals(store, config_sync, views, heartbeats, on_demand, self._attempt)
         self._queues = {self._quick: _Queue(), self._slow: _Queue()}
         self._seen: tuple[Version | None, int] = (None, 0)
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
@@ -98,6 +101,7 @@ class Scheduler:
         yield PeriodicTask("Running quick queries", 0, partial(self._run_next, self._quick))
         yield PeriodicTask("Running slow queries", 0, partial(self._run_next, self._slow))
         yield PeriodicTask("Refreshing answers", POLL_S, self._run_background)
+        yield PeriodicTask("Listing the arriving events", POLL_S, self._arrivals.step)
         yield PeriodicTask("Evicting settled answers", _EVICT_S, self._settled.evict)
         yield PeriodicTask("Evicting tried metrics", _EVICT_S, self._unsettled.evict)
         if members := self._members:
