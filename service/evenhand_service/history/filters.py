@@ -2,14 +2,11 @@
 
 A name that is not among an event's properties is looked up among its dimensions. Those are stored as text, so
 one that reads `true` or `false` also matches that boolean.
-
-Each expression on `properties` is made of functions of that column alone. DuckDB then evaluates it once for
-each entry of a Parquet dictionary, and not once for each row.
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import orjson
 
@@ -23,53 +20,87 @@ COLUMNS = ("properties", "dimensions")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _TOKEN = f"(?:{_STRING}|[^,}}]*)"
 _OPERATORS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "version_gte": ">=", "version_lt": "<"}
+_SIMPLE = re.compile("[A-Za-z_][A-Za-z0-9_]*")
+_SEARCHES = 8
+"""A longer list is faster to compare with the value than to search for."""
 _EXACT = 2**53
 """A double holds every integer below this."""
 _WIDTH = targeting.LONGEST_NUMBER
 
 
-class _Value(NamedTuple):
-    """Expressions for a value that the event has."""
+class _Dimension:
+    """Expressions for an event's value of a dimension."""
 
-    plain: str
-    """As text, where JSON's escapes may remain: no number, date or version has any."""
-    is_text: str
-    is_boolean: str
-    spelled: str
-    """What is compared with a listed text."""
-    escaped: bool
-    """Whether `spelled` is JSON."""
+    is_text = "true"
+
+    def __init__(self, name: str) -> None:
+        self.plain = dimension(name)
+        self.present, self.number = f"{self.plain} is not null", _number(self.plain)
+
+    def is_one_of(self, listed: Sequence[str | bool]) -> str:
+        return one_of(self.plain, (each if isinstance(each, str) else _json(each) for each in listed))
+
+
+class _Property:
+    """The same for a property. A regular expression finds any name, and a simple one is found faster."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._token, self._is_simple = name, _token(name), bool(_SIMPLE.fullmatch(name))
+        self.plain = f"trim({self._token}, '\"')"
+        """As text, where JSON's escapes may remain: no number, date or version has any."""
+        self.present, self.is_text = self._begins(""), self._begins('"')
+        self.number = _number(self.plain)
+        self.text = unquoted(token_of(name))
+        if self._is_simple:
+            found = f"json_extract_string(properties, '$.{name}')"
+            self.number = f"case when {self.is_text} then {self.number} else try_cast({found} as double) end"
+            # Spark would spell a number in its own way.
+            self.text = f"case when {self.is_text} then {found} when {self.present} then {self._token} end"
+
+    def is_one_of(self, listed: Sequence[str | bool]) -> str:
+        if self._is_simple and len(listed) <= _SEARCHES:
+            return f"({' or '.join(self._begins(_json(each)) for each in listed)})"
+        return one_of(self._token, map(_json, listed))
+
+    def _begins(self, start: str) -> str:
+        """Whether the property is there, and its JSON begins like this."""
+        if not self._is_simple:
+            return f"starts_with({self._token}, {text(start)})" if start else f"{self._token} <> ''"
+        first, later = (text(f'{opening}"{self._name}":{start}') for opening in "{,")
+        return f"(starts_with(properties, {first}) or contains(properties, {later}))"
+
+
+_Value = _Property | _Dimension
 
 
 def matches(where: Mapping[str, Rule]) -> str:
     """Whether the event passes every rule. It is never null."""
     conditions = []
     for name, rule in where.items():
-        token, carried = _token(name), _dimension(name)
-        is_text = f"starts_with({token}, '\"')"
-        own = _Value(f"trim({token}, '\"')", is_text, f"{token} in ('true', 'false')", token, escaped=True)
-        as_dimension = _Value(carried, "true", "true", carried, escaped=False)
-        conditions.append(
-            f"coalesce(case when {token} <> '' then coalesce({_passes(own, rule)}, false) end,"
-            f" case when {carried} is not null then {_passes(as_dimension, rule)} end, false)"
-        )
+        values: tuple[_Value, ...] = _Property(name), _Dimension(name)
+        cases = " ".join(f"when {each.present} then {_passes(each, rule)}" for each in values)
+        conditions.append(f"coalesce(case {cases} end, false)")
     return f"({' and '.join(conditions)})" if conditions else "true"
 
 
 def text_of(name: str) -> str:
     """Null if the event lacks it. A number or a boolean is spelled as in JSON."""
-    return f"coalesce({unquoted(token_of(name))}, {_dimension(name)})"
+    return f"coalesce({property_text(name)}, {dimension(name)})"
 
 
 def number_of(name: str) -> str:
     """A double, or null if the event lacks it or it is neither a number nor text that reads as one."""
-    token = _token(name)
-    own = _number(f"trim({token}, '\"')")
-    return f"case when {token} <> '' then {own} else {_number(_dimension(name))} end"
+    own = _Property(name)
+    return f"case when {own.present} then {own.number} else {_Dimension(name).number} end"
+
+
+def property_text(name: str) -> str:
+    """As `text_of`, but never a dimension."""
+    return _Property(name).text
 
 
 def token_of(name: str) -> str:
-    """A property's value as JSON, which keeps its type. Null if the event has no such property."""
+    """A property's value as JSON, or null."""
     return f"nullif({_token(name)}, '')"
 
 
@@ -107,7 +138,8 @@ def _token(name: str) -> str:
     return f"regexp_extract(properties, {text(f'{start}{key}:({_TOKEN})')}, 1)"
 
 
-def _dimension(name: str) -> str:
+def dimension(name: str) -> str:
+    """A record's value of a dimension, or null."""
     if "=" in name:
         return "cast(null as text)"
     own = f"list_filter(dimensions, lambda pair: starts_with(pair, {text(f'{name}=')}))"
@@ -125,25 +157,22 @@ def _passes(value: _Value, rule: Rule) -> str:
     return f"({' and '.join(checks)})"
 
 
-def _is_listed(value: _Value, choices: Iterable[Scalar]) -> str:
-    texts = [each for each in choices if isinstance(each, str)]
-    flags = [_json(each) for each in choices if isinstance(each, bool)]
+def _is_listed(value: _Value, choices: Sequence[Scalar]) -> str:
+    spelled = [each for each in choices if isinstance(each, str | bool)]
     numbers = [each for each in choices if not isinstance(each, str | bool)]
-    numeric_texts = [number for number in map(targeting.as_number, texts) if number is not None]
-    tests = [one_of(value.spelled, map(_json, texts) if value.escaped else texts)] if texts else []
-    if flags:
-        tests.append(f"({value.is_boolean} and {one_of(value.plain, flags)})")
+    numeric_texts = [number for number in map(targeting.as_number, spelled) if number is not None]
+    tests = [value.is_one_of(spelled)] if spelled else []
     if numbers:
-        tests.append(_is_among(value.plain, numbers))
-    if numeric_texts and value.escaped:
-        tests.append(f"(not {value.is_text} and {_is_among(value.plain, numeric_texts)})")
+        tests.append(_is_among(value, numbers))
+    if numeric_texts:
+        tests.append(f"(not {value.is_text} and {_is_among(value, numeric_texts)})")
     return f"coalesce({' or '.join(tests) or 'false'}, false)"
 
 
-def _is_among(plain: str, numbers: list[float]) -> str:
+def _is_among(value: _Value, numbers: list[float]) -> str:
     small = ", ".join(double(each) for each in numbers if abs(each) < _EXACT)
-    tests = [f"{_number(plain)} in ({small})"] if small else []
-    tests += [f"{_order(plain, each)} = 0" for each in numbers if abs(each) >= _EXACT]
+    tests = [f"{value.number} in ({small})"] if small else []
+    tests += [f"{_order(value.plain, each)} = 0" for each in numbers if abs(each) >= _EXACT]
     return f"({' or '.join(tests)})"
 
 
@@ -157,7 +186,7 @@ def _compares(value: _Value, kind: str, operand: Any) -> str:
     if isinstance(operand, str):
         return f"{_time_ms(value.plain)} {_OPERATORS[kind]} {targeting.time_bound(kind, operand):d}"
     if abs(operand) < _EXACT:
-        return f"{_number(value.plain)} {_OPERATORS[kind]} {double(operand)}"
+        return f"{value.number} {_OPERATORS[kind]} {double(operand)}"
     return f"{_order(value.plain, operand)} {_OPERATORS[kind]} 0"
 
 

@@ -43,6 +43,7 @@ def rules(rng):
         yield {rng.choice(["version_gte", "version_lt"]): version}
     for time in TIMES:
         yield from ({kind: time} for kind in rng.sample(["gt", "gte", "lt", "lte"], 3))
+    yield TEXTS
     yield {"gt": 0, "lt": 3, "not_in": [1]}
 
 
@@ -64,7 +65,7 @@ def check_rules(engine, every=1):
     ]
     rows = [{"properties": records.properties(each)} for each in events]
     events = [json.loads(row["properties"]) for row in rows]
-    wheres = [{rng.choice(NAMES): rule} for rule in rules(rng)][::every]
+    wheres = [{name: rule} for rule in rules(rng) for name in ("a", rng.choice(NAMES[1:]))][::every]
     wheres += [{}, {"a": {"gte": 0}, "b.c": {"not_in": [1]}}]
     wheres = TypeAdapter(list[dict[str, Rule]]).validate_python(wheres)
     for where, found in zip(wheres, select(engine, [*rows, {}], map(filters.matches, wheres)), strict=True):
