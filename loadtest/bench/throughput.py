@@ -6,9 +6,10 @@ afterwards, until the results are complete, is added to the round.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from statistics import median
 
@@ -44,13 +45,14 @@ class Round:
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    single, batches, events = _loads(bench)
+    single, batches, events, described = _loads(bench)
     contenders = {
         "empty": lambda: _empty(bench, single),
         "worker": lambda: embedded_round(bench, single, 1),
         "whole": lambda: embedded_round(bench, single, 1, whole=True),
         "batch": lambda: embedded_round(bench, batches, BATCH),
         "events": lambda: embedded_round(bench, events, BATCH, enrolling=batches),
+        "described": lambda: embedded_round(bench, described, BATCH, enrolling=batches),
     }
     rounds: dict[str, list[Round]] = {name: [] for name in contenders}
     for number in range(1, bench.rounds + 1):
@@ -74,6 +76,9 @@ def measure(bench: Bench) -> Iterator[Row]:
         ("events", "Batched events", "events", 200_000),
     ):
         yield Row(f"{title}, one worker", f"{rate[name]:,.0f} {noun}/s", f"{least:,}", rate[name] >= least)
+    ratio = rate["described"] / rate["events"]
+    result = f"{rate['described']:,.0f} events/s ({ratio:.2f}×)"
+    yield Row("Batched events with four properties, one worker", result, "0.8× without them", ratio >= 0.8)
     peak_mb = max(each.worker_mb for found in rounds.values() for each in found)
     yield Row("The worker's peak resident memory", f"{peak_mb:.0f} MB", "under 150 MB", peak_mb < 150)
 
@@ -87,24 +92,33 @@ def _last_of(layers: int) -> str:
     return f'"layer-{layers - 1}":{{"experiment":"exp-{layers - 1}-'
 
 
-def _loads(bench: Bench) -> tuple[wrk.Load, wrk.Load, wrk.Load]:
+def _loads(bench: Bench) -> tuple[wrk.Load, wrk.Load, wrk.Load, wrk.Load]:
     units = [f"user-{number}" for number in range(UNITS)]
     groups = [units[start : start + BATCH] for start in range(0, UNITS, BATCH)]
     batches = wrk.write_bodies(
         bench.scratch / "batches", ({"requests": [*map(request_for, g)]} for g in groups)
     )
-    events = wrk.write_bodies(
-        bench.scratch / "events",
-        (
-            {"events": [{"type": "latency", "unit": unit, "value": 41.7} for unit in group]}
-            for group in groups
-        ),
-    )
+
+    def events(name: str, fields: Callable[[int], dict[str, object]]) -> wrk.Load:
+        def event(number: int, unit: str) -> dict[str, object]:
+            return {"type": "latency", "unit": unit, "value": 41.7} | fields(number)
+
+        bodies = ({"events": [*starmap(event, enumerate(group))]} for group in groups)
+        path = wrk.write_bodies(bench.scratch / name, bodies)
+        return wrk.Load("/v1/events", path, 202, f'{{"accepted":{BATCH}}}', connections=4)
+
     return (
         assign_load(bench, LAYERS),
         wrk.Load("/v1/assign/batch", batches, 200, _last_of(LAYERS), connections=4),
-        wrk.Load("/v1/events", events, 202, f'{{"accepted":{BATCH}}}', connections=4),
+        events("events", lambda _: {}),
+        events("described", lambda number: {"properties": _properties(number)}),
     )
+
+
+def _properties(number: int) -> dict[str, object]:
+    """One of each type. No two events of a batch have the same."""
+    surface = ("search", "home", "feed")[number % 3]
+    return {"surface": surface, "position": number % 20, "score": (number + 1) / 1000, "new": number % 4 == 0}
 
 
 def _empty(bench: Bench, load: wrk.Load) -> Round:

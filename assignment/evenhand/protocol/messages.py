@@ -254,7 +254,7 @@ def with_units(message: Any) -> Any:
 
 def _check_event(event: Event, info: ValidationInfo) -> Event:
     with_units(event)
-    arrival = _arrival(info)
+    arrival: Arrival = info.context  # type: ignore[assignment]
     kind, version = event["type"], arrival.version
     if arrival.uncertainty_ms and kind == EXPOSURE and "time" in event:
         event["time"] -= arrival.uncertainty_ms
@@ -413,10 +413,7 @@ class _BatchParser(Parser[EventBatch]):
         if body.find(b'"properties"', 0, _SAMPLED_BYTES) >= 0 and not has_too_many_values(body):
             with suppress(ValueError, TypeError):
                 batch: EventBatch = self._raw(orjson.loads(body), context=replace(context))
-                events = [event for event in batch["events"] if "properties" in event]
-                texts = properties.all_stored([event["properties"] for event in events])
-                for event, text in zip(events, texts, strict=True):
-                    event["properties"] = text
+                properties.store_all(batch["events"])
                 return batch
         return super().parse(body, context)
 

@@ -36,27 +36,28 @@ def stored(sent: object) -> str | None:
     return records.properties(found) if (found := _checked(sent)) else None
 
 
-def all_stored(sent: Sequence[dict[str, Any]]) -> Sequence[str | None]:
-    """As `stored` of each, but faster.
+def store_all(events: Sequence[Any]) -> None:
+    """Replaces each event's properties with `stored` of them, but checks them all at once, which is faster.
 
-    Raises `TypeError` if one is no object, and `ValueError` if orjson may have rounded an integer as it read.
+    Raises `ValueError` if any is invalid, or if orjson may have rounded an integer as it read them.
     """
-    if not sent:
-        return []
-    text = orjson.dumps(sent).decode()
-    if "+" in text and _LARGE.search(text):
+    texts, dumps = [], orjson.dumps
+    for event in events:
+        if "properties" in event:
+            sent = event["properties"]
+            if type(sent) is not dict or not 0 < len(sent) <= MAX_PROPERTIES:
+                event["properties"] = stored(sent)
+                continue
+            event["properties"] = text = dumps(sent).decode()
+            texts.append(text)
+    joined = "".join(texts)
+    if "+" in joined and _LARGE.search(joined):
         raise ValueError("a number is beyond 64 bits")
-    texts = text[1:-1].replace("{", "\n{")[1:].split(",\n")
-    counts = set(map(dict.__len__, sent))
-    if not (
-        text.count("{") == len(sent) and min(counts) > 0 and max(counts) <= MAX_PROPERTIES
-    ) or not _is_plain(text[1:], max(map(len, texts))):
-        return [*map(stored, sent)]
-    if _WHOLE.search(text):
-        return [
-            records.properties(each) if ".0" in own else own for each, own in zip(sent, texts, strict=True)
-        ]
-    return texts
+    is_plain = joined.count("{") == len(texts) and _is_plain(joined, max(map(len, texts), default=0))
+    if not is_plain or _WHOLE.search(joined):
+        for event in events:
+            if (own := event.get("properties")) and (not is_plain or ".0" in own):
+                event["properties"] = stored(orjson.loads(own))
 
 
 def _is_plain(text: str, longest: int) -> bool:
