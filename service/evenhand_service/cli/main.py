@@ -14,6 +14,7 @@ from evenhand_service.cli.consume import consume
 from evenhand_service.cli.dashboard import dashboard
 from evenhand_service.cli.demo import demo
 from evenhand_service.cli.erase import erase
+from evenhand_service.cli.events import events
 from evenhand_service.cli.explain import explain
 from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
@@ -43,6 +44,7 @@ config.app.command()(schema)
 app.add_typer(config.app, name="config")
 app.command()(consume)
 app.command()(results)
+app.command()(events)
 app.command()(dashboard)
 app.command()(halt)
 app.command()(ship)

@@ -13,7 +13,16 @@ from evenhand_service.api.counters import Counters
 from evenhand_service.api.errors import add_error_handlers
 from evenhand_service.api.fast_path import shared_state
 from evenhand_service.api.handlers import FAST_ROUTES
-from evenhand_service.api.routes import archive, callers, config, erasures, openfeature, operators, results
+from evenhand_service.api.routes import (
+    archive,
+    arriving_events,
+    callers,
+    config,
+    erasures,
+    openfeature,
+    operators,
+    results,
+)
 from evenhand_service.api.worker_state import WorkerState
 from evenhand_service.dashboard.routes import add_dashboard
 
@@ -38,7 +47,7 @@ def create_app(worker: WorkerState) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.worker = worker
-    for module in (callers, openfeature, config, results, archive, erasures, operators):
+    for module in (callers, openfeature, config, results, arriving_events, archive, erasures, operators):
         app.include_router(module.router)
     add_dashboard(app)
     add_error_handlers(app)

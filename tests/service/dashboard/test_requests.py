@@ -8,7 +8,16 @@ from evenhand_service.dashboard.session_tokens import LIFE_S, SessionTokens
 from tests.service.api.harness import KEY, TOKEN, running_worker
 from tests.support.evenhand import Server
 
-PAGES = ["/", "/experiments/grid", "/experiments/grid/halt", "/history", "/history/1", "/units", "/size"]
+PAGES = [
+    "/",
+    "/experiments/grid",
+    "/experiments/grid/halt",
+    "/events",
+    "/history",
+    "/history/1",
+    "/units",
+    "/size",
+]
 WRITES = [*(f"/experiments/grid/{verb}" for verb in ("halt", "ramp", "ship")), "/history/1/rollback"]
 
 

@@ -14,6 +14,7 @@ from evenhand_service.history.export import Request
 from evenhand_service.history.summaries import summarize
 from evenhand_service.history.unit_ids import look_up
 from evenhand_service.runtime.settings import Settings
+from tests.service.history import test_arriving_events, test_export_properties, test_filters
 from tests.service.history.archives import (
     AWKWARD,
     archived,
@@ -103,3 +104,12 @@ def test_text_stays_text(engines, tmp_path):
     assert (arm.units, arm.moments[spec.metrics["m"].key].products[0, 1]) == (1, 2)
     key = unit_key("user", spec.excluded[0])
     assert look_up(engines[0], snapshot, [key]) == {key: spec.excluded[0]}
+
+
+def test_properties_are_filtered_listed_and_exported_alike(engines, tmp_path):
+    test_filters.check_rules(engines[0], every=13)
+    test_filters.check_values(engines[0])
+    test_arriving_events.check_listing(engines[0], tmp_path / "listed")
+    snapshot = test_export_properties.snapshot_of(tmp_path / "exported")
+    on_spark, on_duckdb = (exported(each, snapshot, Request()).sort_by("unit") for each in engines)
+    assert on_spark == on_duckdb

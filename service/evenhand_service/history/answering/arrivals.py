@@ -32,7 +32,7 @@ class Arrivals:
             return
         wanted = self._store.note_keys(REQUESTS)
         for span in filter(wanted.__contains__, BINS):
-            if self._attempt(f"{LISTINGS}/{span}", partial(self._compute, span)):
+            if self._attempt(f"{REQUESTS}/{span}", partial(self._compute, span)):
                 self._store.drop_note(REQUESTS, span)
 
     def _compute(self, span: Span) -> None:
