@@ -12,7 +12,8 @@ from evenhand_service.tables.json_lines import JsonLines, as_json
 from evenhand_service.tables.reader import Batch
 from evenhand_service.tables.source import Source, normalised_name
 
-_LOCAL_NUMBER = r"^-?[0-9]{1,3}(\.[0-9]{3})+(,[0-9]+)?$|^-?[0-9]+,[0-9]+$"
+_WITH_COMMAS = r"^-?[0-9]{1,3}(,[0-9]{3})+(\.[0-9]+)?$|^-?[0-9]+(\.[0-9]{3})*,[0-9]+$"
+_WITH_POINTS = r"^-?[1-9][0-9]{0,2}(\.[0-9]{3})+$"
 
 
 class PropertyColumns:
@@ -50,11 +51,13 @@ class PropertyColumns:
 
     def stored(self, batch: Batch) -> pa.Array:
         """The archive's column. The batch's texts have had export's escape of formulas undone."""
-        for column, cells in batch.texts.items() if not self._source.point_is_decimal else ():
+        unclear = _WITH_COMMAS if self._source.point_is_decimal else f"{_WITH_COMMAS}|{_WITH_POINTS}"
+        for column, cells in () if self._source.text_is_exact else batch.texts.items():
             batch.reject(
-                np.asarray(pc.match_substring_regex(cells, _LOCAL_NUMBER).fill_null(False)),
+                np.asarray(pc.match_substring_regex(cells, unclear).fill_null(False)),
                 column,
-                "It could be text or either of two numbers. Save the file with commas and decimal points.",
+                "It could be text or a number. Write a number as 1234.5 in a file with commas between its "
+                "cells, or text as a JSON string.",
             )
         held = batch.texts | batch.unchecked
         try:

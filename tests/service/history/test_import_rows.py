@@ -268,6 +268,7 @@ def test_properties_keep_their_types_in_every_format(read):
         ("property:a", "x" * 257, "line 2: property:a must be at most 256 bytes"),
         ("property:a", "2,5", 'line 2: property:a is "2,5". It could be text'),
         ("property:a", "1.234", 'line 2: property:a is "1.234". It could be text'),
+        ("property:a", "1,234.5", 'line 2: property:a is "1,234.5". It could be text'),
         ("property:", "x", "line 2: the properties must have names"),
         ("property:a;PROPERTY:A", "x;y", 'two columns for "property:a"'),
         ("properties", "x", "line 2: the properties must be a JSON object"),
