@@ -14,7 +14,7 @@ from tests.support.evenhand import EVENHAND
 from tests.support.process import free_port
 
 
-def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_and_an_arm_to_halt(tmp_path):
+def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_an_arm_to_halt_and_a_fading_effect(tmp_path):
     (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(
         directory=str(tmp_path), versions=["standard"]
     )
@@ -39,7 +39,10 @@ def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_and_an_arm_to_halt(t
         ("two-tower", "running", "SHIP"),
         ("clickbait", "halted", "HOLD"),
         ("large-thumbnails", "running", "INCONCLUSIVE"),
+        ("confetti", "running", "KEEP"),
     ]
+    said = " ".join(done.stdout.split())
+    assert "the effect is fading" in said and re.search(r"search_ctr .* mrr .*clickbait \(phase", said)
     assert not (tmp_path / "real").exists()
 
 

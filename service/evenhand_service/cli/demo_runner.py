@@ -18,7 +18,7 @@ from evenhand_service.cli.output import say
 from evenhand_service.cli.results import print_report
 from evenhand_service.dashboard.session_tokens import fresh_link
 from evenhand_service.demo.driver import Driver
-from evenhand_service.demo.simulation import TRUTH, USERS
+from evenhand_service.demo.simulation import FADING, FIRST_DAY, LATER_DAYS, TRUTH, USERS
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.serving import node
 
@@ -71,6 +71,7 @@ def _simulate(settings: Settings, progress: Progress, keep_serving: bool) -> Non
     say("\nThe true effects, which Evenhand was not told:")
     for name, effect in TRUTH.items():
         say(f"  {name:<17} clicks {effect.clicks:>+4.0%}   latency {effect.latency:>+4.0%}")
+    say(f"  {FADING:<17} clicks {FIRST_DAY:>+4.0%} in a user's first day, and {LATER_DAYS:+.0%} after")
     if keep_serving:
         options = shlex.join(["--url", url, "--data-dir", str(settings.data_dir)])
         say(
@@ -78,6 +79,7 @@ def _simulate(settings: Settings, progress: Progress, keep_serving: bool) -> Non
         )
         say(f"""  curl {url}/v1/assign -d '{{"unit": "user-7"}}'""")
         say(f"  {shlex.quote(sys.argv[0])} results two-tower --by country {options}")
+        say(f"  {shlex.quote(sys.argv[0])} results {FADING} --by days_since_exposure {options}")
         say(f"  {shlex.quote(sys.argv[0])} explain user-7 {options}")
         say(f"  {shlex.quote(sys.argv[0])} dashboard {options}")
         link = fresh_link(url, settings.find_admin_token() or "")

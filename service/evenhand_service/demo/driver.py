@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from evenhand_analysis.formatting import instant
 from evenhand_analysis.report.model import Report
-from evenhand_service.demo.simulation import TRUTH, Visits, two_periods
+from evenhand_service.demo.simulation import FADING, TRUTH, Visits, fading_events, two_periods
 from evenhand_service.runtime.clock import now_ms
 
 _BATCH = 2_000
@@ -29,7 +29,9 @@ class Driver:
         before, during = two_periods()
         history = progress.add_task("History, three days ago", total=len(before))
         live = progress.add_task("Three experiments, now", total=len(during))
-        counting = progress.add_task("Counting", total=len(TRUTH))
+        past, names = list(fading_events(now_ms())), [*TRUTH, FADING]
+        week = progress.add_task("A fourth, over six days", total=len(past))
+        counting = progress.add_task("Counting", total=len(names))
         self._call("PUT", "/v1/config", b"layers: {ranking: {defaults: {model: gbdt}}}")
         for visits in before.batches(_BATCH):
             self._serve(visits, {"time": now_ms() - _HISTORY_AGE_MS})
@@ -38,11 +40,15 @@ class Driver:
         for visits in during.batches(_BATCH):
             self._serve(visits, {})
             progress.advance(live, len(visits))
+        for start in range(0, len(past), _BATCH):
+            events = past[start : start + _BATCH]
+            self._call("POST", "/v1/events", orjson.dumps({"events": events}))
+            progress.advance(week, len(events))
         sent_ms = now_ms()
-        for name in TRUTH:
+        for name in names:
             _wait_until(partial(self._is_settled, name, sent_ms))
             progress.advance(counting)
-        return [self._report(name) for name in TRUTH]
+        return [self._report(name) for name in names]
 
     def _serve(self, visits: Visits, when: dict[str, int]) -> None:
         requests = [request | when for request in visits.requests()]
@@ -53,7 +59,8 @@ class Driver:
 
     def _is_settled(self, name: str, sent_ms: int) -> bool:
         report = self._report(name)
-        counted = report.complete and report.as_of is not None and report.as_of > instant(sent_ms)
+        times = [report.as_of, report.trend and report.trend.as_of, report.exploratory_as_of or report.as_of]
+        counted = report.complete and not report.pending and all(t and t > instant(sent_ms) for t in times)
         # If the report calls for a halt, wait until the monitor has made it.
         return counted and not (report.halts and report.status == "running")
 
