@@ -42,6 +42,7 @@ def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_an_arm_to_halt_and_a
         ("confetti", "running", "KEEP"),
     ]
     said = " ".join(done.stdout.split())
+    assert "verdict: ship" not in said.partition("confetti (phase")[2]
     assert "the effect is fading" in said and re.search(r"search_ctr .* mrr .*clickbait \(phase", said)
     assert not (tmp_path / "real").exists()
 

@@ -34,6 +34,7 @@ class Sources:
     trend: Dated | None = None
     expects_trend: bool = False
     """Whether a trend will come, so that a ship that it could withhold should wait for it."""
+    history_is_up: bool = False
     interactions: Dated | None = None
     provisional: Check | None = None
     """It says why the summary only stands in for an ended phase's own, and so gives no verdict."""

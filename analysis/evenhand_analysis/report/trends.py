@@ -30,6 +30,7 @@ MIN_LATER_SHARE = 0.1
 """With less of the metric in their later days, the units are too young or short-lived to wait for."""
 MAX_CATCH_UP = 0.5
 """A share's win is withheld when the control has made up this much of the earlier period's gap."""
+AWAITING_TREND = "its course over time is still being computed, and may show that it fades"
 _FRESH_MS, _STALE_MS, _STALE_SHARE = 5 * 60_000, 6 * 3_600_000, 0.1
 
 
@@ -48,12 +49,13 @@ def with_trend(
     trend = dated.summary.trend if dated and dated.summary.trend.key == metric.key else Trend()
     splits = {arm: _judge(plan, trend, arm, each) for arm, each in primary.comparisons.items()}
     obstacles = {arm: each.obstacle for arm, each in splits.items() if each}
-    if sources.expects_trend and (trend.periods or elapsed_ms > DAY_MS) and _spans_days(metric):
+    if sources.expects_trend and _spans_days(metric):
         age_ms = plan.started_ms + elapsed_ms - dated.as_of_ms if dated else 0
-        old = age_ms > min(max(_FRESH_MS, _STALE_SHARE * elapsed_ms), _STALE_MS) or 2 * trend.units < units
-        if old or not trend.key:
-            waiting = "its course over time is still being computed, and may show that it fades"
-            obstacles = {arm: obstacles.get(arm) or waiting for arm in primary.comparisons}
+        old = age_ms > min(max(_FRESH_MS, _STALE_SHARE * elapsed_ms), _STALE_MS)
+        partial = not trend.key or 2 * trend.units < units
+        # A young phase has later days only if its exposures are backdated, which its trend will tell.
+        if (old or partial) if trend.periods or elapsed_ms > DAY_MS else (partial and sources.history_is_up):
+            obstacles = {arm: obstacles.get(arm) or AWAITING_TREND for arm in primary.comparisons}
     withheld = {
         arm: each.model_copy(update={"withheld": Withheld(cause="fading", reason=reason, decisive=False)})
         for arm, each in primary.comparisons.items()

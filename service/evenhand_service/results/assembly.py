@@ -117,6 +117,7 @@ def assemble(
         dimensions=query.version.config.dimensions,
         trend=parts.get("trend"),
         expects_trend="trend" in parts or ("trend" in others and not (others["trend"].frozen or frozen)),
+        history_is_up=inputs.heartbeat.alive(now_ms),
         interactions=parts.get("interactions"),
     )
 

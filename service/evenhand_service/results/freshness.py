@@ -82,11 +82,11 @@ class Freshness:
                     return found
                 target = live
 
-    def keep_up(self, query: Query) -> None:
-        """Asks for an answer that is old, without waiting. A large archive's is refreshed in its turn."""
+    def keep_up(self, query: Query, *, urgent: bool = False) -> None:
+        """Asks for an old answer. Unless it is `urgent`, that of a large archive waits its turn."""
         heartbeat = read_heartbeat(self._store)
         awaited = _Awaited(self._store, query, heartbeat)
-        if heartbeat.records <= SMALL_RECORDS and not awaited.is_fresh(self._live(), FRESH_MS):
+        if urgent or (heartbeat.records <= SMALL_RECORDS and not awaited.is_fresh(self._live(), FRESH_MS)):
             awaited.ask()
 
     def await_unit_ids(self, query: Query, keys: list[str], *, polling: bool = False) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.report.monitor_state import MonitorState, restored, update_monitor_state
+from evenhand_analysis.report.trends import AWAITING_TREND
 from evenhand_service.results.assembly import assemble
 from evenhand_service.results.halting import can_halt, commit_halt
 from evenhand_service.results.overview import remove_unit_ids_from_digests, store_digest
@@ -90,6 +91,11 @@ class Monitor:
         stored = inputs.monitor_state
         monitor_state = restored(stored, look.monitor_state)
         report = assemble(replace(inputs, monitor_state=monitor_state), look.time_ms)
+        if (
+            AWAITING_TREND in report.verdict.reason
+            and look.time_ms >= phase.started_ms + phase.definition.min_duration_ms
+        ):
+            self._results.freshness.keep_up(Query(version, phase, topic="trend"), urgent=True)
         if report.halts:
             commit_halt(self._config_sync, phase, report.halts)
         look.monitor_state = update_monitor_state(monitor_state, report)
