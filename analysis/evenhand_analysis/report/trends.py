@@ -1,5 +1,6 @@
 """The primary metric over time: whether its effect fades or grows, and when that withholds a win."""
 
+import math
 from typing import Literal, NamedTuple
 
 from evenhand.config.metrics import Metric
@@ -19,15 +20,15 @@ from evenhand_analysis.stats.estimates import Effect, Pair
 from evenhand_analysis.stats.fading import TwoPeriods
 from evenhand_analysis.stats.sequential import ALPHA, UNEVEN_Z, mixture
 
-FADE_Z = 2.0
+FADE_Z = 1.8
 """A fall after the first day of this many standard errors is enough to make a win wait."""
-LEAN_Z = 1.65
-LARGE_FADE = 0.3
+LASTING_Z, LARGE_FADE = 2.2, 0.4
+"""A win also waits until this many standard errors show a later gain, or rule out this fall in log ratio."""
 NEARLY_PLANNED = 0.75
-"""An early win also waits until the later days lean its way by LEAN_Z, or a fall in the log ratio of
-LARGE_FADE is ruled out, or the plan is this near to complete."""
-MIN_LATER_SHARE = 0.1
-"""With less of the metric in their later days, the units are too young or short-lived to wait for."""
+"""That wait ends after a week, with a plan that is this near to complete."""
+MIN_LATER_SHARE, MIN_LATER_SHARE_AT_FIRST = 0.1, 0.04
+"""With less of the metric in their later days, the units are too short-lived or young to wait for. The second
+applies in the first week, when few later days have passed."""
 MAX_CATCH_UP = 0.5
 """A share's win is withheld when the control has made up this much of the earlier period's gap."""
 AWAITING_TREND = "its course over time is still being computed, and may show that it fades"
@@ -39,6 +40,12 @@ class _Split(NamedTuple):
     obstacle: str = ""
 
 
+class _Patience(NamedTuple):
+    min_share: float
+    due: bool
+    """The experiment has run its course, so only a sign of fading still withholds a win."""
+
+
 def with_trend(
     plan: AnalysisPlan, primary: MetricResult, sources: Sources, units: int, elapsed_ms: int
 ) -> tuple[MetricResult, TrendResult | None]:
@@ -47,7 +54,7 @@ def with_trend(
     if metric.quantile:
         return primary, None
     trend = dated.summary.trend if dated and dated.summary.trend.key == metric.key else Trend()
-    splits = {arm: _judge(plan, trend, arm, each) for arm, each in primary.comparisons.items()}
+    splits = {arm: _judge(plan, trend, arm, each, elapsed_ms) for arm, each in primary.comparisons.items()}
     obstacles = {arm: each.obstacle for arm, each in splits.items() if each}
     if sources.expects_trend and _spans_days(metric):
         age_ms = plan.started_ms + elapsed_ms - dated.as_of_ms if dated else 0
@@ -88,19 +95,24 @@ def _days(plan: AnalysisPlan, breakdown: Breakdown, by: By) -> dict[str, Day]:
     }
 
 
-def _judge(plan: AnalysisPlan, trend: Trend, arm: str, overall: Comparison) -> _Split | None:
+def _judge(plan: AnalysisPlan, trend: Trend, arm: str, overall: Comparison, elapsed_ms: int) -> _Split | None:
     """Of the ways to split the units' days in two, the first that withholds, or else that shows a change."""
+    week_old = elapsed_ms >= 7 * DAY_MS or "7" in trend.periods
+    due = elapsed_ms >= (plan.max_duration_ms or math.inf) or (
+        week_old and (overall.progress or 0) >= NEARLY_PLANNED
+    )
+    patience = _Patience(MIN_LATER_SHARE if week_old else MIN_LATER_SHARE_AT_FIRST, due)
     splits = [
         split
         for days in EARLIER_DAYS
         if {plan.control, arm} <= (arms := trend.periods.get(str(days), {})).keys()
-        and (split := _split(plan, arm, days, TwoPeriods(arms[plan.control], arms[arm]), overall))
+        and (split := _split(plan, arm, days, TwoPeriods(arms[plan.control], arms[arm]), patience))
     ]
     return max(splits, key=lambda each: (bool(each.obstacle), each.course.shape != "unclear"), default=None)
 
 
 def _split(
-    plan: AnalysisPlan, arm: str, days: int, periods: TwoPeriods, overall: Comparison
+    plan: AnalysisPlan, arm: str, days: int, periods: TwoPeriods, patience: _Patience
 ) -> _Split | None:
     metric, boundary = plan.metrics[plan.primary], plan.for_metric(plan.primary).boundary
     share = periods.later_share(ratio=metric.is_ratio)
@@ -143,13 +155,11 @@ def _split(
         pass
     elif shape == "fading":
         obstacle = f"the effect is fading: {figures}. {wait}"
-    elif days == EARLIER_DAYS[0] and share >= MIN_LATER_SHARE:
+    elif days == EARLIER_DAYS[0] and share >= patience.min_share:
         if (change and change.z < -FADE_Z) or later_z < -FADE_Z:
             obstacle = f"the effect may be fading: {figures}. {wait}"
         elif not (
-            later_z > LEAN_Z
-            or (change and change.interval(FADE_Z)[0] > -LARGE_FADE)
-            or (overall.progress or 0) >= NEARLY_PLANNED
+            patience.due or later_z > LASTING_Z or (change and change.interval(LASTING_Z)[0] > -LARGE_FADE)
         ):
             obstacle = f"it is too soon to tell whether the effect lasts: {figures}"
 
