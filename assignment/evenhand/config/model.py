@@ -17,6 +17,8 @@ MAX_LAYERS = 500
 MAX_ARMS = 100
 MAX_DIMENSIONS = 20
 MAX_EXCLUDED_UNITS = 1000
+MAX_OWNERS = 100
+MAX_TAGS = 50
 MIN_RETENTION = "1d"
 
 
@@ -42,6 +44,8 @@ Share = Annotated[Number, AfterValidator(_share), Field(json_schema_extra={"mini
 Effect = Annotated[Number, Field(gt=0, le=1000)]
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]
 Prose = Annotated[StrictStr, Field(max_length=10_000)]
+Person = Annotated[StrictStr, Field(min_length=1, max_length=256)]
+"""A person's, a token's or a group's name."""
 Params = dict[Key, JsonValue]
 Kind = Literal["ab", "interleaving"]
 
@@ -55,6 +59,9 @@ class Arm(Model):
 class Experiment(Model):
     description: Prose = ""
     hypothesis: Prose = ""
+    owner: Annotated[Person | None, OMITTED_IF_EMPTY] = None
+    tags: Annotated[tuple[Key, ...], Field(max_length=MAX_TAGS), OMITTED_IF_EMPTY] = ()
+    conclusion: Annotated[Prose, OMITTED_IF_EMPTY] = ""
     kind: Kind = "ab"
     traffic: Share
     arms: Annotated[tuple[Arm, ...], Field(min_length=2, max_length=MAX_ARMS)]
@@ -99,6 +106,7 @@ class Experiment(Model):
 
 
 class Layer(Model):
+    owners: Annotated[tuple[Person, ...], Field(max_length=MAX_OWNERS), OMITTED_IF_EMPTY] = ()
     unit_type: Name = DEFAULT_UNIT_TYPE
     defaults: Params = Field(default_factory=dict)
     experiments: dict[Name, Experiment] = Field(default_factory=dict)

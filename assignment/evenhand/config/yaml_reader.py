@@ -97,10 +97,10 @@ _WORDS = {
     for word, value in {"": None, "~": None, "null": None, "true": True, "false": False}.items()
     for spelling in (word, word.title(), word.upper())
 }
-_NUMBER = re.compile(
-    r"(?P<decimal>[-+]?[0-9]+)|(?P<based>0o[0-7]+|0x[0-9a-fA-F]+)"
+NUMBER = re.compile(
+    r"(?:(?P<decimal>[-+]?[0-9]+)|(?P<based>0o[0-7]+|0x[0-9a-fA-F]+)"
     r"|(?P<float>[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?)"
-    r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
+    r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))\Z"
 )
 
 
@@ -243,7 +243,7 @@ class Document:
         text = token.text
         if text in _WORDS:
             return _WORDS[text]
-        if not (match := _NUMBER.fullmatch(text)):
+        if not (match := NUMBER.match(text)):
             return text
         if match.lastgroup == "float":
             if math.isfinite(number := float(text)):

@@ -16,7 +16,7 @@ from evenhand.errors import ErrorDetail, InvalidConfig, NotFound, UnsafeEdit
 from evenhand.formatting import percent, show, suggest
 from evenhand.versions import change_notes, drift
 from evenhand.versions.allocation import Allocation, size
-from evenhand.versions.model import EMPTY_VERSION, Action, Change, Halt, Phase, Version
+from evenhand.versions.model import EMPTY_VERSION, Action, Change, Halt, Phase, Ship, Version
 from evenhand.versions.unsafe_edits import holds_out_more, unsafe_changes
 
 
@@ -46,6 +46,25 @@ def apply(current: Version | None, config: Config, *, author: str, now_ms: int, 
 def reapply(current: Version, *, author: str, now_ms: int) -> Version:
     """A new version with the same config."""
     return _Edit(current, current.config, author, now_ms).finish("apply", "")
+
+
+def record_ship(
+    current: Version, proposed: Version, experiment: str, arm: str, *, author: str, now_ms: int, note: str
+) -> Version:
+    """Marks the experiment as shipped in `proposed`, the version that sets its layer's defaults."""
+    if proposed is current:
+        if (earlier := current.shipped(experiment)) and earlier.arm == arm:
+            return current
+        proposed = _Edit(current, current.config, author, now_ms).finish("apply", note)
+    ship = Ship(arm=arm, author=author, time_ms=proposed.time_ms, version=proposed.version)
+    latest = latest_phase(proposed, experiment)
+    phases = [each.model_copy(update={"ship": ship}) if each is latest else each for each in proposed.phases]
+    return _with_phases(proposed, phases)
+
+
+def _with_phases(version: Version, phases: list[Phase]) -> Version:
+    # `model_copy` would also copy the cached properties, which hold the old phases.
+    return Version(**{name: getattr(version, name) for name in Version.model_fields} | {"phases": phases})
 
 
 def halt(
@@ -81,7 +100,21 @@ def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) ->
         else:
             edit.update(phase, entry.definition)
     edit.release()
-    return edit.finish("rollback", f"to version {earlier.version}")
+    version = edit.finish("rollback", f"to version {earlier.version}")
+    ships = {phase.key: phase.ship for phase in earlier.phases if phase.ship}
+    phases = [
+        each if each.ship == (ship := ships.get(each.key)) else each.model_copy(update={"ship": ship})
+        for each in version.phases
+    ]
+    return _with_phases(version, phases)
+
+
+def _annotated(phase: Phase, experiment: Experiment) -> Phase:
+    """An ended phase takes these fields from the config, so that they outlive its experiment's deletion."""
+    notes = {name: getattr(experiment, name) for name in ("owner", "tags", "conclusion")}
+    if all(getattr(phase.definition, name) == value for name, value in notes.items()):
+        return phase
+    return phase.model_copy(update={"definition": phase.definition.model_copy(update=notes)})
 
 
 class _Edit:
@@ -93,7 +126,7 @@ class _Edit:
         self.now_ms = max(now_ms, current.time_ms)
         self.started: set[str] = set()
         self.entries = {entry.name: entry for entry in self.config.entries()}
-        # Only running and new phases, since an edit never changes one that has ended.
+        # Only running and new phases, since an edit can only annotate one that has ended.
         self.phases = {phase.key: phase for phase in self.current.running_phases}
         self.allocations = dict(self.current.allocations)
 
@@ -239,6 +272,9 @@ class _Edit:
     def all_phases(self) -> list[Phase]:
         running, edited = self.current.running_phases, list(self.phases.values())
         replaced = {id(before): after for before, after in zip(running, edited, strict=False)}
+        for name, entry in self.entries.items():
+            if (latest := self.current.phase(name)) and name not in self.started:
+                replaced[id(latest)] = _annotated(replaced.get(id(latest), latest), entry.definition)
         return [replaced.get(id(phase), phase) for phase in self.current.phases] + edited[len(running) :]
 
     def finish(self, action: Action, note: str) -> Version:

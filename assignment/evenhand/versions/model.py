@@ -30,12 +30,19 @@ class Halt(Model):
     evidence: JsonValue = None
 
 
+class Ship(Model):
+    arm: str
+    author: str
+    time_ms: int
+    version: int
+
+
 class Phase(Model):
     experiment: str
     phase: int
     layer: str | None  # None for the holdout
     unit_type: str
-    definition: Experiment  # the latest definition while it ran
+    definition: Experiment  # the latest while it ran, but `owner`, `tags` and `conclusion` can change later
     started_ms: int
     ended_ms: int | None = None
     status: Literal["running", "stopped", "halted"] = "running"
@@ -43,6 +50,7 @@ class Phase(Model):
     overridden: tuple[str, ...] = ()  # every unit ever overridden in it, sorted; never analysed
     changes: tuple[Change, ...] = ()
     final_metrics: dict[str, Metric] = Field(default_factory=dict)  # as defined when it ended
+    ship: Annotated[Ship | None, OMITTED_IF_EMPTY] = None  # the last ship, unless it was rolled back
 
     @property
     def key(self) -> str:
@@ -157,6 +165,11 @@ class Version(Model):
         if number is None:
             return self.latest_phases.get(experiment)
         return self._numbered_phases.get((experiment, number))
+
+    def shipped(self, experiment: str) -> Ship | None:
+        """The ship of the experiment's latest phase, if it has one."""
+        phase = self.phase(experiment)
+        return phase.ship if phase else None
 
     def buckets(self, layer: str, experiment: str) -> Ranges:
         return self.allocations[layer].held.get(experiment, ())

@@ -115,6 +115,8 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
             was = old.layers[name]
             if was.unit_type != layer.unit_type:
                 yield f"Layer {name} goes from randomising by {was.unit_type} to {layer.unit_type}."
+            if was.owners != layer.owners:
+                yield f"The owners of layer {name} go from {show(was.owners)} to {show(layer.owners)}."
             for key, first, second in change_notes.changed_values(was.defaults, layer.defaults):
                 yield f"Default {key} of layer {name} goes from {first} to {second}."
     for name, verb in _differences(_definitions(old), _definitions(new)):

@@ -13,7 +13,7 @@ from evenhand.versions.model import Version
 FORMAT = 1
 """A client rejects a higher format, so raise this only for a new field that affects decisions."""
 
-_PROSE = {"description": True, "hypothesis": True}
+_PROSE = dict.fromkeys(("description", "hypothesis", "owner", "tags", "conclusion"), True)
 _LEFT_OUT: dict[str, Any] = {
     "file": True,
     "edited_from": True,
@@ -21,11 +21,11 @@ _LEFT_OUT: dict[str, Any] = {
         "exclude_units": True,
         "retention": True,
         "holdout": _PROSE,
-        "layers": {"__all__": {"experiments": {"__all__": _PROSE}}},
+        "layers": {"__all__": {"owners": True, "experiments": {"__all__": _PROSE}}},
     },
     "phases": {
         "__all__": {"definition": _PROSE, "changes": True, "halt": True}
-        | {"overridden": True, "final_metrics": True}
+        | {"overridden": True, "final_metrics": True, "ship": True}
     },
 }
 _ONLY_RANKERS: dict[str, Any] = {

@@ -46,7 +46,8 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
     if experiment in layer["experiments"]:
         layer["experiments"][experiment]["status"] = "stopped"
     note = f"{experiment}{SHIPPED}{arm}"
-    return edits.apply(current, from_tree(file), author=author, now_ms=now_ms, note=note)
+    proposed = edits.apply(current, from_tree(file), author=author, now_ms=now_ms, note=note)
+    return edits.record_ship(current, proposed, experiment, arm, author=author, now_ms=now_ms, note=note)
 
 
 def plan_edit(current: Version, proposed: Version) -> Plan:

@@ -296,7 +296,8 @@ def test_no_outside_change_is_undone_silently_and_no_edit_of_the_file_is_lost(ba
             for name, key in KEYS:
                 if key in ("model", "size") and as_values(store.current)[name, key] != now[name, key]:
                     assert f"default {key}_{name} " in store.current.note
-            assert all(each in store.current.phases for each in before.phases if each.status != "running")
+            for old, new in zip(before.phases, store.current.phases, strict=False):
+                assert old.status == "running" or new == old.model_copy(update={"ship": new.ship})
     assert min(seen[each] for each in ("stood", "agreed", "conflict", "applied", "next phase")) >= 3, seen
 
 
