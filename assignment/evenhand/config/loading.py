@@ -199,6 +199,8 @@ def reword(error: ErrorDetails) -> ErrorDetail:
     path = tuple(step for step in error["loc"] if step != "[key]")
     value = show(error["input"])
     if error["type"] == "extra_forbidden":
+        # The unknown key may itself be "[key]", which pydantic otherwise uses as a marker.
+        path = error["loc"]
         key = str(path[-1])
         return ErrorDetail(path, f"{show(key)} is not a known key. {suggest(key, _keys_at(path[:-1]))}")
     if template := _MESSAGES.get(error["type"]):

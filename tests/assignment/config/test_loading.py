@@ -277,3 +277,8 @@ def test_any_value_in_any_place_loads_or_is_refused_with_a_line(value):
         except InvalidConfig as error:
             assert {each.line for each in error.details} == {1}
         container[key] = kept
+
+
+def test_an_unknown_key_that_looks_like_pydantics_marker_is_refused():
+    with pytest.raises(InvalidConfig, match="is not a known key"):
+        load_config('layers: {ranking: {"[key]": null}}')
