@@ -4,9 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
+from evenhand_service.history import filters
+from evenhand_service.history.engine import open_engine
 from evenhand_service.pipeline.archive.files import Archive
+from evenhand_service.pipeline.archive.schema import DATED
+from evenhand_service.pipeline.archive.snapshot import Shard
 from evenhand_service.runtime.settings import Settings
 from tests.chaos.outsider import Outsider
 from tests.support.evenhand import ADMIN_TOKEN, Server, evenhand
@@ -123,6 +128,46 @@ def test_a_format_3_store_archive_and_journal_open_whole(tmp_path):
         }
         archive = server.admin.get("/v1/archive/status").json()["archive"]
         assert (archive["damaged_files"], archive["errors"]) == ([], {})
+
+
+def test_a_format_4_store_archive_and_journal_open_with_their_properties(tmp_path):
+    """Each visit is an exposure and a click. Units 0 to 19 are compacted, as are three imported refunds.
+
+    Units 20 to 24 are in the inbox, and all are in the journal. Unit n clicked on the surface `search` unless
+    3 divides n, at position n % 4 + 1, and is `new` unless 5 divides n.
+    """
+    shutil.copytree(STORED / "format-4", tmp_path / "data")
+
+    def clicks():
+        report = final_report(server, "kept")
+        filtered = [report["metrics"][name]["values"] for name in ("search_clicks", "top_clicks")]
+        return [
+            (arm["units"], *(round(each[name] * arm["units"], 6) for each in filtered))
+            for name, arm in report["arms"].items()
+        ]
+
+    with Server(tmp_path / "data") as server:
+        eventually(lambda: clicks() == [(16, 11, 8), (14, 9, 4)])
+        request = {"unit": "u0", "attributes": {"segments": ["beta"], "joined": "2026-01-01"}}
+        assert server.client.post("/v1/assign", json=request).json()["layers"]["ranking"]["arm"]
+        evenhand("export", "--data-dir", server.data_dir, "-o", tmp_path / "events.parquet")
+    rows = pq.read_table(tmp_path / "events.parquet").to_pylist()
+
+    def sent(kind, *names):
+        return {tuple(row[f"property:{name}"] for name in names) for row in rows if row["type"] == kind}
+
+    assert sent("click", "query", "score", "new") == {(f'"é" {n}', n / 4, n % 5 != 0) for n in range(30)}
+    assert sent("refund", "reason", "days") == {("late", n) for n in range(3)}
+
+
+def test_files_with_and_without_properties_are_queried_together(tmp_path):
+    old, new = (sorted(map(str, STORED.glob(f"format-{n}/archive/*/events/*/*.parquet"))) for n in (3, 4))
+    none = DATED.empty_table()
+    query = f"select count(*) as events from events where {filters.matches({'reason': 'late'})}"
+    with open_engine(Settings(data_dir=tmp_path)) as engine:
+        for paths, expected in ((old, 0), (old + new, 3), (new + old, 3)):
+            with engine.reading(Shard(paths, paths, none, none.select(["source", "seq"]))):
+                assert [batch.to_pylist() for batch in engine.batches(query)] == [[{"events": expected}]]
 
 
 def final_report(server, experiment, **query):
