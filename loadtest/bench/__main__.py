@@ -31,8 +31,18 @@ MODULES = (
     "ope",
     "paired",
 )
-SCALE_MODULES = ("sizing", "new_metric", "compaction", "restart", "erasure", "age", "hot_id", "imports")
-"""These use every core. The first five share one archive."""
+SCALE_MODULES = (
+    "sizing",
+    "new_metric",
+    "breakdowns",
+    "compaction",
+    "restart",
+    "erasure",
+    "age",
+    "hot_id",
+    "imports",
+)
+"""These use every core. The first six share one archive."""
 EVENTS, LARGE_EVENTS = 10_000_000, 100_000_000
 
 

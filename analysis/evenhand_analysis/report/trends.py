@@ -140,7 +140,7 @@ def _split(
     first = "first day" if days == 1 else f"first {days} days"
     figures = f"{name} is at {earlier.summary} in the units' {first}, and {later.summary} after"
     wait = "It can ship once the later days win by themselves"
-    obstacle = ""
+    obstacle, suspected = "", False
     if metric.is_share:
         # A unit converts once, so a gain on its first day needs no sequel. It only has to last.
         gained, lost = sign * periods.earlier.absolute.estimate, -sign * periods.later.absolute.estimate
@@ -156,18 +156,20 @@ def _split(
     elif shape == "fading":
         obstacle = f"the effect is fading: {figures}. {wait}"
     elif days == EARLIER_DAYS[0] and share >= patience.min_share:
-        if (change and change.z < -FADE_Z) or later_z < -FADE_Z:
+        if suspected := (change.z if change else 0) < -FADE_Z or later_z < -FADE_Z:
             obstacle = f"the effect may be fading: {figures}. {wait}"
         elif not (
             patience.due or later_z > LASTING_Z or (change and change.interval(LASTING_Z)[0] > -LARGE_FADE)
         ):
             obstacle = f"it is too soon to tell whether the effect lasts: {figures}"
 
-    good = (sign * _z(periods.earlier) if shape == "fading" else later_z) > 0
+    good = (sign * _z(periods.earlier) if shape == "fading" or suspected else later_z) > 0
     says = {
         "fading": f"The effect of {arm} is fading" if good else f"{arm} does worse with time",
         "growing": f"The effect of {arm} is growing" if good else f"The harm of {arm} is wearing off",
-        "unclear": f"There is no clear sign that the effect of {arm} fades or grows",
+        "unclear": f"The effect of {arm} may be fading"
+        if suspected and good
+        else f"There is no clear sign that the effect of {arm} fades or grows",
     }[shape]
     return _Split(
         Course(shape=shape, days=days, earlier=earlier, later=later, summary=f"{says}: {figures}."), obstacle

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evenhand.config.model import Config
+from evenhand_analysis.render import markdown, terminal
 from evenhand_service.dashboard import chart_data, chart_geometry
 from evenhand_service.dashboard.config_diff import Difference, differences
 from evenhand_service.dashboard.rendering import standalone
@@ -54,6 +55,9 @@ def test_too_little_data_is_explained_and_gets_no_colour():
     page = standalone("report", report=report)
     assert report.metrics["bought"].comparisons["treatment"].reason in page
     assert "Too early" in page and 'class="comparison plain"' in page
+    summary = report.metrics["bought"].comparisons["treatment"].summary
+    assert "%" in summary and 'class="range"' not in page
+    assert not any(summary in text for text in (page, terminal.render(report), markdown.render(report)))
 
 
 def test_a_failed_check_is_open_with_its_advice():

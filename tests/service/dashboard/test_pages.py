@@ -91,6 +91,18 @@ def test_breakdowns_and_earlier_phases_are_a_click_away(page, visit):
     expect(page.locator(".heading .actions")).to_have_count(0)
 
 
+def test_a_printed_report_has_its_colours_every_check_and_every_column(page, visit):
+    visit("/experiments/tower")
+    last_check = page.locator("#other-checks li").last
+    assert not last_check.evaluate("each => each.checkVisibility()")
+    page.set_viewport_size({"width": 718, "height": 1000})  # A4, less its margins.
+    page.emulate_media(media="print")
+    assert last_check.evaluate("each => each.checkVisibility()")
+    expect(page.locator(".legend li").first).to_have_css("print-color-adjust", "exact")
+    column, card = (page.locator(each).bounding_box() for each in ("th:text('p99')", "#arms"))
+    assert column["x"] + column["width"] <= card["x"] + card["width"] <= 718
+
+
 def test_an_interleaving_shows_preference_and_offers_no_shipping(page, visit, site):
     visit("/experiments/merged")
     expect(page.locator("#verdict h2")).to_have_text("A/B test next")

@@ -41,13 +41,21 @@ def run(site):
 
 
 def report_of(site, name):
-    return eventually(lambda: (found := site.report(name))["complete"] and found["trend"] and found["interactions"] and found)
+    return eventually(
+        lambda: (
+            (found := site.report(name))["complete"] and found["trend"] and found["interactions"] and found
+        )
+    )
 
 
 def lifts(site, name, by):
     report = eventually(lambda: not (found := site.report(name, by=by))["breakdown"]["pending"] and found)
-    results = {value: each["metrics"][report["primary"]] for value, each in report["breakdown"]["segments"].items()}
-    return report["breakdown"], {value: each["comparisons"]["treatment"]["lift"] for value, each in results.items()}
+    results = {
+        value: each["metrics"][report["primary"]] for value, each in report["breakdown"]["segments"].items()
+    }
+    return report["breakdown"], {
+        value: each["comparisons"]["treatment"]["lift"] for value, each in results.items()
+    }
 
 
 def test_a_fade_an_interaction_and_an_effect_on_one_surface_are_found(site):
@@ -69,9 +77,14 @@ def test_a_fade_an_interaction_and_an_effect_on_one_surface_are_found(site):
 
     [interaction] = report_of(site, "banner")["interactions"]
     assert (interaction["experiment"], interaction["test"]["differs"]) == ("trial", True)
-    assert lifts(site, "banner", "experiment:trial")[1] == pytest.approx({"control": 0.2, "treatment": 0.8}, abs=0.15)
+    assert lifts(site, "banner", "experiment:trial")[1] == pytest.approx(
+        {"control": 0.2, "treatment": 0.8}, abs=0.15
+    )
     by_units, alike = lifts(site, "banner", "surface")
-    assert alike == pytest.approx({"home": 0.5, "search": 0.5}, abs=0.15) and "property:surface" in by_units["note"]
+    assert (
+        alike == pytest.approx({"home": 0.5, "search": 0.5}, abs=0.15)
+        and "property:surface" in by_units["note"]
+    )
     by_events, apart = lifts(site, "banner", "property:surface")
     assert apart == pytest.approx({"home": 0, "search": 1}, abs=0.15) and "differs by" in by_events["summary"]
     assert "differs by property:surface" in site.server.admin.get("/experiments/banner?property=surface").text
