@@ -41,18 +41,18 @@ def pair(control, treatment):
     return Pair(sample(control), sample(treatment))
 
 
-def measured(metric, *totals, earlier=None):
+def measured(metric, *totals, earlier=None, cap=None):
     """An arm with one metric, from each of its events' totals by unit."""
     totals = [np.asarray(each, float) for each in totals]
     zeros = np.zeros(len(totals[0]))
-    variables = unit_variables(metric, totals, earlier or [zeros] * 2, zeros + bool(earlier) > 0)
+    variables = unit_variables(metric, totals, earlier and [*[*earlier, zeros][:2], zeros + 1], cap)
     bands, groups = np.unique(
         unit_band(*variables.uncapped, counts=metric.kind != "sum"), return_inverse=True
     )
     order = np.argsort(groups, kind="stable")
     sums = sum_moments(groups[order], len(bands), *variables.take(order))
     return ArmSummary(
-        moments={metric.key: Moments(sums.sum(0))},
+        moments={metric.key: Moments(sums.sum(0), cap=cap or 0.0)},
         moments_by_size={metric.key: MomentsBySize(bands.astype(float), sums)},
         events={
             e: EventTotals(np.count_nonzero(t), t.sum())

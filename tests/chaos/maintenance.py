@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from evenhand_analysis.aggregates.measures import HISTORY_MS
+from evenhand_service.pipeline.archive.horizon import history_horizon_ms
 from evenhand_service.runtime.clock import now_ms
 from loadtest.bench.rig import Row
 from tests.chaos import edits, past
@@ -48,7 +48,7 @@ CHANGES = {
 TRIPWIRE_NAMES = {"migration": "compaction", "import command": "staging"}
 RECENT_DAYS = (1, 6, 12)
 """How long ago some events are dated. The running phases need these, so retention must spare them."""
-FORMER_DAYS_AGO = 60
+FORMER_DAYS_AGO = 130
 DOOMED = "erase-me-"
 
 
@@ -211,7 +211,8 @@ class Stage:
             return [name for name in self.outsider.names("events/date=*/*.parquet") if name < first]
 
         def cutoff_ms():
-            needed_ms = min(phase.started_ms for phase in self.fleet.version().running_phases) - HISTORY_MS
+            started_ms = min(phase.started_ms for phase in self.fleet.version().running_phases)
+            needed_ms = history_horizon_ms(started_ms, None)
             return min(now_ms() - days * DAY_MS, needed_ms) // DAY_MS * DAY_MS
 
         days = 1 if turn == self.size.rounds - 1 else self.old_days[turn] - 2

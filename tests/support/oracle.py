@@ -1,6 +1,7 @@
 """What results should be, in plain SQL over all the records at once. It shares no logic with the rollup."""
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from evenhand_service.pipeline.archive.schema import SCHEMA
@@ -71,8 +72,6 @@ select arm, unit, type, value, time, time - since as age from members join timed
 where type <> 'exposure' and time >= since and time < $end
   and not coalesce(list_contains(other_unit_types, $unit_type), false);
 
-create or replace table earlier as select unit, type, value from timed where false;
-
 update members set mixed = false
 """
 
@@ -95,9 +94,13 @@ from members join shown using (unit) where time <= since
 qualify max(time) over (partition by unit) < since
     and 1 = row_number() over (partition by unit order by time desc, properties, shown.dimensions);
 
-create or replace table earlier as
+create or replace table recent as
 select unit, type, value from members join timed using (unit_type, unit)
-where time >= exposed_at - 14 * 86400000::bigint and time < exposed_at - 60000
+where time >= exposed_at - 14 * 86400000::bigint and time < exposed_at - 60000;
+
+create or replace table history as
+select unit, type, value, ceil((least(exposed_at, $start) - 60000 - time) / 86400000) as day
+from members join events using (unit_type, unit)
 """
 
 STEPS = {
@@ -109,11 +112,30 @@ STEPS = {
 }
 
 
+def _sides(metric):
+    """The event types of the numerator and of the denominator, each with what an event adds."""
+    sides = metric.ratio or ([{"sum": metric.mean}, metric.mean] if metric.mean else None)
+    sides = [
+        each if isinstance(each, dict) else each.model_dump() if hasattr(each, "sum") else {"count": each}
+        for each in sides or [{"sum": metric.sum, "count": metric.count or metric.any}] * 2
+    ]
+    types = [each.get("sum") or each["count"] for each in sides]
+    types = [(each,) if isinstance(each, str) else tuple(each) for each in types]
+    return [(own, "value" if side.get("sum") else "1") for own, side in zip(types, sides, strict=True)]
+
+
+def without_a_model(metric, oracle):
+    """What history gives members that are too few for a regression or a cap."""
+    recent, history = oracle.recent(metric), oracle.history(metric)
+    return None, {unit: (np.float32(y), 0, bool(y) or any(history[unit])) for unit, y in recent.items()}
+
+
 class Oracle:
     """`records` are dicts in the shape of the journal's, or an Arrow table of them."""
 
-    def __init__(self, records, excluded=()):
-        self.excluded = list(excluded)
+    def __init__(self, records, excluded=(), given=None):
+        """`given` takes a metric and the oracle, and returns a cap and each unit's last three variables."""
+        self.excluded, self.given = list(excluded), given or without_a_model
         table = records if isinstance(records, pa.Table) else pa.Table.from_pylist(records, SCHEMA)
         for column in (each for each in SCHEMA if each.name not in table.column_names):
             table = table.append_column(column, pa.nulls(len(table), column.type))
@@ -128,7 +150,9 @@ class Oracle:
     def select(self, phase, population="exposed", after_ms=None, grace_ms=0):
         """Choose what the other methods describe. Events before `after_ms` do not count."""
         self.phase, self.end = phase, phase.ended_ms or 2**62
+        self.population = population
         values = {
+            "start": phase.started_ms,
             "key": phase.key,
             "end": self.end,
             "grace": self.end + grace_ms,
@@ -174,40 +198,59 @@ class Oracle:
         )
 
     def units(self, metric, now_ms):
-        """(arm, dimensions, Y, D, earlier Y, earlier D, has history, uncapped Y, uncapped D) by unit."""
+        """(arm, dimensions, Y, D, the three covariates, uncapped Y, uncapped D) by unit."""
+        plain = self.population in ("linked", "early") or metric.ratio == ("latency", "exposure")
+        cap, covariates = (None, {}) if plain else self.given(metric, self)
         window = metric.window
         inside = f"age >= {window.from_ms} and age < {window.to_ms}" if window else "true"
-        cap = metric.limit or "'inf'::double"
-        sides = metric.ratio or ([{"sum": metric.mean}, metric.mean] if metric.mean else None)
-        sides = [
-            each if isinstance(each, dict) else each.model_dump() if hasattr(each, "sum") else {"count": each}
-            for each in sides or [{"sum": metric.sum, "count": metric.count or metric.any}] * 2
-        ]
-        types = [each.get("sum") or each["count"] for each in sides]
-        types = [[each] if isinstance(each, str) else list(each) for each in types]
-        amounts = ["value" if each.get("sum") else "1" for each in sides]
-        size = {("value", "1"): "b", ("1", "value"): "a"}.get(tuple(amounts), "greatest(abs(a), abs(b))")
+        rows = self.rows(
+            f"""select unit, arm, dimensions, y, d, raw from members
+                join ({self._measured(metric, f"select * from credited where {inside}", cap)}) using (unit)
+                where {self._closed(window, now_ms)}"""
+        )
+        return [(*row, *covariates.get(unit, (0, 0, 0)), *raw) for unit, *row, raw in rows]
+
+    def recent(self, metric, cap=None):
+        """By unit, the numerator of the fortnight before its first exposure, as if its denominator were 1."""
+        return dict(
+            self.rows(f"select unit, y from ({self._measured(metric, 'from recent', cap, alone=True)})")
+        )
+
+    def recent_sides(self, metric):
+        """Both sides over that fortnight, for each unit that had any event in it."""
+        sides = self._measured(metric, "from recent", None)
+        return dict(self.rows(f"select unit, [y, d] from ({sides}) semi join recent using (unit)"))
+
+    def history(self, metric):
+        """By unit, in each span before the phase: its sides, their counts, and its requests."""
+        sides = _sides(metric)
+        terms = dict.fromkeys([*sides, *((types, "1") for types, _ in sides), (("exposure",), "1")])
+        sums = ", ".join(
+            f"coalesce(sum({amount}) filter (type in {list(types)} and day between {days}), 0)::double"
+            for types, amount in terms
+            for days in ("1 and 14", "15 and 28", "29 and 84")
+        )
+        return dict(
+            self.rows(f"select unit, [{sums}] from members left join history using (unit) group by 1")
+        )
+
+    def _measured(self, metric, source, cap, alone=False):
+        cap = metric.limit or cap
+        cap = f"{cap!r}::double" if cap else "'inf'::double"
+        types, amounts = zip(*_sides(metric), strict=True)
+        size = {("value", "1"): "b", ("1", "value"): "a"}.get(amounts, "greatest(abs(a), abs(b))")
         kind, weight = "ratio" if metric.mean else metric.kind, f"least(1, {cap} / greatest({size}, 1e-9))"
         y, d = {"ratio": (f"a * {weight}", f"b * {weight}"), "any": (f"least(a, 1, {cap})", "1")}.get(
             kind, (f"greatest(-{cap}, least(a, {cap}))", "1")
         )
         raw = {"ratio": "a, b", "any": "least(a, 1), 1"}.get(kind, "a, 1")
-
-        def measured(source):
-            return f"""select unit, {y} as y, {d} as d, seen, [{raw}]::double[] as raw from (
-                select unit, coalesce(sum({amounts[0]}) filter (list_contains($1, type)), 0)::double as a,
-                       coalesce(sum({amounts[1]}) filter (list_contains($2, type)), 0)::double as b,
-                       count(type) > 0 as seen
-                from members left join ({source}) using (unit) group by unit)"""
-
-        return self.rows(
-            f"""select arm, dimensions, now.y, now.d,
-                       past.y, past.d * {int(kind == "ratio")}, past.seen, now.raw[1], now.raw[2]
-                from members join ({measured(f"select * from credited where {inside}")}) as now using (unit)
-                join ({measured("select * from earlier")}) as past using (unit)
-                where {self._closed(window, now_ms)}""",
-            *types,
+        a, b = (
+            f"coalesce(sum({amount}) filter (list_contains({list(own)}, type)), 0)::double"
+            for own, amount in zip(types, amounts, strict=True)
         )
+        return f"""select unit, {y} as y, {d} as d, [{raw}]::double[] as raw from (
+            select unit, {a} as a, {"1e0" if alone else b} as b
+            from members left join ({source}) using (unit) group by unit)"""
 
     def credits(self):
         """For each unit of an interleaving phase: clicks credited to the control and to the treatment."""

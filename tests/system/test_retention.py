@@ -21,7 +21,7 @@ def test_old_dates_go_but_not_the_history_of_a_running_phase_and_nothing_reads_a
     def report():
         return server.admin.get("/v1/experiments/x/results").json()
 
-    rows = [f"click,user,u{n},{now_ms() - days * DAY_MS}" for n in range(50) for days in (10, 40, 400)]
+    rows = [f"click,user,u{n},{now_ms() - days * DAY_MS}" for n in range(50) for days in (80, 90, 400)]
     (tmp_path / "old.csv").write_text("\n".join(["type,unit_type,unit,time", *rows]))
     with Server(tmp_path / "node", partitions=2) as server:
         server.apply(CONFIG)
@@ -33,7 +33,7 @@ def test_old_dates_go_but_not_the_history_of_a_running_phase_and_nothing_reads_a
 
         server.apply(CONFIG + "retention: 1d")
         trimmed_ms = eventually(lambda: status_with(50))["archive"]["trimmed_before_ms"]
-        assert trimmed_ms % DAY_MS == 0 and 14 <= (now_ms() - trimmed_ms) / DAY_MS < 15.1
+        assert trimmed_ms % DAY_MS == 0 and 84 <= (now_ms() - trimmed_ms) / DAY_MS < 85.1
         assert "Trimmed    events dated before" in run("status")
 
         assert server.stop() == 0

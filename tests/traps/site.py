@@ -4,6 +4,7 @@ import copy
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_analysis.aggregates.measures import HISTORY_GAP_MS
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
@@ -18,9 +20,11 @@ from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.rollup import Rollup
 from evenhand_service.state import summary_documents
+from tests.service.history.archives import fit_on
 from tests.service.pipeline.rollup.world import START_MS, applied, running
 
 DAYS = 14
+REFIT_DAYS = (7, 10)
 ARMS = ("control", "treatment")
 METRICS = {
     "errors": {"ratio": ["error", "exposure"], "better": "lower"},
@@ -141,16 +145,31 @@ class Site:
         config["metrics"] = METRICS | config.get("metrics", {})
         return applied(None, config, START_MS)
 
+    @cached_property
+    def _has_covariates(self):
+        """Otherwise a fit would give only zeros, and take longer than all the rest."""
+        records = pa.concat_tables(self.tables)
+        units = records["unit"].combine_chunks().dictionary_encode().indices.to_numpy()
+        times, exposed = records["time"].cast(pa.int64()).to_numpy(), records["arms"].is_valid().to_numpy()
+        firsts = np.full(len(units), np.inf)
+        np.minimum.at(firsts, units[exposed], times[exposed].astype(float))
+        earlier = np.isfinite(firsts[units]) & (times < firsts[units] - HISTORY_GAP_MS)
+        return earlier.any() or records["dimensions"].null_count < len(records)
+
     def summaries(self, days):
-        """What the rollup publishes on each of these days."""
+        """What the rollup publishes on each of these days. As in a large archive, fits lag behind."""
         version, records = self.version(), with_keys(pa.concat_tables(self.tables))
         phase, read_ms = version.phase("trap"), -1
         with tempfile.TemporaryDirectory() as scratch, closing(Rollup(Path(scratch))) as rollup:
             rollup.configure(running(version))
-            for now_ms in (START_MS + round(day * DAY_MS) for day in days):
+            for day in days:
+                now_ms = START_MS + round(day * DAY_MS)
                 new = (pc.field("arrival") > read_ms) & (pc.field("arrival") <= now_ms)
                 rollup.fold(records.filter(new).drop_columns("arrival"))
                 rollup.refresh(read_ms := now_ms)
+                if self._has_covariates and (day in REFIT_DAYS or day == days[-1]):
+                    arrived = records.filter(pc.field("arrival") <= now_ms).drop_columns("arrival")
+                    rollup.adjust(phase.key, day, *fit_on(arrived, running(version)[0], now_ms))
                 published = rollup.documents(whole=True)
                 names = summary_documents.counts_name(phase), summary_documents.quantiles_name(phase)
                 counts, quantiles = (summary_documents.load(published[name], ()) for name in names)

@@ -1,7 +1,8 @@
 """What is gathered for a phase and its metrics. The live rollup and the SQL are both compiled from this."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from evenhand.config.metrics import Metric, Term
@@ -12,14 +13,18 @@ from evenhand_analysis.aggregates.unit_variables import observation_rate, unrank
 _DAY_MS = 86_400_000
 REPEAT_MS = 14 * _DAY_MS
 """An event is a repeat if one with the same unit, type and id is dated at most this much earlier."""
-HISTORY_MS = 14 * _DAY_MS
+RECENT_MS = 14 * _DAY_MS
+"""A unit's recent events are those of the two weeks before its first exposure."""
+HISTORY_SPANS = ((0, 14 * _DAY_MS), (14 * _DAY_MS, 28 * _DAY_MS), (28 * _DAY_MS, 84 * _DAY_MS))
+"""How long before the phase's start the covariates lie, or before a first exposure that is earlier still."""
 HISTORY_GAP_MS = 60_000
-"""A unit's history is the two weeks before its first exposure, less a minute for clocks that disagree."""
+"""Both end this much sooner, for clocks that disagree."""
 MAX_SKEW_MS = 3_600_000
 """Events up to this long before a first exposure may be outcomes with a wrong time."""
 
-Span = Literal["counted", "early", "history"]
-"""From a member's start on; the hour before its first exposure; or its history."""
+Span = Literal["counted", "early", "recent", "history", "published"]
+"""From a member's start on; the hour before its first exposure; its recent events; one of HISTORY_SPANS,
+which is then the `window`; or no events, for a value that history publishes to the live tier."""
 
 
 class Total(NamedTuple):
@@ -38,9 +43,10 @@ class Total(NamedTuple):
         return self.term.aggregate == "sum"
 
 
-ANY_EARLIER = Total(Term(("(any type)",)), span="history")
+ANY_RECENT = Total(Term(("(any type)",)), span="recent")
 OTHER_ARMS = Total(Term(("(exposures to other arms)",)))
 EXPOSURES = Term((EXPOSURE,))
+PUBLISHED = ("earlier numerator", "prediction", "has covariates")
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,10 @@ class Measure:
     key: str
     metric: Metric
     totals: tuple[Total, ...]
-    earlier_totals: tuple[Total, ...]
+    adjusted: bool = False
+    """Whether its moments have covariates."""
+    capped: bool = False
+    """Whether it gets an automatic cap."""
 
     @classmethod
     def all_for(cls, metric: Metric, warmup_ms: int = 0) -> dict[str, "Measure"]:
@@ -58,18 +67,19 @@ class Measure:
         window = (metric.window.from_ms, metric.window.to_ms) if metric.window else None
         terms, key = metric.terms, warm_key(metric, warmup_ms)
         counted = tuple(Total(term, window, "counted", warmup_ms, metric.grace_ms) for term in terms)
-        found = [cls(key, metric, counted, tuple(Total(_additive(term), span="history") for term in terms))]
+        capped = metric.kind == "sum" and metric.limit is None
+        found = [cls(key, metric, counted, adjusted=not metric.quantile, capped=capped)]
         if not (window and window[0]) and all(term == _additive(term) for term in terms):
             early = tuple(Total(term, None, "early", warmup_ms) for term in terms)
-            found.append(cls(early_key(key), metric, early, ()))
+            found.append(cls(early_key(key), metric, early))
         if metric.rank and not warmup_ms:
             unranked, checking = (
                 counted[0]._replace(term=terms[0]._replace(aggregate="unranked")),
                 unranked_events(metric),
             )
-            found.append(cls(checking.key, checking, (unranked,), found[0].earlier_totals[:1]))
+            found.append(cls(checking.key, checking, (unranked,)))
         rate = cls.all_for(observation_rate(metric)) if metric.quantile and not warmup_ms else {}
-        return {each.key: each for each in found} | rate
+        return {each.key: each for each in found} | {key: each.plain for key, each in rate.items()}
 
     @property
     def live(self) -> bool:
@@ -82,8 +92,32 @@ class Measure:
         return self.totals[0].span == "early"
 
     @property
+    def plain(self) -> "Measure":
+        return replace(self, adjusted=False, capped=False)
+
+    @cached_property
+    def recent_totals(self) -> tuple[Total, ...]:
+        """The first is a variable of the moments, by which the arms' balance is checked."""
+        return tuple(Total(_additive(each.term), span="recent") for each in self.totals)
+
+    @cached_property
+    def covariates(self) -> tuple[Total, ...]:
+        """In each span: its own terms, the numerator first; the counts of their events; and all requests."""
+        own = [_additive(each.term) for each in self.totals]
+        terms = dict.fromkeys([*own, *(each._replace(aggregate="count") for each in own), EXPOSURES])
+        return tuple(Total(term, span, "history") for term in terms for span in HISTORY_SPANS)
+
+    @property
     def inputs(self) -> tuple[Total, ...]:
-        return self.totals if self.early else (*self.totals, *self.earlier_totals, ANY_EARLIER)
+        """What history reads for it."""
+        return (*self.totals, self.recent_totals[0], *self.covariates) if self.adjusted else self.totals
+
+    @cached_property
+    def published(self) -> tuple[Total, ...]:
+        """What the live tier holds in place of the covariates."""
+        term = self.totals[0].term._replace(types=(self.key,))
+        names = PUBLISHED if self.adjusted else ()
+        return tuple(Total(term._replace(argument=name), span="published") for name in names)
 
 
 def _additive(term: Term) -> Term:
@@ -144,7 +178,12 @@ class PhaseSpec(NamedTuple):
     def deciding(self) -> dict[str, Measure]:
         """What the verdict reads, by key: the primary, the guardrails, and those again after the warm-up."""
         guarded = [self.metrics[name] for name in self.guardrails]
-        return _measures([self.metrics[self.primary], *guarded]) | _measures(guarded, self.warmup_ms)
+        found = _measures([self.metrics[self.primary], *guarded]) | _measures(guarded, self.warmup_ms)
+        # A guardrail must hold for the largest units too.
+        return {
+            key: replace(each, capped=False) if each.metric.key in {own.key for own in guarded} else each
+            for key, each in found.items()
+        }
 
     @property
     def live(self) -> dict[str, Measure]:
@@ -160,4 +199,6 @@ class PhaseSpec(NamedTuple):
 
 
 def _measures(metrics: Iterable[Metric], warmup_ms: int = 0) -> dict[str, Measure]:
-    return {key: each for metric in metrics for key, each in Measure.all_for(metric, warmup_ms).items()}
+    every = (each for metric in metrics for each in Measure.all_for(metric, warmup_ms).values())
+    # A metric may be the very one that checks another's events.
+    return {each.key: each for each in sorted(every, key=lambda each: each.adjusted)}

@@ -1,7 +1,8 @@
 """Sums of products over units. They add across partitions, and every mean and ratio test reads them.
 
-A unit has six variables: the constant 1, a metric's numerator Y and denominator D, the same two from
-before its first exposure, and whether it has any such history.
+A unit has six variables: the constant 1, a metric's numerator Y and denominator D, and three covariates.
+PRE_Y is its Y from before its first exposure. PRE_D is a regression's prediction of Y − R·D, except in a
+table and in an earlier release's stored results, where it is the earlier D. The last says whether it has any.
 """
 
 from collections.abc import Container, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 
-ONE, Y, D, PRE_Y, PRE_D, HAS_HISTORY = range(6)
+ONE, Y, D, PRE_Y, PRE_D, HAS_COVARIATES = range(6)
 _PAIRS: list[tuple[int, ...]] = list(combinations_with_replacement(range(6), 2))
 _TRIPLES: list[tuple[int, ...]] = list(combinations_with_replacement((Y, D), 3))
 SLOTS = {term: slot for slot, term in enumerate(_PAIRS + _TRIPLES)}
@@ -36,9 +37,11 @@ class Moments:
     what the cap took from each of the sums in `CAPPED_SLOTS`; and the number of capped units."""
     origin: float = 0.0
     """The sums are of Y − origin·D, which keeps their precision where values lie far from zero."""
+    cap: float = 0.0
+    """The automatic cap, if there is one."""
 
     def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.sums + other.sums, self.origin or other.origin)
+        return Moments(self.sums + other.sums, self.origin or other.origin, max(self.cap, other.cap))
 
     @property
     def units(self) -> int:
@@ -54,7 +57,7 @@ class Moments:
 
     @property
     def products(self) -> Floats:
-        """The symmetric matrix of Σab, indexed by ONE, Y, D, PRE_Y, PRE_D and HAS_HISTORY."""
+        """The symmetric matrix of Σab, indexed by ONE, Y, D, PRE_Y, PRE_D and HAS_COVARIATES."""
         return self.sums.take(_MATRIX)
 
     @property
@@ -63,7 +66,7 @@ class Moments:
         return self.sums[len(_PAIRS) : AFFECTED]
 
     def uncapped(self) -> "Moments":
-        """As they would be with no cap. History is not known for that, and is zero."""
+        """As they would be with no cap. The covariates are not known for that, and are zero."""
         sums = np.zeros(WIDTH)
         sums[[0, AFFECTED]] = self.sums[[0, AFFECTED]]
         sums[CAPPED_SLOTS] = self.sums[CAPPED_SLOTS] + self.sums[OVER_CAP]
@@ -95,8 +98,8 @@ def sum_moments(
 ) -> Floats:
     """A row of `Moments.sums` for each group.
 
-    `groups` must be sorted. `variables` are Y, D, PRE_Y, PRE_D and HAS_HISTORY. Each has a value a unit, but
-    all except Y may be the constant 0 or 1 if no unit is capped. `uncapped` are Y and D before the cap.
+    `groups` must be sorted. `variables` are Y, D and the three covariates. Each has a value a unit, but all
+    except Y may be the constant 0 or 1 if no unit is capped. `uncapped` are Y and D before the cap.
     Only the products `involving` one of these variables are summed.
     """
     sums = np.zeros((group_count, WIDTH))

@@ -10,8 +10,9 @@ from evenhand.config.metrics import Metric
 from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_analysis.aggregates.moments import WIDTH, Moments, sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize
-from evenhand_analysis.aggregates.plain_sums import plain_variables, slots_of
+from evenhand_analysis.aggregates.plain_sums import slots_of
 from evenhand_analysis.aggregates.summary import Periods
+from evenhand_analysis.aggregates.unit_variables import unit_variables
 
 EARLIER_DAYS = (1, 3, 7)
 """The lengths of the earlier periods that are compared with the rest."""
@@ -33,7 +34,7 @@ class PeriodSums:
         that have lived to the later one, so that cohorts cannot pass for time.
         """
         metric = self._metric
-        variables = plain_variables(metric, whole)
+        variables = unit_variables(metric, whole)
         slots, order, groups = slots_of(metric, arms, variables)
         sums = sum_moments(groups[order], len(slots), *variables.take(order))
         self._whole += MomentsBySize((slots % BANDS).astype(float), sums)
@@ -43,7 +44,7 @@ class PeriodSums:
             rest = [each[rows] - part for each, part in zip(whole, first, strict=True)]
             if metric.is_share:  # A unit counts once, in the period of its first event.
                 rest[0] *= first[0] == 0
-            before, after = (plain_variables(metric, each).columns[:2] for each in (first, rest))
+            before, after = (unit_variables(metric, each).columns[:2] for each in (first, rest))
             summed = partial(sum_moments, groups[rows], len(slots), capped=np.zeros(len(rows), bool))
             both = [summed([*before, 0.0, 0.0, 0.0]), summed([*after, *before, 0.0])]
             for slot, own in zip(slots.tolist(), np.stack(both, axis=1), strict=True):

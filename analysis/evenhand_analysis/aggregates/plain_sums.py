@@ -1,19 +1,12 @@
 """A metric's sums with no covariates, for the analyses that read a unit several times over."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from evenhand.config.metrics import Metric
-from evenhand_analysis.aggregates.arrays import Floats, Ints
+from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_analysis.aggregates.moments import sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize, unit_band
-from evenhand_analysis.aggregates.unit_variables import Variables, unit_variables
-
-
-def plain_variables(metric: Metric, totals: Sequence[Floats]) -> Variables:
-    zeros = np.zeros(len(totals[0]))
-    return unit_variables(metric, totals, [zeros] * len(totals), zeros > 0)
+from evenhand_analysis.aggregates.unit_variables import Variables
 
 
 def slots_of(metric: Metric, cells: Ints, variables: Variables) -> tuple[Ints, Ints, Ints]:

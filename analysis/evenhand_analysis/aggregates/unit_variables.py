@@ -10,6 +10,9 @@ from evenhand.config.metrics import Metric
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 
+Cap = float | Floats | None
+"""The automatic cap of a sum that has none of its own: one for all units, or one for each."""
+
 
 class Variables(NamedTuple):
     """The arguments of `sum_moments`, each with a value a unit."""
@@ -45,15 +48,18 @@ def unranked_events(ranking: Metric) -> Metric:
 
 
 def unit_variables(
-    metric: Metric, totals: Sequence[Floats], earlier_totals: Sequence[Floats], has_history: Flags
+    metric: Metric, totals: Sequence[Floats], covariates: Sequence[Floats] = (), cap: Cap = None
 ) -> Variables:
-    """Both sequences hold an array for each of `metric.terms`."""
+    """`totals` has an array for each of `metric.terms`, and `covariates` the last three variables, if any."""
     uncapped = _uncapped(metric, totals)
-    y, d, capped = _capped(metric, *uncapped)
-    earlier_y, earlier_d, _ = _capped(metric, *_uncapped(metric, earlier_totals))
-    if not metric.is_ratio:
-        earlier_d = np.zeros(len(y))
-    return Variables([y, d, earlier_y, earlier_d, has_history.astype(float)], capped, uncapped)
+    y, d, capped = _capped(metric, uncapped[0], uncapped[1], cap)
+    return Variables([y, d, *(covariates or [np.zeros(len(y))] * 3)], capped, uncapped)
+
+
+def earlier_numerator(metric: Metric, total: Floats, cap: Cap) -> Floats:
+    """Y as it would be for a total of recent events. A count stays a whole number."""
+    y = unit_variables(metric, [total, np.ones(len(total))], cap=cap).columns[0]
+    return y if metric.sums_values else np.round(y)
 
 
 def early_variables(metric: Metric, totals: Sequence[Floats]) -> Variables:
@@ -71,8 +77,8 @@ def _uncapped(metric: Metric, totals: Sequence[Floats]) -> list[Floats]:
     return [y, totals[1] if metric.is_ratio else np.ones(len(y))]
 
 
-def _capped(metric: Metric, y: Floats, d: Floats) -> tuple[Floats, Floats, Flags]:
-    if (limit := metric.limit) is None:
+def _capped(metric: Metric, y: Floats, d: Floats, cap: Cap = None) -> tuple[Floats, Floats, Flags]:
+    if (limit := metric.limit or cap) is None:
         return y, d, np.zeros(len(y), dtype=bool)
     size = _size(metric, y, d)
     capped = size > limit

@@ -123,7 +123,7 @@ def history(plan: AnalysisPlan, exposed: Arms, results: dict[str, MetricResult])
         elif differs:
             warnings.append(detail)
     advice = (
-        "CUPED is not used for it. Either outcomes are stamped before their exposures, or the arms were "
+        "Its lift is not adjusted. Either outcomes are stamped before their exposures, or the arms were "
         f"treated differently before the phase. Check the senders' clocks, or send `sent_at`. {RAISE_PHASE}"
     )
     return balance_check("History", imbalances, advice, warnings)

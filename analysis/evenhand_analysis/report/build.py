@@ -274,7 +274,9 @@ def _notes(
     if plan.warmup_ms and plan.guardrails:
         notes.append(f"Guardrails leave out the phase's first {plan.warmup}, its warm-up.")
     if plan.history_is_treated:
-        notes.append("CUPED is not used: an earlier phase held out the same units, so their history differs.")
+        notes.append(
+            "Lifts are not adjusted: an earlier phase held out the same units, so their history differs."
+        )
     if any(result.role == "exploratory" for result in results.values()):
         notes.append("Exploratory metrics are not corrected for their number, and decide nothing.")
     primary = results[plan.primary].comparisons.values()

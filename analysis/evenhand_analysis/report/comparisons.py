@@ -76,9 +76,21 @@ def compare_means(pair: Pair, metric: Metric, boundary: Boundary, *, use_history
     if not (gate_open and gap.se and gap.z > UNEVEN_Z):
         return finish(narrower, relative and after, reason)
     differs = above_zero(gap, boundary.scale, BALANCE_ALPHA).decisive
-    reason = reason or "The arms' history differs, so CUPED is not used."
+    reason = reason or "The arms' history differs, so the lift is not adjusted."
     unadjusted = finish(figures | {"history_differs": differs}, relative, reason)
     return unadjusted._replace(history_gap=before.estimate - after.estimate)
+
+
+def headline(plan: MetricPlan, comparison: Comparison, raw: Pair | QuantilePair | None) -> Comparison:
+    """Says how the figures differ from the arms' values. `raw` is the pair without an automatic cap."""
+    words = ["adjusted"] * bool(comparison.cuped) + ["capped"] * bool(raw)
+    if not words or comparison.difference is None:
+        return comparison
+    update: dict[str, Any] = {"summary": f"{comparison.summary}, {' and '.join(words)}"}
+    if raw and comparison.cuped and comparison.se and (plain := compare(plan, raw).comparison).se:
+        figures = Figures(**plain.model_dump(include=set(Figures.model_fields)))
+        update["cuped"] = Cuped(variance_removed=1 - (comparison.se / plain.se) ** 2, unadjusted=figures)
+    return comparison.model_copy(update=update)
 
 
 def compare_quantiles(pair: QuantilePair, metric: Metric, boundary: Boundary) -> Compared:

@@ -106,7 +106,7 @@ class Sums:
         return y - self._origins[metric] * d if self._origins[metric] else y, d
 
     def _history(self, columns: dict[str, Floats]) -> list[Floats | float]:
-        """The variables PRE_Y, PRE_D and HAS_HISTORY."""
+        """The variables PRE_Y, PRE_D and HAS_COVARIATES."""
         if not self.covariate:
             return [0.0] * 3
         y, d = self._centred(self.covariate, columns)

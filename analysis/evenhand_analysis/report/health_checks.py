@@ -154,7 +154,10 @@ def mixed_units(arms: dict[str, ArmSummary]) -> Check:
 
 
 def capped_units(results: dict[str, MetricResult]) -> Check:
-    capped = {name: result.capped_units for name, result in results.items() if result.capped_units}
+    failure = withheld(results, "cap")
+    # An automatic cap is meant to cut a few units.
+    shown = (pair for pair in results.items() if failure or not pair[1].automatic_cap)
+    capped = {name: result.capped_units for name, result in shown if result.capped_units}
     detail = [f"{formatting.count(units, 'unit')} in {name}" for name, units in capped.items()]
     many = any(units > MAX_MIXED_SHARE * sum(results[name].units.values()) for name, units in capped.items())
     remedy = (
@@ -162,7 +165,6 @@ def capped_units(results: dict[str, MetricResult]) -> Check:
         if many
         else "Look for bots, or for one id that many users share."
     )
-    failure = withheld(results, "cap")
     return check(
         "Capped units",
         "fail" if failure else "warn" if capped else "pass",

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.unit_variables import warm_key
 from evenhand_analysis.report import guardrails, sensitivity
-from evenhand_analysis.report.comparisons import Compared, compare, with_overall
+from evenhand_analysis.report.comparisons import Compared, compare, headline, with_overall
 from evenhand_analysis.report.model import Comparison, GuardrailResult, MetricResult
 from evenhand_analysis.report.plan import Limit, MetricPlan
 from evenhand_analysis.stats.estimates import Pair
@@ -27,6 +28,7 @@ def metric_result(plan: MetricPlan, units: Populations) -> tuple[MetricResult, S
     metric, is_guardrail = plan.metric, plan.role == "guardrail"
     arms = units.exposed if is_guardrail else units.triggered or units.exposed
     samples = samples_of(arms, metric, warm_key(metric, units.warmup_ms if is_guardrail else 0))
+    samples = samples.raw if is_guardrail else samples
     compared = _compare_arms(plan, samples)
     comparisons = {arm: sensitivity.with_checks(plan, each, samples, arm) for arm, each in compared.items()}
     if arms is not units.exposed and not metric.quantile:
@@ -38,7 +40,9 @@ def metric_result(plan: MetricPlan, units: Populations) -> tuple[MetricResult, S
     elif plan.limit:
         # A primary metric that is also a guardrail is guarded on other sums than those that it shows.
         guarded = (
-            samples if is_guardrail else samples_of(units.exposed, metric, warm_key(metric, units.warmup_ms))
+            samples
+            if is_guardrail
+            else samples_of(units.exposed, metric, warm_key(metric, units.warmup_ms)).raw
         )
         compared = compared if is_guardrail else _compare_arms(plan, guarded)
         for arm, result in _guardrail_results(plan, plan.limit, units, guarded, compared).items():
@@ -77,11 +81,13 @@ def _compare_arms(plan: MetricPlan, samples: Samples) -> dict[str, Compared]:
 def _result_of(
     plan: MetricPlan, control: str, samples: Samples, comparisons: dict[str, Comparison]
 ) -> MetricResult:
-    first = next(iter(samples.pairs.values()))
-    by_arm = {control: first.control} | {arm: pair.treatment for arm, pair in samples.pairs.items()}
+    raw = samples.raw.pairs
+    by_arm = {control: next(iter(raw.values())).control} | {arm: pair.treatment for arm, pair in raw.items()}
     values = {name: each.value if each.has_value else None for name, each in by_arm.items()}
     units = {name: each.units for name, each in by_arm.items()}
-    return _result(plan, values, units, samples.capped_units, comparisons)
+    cap = samples.automatic_cap
+    shown = {arm: headline(plan, each, raw[arm] if cap else None) for arm, each in comparisons.items()}
+    return _result(plan, values, units, samples.capped_units, shown, cap)
 
 
 def _result(
@@ -90,18 +96,21 @@ def _result(
     units: dict[str, int],
     capped_units: int,
     comparisons: dict[str, Comparison],
+    cap: float | None = None,
 ) -> MetricResult:
-    adjusted = any(each.cuped for each in comparisons.values())
+    method = plan.boundary.description
+    method += ", with CUPED regression adjustment" if any(each.cuped for each in comparisons.values()) else ""
     return MetricResult(
         role=plan.role,
         better="higher" if plan.metric.higher_is_better else "lower",
-        method=plan.boundary.description + (", with CUPED" if adjusted else ""),
+        method=method + (f", and each unit capped at {formatting.number(cap)}" if cap else ""),
         alpha=plan.boundary.alpha,
         margin=plan.limit.margin if plan.limit else None,
         tolerated_lift=plan.limit.tolerated_lift if plan.limit else None,
         values=values,
         units=units,
         capped_units=capped_units,
+        automatic_cap=cap,
         comparisons=comparisons,
     )
 
@@ -126,7 +135,7 @@ def _guardrail_results(
 ) -> dict[str, GuardrailResult]:
     """Each arm's worst result on all exposed units, on the triggered ones and in the sensitivity checks."""
     metric, key = plan.metric, warm_key(plan.metric, units.warmup_ms)
-    triggered = samples_of(units.triggered, metric, key) if units.triggered else None
+    triggered = samples_of(units.triggered, metric, key).raw if units.triggered else None
     with_early = None
     if any(key in arm.moments or arm.quantiles.get(key) for arm in units.early.values()):
         with_early = samples_of(

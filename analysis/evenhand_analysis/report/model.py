@@ -120,6 +120,8 @@ class MetricResult(Part):
     values: dict[str, float | None]
     units: dict[str, int]
     capped_units: int
+    automatic_cap: float | None = None
+    """Where it cuts a unit's sum. It applies to the comparisons, and not to `values`."""
     comparisons: dict[str, Comparison]
 
 

@@ -5,7 +5,7 @@ Days are not units over units a day. People return: they add no units, but each 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from evenhand.errors import InvalidInput
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.summary import ArmSummary
 from evenhand_analysis.sizing.sample_size import Baseline, Size
-from evenhand_analysis.stats.estimates import MIN_UNITS, NO_UNITS
+from evenhand_analysis.stats.cuped import variance_left
+from evenhand_analysis.stats.estimates import MIN_UNITS, NO_UNITS, Sample
 from evenhand_analysis.stats.quantiles import NO_OBSERVATIONS, QuantileSample
 
 MAX_DAYS = 3650
@@ -27,7 +28,15 @@ class Horizon:
     days: float
     units: int
     """Those for which the metric has a value."""
-    baseline: Baseline
+    unadjusted: Baseline
+    """With any automatic cap."""
+    left_by_adjustment: float = 1.0
+    left_by_cap: float = 1.0
+    """Shares of the variance."""
+
+    @property
+    def baseline(self) -> Baseline:
+        return replace(self.unadjusted, variance=self.unadjusted.variance_at(0) * self.left_by_adjustment)
 
     @classmethod
     def of(cls, days: float, everyone: ArmSummary, metric: Metric) -> "Horizon":
@@ -36,7 +45,10 @@ class Horizon:
             if moments.units < MIN_UNITS:
                 closed = " whose window has closed" if metric.window else ""
                 raise InvalidInput(f"It takes {MIN_UNITS} units{closed}, and there are {moments.units}.")
-            return cls(days, moments.units, Baseline.of_moments(moments))
+            raw = Baseline.of_moments(moments)
+            whole = Baseline.of_moments(moments.uncapped()) if moments.cap else raw
+            left_by_cap = raw.log_variance_at(0) / whole.log_variance_at(0)
+            return cls(days, moments.units, raw, variance_left(Sample(moments)), left_by_cap)
         bands = everyone.quantiles.get(metric.key, {}).values()
         sample = QuantileSample(sum(bands, NO_OBSERVATIONS), metric.quantile)
         if (log_se := sample.log_se) is None:
@@ -47,6 +59,8 @@ class Horizon:
 class Forecast(Size):
     observed_days: float
     observed_units: int
+    variance_removed: float
+    """By regression adjustment and the automatic cap, for which the size takes credit."""
     basis: str
 
 
@@ -55,7 +69,11 @@ def forecast(horizons: Sequence[Horizon], size_for: Callable[[Baseline], Size], 
     days = _days_until(horizons, [size_for(each.baseline).sequential_total for each in horizons], share)
     longest = horizons[-1]
     observed = formatting.span(longest.days * formatting.DAY_MS)
-    basis = f"From {longest.units:,} units in the archive's last {observed}, without CUPED."
+    basis = f"From {longest.units:,} units in the archive's last {observed}."
+    shares = [(each.left_by_adjustment, each.left_by_cap) for each in horizons]
+    known = [each.days for each in horizons]
+    adjustment, cap = (float(np.interp(days or MAX_DAYS, known, each)) for each in zip(*shares, strict=True))
+    basis += _credit(adjustment, cap)
     if days is None:
         basis += " New units come too slowly to reach that many in ten years."
     elif days > longest.days:
@@ -64,8 +82,20 @@ def forecast(horizons: Sequence[Horizon], size_for: Callable[[Baseline], Size], 
         basis += " Less than a week shows little of how people return, so expect it to take longer."
     size = size_for(_baseline_at(horizons, days or MAX_DAYS))
     return Forecast(
-        **dict(size) | {"days": days}, observed_days=longest.days, observed_units=longest.units, basis=basis
+        **dict(size) | {"days": days},
+        observed_days=longest.days,
+        observed_units=longest.units,
+        variance_removed=1 - adjustment * cap,
+        basis=basis,
     )
+
+
+def _credit(left_by_adjustment: float, left_by_cap: float) -> str:
+    shares = {"regression adjustment": left_by_adjustment, "the automatic cap": left_by_cap}
+    if not (credited := [name for name, left in shares.items() if left < 0.995]):
+        return " Its history and dimensions give regression adjustment nothing to remove."
+    removed = 1 - left_by_adjustment * left_by_cap
+    return f" It takes credit for {' and '.join(credited)}, at {removed:.0%} less variance."
 
 
 def _baseline_at(horizons: Sequence[Horizon], days: float) -> Baseline:

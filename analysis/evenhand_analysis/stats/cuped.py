@@ -1,22 +1,22 @@
-"""CUPED: take out of an effect the part that the units' history before exposure predicts."""
+"""CUPED: take out of an effect the part that the units' covariates predict. `regression` supplies them."""
 
 import math
 
 import numpy as np
 
-from evenhand_analysis.aggregates.moments import HAS_HISTORY, ONE, PRE_Y, D, Y
-from evenhand_analysis.stats.estimates import MIN_UNITS, ROUNDING, Effect, Pair
+from evenhand_analysis.aggregates.moments import HAS_COVARIATES, ONE, PRE_Y, D, Y
+from evenhand_analysis.stats.estimates import MIN_UNITS, ROUNDING, Effect, Pair, Sample
 
-_HISTORY = slice(PRE_Y, HAS_HISTORY + 1)
+_COVARIATES = slice(PRE_Y, HAS_COVARIATES + 1)
 
 
 def adjust(pair: Pair) -> tuple[Effect, Effect | None] | None:
-    """The adjusted absolute and relative effects; None where there is too little history to use."""
+    """The adjusted absolute and relative effects; None where there are too few units with covariates."""
     arms = (pair.control, pair.treatment)
-    if min(arm.products[ONE, HAS_HISTORY] for arm in arms) < MIN_UNITS:
+    if min(arm.products[ONE, HAS_COVARIATES] for arm in arms) < MIN_UNITS:
         return None
-    spread = sum(arm.covariance[_HISTORY, _HISTORY] / arm.units for arm in arms)
-    size = sum(np.diag(arm.products)[_HISTORY] / arm.units**2 for arm in arms)
+    spread = sum(arm.covariance[_COVARIATES, _COVARIATES] / arm.units for arm in arms)
+    size = sum(np.diag(arm.products)[_COVARIATES] / arm.units**2 for arm in arms)
     variances = np.diag(spread)
     varies = variances > np.maximum(ROUNDING * size, 1e-200)
     if not varies.any():
@@ -25,9 +25,9 @@ def adjust(pair: Pair) -> tuple[Effect, Effect | None] | None:
     weights = varies / np.sqrt(np.where(varies, variances, 1))
     standardise = np.outer(weights, weights)
     inverse = np.linalg.pinv(spread * standardise, rcond=1e-9, hermitian=True) * standardise
-    imbalance = (pair.treatment.means - pair.control.means)[_HISTORY]
+    imbalance = (pair.treatment.means - pair.control.means)[_COVARIATES]
     covariances = [
-        (arm.covariance[_HISTORY, Y] - arm.centred * arm.covariance[_HISTORY, D]) / arm.denominator
+        (arm.covariance[_COVARIATES, Y] - arm.centred * arm.covariance[_COVARIATES, D]) / arm.denominator
         for arm in arms
     ]
 
@@ -42,6 +42,13 @@ def adjust(pair: Pair) -> tuple[Effect, Effect | None] | None:
 
     relative = pair.relative
     return apply(pair.absolute, 1, 1), relative and apply(relative, *(arm.value for arm in arms))
+
+
+def variance_left(sample: Sample) -> float:
+    """The share of a sample's variance that an adjustment would leave, once it is split into two arms."""
+    pair = Pair(sample, sample)
+    enough = sample.products[ONE, HAS_COVARIATES] >= 2 * MIN_UNITS and sample.variance
+    return (adjusted[0].se / pair.absolute.se) ** 2 if enough and (adjusted := adjust(pair)) else 1.0
 
 
 def imbalance(unadjusted: Effect, adjusted: Effect) -> Effect:

@@ -1,7 +1,7 @@
 """A metric's sample in each arm of a population, with its outliers set aside."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,6 +34,15 @@ class Samples:
     outliers_alone: Mapping[str, AnyPair] = field(default_factory=dict)
     outlier_ids: list[str] = field(default_factory=list)
     """Some of the outliers, the largest first."""
+    automatic_cap: float | None = None
+    """It is None unless it cuts a unit of `pairs`."""
+
+    @property
+    def raw(self) -> "Samples":
+        """Without an automatic cap."""
+        if not self.automatic_cap:
+            return self
+        return replace(self, pairs=self.uncapped, capped_units=0, uncapped={}, automatic_cap=None)
 
     def outliers(self, arm: str) -> tuple[int, int]:
         """How many were set aside in the control, and in this arm."""
@@ -62,18 +71,22 @@ def samples_of(arms: Arms, metric: Metric, key: str | None = None) -> Samples:
 
 def mean_pairs(arms: Arms, key: str) -> dict[str, Pair]:
     """The `pairs` of a metric that is known not to be a quantile."""
-    return _mean_pairs(arms, key, _pooled(arms, key).outlying_bands())
+    return _mean_pairs(arms, key, _pooled(arms, key).outlying_bands(uncapped=bool(_automatic_cap(arms, key))))
 
 
 def _mean_samples(arms: Arms, key: str) -> Samples:
     pooled = _pooled(arms, key)
     capped_units = sum(arm.moments.get(key, NO_UNITS).capped_units for arm in arms.values())
-    outliers = pooled.outlying_bands()
+    # An automatic cap leaves the choice of units as it is.
+    outliers = pooled.outlying_bands(uncapped=bool(cap := _automatic_cap(arms, key)))
     samples = Samples(_mean_pairs(arms, key, outliers), capped_units)
     # A cap can hide an outlier, which would then swamp the metric without its cap.
     any_outliers = outliers + pooled.outlying_bands(uncapped=True) if capped_units else outliers
     if capped_units and any(_moments(arm, key, any_outliers).capped_units for arm in arms.values()):
         samples.uncapped = _mean_pairs(arms, key, any_outliers, uncapped=True)
+        samples.automatic_cap = cap or None
+    elif cap:
+        samples.capped_units = 0
     if any_outliers:
         ordinary = sorted(set(pooled.bands.tolist()) - set(any_outliers))
         samples.with_outliers = _mean_pairs(arms, key, [], uncapped=True)
@@ -81,6 +94,10 @@ def _mean_samples(arms: Arms, key: str) -> Samples:
         largest_first = sorted((-band, unit) for unit, band in pooled.examples.items() if band in outliers)
         samples.outlier_ids = [unit for _, unit in largest_first]
     return samples
+
+
+def _automatic_cap(arms: Arms, key: str) -> float:
+    return max(arm.moments.get(key, NO_UNITS).cap for arm in arms.values())
 
 
 def _pooled(arms: Arms, key: str) -> MomentsBySize:

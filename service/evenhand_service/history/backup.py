@@ -33,7 +33,7 @@ from evenhand_service.runtime.disk import Claim
 
 _NOT_LOOSE = (
     *("archive.json", TOKEN_FILE, f"{Staging.ROOT}/"),
-    *("manifests/", "replaced/", "events/date=", "repeats/", "erasures/"),
+    *("manifests/", "replaced/", "events/date=", "repeats/", "erasures/", "predictions/"),
 )
 """What is copied by way of the manifest, or matters only to running processes. All else is copied."""
 

@@ -12,7 +12,7 @@ from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population
 from evenhand_service.history import filters, queries
-from evenhand_service.history.cohorts import NEVER, Cohort, enrol, only_triggered, split_by
+from evenhand_service.history.cohorts import NEVER, Cohort, only_triggered, split_by
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_segments import EventSegments
 from evenhand_service.history.member_cache import MemberCache
@@ -20,7 +20,7 @@ from evenhand_service.history.member_sums import MemberSums
 from evenhand_service.history.other_arms import other_arms
 from evenhand_service.history.sql import one_of, text
 from evenhand_service.history.stored_members import enrolled
-from evenhand_service.history.summaries import add_members, each_shard, phase_shards
+from evenhand_service.history.summaries import add_members, phase_shards
 from evenhand_service.history.timed_exposures import each_cohort
 from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot
@@ -154,12 +154,15 @@ class _Phase:
         return EventSegments(self.spec, self.measures, by, self.now_ms, self.snapshot.latest_ms)
 
     def _by_first_exposure(self, segment: str) -> Iterator[Cohort]:
-        engine, spec = self.engine, self.spec
-        for _ in each_shard(engine, phase_shards(self.snapshot, spec)):
-            if cohort := enrol(
-                engine, queries.reading(Cohort.of(spec, columns=("dimensions",)), self.measures)
-            ):
-                yield split_by(engine, only_triggered(engine, cohort) if spec.trigger else cohort, segment)
+        engine, spec, manifest = self.engine, self.spec, self.snapshot.manifest
+        for shard in phase_shards(self.snapshot, spec):
+            with enrolled(
+                engine, self.members, manifest, shard, spec, self.measures, self.now_ms, with_dimensions=True
+            ) as cohort:
+                if cohort:
+                    yield split_by(
+                        engine, only_triggered(engine, cohort) if spec.trigger else cohort, segment
+                    )
 
     def _each_cohort(self, add: Callable[[Cohort], None], part: str | None = None) -> None:
         each_cohort(

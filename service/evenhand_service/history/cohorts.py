@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, PhaseSpec, Total
 from evenhand_service.history.engine import Engine
-from evenhand_service.history.sql import one_of, text
+from evenhand_service.history.sql import one_of, since, text
 
 NEVER = 1 << 62
 VALUE = "case when type = 'exposure' then 1e0 else coalesce(value, 1e0) end"
@@ -34,26 +34,38 @@ class Cohort:
     triggered: bool = False
     condensed: bool = False
     """The table `shown` stands in for the exposure records, and each of its rows for `weight` of them."""
-    source: str = "events"
-    """All events, or a subquery with all that can concern these members."""
+    with_dimensions: bool = False
+    """The table `shown` has the exposures' `dimensions`, whether or not the timeline carries them."""
+    table: str = "events"
+    """Or a subquery that adds columns to it."""
+    first_ms: int = 0
+    """No member's first exposure is earlier. It only spares the engine older files."""
+    lead_ms: int = MAX_SKEW_MS
+    """`events` and the timeline reach at least this far before each first exposure."""
     known: Mapping[Total, str] = field(default_factory=dict)
-    """The totals that are columns of `members` already."""
+    """The totals that are columns of the table `known` already."""
     grace_ms: int = 0
     """Outcomes this long after the phase's end are in `events` and the timeline too."""
 
     @classmethod
-    def of(cls, spec: PhaseSpec, *, linked: bool = False, columns: tuple[str, ...] = ()) -> "Cohort":
+    def of(
+        cls, spec: PhaseSpec, *, linked: bool = False, columns: tuple[str, ...] = (), first_ms: int = 0
+    ) -> "Cohort":
         labels = "linked_arms" if linked else "arms"
         cases = " ".join(
             f"when list_contains({labels}, {text(spec.labels[name])}) then {index}"
             for index, name in enumerate(sorted(spec.labels))
         )
-        return cls(spec, f"case {cases} end", linked, columns)
+        return cls(spec, f"case {cases} end", linked, columns, first_ms=first_ms)
 
     @property
     def arms(self) -> list[str]:
         """Sorted, so that the smaller index wins a tie."""
         return sorted(self.spec.labels)
+
+    @property
+    def source(self) -> str:
+        return f"(select * from {self.table} where {since(self.first_ms - self.lead_ms)}) as source"
 
     @property
     def before_end(self) -> str:
@@ -76,7 +88,8 @@ class Cohort:
         return f"""(
             select * from (
                 select *, {self.arm} as arm from events
-                where type = 'exposure' and {self.before_end} and not ({left_out}))
+                where type = 'exposure' and {since(self.first_ms)} and {self.before_end}
+                  and not ({left_out}))
             where arm is not null)"""
 
     @property
@@ -129,6 +142,13 @@ class Cohort:
             from shown join enrolled using (unit_key, arm) where time_ms = exposed_ms group by unit_key)"""
 
     @property
+    def first_dimensions(self) -> str:
+        """Each member's `unit_key` and `dimensions`, if it has any. It needs `with_dimensions`."""
+        return """(
+            select unit_key, min(dimensions) as dimensions from shown join enrolled using (unit_key, arm)
+            where time_ms = exposed_ms and dimensions is not null group by unit_key)"""
+
+    @property
     def carried(self) -> str:
         return "".join(f", {name}" for name in self.columns)
 
@@ -138,7 +158,10 @@ _MAY_BE_SKEWED = f"type <> 'exposure' and exposed_ms - time_ms between 1 and {MA
 
 def enrol(engine: Engine, cohort: Cohort) -> Cohort | None:
     """Each unit joins the arm of its first exposure, in the segment `exposed`. None if there are no units."""
-    shown = f"select unit_key, time_ms, arm{cohort.carried} from {cohort.exposures}"
+    columns = dict.fromkeys(
+        ["unit_key", "time_ms", "arm", *cohort.columns, *["dimensions"] * cohort.with_dimensions]
+    )
+    shown = f"select {', '.join(columns)} from {cohort.exposures}"
     if not engine.store("shown", shown):
         return None
     find_members(engine, cohort)
@@ -196,10 +219,10 @@ def only_triggered(engine: Engine, cohort: Cohort) -> Cohort:
 
 
 def split_by(engine: Engine, cohort: Cohort, segment: str) -> Cohort:
-    """`segment` is an expression over `first_exposures`, whose columns the cohort must carry."""
+    """`segment` is an expression over `first_dimensions`."""
     engine.store(
         "by_segment",
         f"""select unit_key, arm, exposed_ms, since_ms, mixed, {segment} as segment
-            from {cohort.members} join {cohort.first_exposures} as firsts using (unit_key)""",
+            from {cohort.members} left join {cohort.first_dimensions} as firsts using (unit_key)""",
     )
     return replace(cohort, members="by_segment")

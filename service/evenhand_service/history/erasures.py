@@ -12,6 +12,7 @@ import numpy as np
 
 from evenhand_service.history.config_mentions import ConfigMentions
 from evenhand_service.history.imports import erase_staged
+from evenhand_service.pipeline.archive import predictions
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.writer import ArchiveWriter, Fenced
 from evenhand_service.runtime.clock import now_ms
@@ -110,6 +111,7 @@ class Erasures:
         self._step = 4
         while read_heartbeat(self._store).erasures < count:
             yield "the history process to drop its cached results"
+        predictions.delete_before(self._archive.storage, count)
         while not (self._settings.cluster or purge_sqlite(self._settings.data_dir / "store.sqlite")):
             yield "a reader of the SQLite store to finish"
         self._finish(requests)

@@ -10,11 +10,13 @@ import pyarrow.compute as pc
 
 from evenhand.config.model import DEFAULT_UNIT_TYPE
 from evenhand.versions.model import Phase, Version
-from evenhand_analysis.aggregates.measures import ANY_EARLIER, Measure, PhaseSpec
+from evenhand_analysis.aggregates.measures import ANY_RECENT, Measure, PhaseSpec
+from evenhand_analysis.aggregates.unit_variables import unit_variables
 from evenhand_service.history import filters, property_cells, queries
+from evenhand_service.history.adjustments import read_totals
 from evenhand_service.history.cohorts import NEVER, VALUE, Cohort, enrol, only_triggered
 from evenhand_service.history.engine import Engine
-from evenhand_service.history.member_sums import closed, inputs, read_totals, variables
+from evenhand_service.history.member_sums import closed
 from evenhand_service.history.sql import text
 from evenhand_service.history.summaries import each_shard, phase_shards
 from evenhand_service.pipeline.archive.schema import SCHEMA
@@ -50,7 +52,10 @@ def tables(
     since_ms = request.since_ms if request.shape == "events" else 0
 
     def shards() -> Iterator[object]:
-        return each_shard(engine, phase_shards(snapshot, spec) if spec else snapshot.shards(since_ms, NEVER))
+        return each_shard(
+            engine,
+            phase_shards(snapshot, spec, covariates=False) if spec else snapshot.shards(since_ms, NEVER),
+        )
 
     types = {} if request.shape == "units" else _property_types(engine, shards(), request.since_ms)
     export = _Export(request, spec, tuple(version.config.dimensions), types, now_ms)
@@ -93,6 +98,8 @@ class _Export:
             for name, metric in (spec.metrics.items() if spec and request.shape == "units" else ())
             if not metric.quantile
         }
+        own = (total for each in self._measures.values() for total in (*each.totals, *each.recent_totals))
+        self._totals = list(dict.fromkeys([*own, ANY_RECENT])) if self._measures else []
         columns = {
             "events": ("arm", *_EVENT_COLUMNS, *self._dimensions),
             "units": ("unit", "arm", "time", "mixed", *self._dimensions),
@@ -161,7 +168,7 @@ class _Export:
     def _units(self, cohort: Cohort) -> str:
         return f"""
             select members.*, since_ms as time, unit{self._dimension_columns}
-            from ({queries.totals(cohort, inputs(self._measures.values()))}) as members
+            from ({queries.totals(cohort, self._totals)}) as members
             join {cohort.first_exposures} as firsts on members.unit_key = firsts.unit_key"""
 
     @property
@@ -172,12 +179,15 @@ class _Export:
 
     def _metrics(self, batch: pa.RecordBatch) -> Iterator[pa.Array]:
         """In the order of the schema."""
-        totals = read_totals(batch, inputs(self._measures.values()))
+        totals = read_totals(batch, self._totals)
         for measure in self._measures.values():
             assert self._spec
-            y, d, earlier_y, earlier_d, _ = variables(measure, totals).columns
+            (y, d, *_), (earlier_y, earlier_d, *_) = (
+                unit_variables(measure.metric, [totals[each] for each in own]).columns
+                for own in (measure.totals, measure.recent_totals)
+            )
             is_open = ~closed(measure, batch, self._spec.ended_ms, self._now_ms)
-            for parts, null in (((y, d), is_open), ((earlier_y, earlier_d), totals[ANY_EARLIER] == 0)):
+            for parts, null in (((y, d), is_open), ((earlier_y, earlier_d), totals[ANY_RECENT] == 0)):
                 yield from (
                     pa.array(part, mask=null) for part in parts[: 2 if measure.metric.is_ratio else 1]
                 )

@@ -5,13 +5,15 @@ from collections import defaultdict
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.aggregates.outliers import MomentsBySize
-from evenhand_analysis.aggregates.plain_sums import plain_variables, sums_by_size
+from evenhand_analysis.aggregates.plain_sums import sums_by_size
 from evenhand_analysis.aggregates.summary import NO_VALUE, ArmSummary, Breakdown, Interactions, Population
+from evenhand_analysis.aggregates.unit_variables import unit_variables
 from evenhand_service.history import queries
+from evenhand_service.history.adjustments import read_totals
 from evenhand_service.history.cohorts import NEVER, only_triggered
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_cache import MemberCache
-from evenhand_service.history.member_sums import closed, read_totals
+from evenhand_service.history.member_sums import closed
 from evenhand_service.history.other_arms import other_arms
 from evenhand_service.history.stored_members import enrolled
 from evenhand_service.history.summaries import phase_shards
@@ -51,7 +53,7 @@ def interactions(
             for batch in engine.batches(query):
                 batch = batch.filter(closed(measure, batch, spec.ended_ms, now_ms))
                 found = read_totals(batch, measure.totals)
-                variables = plain_variables(metric, [found[total] for total in measure.totals])
+                variables = unit_variables(metric, [found[total] for total in measure.totals])
                 for index, own in enumerate(sums):
                     cells = (batch[f"other_{index}"].fill_null(-1).to_numpy() + 1) * len(arms) + batch[
                         "arm"

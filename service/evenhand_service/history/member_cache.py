@@ -40,11 +40,14 @@ class Stored(NamedTuple):
     """Stands for all else that decides who the members are."""
     files: frozenset[str]
     exposures: LocalTable
-    histories: LocalTable
+    unskewed: LocalTable
+    """The members that have no early event with a request, each with the time of its first exposure."""
+    requests: LocalTable
+    """Every unit's exposures in the spans before the phase, since it may yet become a member."""
 
     @property
     def size_bytes(self) -> int:
-        return self.exposures.size_bytes + self.histories.size_bytes
+        return self.exposures.size_bytes + self.unskewed.size_bytes + self.requests.size_bytes
 
 
 class MemberCache:

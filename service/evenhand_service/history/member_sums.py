@@ -9,32 +9,19 @@ import pyarrow as pa
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, QuantileSums, quantile_steps
-from evenhand_analysis.aggregates.measures import ANY_EARLIER, Measure, Total, early_key
+from evenhand_analysis.aggregates.measures import Measure, Total, early_key
 from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Moments, sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, NAMING_FENCE, MomentsBySize, size_band, unit_band
 from evenhand_analysis.aggregates.summary import ArmSummary, Population
 from evenhand_analysis.aggregates.unit_variables import Variables, early_variables, unit_variables
+from evenhand_service.history.adjustments import Adjustments, Rows, read_totals
+from evenhand_service.history.spool import Spool
 
 _EXAMPLES_PER_BAND = 5
 
 
 def inputs(measures: Iterable[Measure]) -> list[Total]:
     return list(dict.fromkeys(total for each in measures for total in each.inputs))
-
-
-def read_totals(batch: pa.RecordBatch, wanted: Sequence[Total]) -> dict[Total, Floats]:
-    return {
-        total: batch[f"total_{index}"].fill_null(0).to_numpy().astype(float, copy=False)
-        for index, total in enumerate(wanted)
-    }
-
-
-def variables(measure: Measure, totals: dict[Total, Floats]) -> Variables:
-    now = [totals[total] for total in measure.totals]
-    if measure.early:
-        return early_variables(measure.metric, now)
-    earlier = [totals[total] for total in measure.earlier_totals]
-    return unit_variables(measure.metric, now, earlier, totals[ANY_EARLIER] > 0)
 
 
 def closed(measure: Measure, batch: pa.RecordBatch, ended_ms: int | None, now_ms: int) -> Flags:
@@ -48,17 +35,29 @@ def closed(measure: Measure, batch: pa.RecordBatch, ended_ms: int | None, now_ms
 
 
 class MemberSums:
-    """A cell is one arm of one segment. Every sum is kept by measure, cell and band of size."""
+    """A cell is one arm of one segment. Every sum is kept by measure, cell and band of size.
+
+    The regressions and caps are fitted on all the members, so add them all before reading any sums.
+    """
 
     def __init__(
-        self, arms: Sequence[str], measures: Iterable[Measure], now_ms: int, ended_ms: int | None = None
+        self,
+        arms: Sequence[str],
+        measures: Iterable[Measure],
+        now_ms: int,
+        ended_ms: int | None = None,
+        fitted_by: "MemberSums | None" = None,
     ) -> None:
+        """With `fitted_by`, these members are among that one's, and take its regressions and caps."""
         self._arms, self._closed = arms, partial(closed, ended_ms=ended_ms, now_ms=now_ms)
         self._means = [each for each in measures if not each.metric.quantile]
         self._quantiles = [each for each in measures if each.metric.quantile]
         self.totals = inputs(self._means)
         self.observed = list(dict.fromkeys(each.totals[0] for each in self._quantiles))
         """The totals that `add_members` and `add_observations` expect."""
+        own = Adjustments(self._means, self.totals, ended_ms or now_ms, self._closed)
+        self._adjustments: Adjustments = fitted_by._adjustments if fitted_by else own
+        self._fits, self._waiting = not fitted_by, Spool()
         self.segments: dict[str, int] = {}
         self._units: Counter[int] = Counter()
         self._mixed: Counter[int] = Counter()
@@ -72,16 +71,15 @@ class MemberSums:
 
     def add_members(self, batches: Iterable[pa.RecordBatch]) -> None:
         for batch in batches:
-            cells, keys = self._cells(batch), batch["unit_key"].to_numpy()
+            cells = self._cells(batch)
             self._units.update(_counts(cells))
             self._mixed.update(_counts(cells[batch["mixed"].to_numpy(zero_copy_only=False)]))
-            totals = read_totals(batch, self.totals)
-            for measure in self._means:
-                covered = self._closed(measure, batch)
-                if measure.early:
-                    # Few members have early events, so only those that do are in an early measure's sums.
-                    covered &= np.any([np.abs(totals[each]) > NEGLIGIBLE for each in measure.totals], axis=0)
-                self._add_moments(measure, variables(measure, totals), np.flatnonzero(covered), cells, keys)
+            if not any(each.adjusted for each in self._means):
+                self._sum(batch)
+                continue
+            self._waiting.append(batch)
+            if self._fits:
+                self._adjustments.add(batch)
 
     def add_observations(self, batches: Iterable[pa.RecordBatch]) -> None:
         for batch in _whole_units(batches):
@@ -98,6 +96,8 @@ class MemberSums:
 
     def population(self, segment: str, *, early: bool = False) -> Population:
         """The segment's arms that have units. With `early`, only the sums of their early events."""
+        for batch in self._waiting.drain():
+            self._sum(batch)
         first = self.segments.get(segment, len(self.segments)) * len(self._arms)
         cells = {name: cell for cell, name in enumerate(self._arms, first) if self._units[cell]}
         return Population({name: self._arm(cell, early) for name, cell in cells.items()})
@@ -114,6 +114,23 @@ class MemberSums:
                 cell = self.segments[segment] * len(self._arms) + self._arms.index(name)
                 own.examples.update({str(k): band for band in bands for k in self._examples[key, cell, band]})
         return population
+
+    def _sum(self, batch: pa.RecordBatch) -> None:
+        cells, keys, rows = self._cells(batch), batch["unit_key"].to_numpy(), Rows(batch, self.totals)
+        for measure in self._means:
+            covered, totals = self._closed(measure, batch), [rows.totals[each] for each in measure.totals]
+            if measure.early:
+                # Few members have early events, so only those that do are in an early measure's sums.
+                covered &= np.any(np.abs(totals) > NEGLIGIBLE, axis=0)
+                found = early_variables(measure.metric, totals)
+            else:
+                narrow = self._adjustments.covariates(measure, rows) if measure.adjusted else []
+                covariates = [each.astype(float) for each in narrow]
+                found = unit_variables(measure.metric, totals, covariates, self._cap(measure))
+            self._add_moments(measure, found, np.flatnonzero(covered), cells, keys)
+
+    def _cap(self, measure: Measure) -> float | None:
+        return self._adjustments.caps.get(measure.key) if measure.capped else None
 
     def _cells(self, batch: pa.RecordBatch) -> Ints:
         encoded = batch["segment"].dictionary_encode()
@@ -160,7 +177,7 @@ class MemberSums:
             elif by_band := self._moments[measure.key, cell]:
                 bands = sorted(by_band)
                 sums = np.array([by_band[band] for band in bands])
-                arm.moments[key] = Moments(sums.sum(axis=0))
+                arm.moments[key] = Moments(sums.sum(axis=0), cap=self._cap(measure) or 0.0)
                 arm.moments_by_size[key] = MomentsBySize(np.array(bands, float), sums)
         return arm
 

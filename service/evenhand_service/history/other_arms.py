@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_service.history.cohorts import Cohort
-from evenhand_service.history.sql import one_of
+from evenhand_service.history.sql import one_of, since
 
 _FEW = 3
 """With more phases than this, it is quicker to find each unit's distinct lists of arms first."""
@@ -26,7 +26,8 @@ def other_arms(cohort: Cohort, others: Sequence[PhaseSpec], since_ms: int) -> st
             f"min(case when {own.before_end} and not ({overridden}) then time_ms * {count} + {own.arm} end)"
         )
         columns.append(f"cast({first} % {count} as int) as other_{index}")
-    exposures = f"events where type = 'exposure' and time_ms >= {since_ms} and {cohort.before_end}"
+    exposures = f"events where type = 'exposure' and {since(since_ms)}"
+    exposures += f" and time_ms >= {since_ms} and {cohort.before_end}"
     if len(others) > _FEW:
         keys = ", ".join(["unit_key", *sorted(lists)])
         exposures = f"(select {keys}, min(time_ms) as time_ms from {exposures} group by {keys})"

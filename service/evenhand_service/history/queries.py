@@ -1,30 +1,31 @@
 """The queries that reduce a cohort's events to a row for each member, compiled from `Total`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from evenhand_analysis.aggregates.histogram import GROWTH, OVERFLOW, UNDERFLOW, bucket_of
 from evenhand_analysis.aggregates.measures import (
-    ANY_EARLIER,
+    ANY_RECENT,
     HISTORY_GAP_MS,
-    HISTORY_MS,
+    HISTORY_SPANS,
     MAX_SKEW_MS,
+    RECENT_MS,
     Measure,
     PhaseSpec,
     Span,
     Total,
 )
-from evenhand_service.history import terms
-from evenhand_service.history.cohorts import NEVER, Cohort
-from evenhand_service.history.sql import double, one_of, text
+from evenhand_service.history import filters, terms
+from evenhand_service.history.cohorts import NEVER, VALUE, Cohort
+from evenhand_service.history.sql import before, double, one_of, since, text
 
 SPANS: dict[Span, str] = {
     "counted": "time_ms >= since_ms",
     "early": f"exposed_ms - time_ms between 1 and {MAX_SKEW_MS}",
-    "history": f"exposed_ms - time_ms between {HISTORY_GAP_MS + 1} and {HISTORY_MS}",
+    "recent": f"exposed_ms - time_ms between {HISTORY_GAP_MS + 1} and {RECENT_MS}",
 }
 _BUCKET = f"""cast(least({OVERFLOW}, greatest({UNDERFLOW}, {bucket_of(np.ones(1))[0]} +
     ceil(ln(greatest(value, 1e-9)) / {double(math.log(GROWTH))}))) as int)"""
@@ -39,24 +40,63 @@ def dimension(name: str) -> str:
 
 def reading(cohort: Cohort, measures: Iterable[Measure]) -> Cohort:
     """The cohort, carrying the columns that these measures read. Call it before enrolment."""
-    needed = (name for measure in measures for total in measure.totals for name in terms.columns(total.term))
-    return replace(cohort, columns=tuple(dict.fromkeys([*cohort.columns, *needed])))
+    needed, with_dimensions = list(cohort.columns), cohort.with_dimensions
+    for measure in measures:
+        needed += [name for total in measure.totals for name in terms.columns(total.term)]
+        with_dimensions |= measure.adjusted
+    return replace(cohort, columns=tuple(dict.fromkeys(needed)), with_dimensions=with_dimensions)
 
 
 def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
-    """Each member, with `total_0` and so on. A total that no event touches may be null."""
-    known = "".join(
-        f", {cohort.known[total]} as total_{index}"
-        for index, total in enumerate(wanted)
-        if total in cohort.known
+    """Each member, with `total_0` and so on. A total that no event touches may be null.
+
+    With any covariate among them, it has the member's `first_dimensions` too.
+    """
+    numbered = {f"total_{index}": total for index, total in enumerate(wanted)}
+    joined = []
+    if known := [
+        f"{cohort.known[total]} as {name}" for name, total in numbered.items() if total in cohort.known
+    ]:
+        joined.append(f"select unit_key, {', '.join(known)} from known")
+    if _on_timeline(cohort, wanted):
+        joined.append(
+            f"select unit_key, {aggregates(cohort, wanted)} from {rows(cohort, wanted)} group by unit_key"
+        )
+    if covariates := {name: total for name, total in numbered.items() if total.span == "history"}:
+        joined.append(f"select unit_key, dimensions as first_dimensions from {cohort.first_dimensions}")
+        if unknown := {name: total for name, total in covariates.items() if total not in cohort.known}:
+            joined.append(history(cohort, unknown))
+    joins = "".join(
+        f" left join ({each}) as part_{index} using (unit_key)" for index, each in enumerate(joined)
     )
-    if all(total in cohort.known for total in wanted):
-        return f"select *{known} from {cohort.members}"
+    return f"select * from {cohort.members}{joins}"
+
+
+def history(cohort: Cohort, named: Mapping[str, Total], *, everyone: bool = False) -> str:
+    """These covariates, for each member that has any.
+
+    With `everyone` it is for every unit, as if none was exposed before the phase's start.
+    """
+    started_ms = cohort.spec.started_ms
+    fixed_ms, members = str(started_ms), ""
+    if not everyone:
+        fixed_ms = f"least({started_ms}, exposed_ms)"
+        members = f"join (select unit_key, exposed_ms from {cohort.members}) as members using (unit_key)"
+    sums = ", ".join(
+        f"{terms.aggregate(total.term)} filter (where {terms.selects(total.term)}"
+        f" and lead_ms between {total.window[0] + 1} and {total.window[1]}) as {name}"
+        for name, total in named.items()
+        if total.window
+    )
+    oldest_ms = min(cohort.first_ms, started_ms) - HISTORY_GAP_MS - HISTORY_SPANS[-1][1]
     return f"""
-        select *{known} from {cohort.members} left join (
-            select unit_key, {aggregates(cohort, wanted)}
-            from {rows(cohort, wanted)} group by unit_key
-        ) as totals using (unit_key)"""
+        select unit_key, {sums} from (
+            select unit_key, type, {VALUE} as value, {", ".join(filters.COLUMNS)},
+                   {fixed_ms} - {HISTORY_GAP_MS} - time_ms as lead_ms
+            from events {members}
+            where not repeat and {_relevant(list(named.values()))}
+              and {since(oldest_ms)} and {before(started_ms)})
+        group by unit_key"""
 
 
 def observations(cohort: Cohort, wanted: Sequence[Total]) -> str:
@@ -85,10 +125,12 @@ def traffic(spec: PhaseSpec) -> str:
                 when unit_type = {unit_type} then 'own'
                 when list_contains(other_unit_types, {unit_type}) then 'shared'
                 else 'lacking' end as relation
-            from events where type <> 'exposure' and time_ms >= {spec.started_ms} and time_ms < {end_ms}
+            from events where type <> 'exposure' and {since(spec.started_ms)}
+              and time_ms >= {spec.started_ms} and time_ms < {end_ms}
         ) as outcomes left join (
             select distinct unit_key, true as assigned from events
-            where type = 'exposure' and time_ms >= {spec.started_ms - HISTORY_MS} and time_ms < {end_ms}
+            where type = 'exposure' and {since(spec.started_ms - RECENT_MS)}
+              and time_ms >= {spec.started_ms - RECENT_MS} and time_ms < {end_ms}
         ) as assignments using (unit_key)
         group by relation, type"""
 
@@ -113,7 +155,8 @@ def preferences(cohort: Cohort) -> str:
             join (
                 select distinct unit_key, request, item from events join {cohort.members} using (unit_key)
                 where type = {text(cohort.spec.credited_event)} and {cohort.before_end}
-                  and time_ms >= exposed_ms - {HISTORY_MS}
+                  and {since(cohort.first_ms - RECENT_MS)}
+                  and time_ms >= exposed_ms - {RECENT_MS}
             ) as clicks using (unit_key, request, item))
         group by unit_key, request, item having min(side) = max(side)
         union all
@@ -136,9 +179,10 @@ def preferences(cohort: Cohort) -> str:
 
 def rows(cohort: Cohort, wanted: Sequence[Total]) -> str:
     """The part of the timeline that the totals read, with a row for each scored list and finished funnel."""
-    unknown = {index: total for index, total in enumerate(wanted) if total not in cohort.known}
+    unknown = _on_timeline(cohort, wanted)
     derived = {index: total for index, total in unknown.items() if total.term.aggregate in terms.DERIVED}
-    timeline = replace(cohort, grace_ms=max(total.grace_ms for total in wanted)).timeline
+    lead_ms = RECENT_MS if any(total.span == "recent" for total in wanted) else MAX_SKEW_MS
+    timeline = replace(cohort, lead_ms=lead_ms, grace_ms=max(total.grace_ms for total in wanted)).timeline
     member = f"unit_key, arm, segment, exposed_ms, since_ms{cohort.carried}"
     plain = [total for index, total in unknown.items() if index not in derived]
     parts = [f"select {member}, type, value, time_ms from {timeline} where {_relevant(plain)}"] * bool(plain)
@@ -152,14 +196,20 @@ def rows(cohort: Cohort, wanted: Sequence[Total]) -> str:
 
 
 def aggregates(cohort: Cohort, wanted: Sequence[Total]) -> str:
-    """The select list over `rows` that gives `total_0` and so on, but for those that are known."""
+    """The select list over `rows` that gives `total_0` and so on, but for those not on the timeline."""
     return ", ".join(
         f"sum(value) filter (where type = {_derived_type(index)}) as total_{index}"
         if total.term.aggregate in terms.DERIVED
         else f"{terms.aggregate(total.term)} filter (where {selects(cohort, total)}) as total_{index}"
-        for index, total in enumerate(wanted)
-        if total not in cohort.known
+        for index, total in _on_timeline(cohort, wanted).items()
     )
+
+
+def _on_timeline(cohort: Cohort, wanted: Sequence[Total]) -> dict[int, Total]:
+    numbered = enumerate(wanted)
+    return {
+        index: total for index, total in numbered if total not in cohort.known and total.span != "history"
+    }
 
 
 def _derived_type(index: int) -> str:
@@ -169,7 +219,7 @@ def _derived_type(index: int) -> str:
 
 def selects(cohort: Cohort, total: Total) -> str:
     """Whether an event of the timeline is part of a total."""
-    conditions = [] if total == ANY_EARLIER else [terms.selects(total.term)]
+    conditions = [] if total == ANY_RECENT else [terms.selects(total.term)]
     conditions.append(SPANS[total.span])
     if total.window:
         conditions.append(f"time_ms - since_ms between {total.window[0]} and {total.window[1] - 1}")
@@ -182,6 +232,6 @@ def selects(cohort: Cohort, total: Total) -> str:
 
 def _relevant(wanted: Sequence[Total]) -> str:
     """The events that the totals may read. The engine skips the row groups of other types."""
-    if ANY_EARLIER not in wanted:
-        return one_of("type", (name for total in wanted for name in total.term.types))
-    return SPANS["history"] if all(total.span == "history" for total in wanted) else "true"
+    if ANY_RECENT in wanted:
+        return "true"
+    return one_of("type", (name for total in wanted for name in total.term.types))

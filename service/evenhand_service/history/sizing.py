@@ -1,12 +1,13 @@
 """Sizing from the archive: what an experiment on all traffic would have gathered in some recent spans."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from evenhand.config.metrics import Metric
 from evenhand.errors import InvalidInput
-from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, Measure, PhaseSpec
+from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.summary import ArmSummary
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.sizing.duration import Horizon
@@ -16,6 +17,7 @@ from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_sums import MemberSums
 from evenhand_service.history.sql import text
 from evenhand_service.history.summaries import add_members, each_shard
+from evenhand_service.pipeline.archive.horizon import history_horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 
 LONGEST_MS = 28 * DAY_MS
@@ -30,14 +32,15 @@ def horizons(engine: Engine, snapshot: Snapshot, metric: Metric, unit_type: str)
     # Spans under a day would show the time of day, not how people return.
     while len(spans_ms) < 2 or spans_ms[0] > 1.9 * DAY_MS:
         spans_ms.insert(0, spans_ms[0] // 2)
-    # Sizing takes no credit for CUPED, so the units' histories need not be whole.
     measure = Measure.all_for(metric)[metric.key]
     sums = [MemberSums([_ARM], [measure], end_ms) for _ in spans_ms]
-    for _ in each_shard(engine, snapshot.shards(end_ms - spans_ms[-1] - MAX_SKEW_MS, end_ms)):
+    for _ in each_shard(engine, snapshot.shards(history_horizon_ms(end_ms - spans_ms[-1], None), end_ms)):
         for span_ms, own in zip(spans_ms, sums, strict=True):
             spec = PhaseSpec("sized", unit_type, {_ARM: ""}, {"sized": metric}, "sized", end_ms - span_ms)
             arm = f"case when {_exposed(unit_type, spec.started_ms)} then 0 end"
-            if cohort := enrol(engine, queries.reading(Cohort(spec, arm), [measure])):
+            if cohort := enrol(
+                engine, queries.reading(Cohort(spec, arm, first_ms=spec.started_ms), [measure])
+            ):
                 add_members(engine, cohort, own)
 
     everyone = [each.population("exposed").arms.get(_ARM, ArmSummary()) for each in sums]
@@ -45,7 +48,12 @@ def horizons(engine: Engine, snapshot: Snapshot, metric: Metric, unit_type: str)
     for span_ms, summary in zip(spans_ms[:-1], everyone, strict=False):
         with suppress(InvalidInput):
             shorter.append(Horizon.of(span_ms / DAY_MS, summary, metric))
-    return [*shorter, Horizon.of(spans_ms[-1] / DAY_MS, everyone[-1], metric)]
+    longest = Horizon.of(spans_ms[-1] / DAY_MS, everyone[-1], metric)
+    if shorter and spans_ms[-1] < LONGEST_MS - DAY_MS:
+        # It reaches back to when traffic began, whereas an experiment that starts now has that as history.
+        left = min(each.left_by_adjustment for each in (shorter[-1], longest))
+        longest = replace(longest, left_by_adjustment=left)
+    return [*shorter, longest]
 
 
 def _exposed(unit_type: str, since_ms: int) -> str:

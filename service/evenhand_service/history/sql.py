@@ -17,3 +17,13 @@ def one_of(column: str, values: Iterable[str | int]) -> str:
 def double(value: float) -> str:
     """With an exponent, since both engines read a plain fraction as a decimal."""
     return f"{value:.17e}"
+
+
+def since(time_ms: int) -> str:
+    """A condition that lets the engine skip older row groups. It admits the whole of that second."""
+    return f"time >= to_timestamp({max(time_ms, 0) // 1000})"
+
+
+def before(time_ms: int) -> str:
+    """The same for later row groups."""
+    return f"time < to_timestamp({max(time_ms, 0) // 1000 + 1})"

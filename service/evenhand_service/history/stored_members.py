@@ -1,7 +1,8 @@
 """Enrolment from a stored table, so that a query of a running phase need not scan all its exposures again.
 
-Most of a query's time goes on reading `arms`, and on each member's history. Both are stored for the files of
-past dates, and each query adds the rest: today's files, late arrivals and the inbox. The result is exact.
+Most of a query's time goes on exposures: their `arms`, their `dimensions`, and their counts before the phase.
+All are stored for the files of past dates, and each query adds the rest: today's files, late arrivals and the
+inbox. The result is exact.
 """
 
 from collections.abc import Iterator
@@ -10,12 +11,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis.aggregates.measures import (
-    ANY_EARLIER,
     EXPOSURES,
-    HISTORY_MS,
+    HISTORY_SPANS,
     MAX_SKEW_MS,
     Measure,
     PhaseSpec,
@@ -26,6 +27,8 @@ from evenhand_service.history import queries
 from evenhand_service.history.cohorts import Cohort, enrol, find_members, find_skew
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_cache import LocalTable, MemberCache, Stored
+from evenhand_service.history.sql import since
+from evenhand_service.pipeline.archive.horizon import first_ms
 from evenhand_service.pipeline.archive.manifest import DatedFile, Manifest
 from evenhand_service.pipeline.archive.snapshot import Shard
 
@@ -38,18 +41,16 @@ SMALL_SHARE = 1 / 32
 _MERGED_MS = 2 * 3_600_000
 """By this long after a date ends, compaction has merged its files."""
 
-_KNOWN = {
-    Total(EXPOSURES): "exposures",
-    Total(EXPOSURES, span="history"): "earlier_exposures",
-    ANY_EARLIER: "earlier_events",
+_REQUESTS = {
+    f"requests_{index}": Total(EXPOSURES, span, "history") for index, span in enumerate(HISTORY_SPANS)
 }
-_HISTORY = [Total(EXPOSURES, span="history"), ANY_EARLIER]
+_KNOWN = {Total(EXPOSURES): "exposures"} | {total: name for name, total in _REQUESTS.items()}
 _EXPOSURES = pa.schema(
     dict.fromkeys(("unit_key", "time_ms", "weight"), pa.int64())
-    | {"arm": pa.int32(), "id": pa.string(), "request": pa.string()}
+    | {"arm": pa.int32(), "id": pa.string(), "request": pa.string(), "dimensions": pa.list_(pa.string())}
 )
-_HISTORIES = pa.schema(dict.fromkeys(("unit_key", "exposed_ms", "total_0", "total_1"), pa.int64()))
-_EARLIEST = pa.schema(dict.fromkeys(("unit_key", "earliest_ms"), pa.int64()))
+_TIMES = pa.schema(dict.fromkeys(("unit_key", "time_ms"), pa.int64()))
+_COUNTS = pa.schema(dict.fromkeys(("unit_key", *_REQUESTS), pa.int64()))
 
 
 @contextmanager
@@ -61,28 +62,38 @@ def enrolled(
     spec: PhaseSpec,
     measures: list[Measure],
     now_ms: int,
+    *,
+    with_dimensions: bool = False,
 ) -> Iterator[Cohort | None]:
     """Reads the shard and enrols its units, for queries of these measures and no others."""
+    archived_ms = first_ms(spec.started_ms, manifest.first_exposures_ms.get(spec.key))
+    since_ms = first_ms(archived_ms, pc.min(shard.tail["time"].cast(pa.int64())).as_py())
+    cohort = queries.reading(
+        replace(Cohort.of(spec, first_ms=since_ms), with_dimensions=with_dimensions), measures
+    )
     if cache and spec.ended_ms is None and not spec.trigger:
         files = _Files(manifest, shard)
         # The table is made even if these measures cannot use it, so that it is ready for the next.
-        stored = _stored(engine, cache, files, spec, now_ms)
+        stored = _stored(engine, cache, files, cohort, now_ms)
         if stored and all(map(_suits, measures)) and not _is_superseded(engine, cache, files, stored):
             with engine.reading(files.without(stored.files)):
-                exposures = cache.table(_EXPOSURES, _condensed_exposures(engine, spec))
-                earliest = "select unit_key, min(time_ms) as earliest_ms from events group by unit_key"
-                unstored = cache.table(_EARLIEST, engine.batches(earliest))
+                exposures = cache.table(_EXPOSURES, _condensed_exposures(engine, cohort))
+                earliest = f"""
+                    select unit_key, min(time_ms) as time_ms from events
+                    where type <> 'exposure' and {since(since_ms - MAX_SKEW_MS)} group by unit_key"""
+                outcomes = cache.table(_TIMES, engine.batches(earliest))
+                requests = _requests(engine, cache, cohort)
             with engine.reading(shard):
-                cohort = _condensed(engine, spec, stored.exposures, exposures)
-                yield queries.reading(_merge(engine, cohort, stored, unstored), measures)
+                cohort = _condensed(engine, cohort, stored.exposures, exposures)
+                yield _merge(engine, cohort, stored, outcomes, requests)
             return
     with engine.reading(shard):
-        yield enrol(engine, queries.reading(Cohort.of(spec), measures))
+        yield enrol(engine, cohort)
 
 
 def _suits(measure: Measure) -> bool:
     """The stored table counts each member's exposures, but does not say when they were."""
-    own = [total for total in measure.inputs if EXPOSURE in total.term.types]
+    own = [total for total in measure.totals if EXPOSURE in total.term.types]
     return not own or (not measure.metric.quantile and all(total in _KNOWN for total in own))
 
 
@@ -103,27 +114,26 @@ class _Files:
         return replace(shard, paths=[shard.paths[i] for i in kept], uris=[shard.uris[i] for i in kept])
 
 
-def _stored(engine: Engine, cache: MemberCache, files: _Files, spec: PhaseSpec, now_ms: int) -> Stored | None:
+def _stored(engine: Engine, cache: MemberCache, files: _Files, cohort: Cohort, now_ms: int) -> Stored | None:
     midnight_ms = (now_ms - _MERGED_MS) // DAY_MS * DAY_MS
     past = {file.name: file.records for file in files.all if file.last_ms < midnight_ms}
     smallest = SMALL_SHARE * max(past.values(), default=0)
     past = {name: records for name, records in past.items() if records >= smallest}
     if (records := sum(past.values())) < MIN_RECORDS:
         return None
-    rules, names = Cohort.of(spec).exposures, frozenset(past)
+    spec, names = cohort.spec, frozenset(past)
+    rules = f"{Cohort.of(spec).exposures} {spec.started_ms}"
     cache.discard_stale(files.manifest)
     stored = cache.get(spec.key, rules, names)
     if not stored or sum(past[name] for name in names - stored.files) > MAX_UNSTORED_SHARE * records:
         with engine.reading(files.only(names)):
-            exposures = cache.table(_EXPOSURES, _condensed_exposures(engine, spec))
-            cohort = _condensed(engine, spec, exposures)
-            find_skew(engine, cohort)
-            # A later exposure may yet move an early event out of its unit's history, so those are left out.
-            query = f"""
-                select unit_key, exposed_ms, total_0, total_1
-                from ({queries.totals(cohort, _HISTORY)}) as found
-                anti join early_requests using (unit_key)"""
-            stored = Stored(spec.key, rules, names, exposures, cache.table(_HISTORIES, engine.batches(query)))
+            exposures = cache.table(_EXPOSURES, _condensed_exposures(engine, cohort))
+            find_skew(engine, _condensed(engine, cohort, exposures))
+            # A later exposure may yet name an early event's request, so those members are left out.
+            query = """select unit_key, exposed_ms as time_ms
+                       from enrolled anti join early_requests using (unit_key)"""
+            unskewed = cache.table(_TIMES, engine.batches(query))
+            stored = Stored(spec.key, rules, names, exposures, unskewed, _requests(engine, cache, cohort))
         cache.put(stored)
     return stored
 
@@ -138,22 +148,27 @@ def _is_superseded(engine: Engine, cache: MemberCache, files: _Files, stored: St
     return found < len(superseded)
 
 
-def _condensed(engine: Engine, spec: PhaseSpec, *exposures: LocalTable) -> Cohort:
-    cohort = replace(Cohort.of(spec), condensed=True)
+def _requests(engine: Engine, cache: MemberCache, cohort: Cohort) -> LocalTable:
+    return cache.table(_COUNTS, engine.batches(queries.history(cohort, _REQUESTS, everyone=True)))
+
+
+def _condensed(engine: Engine, cohort: Cohort, *exposures: LocalTable) -> Cohort:
+    cohort = replace(cohort, condensed=True)
     engine.store("shown", " union all ".join(f"select * from {each.sql}" for each in exposures))
     find_members(engine, cohort)
     return cohort
 
 
-def _condensed_exposures(engine: Engine, spec: PhaseSpec) -> Iterator[pa.RecordBatch]:
+def _condensed_exposures(engine: Engine, cohort: Cohort) -> Iterator[pa.RecordBatch]:
     """Each unit's exposures in its first hour, for the rule on clock skew, and a count of the rest."""
-    cohort = Cohort.of(spec)
-    engine.store("logged", f"select unit_key, time_ms, arm, id, request from {cohort.exposures}")
+    engine.store("logged", f"select unit_key, time_ms, arm, id, request, dimensions from {cohort.exposures}")
     soon = f"time_ms <= first_ms + {MAX_SKEW_MS}"
     query = f"""
-        select unit_key, max(time_ms) as time_ms, count(*) as weight, arm, id, request from (
+        select unit_key, max(time_ms) as time_ms, count(*) as weight, arm, id, request,
+               min(dimensions) filter (where is_first) as dimensions from (
             select unit_key, time_ms, arm, case when {soon} then time_ms end as soon_ms,
-                   case when {soon} then id end as id, case when {soon} then request end as request
+                   case when {soon} then id end as id, case when {soon} then request end as request,
+                   dimensions, time_ms = first_ms as is_first
             from logged join (
                 select unit_key, min(time_ms) as first_ms from logged group by unit_key
             ) as firsts using (unit_key))
@@ -161,29 +176,32 @@ def _condensed_exposures(engine: Engine, spec: PhaseSpec) -> Iterator[pa.RecordB
     return engine.batches(query)
 
 
-def _merge(engine: Engine, cohort: Cohort, stored: Stored, unstored: LocalTable) -> Cohort:
-    """A stored history stands if the unit's first exposure does, and nothing has arrived from before it."""
-    engine.store(
-        "checked",
-        f"""select enrolled.*, total_0, total_1,
-                  coalesce(histories.exposed_ms = enrolled.exposed_ms
-                           and coalesce(earliest_ms >= enrolled.exposed_ms, true), false) as stands
-           from enrolled
-           left join {stored.histories.sql} as histories on histories.unit_key = enrolled.unit_key
-           left join {unstored.sql} as unstored on unstored.unit_key = enrolled.unit_key""",
-    )
-    columns = "unit_key, arm, exposed_ms, since_ms, mixed, segment, exposures"
-    known = f"{columns}, total_0 as earlier_exposures, total_1 as earlier_events"
-    members, skewed = f"select {known} from checked where stands", False
-    if engine.store("others", f"select {columns} from checked where not stands"):
-        # They are mostly new members, so the engine can skip the files from before their histories.
-        [first] = engine.batches("select min(exposed_ms) as exposed_ms from others")
-        since_s = (first["exposed_ms"][0].as_py() - HISTORY_MS) // 1000
-        recent = f"(select * from events where time >= to_timestamp({since_s})) as recent"
-        others = replace(cohort, members="others", source=recent)
-        skewed = find_skew(engine, others)
-        members += (
-            f" union all select {known} from ({queries.totals(replace(others, skewed=skewed), _HISTORY)})"
+def _merge(
+    engine: Engine, cohort: Cohort, stored: Stored, outcomes: LocalTable, requests: LocalTable
+) -> Cohort:
+    """`outcomes` has each unit's earliest in the files that are not stored, and `requests` their counts."""
+    unchecked = f"""
+        select enrolled.* from enrolled
+        left join {stored.unskewed.sql} as unskewed on unskewed.unit_key = enrolled.unit_key
+        left join {outcomes.sql} as outcomes on outcomes.unit_key = enrolled.unit_key
+        where unskewed.time_ms is distinct from exposed_ms or outcomes.time_ms < exposed_ms"""
+    skewed = False
+    if engine.store("unchecked", unchecked):
+        # They are mostly new members, so the engine can skip the files from before them.
+        [first] = engine.batches("select min(exposed_ms) as exposed_ms from unchecked")
+        skewed = find_skew(
+            engine, replace(cohort, members="unchecked", first_ms=first["exposed_ms"][0].as_py())
         )
-    engine.store("merged", members)
-    return replace(cohort, members="merged", skewed=skewed, known=_KNOWN)
+    started_ms, names = cohort.spec.started_ms, ", ".join(_REQUESTS)
+    known = f"""
+        select unit_key, exposures, {names} from enrolled left join (
+            select unit_key, {", ".join(f"cast(sum({name}) as bigint) as {name}" for name in _REQUESTS)}
+            from (select * from {stored.requests.sql} union all select * from {requests.sql})
+            group by unit_key
+        ) as requests using (unit_key) where exposed_ms >= {started_ms}"""
+    if engine.store("backdated", f"select * from enrolled where exposed_ms < {started_ms}"):
+        own = queries.history(replace(cohort, members="backdated"), _REQUESTS)
+        known += f""" union all select unit_key, exposures, {names}
+                      from backdated left join ({own}) as requests using (unit_key)"""
+    engine.store("known", known)
+    return replace(cohort, skewed=skewed, known=_KNOWN)

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from evenhand.versions.model import Phase, Version
 from evenhand_service.pipeline.archive.files import Archive
-from evenhand_service.pipeline.archive.horizon import horizon_ms
+from evenhand_service.pipeline.archive.horizon import history_horizon_ms, horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.state.history_answers import Answer, DamagedAnswer, decode, encode
 
@@ -36,10 +36,13 @@ class StoredResults:
         self._listed().add(_name(phase))
 
     def needed_since_ms(self, version: Version, snapshot: Snapshot) -> int | None:
-        """The earliest horizon of the phases that have no stored results, if there are any."""
+        """Where the covariates begin of the phases that have no stored results, if there are any."""
         self._names = None
         unstored = (phase for phase in version.phases if not self.has(phase))
-        return min((horizon_of(phase, snapshot) for phase in unstored), default=None)
+        needed = (
+            history_horizon_ms(each.started_ms, snapshot.first_exposure_ms(each.key)) for each in unstored
+        )
+        return min(needed, default=None)
 
     def _listed(self) -> set[str]:
         if (names := self._names) is None:

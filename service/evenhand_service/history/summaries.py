@@ -9,19 +9,16 @@ import pyarrow as pa
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.preference import Preference, sum_preferences
-from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population, Summary
+from evenhand_analysis.aggregates.summary import Population, Summary
 from evenhand_service.history import queries
-from evenhand_service.history.cohorts import NEVER, Cohort, enrol, only_triggered, split_by, split_by_trigger
+from evenhand_service.history.cohorts import NEVER, Cohort, enrol, only_triggered, split_by_trigger
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_counts import ArmEvents, Traffic
 from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.member_sums import MemberSums
-from evenhand_service.history.sql import one_of, text
 from evenhand_service.history.stored_members import enrolled
-from evenhand_service.pipeline.archive.horizon import horizon_ms
+from evenhand_service.pipeline.archive.horizon import first_ms, history_horizon_ms, horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
-
-LISTED_VALUES = 250
 
 
 def summarize(
@@ -32,10 +29,9 @@ def summarize(
     now_ms: int,
     *,
     whole: bool,
-    by: str | None = None,
     members: MemberCache | None = None,
 ) -> Summary:
-    """With `whole`, all that the live tier gives. With `by`, only that breakdown.
+    """With `whole`, all that the live tier gives.
 
     Otherwise it has only the units and the measures' sums, in `exposed` and `triggered`. A cache of
     `members` makes that quicker from the second time on.
@@ -44,24 +40,24 @@ def summarize(
         members.discard_phase(spec.key)
     every = list(measures.values())
     counted = [each for each in every if not each.early]
-    if by is not None:
-        means = [each for each in counted if not each.metric.quantile]
-        return Summary(breakdowns={by: _breakdown(engine, snapshot, spec, means, now_ms, by)})
     if whole:
         return _whole(engine, snapshot, spec, every, now_ms)
     sums = MemberSums(sorted(spec.labels), counted, now_ms, spec.ended_ms)
+    fired = MemberSums(sorted(spec.labels), counted, now_ms, spec.ended_ms, fitted_by=sums)
     for shard in phase_shards(snapshot, spec):
         with enrolled(engine, members, snapshot.manifest, shard, spec, counted, now_ms) as cohort:
             if cohort:
                 add_members(engine, cohort, sums)
             if cohort and spec.trigger:
-                add_members(engine, only_triggered(engine, cohort), sums)
-    exposed, triggered = (_without_mixed(sums.with_examples(name)) for name in ("exposed", "triggered"))
-    return Summary(exposed, triggered)
+                add_members(engine, only_triggered(engine, cohort), fired)
+    exposed, triggered = sums.with_examples("exposed"), fired.with_examples("triggered")
+    return Summary(_without_mixed(exposed), _without_mixed(triggered))
 
 
-def phase_shards(snapshot: Snapshot, spec: PhaseSpec) -> Iterator[Shard]:
-    since_ms = horizon_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key))
+def phase_shards(snapshot: Snapshot, spec: PhaseSpec, *, covariates: bool = True) -> Iterator[Shard]:
+    since_ms = (history_horizon_ms if covariates else horizon_ms)(
+        spec.started_ms, snapshot.first_exposure_ms(spec.key)
+    )
     return snapshot.shards(since_ms, spec.ended_ms + spec.grace_ms if spec.ended_ms else NEVER)
 
 
@@ -85,8 +81,16 @@ def _without_mixed(population: Population) -> Population:
 class _Populations:
     """All the sums of one cohort's segments."""
 
-    def __init__(self, spec: PhaseSpec, measures: list[Measure], now_ms: int, types: list[str]) -> None:
-        self._sums = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms)
+    def __init__(
+        self,
+        spec: PhaseSpec,
+        measures: list[Measure],
+        now_ms: int,
+        types: list[str],
+        among: "_Populations | None" = None,
+    ) -> None:
+        fitted_by = among._sums if among else None
+        self._sums: MemberSums = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms, fitted_by)
         self._events = ArmEvents(sorted(spec.labels), types)
 
     def add(self, engine: Engine, cohort: Cohort) -> None:
@@ -108,18 +112,26 @@ def _whole(
     types = sorted(read | {spec.credited_event} if spec.merges_rankings else read)
     counted = [each for each in measures if not each.early]
     exposed = _Populations(spec, measures, now_ms, types)
-    by_trigger = _Populations(spec, counted, now_ms, types)
-    linked = _Populations(spec, [each for each in counted if not each.totals[0].warmup_ms], now_ms, types)
+    by_trigger = _Populations(spec, counted, now_ms, types, among=exposed)
+    linked = _Populations(
+        spec, [each.plain for each in counted if not each.totals[0].warmup_ms], now_ms, types
+    )
     traffic, preference = Traffic(types), Preference()
+    since_ms = first_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key))
     for _ in each_shard(engine, phase_shards(snapshot, spec)):
         traffic.add(engine.batches(queries.traffic(spec)))
-        if cohort := enrol(engine, queries.reading(Cohort.of(spec), measures)):
+        if cohort := enrol(engine, queries.reading(Cohort.of(spec, first_ms=since_ms), measures)):
             exposed.add(engine, cohort)
             if spec.trigger:
                 by_trigger.add(engine, split_by_trigger(engine, cohort))
             if spec.merges_rankings:
                 preference = sum(map(_preference, engine.batches(queries.preferences(cohort))), preference)
-        if cohort := enrol(engine, queries.reading(Cohort.of(spec, linked=True), measures)):
+        if cohort := enrol(
+            engine,
+            queries.reading(
+                Cohort.of(spec, linked=True, first_ms=since_ms), (each.plain for each in measures)
+            ),
+        ):
             linked.add(engine, cohort)
     return replace(
         traffic.summary(),
@@ -135,41 +147,3 @@ def _whole(
 def _preference(batch: pa.RecordBatch) -> Preference:
     counts = np.column_stack([column.to_numpy() for column in batch.columns]).astype(float)
     return Preference(sum_preferences(np.zeros(len(batch), np.int64), 1, counts[:, :2], counts[:, 2:])[0])
-
-
-def _breakdown(
-    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, measures: list[Measure], now_ms: int, by: str
-) -> Breakdown:
-    """Most dimensions have few values and take one pass. The others are counted first."""
-    value = f"coalesce({queries.dimension(by)}, {text(NO_VALUE)})"
-
-    def cohorts(segment: str) -> Iterator[Cohort]:
-        for _ in each_shard(engine, phase_shards(snapshot, spec)):
-            if cohort := enrol(engine, queries.reading(Cohort.of(spec, columns=("dimensions",)), measures)):
-                yield split_by(engine, only_triggered(engine, cohort) if spec.trigger else cohort, segment)
-
-    sums, units = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms), _NO_VALUES
-    for cohort in cohorts(value):
-        counts = f"""select segment, count(*) as units from {cohort.members}
-                     where not ({one_of("segment", [NO_VALUE, OTHER])}) group by segment"""
-        found = [pa.Table.from_batches([each]).cast(units.schema) for each in engine.batches(counts)]
-        units = pa.concat_tables([units, *found]).group_by("segment").aggregate([("units", "sum")])
-        units = units.rename_columns({"units_sum": "units"})
-        if len(units) <= LISTED_VALUES:
-            add_members(engine, cohort, sums)
-    if len(units) > LISTED_VALUES:
-        top = units.sort_by([("units", "descending"), ("segment", "ascending")])[:LISTED_VALUES]
-        listed = one_of(value, [NO_VALUE, *top["segment"].to_pylist()])
-        sums = MemberSums(sorted(spec.labels), measures, now_ms, spec.ended_ms)
-        for cohort in cohorts(f"case when {listed} then {value} else {text(OTHER)} end"):
-            add_members(engine, cohort, sums)
-    return Breakdown({name: _units_and_moments(sums.population(name)) for name in sorted(sums.segments)})
-
-
-_NO_VALUES = pa.schema({"segment": pa.string(), "units": pa.int64()}).empty_table()
-
-
-def _units_and_moments(population: Population) -> Population:
-    return Population(
-        {name: ArmSummary(arm.units, moments=arm.moments) for name, arm in population.arms.items()}
-    )

@@ -33,7 +33,7 @@ def each_cohort(
             cohort = queries.reading(replace(found, known={}), measures)
             if part:
                 source = f"(select *, {part} as part from events) as with_parts"
-                cohort = replace(cohort, source=source, columns=(*cohort.columns, "part"))
+                cohort = replace(cohort, table=source, columns=(*cohort.columns, "part"))
             if read if cohort.condensed else cohort.columns:
                 _store_exposures(engine, cohort)
                 cohort = replace(cohort, condensed=False)

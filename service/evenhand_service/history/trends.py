@@ -8,11 +8,12 @@ from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Trend
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history import queries
+from evenhand_service.history.adjustments import read_totals
 from evenhand_service.history.cohorts import NEVER, Cohort
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_segments import EventSegments
 from evenhand_service.history.member_cache import MemberCache
-from evenhand_service.history.member_sums import closed, read_totals
+from evenhand_service.history.member_sums import closed
 from evenhand_service.history.timed_exposures import each_cohort
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from evenhand_service.results.queries import Query
+from evenhand_service.results.refits import AwaitedFit
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import partition_status
 from evenhand_service.state.history_answers import Answer
@@ -52,10 +53,19 @@ class Freshness:
         self._store, self._partitions = store, partitions
         self._waiting = threading.BoundedSemaphore(MAX_WAITING)
 
-    def read(self, queries: list[Query], read: Callable[[], T], *, polling: bool = False) -> T:
-        """Asks for whatever is missing or old, waits as the archive's size allows, and then calls `read`."""
+    def read(
+        self, queries: list[Query], read: Callable[[], T], *, polling: bool = False, adjusted: bool = False
+    ) -> T:
+        """Asks for whatever is missing or old, waits as the archive's size allows, and then calls `read`.
+
+        With `adjusted`, that includes the live tier's predictions for the queries' phase.
+        """
         heartbeat, started_s = read_heartbeat(self._store), time.monotonic()
-        awaited = [_Awaited(self._store, query, heartbeat) for query in queries if query.needed]
+        awaited: list[_Awaited | AwaitedFit] = [
+            _Awaited(self._store, q, heartbeat) for q in queries if q.needed
+        ]
+        if adjusted and queries and queries[0].phase.ended_ms is None and heartbeat.records <= SMALL_RECORDS:
+            awaited.append(AwaitedFit(self._store, queries[0], heartbeat))
         if not (awaited and heartbeat.alive(now_ms())):
             return read()
         exact = heartbeat.records <= TINY_RECORDS and not polling

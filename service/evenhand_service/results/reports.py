@@ -67,7 +67,9 @@ class Results:
         # A kind that uses no metrics has no breakdown, and building its report says so.
         refused = by is not None and not kind_of(found.definition).uses_metrics
         queries = [] if refused else [query, *others]
-        inputs = self.freshness.read(queries, partial(self.inputs, query, others), polling=polling)
+        inputs = self.freshness.read(
+            queries, partial(self.inputs, query, others), polling=polling, adjusted=True
+        )
 
         def build() -> tuple[Report, list[str]]:
             unknown = list[str]()

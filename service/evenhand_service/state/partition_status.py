@@ -38,6 +38,8 @@ class Status(BaseModel, frozen=True):
     imports: int = 0
     erasures: int = 0
     """How many of the manifest's imports and erasures the partition has applied."""
+    fits_ms: int = 0
+    """The latest `Fit.changed_ms` up to which it has loaded all fits."""
 
 
 def statuses(store: Store, partitions: int) -> list[Status | None]:

@@ -1,15 +1,24 @@
 """Small archives of real files, and a comparison of two summaries."""
 
+import tempfile
+from contextlib import closing
 from dataclasses import fields, is_dataclass
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from evenhand.config.metrics import Metric
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
+from evenhand_analysis.aggregates.summary import Summary
+from evenhand_service.history.breakdowns import breakdown
+from evenhand_service.history.duckdb_engine import DuckDBEngine
 from evenhand_service.history.export import tables
-from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.history.predicting import predict
+from evenhand_service.pipeline.archive.manifest import Manifest
+from evenhand_service.pipeline.archive.repeats import as_dated, remove_repeats
+from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from tests.service.pipeline.archive.logs import Log, open_archive
 from tests.service.pipeline.rollup import world
@@ -58,6 +67,39 @@ def every_measure(spec):
     for metric in spec.metrics.values():
         found |= Measure.all_for(metric)
     return found
+
+
+def by_dimension(engine, snapshot, spec, measures, now_ms, name):
+    found = breakdown(engine, snapshot, spec, measures, now_ms, name, dimensions=[name])
+    return Summary(breakdowns={name: found})
+
+
+def published_fit(engine, snapshot, spec, now_ms):
+    """The predictions and caps of an archive that is small enough for one shard."""
+    caps, by_shard = predict(engine, snapshot, spec, now_ms)
+    [found] = [each for _, each in by_shard] or [None]
+    return found, caps
+
+
+class InMemory:
+    """A snapshot of some keyed records, without an archive."""
+
+    manifest = Manifest()
+
+    def __init__(self, records):
+        resolved = remove_repeats(as_dated(records.combine_chunks()), [], [], lambda _: {})
+        self._shard = Shard([], [], resolved.rows, resolved.superseded.select(["source", "seq"]))
+
+    def first_exposure_ms(self, phase_key):
+        return None
+
+    def shards(self, since_ms, until_ms):
+        yield self._shard
+
+
+def fit_on(records, spec, now_ms):
+    with tempfile.TemporaryDirectory() as spill, closing(DuckDBEngine(Path(spill))) as engine:
+        return published_fit(engine, InMemory(records), spec, now_ms)
 
 
 def exported(engine, snapshot, request):

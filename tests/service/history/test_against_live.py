@@ -1,6 +1,7 @@
 """The live tier is an incremental view of what the SQL defines, so both give the same report."""
 
 import random
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,7 @@ from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.summary import ArmSummary, Population
 from evenhand_analysis.report.build import build_report
 from evenhand_service.history.summaries import summarize
-from tests.service.history.archives import archived, assert_close
+from tests.service.history.archives import archived, assert_close, published_fit
 from tests.service.pipeline.rollup import world
 from tests.service.pipeline.rollup.test_against_oracle import run, small_sizes  # noqa: F401
 
@@ -38,8 +39,9 @@ def test_live_and_sql_summaries_and_verdicts_are_equal(tmp_path, engine, seed):
     records += [record for record in rng.sample(records, 40) if record["id"]]
     rng.shuffle(records)
     versions = world.versions()[: rng.randint(2, 7)]
-    published, version = run(tmp_path, rng, records, versions, erasing=False), versions[-1]
-    snapshot = archived(tmp_path, records)
+    snapshot, version = archived(tmp_path, records), versions[-1]
+    fit = partial(published_fit, engine, snapshot, now_ms=world.NOW_MS)
+    published = run(tmp_path, rng, records, versions, erasing=False, fit=fit)
     for phase in version.running_phases:
         spec = PhaseSpec.of(phase, version)
         live = world.summary_of(published, version, phase)

@@ -10,7 +10,7 @@ from evenhand_service.history import duckdb_engine
 from evenhand_service.history.engine import open_engine
 from evenhand_service.history.summaries import summarize
 from evenhand_service.runtime.settings import Settings
-from tests.service.history.archives import AWKWARD, awkward_phase
+from tests.service.history.archives import AWKWARD, awkward_phase, by_dimension
 
 HOLDER = """
 import sys
@@ -26,7 +26,7 @@ def test_quotes_and_patterns_in_names_and_paths_are_only_text(tmp_path, engine):
     snapshot, spec = awkward_phase(tmp_path)
     whole = summarize(engine, snapshot, spec, spec.deciding, 0, whole=True)
     assert [(arm.units, arm.count(AWKWARD)) for arm in whole.triggered.arms.values()] == [(1, 2)]
-    broken_down = summarize(engine, snapshot, spec, spec.deciding, 0, whole=False, by=AWKWARD)
+    broken_down = by_dimension(engine, snapshot, spec, spec.deciding, 0, AWKWARD)
     assert list(broken_down.breakdowns[AWKWARD].values) == [AWKWARD]
 
 

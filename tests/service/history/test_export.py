@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import re
 import socket
 from collections import Counter
 
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from evenhand_analysis.aggregates.measures import PhaseSpec
-from evenhand_analysis.aggregates.moments import OVER_CAP, sum_moments
+from evenhand_analysis.aggregates.moments import Moments, sum_moments
 from evenhand_service.history.export import Request
 from evenhand_service.history.export_files import write_standard_output
 from evenhand_service.history.summaries import summarize
@@ -23,6 +24,7 @@ from tests.service.history.archives import archived, every_measure, exported
 from tests.service.pipeline.rollup import world
 from tests.service.tables.helpers import exposure, send, settled_report
 from tests.support.evenhand import Consumer, Server, evenhand
+from tests.support.oracle import Oracle
 from tests.support.waiting import eventually
 
 CONFIG = """
@@ -38,6 +40,7 @@ def test_exports_equal_the_summaries_in_every_phase_and_view(tmp_path, engine, m
     records, version = world.records(random.Random(seed), 800, 40), world.versions()[-1]
     snapshot = archived(tmp_path, records)
     assert len(list(snapshot.shards(0, world.NOW_MS))) == 2
+    oracle = Oracle(records, version.config.exclude_units)
     for phase in version.phases:
         spec = PhaseSpec.of(phase, version)
         summary = summarize(engine, snapshot, spec, every_measure(spec), world.NOW_MS, whole=True)
@@ -52,19 +55,28 @@ def test_exports_equal_the_summaries_in_every_phase_and_view(tmp_path, engine, m
                 assert counts == {kind: total.count for kind, total in arm.events.items()}
                 for label, metric in version.metrics_of(phase).items():
                     if metric.key in arm.moments:
-                        assert sums_of(own, label) == pytest.approx(
-                            arm.moments[metric.key].sums[: OVER_CAP.start], abs=1e-6, rel=1e-14
+                        expected = arm.moments[metric.key]
+                        found = Moments(sums_of(own, label))
+                        assert found.cubes == pytest.approx(expected.cubes, abs=1e-6, rel=1e-14)
+                        assert found.products[:3, :3] == pytest.approx(
+                            expected.products[:3, :3], abs=1e-6, rel=1e-14
                         )
+                        assert found.affected_units == expected.affected_units
+        oracle.select(phase)
+        for label in ("ctr", "revenue"):
+            earlier = oracle.recent_sides(version.config.metrics[label])
+            for row in units.to_pylist() if label in version.metrics_of(phase) else ():
+                found = [value for name, value in row.items() if re.fullmatch(f"earlier_.*:{label}", name)]
+                assert found == pytest.approx(earlier.get(row["unit"], [None] * 2)[: len(found)])
 
 
 def sums_of(rows, name):
     top = "numerator" if f"numerator:{name}" in rows[0] else "metric"
-    columns = [f"{top}:{name}", f"denominator:{name}", f"earlier_{top}:{name}", f"earlier_denominator:{name}"]
+    columns = [f"{top}:{name}", f"denominator:{name}"]
     closed = [row for row in rows if row[columns[0]] is not None]
     variables = [[row.get(c, c == columns[1]) or 0 for row in closed] for c in columns]
-    variables.append([row[columns[2]] is not None for row in closed])
     nobody = np.zeros(len(closed), int)
-    return sum_moments(nobody, 1, list(np.array(variables, float)), nobody > 0)[0, : OVER_CAP.start]
+    return sum_moments(nobody, 1, [*np.array(variables, float), 0, 0, 0], nobody > 0)[0]
 
 
 def test_an_export_has_the_documented_columns_even_with_no_rows(tmp_path, engine):
@@ -119,9 +131,11 @@ def test_an_export_made_at_once_gives_the_live_report_when_analysed(server, tmp_
     report = analyze(path, arm="arm", control="old", **options)
     found = report.metrics["metric:revenue"].comparisons["new"]
     assert found.cuped.variance_removed > 0.9
-    assert (found.difference, *found.lift_interval) == pytest.approx(
-        (live["difference"], *live["lift_interval"])
+    plain, live_plain = found.cuped.unadjusted, live["cuped"]["unadjusted"]
+    assert (plain.difference, *plain.lift_interval) == pytest.approx(
+        (live_plain["difference"], *live_plain["lift_interval"])
     )
+    assert live["se"] <= found.se * 1.001
     assert report.breakdown.segments["DE"].units == {"old": 200, "new": 200}
 
 

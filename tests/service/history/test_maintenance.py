@@ -215,11 +215,11 @@ def test_nothing_is_trimmed_by_default_and_then_whole_dates_go_and_none_reads_as
 
 
 def test_a_phase_keeps_its_events_and_history_until_its_results_are_stored(site):
-    site.age(60)
-    site.apply(RUNNING + "retention: 1d", days_ago=30)
-    assert site.oldest() == 30 + 14
-    ended = site.apply("retention: 1d", days_ago=20)
-    assert site.oldest() == 30 + 14
+    site.age(100)
+    site.apply(RUNNING + "retention: 1d", days_ago=10)
+    assert site.oldest() == 10 + 84
+    ended = site.apply("retention: 1d", days_ago=9)
+    assert site.oldest() == 10 + 84
     StoredResults(site.archive).save(ended.phase("x"), {})
     assert site.oldest() == 1
 

@@ -20,6 +20,7 @@ from tests.service.history.archives import (
     archived,
     assert_close,
     awkward_phase,
+    by_dimension,
     every_measure,
     exported,
 )
@@ -80,10 +81,7 @@ def test_a_triggered_test_and_an_interleaving_have_equal_summaries_and_reports(e
 
 def test_a_breakdown_is_equal(engines, snapshot):
     spec = PhaseSpec.of(PHASES["plain:1"], VERSION)
-    found = [
-        summarize(each, snapshot, spec, spec.deciding, world.NOW_MS, whole=False, by="country")
-        for each in engines
-    ]
+    found = [by_dimension(each, snapshot, spec, spec.deciding, world.NOW_MS, "country") for each in engines]
     assert_close(*found)
     assert list(found[0].breakdowns["country"].values) == [NO_VALUE, "DE", "a=b"]
 
@@ -99,7 +97,7 @@ def test_an_export_is_equal(engines, snapshot, monkeypatch, shape, key):
 
 def test_text_stays_text(engines, tmp_path):
     snapshot, spec = awkward_phase(tmp_path)
-    summary = summarize(engines[0], snapshot, spec, spec.deciding, world.NOW_MS, whole=False, by=AWKWARD)
+    summary = by_dimension(engines[0], snapshot, spec, spec.deciding, world.NOW_MS, AWKWARD)
     arm = summary.breakdowns[AWKWARD].values[AWKWARD].arms[AWKWARD]
     assert (arm.units, arm.moments[spec.metrics["m"].key].products[0, 1]) == (1, 2)
     key = unit_key("user", spec.excluded[0])

@@ -99,7 +99,7 @@ def test_a_late_exposure_moves_an_event_out_of_a_stored_history(tmp_path, checke
     before = checked(growing.add(first, compact=True)).exposed.arms["a"].moments[key]
     late = record("exposure", 20, arms=["plain:1:z"], id="r")
     after = checked(growing.add([late])).exposed.arms["a"].moments[key]
-    # The units, the clicks, the denominator, the earlier clicks and their denominator, and any history.
+    # The units, the clicks, the denominator, the earlier clicks, the prediction, and any covariate.
     assert (before.products[0].tolist(), after.products[0].tolist()) == (
         [1, 0, 1, 1, 0, 1],
         [1, 1, 1, 0, 0, 0],
@@ -114,7 +114,7 @@ def test_what_the_table_cannot_answer_is_scanned_and_other_rules_make_another(tm
     assert steps == {"put": 1}
     checked(snapshot)
     checked(snapshot, SPEC._replace(excluded=("u0", "u3")))
-    assert (steps["put"], len(stored_files(tmp_path))) == (2, 2)
+    assert (steps["put"], len(stored_files(tmp_path))) == (2, 3)
     checked(snapshot, SPEC._replace(ended_ms=NOW_MS))
     assert not stored_files(tmp_path)
 

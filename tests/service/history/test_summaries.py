@@ -12,7 +12,7 @@ from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Po
 from evenhand_service.history import duckdb_engine
 from evenhand_service.history.summaries import summarize
 from evenhand_service.history.unit_ids import look_up
-from tests.service.history.archives import archived, assert_close, every_measure
+from tests.service.history.archives import archived, assert_close, by_dimension, every_measure
 from tests.service.pipeline.rollup import world
 from tests.support.against_oracle import assert_breakdowns, assert_summary
 from tests.support.oracle import Oracle
@@ -46,7 +46,7 @@ def test_summaries_equal_the_oracle_in_every_phase_population_and_breakdown(
         assert_close(part, Summary(units_and_sums(whole.exposed), units_and_sums(whole.triggered)))
         oracle.select(phase, "triggered" if spec.trigger else "exposed")
         for by in version.config.dimensions:
-            found = summarize(engine, snapshot, spec, measures, world.NOW_MS, whole=False, by=by)
+            found = by_dimension(engine, snapshot, spec, measures, world.NOW_MS, by)
             assert list(found.breakdowns) == [by]
             assert_breakdowns(found.breakdowns, oracle, spec.metrics["revenue"])
 
@@ -69,7 +69,7 @@ def test_a_breakdown_lists_the_values_with_the_most_units_in_the_phase(tmp_path,
     records = [record("exposure", n, arms=["e:1:a"], dimensions=[f"city={v}"]) for n, v in enumerate(values)]
     records += [record("exposure", f"x{n}", arms=["f:1:a"], dimensions=["city=a059"]) for n in range(9)]
     records += [record("exposure", "bare", arms=["e:1:a"]), record("click", 59)]
-    summary = summarize(engine, archived(tmp_path, records), SPEC, SPEC.deciding, 0, whole=False, by="city")
+    summary = by_dimension(engine, archived(tmp_path, records), SPEC, SPEC.deciding, 0, "city")
     found = {value: each.arms["a"] for value, each in summary.breakdowns["city"].values.items()}
     expected = dict.fromkeys(common, 2) | dict.fromkeys(rare[:10], 1) | {OTHER: 50, NO_VALUE: 1}
     assert {value: arm.units for value, arm in found.items()} == expected

@@ -46,7 +46,7 @@ class Runner:
     def summarize(
         self, snapshot: Snapshot, query: Query, measures: dict[str, Measure], clock_ms: int, *, whole: bool
     ) -> Summary:
-        with self._running(snapshot) as (engine, pausing):
+        with self.running(snapshot) as (engine, pausing):
             spec, members, version = query.spec, self._members, query.version
             if by := query.by:
                 other = PhaseSpec.of(query.other, version) if query.other else None
@@ -79,7 +79,7 @@ class Runner:
             return summarize(engine, pausing, spec, measures, clock_ms, whole=whole, members=members)
 
     def look_up(self, snapshot: Snapshot, query: Query, keys: list[int]) -> dict[int, str]:
-        with self._running(snapshot) as (engine, pausing):
+        with self.running(snapshot) as (engine, pausing):
             since_ms, until_ms = horizon_of(query.phase, snapshot), query.phase.ended_ms or snapshot.latest_ms
             return look_up(engine, pausing, keys, since_ms, until_ms)
 
@@ -88,7 +88,7 @@ class Runner:
         self._on_demand.rest()
 
     @contextmanager
-    def _running(self, snapshot: Snapshot) -> Iterator[tuple[Engine, Snapshot]]:
+    def running(self, snapshot: Snapshot) -> Iterator[tuple[Engine, Snapshot]]:
         self._idle.clear()
         try:
             with self._on_demand.engine() as engine:

@@ -18,6 +18,7 @@ from evenhand_service.history.answering.background import Background
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.heartbeats import Erased, Heartbeats
 from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.refitting import Refitter
 from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.settled import Settled
 from evenhand_service.history.answering.unsettled import Unsettled
@@ -86,8 +87,9 @@ class Scheduler:
         )
         self._quick = Runner(shared or OnDemand(settings), [], self._members)
         self._slow = Runner(shared or OnDemand(settings), [self._quick], self._members, self._is_erasing)
-        self._idle = Runner(
-            shared or OnDemand(settings), [self._slow, self._quick], self._members, self._is_erasing
+        self._idle, self._fitting = (
+            Runner(shared or OnDemand(settings), [self._slow, self._quick], self._members, self._is_erasing)
+            for _ in range(2)
         )
         on_demand = shared or OnDemand(settings)
         self._arrivals = Arrivals(store, config_sync, views, heartbeats, on_demand, self._attempt)
@@ -103,6 +105,16 @@ class Scheduler:
         yield PeriodicTask("Refreshing answers", POLL_S, self._run_background)
         yield PeriodicTask("Listing the arriving events", POLL_S, self._arrivals.step)
         yield PeriodicTask("Evicting settled answers", _EVICT_S, self._settled.evict)
+        refitter = Refitter(
+            self._store,
+            self._config_sync,
+            self._archive,
+            self._views,
+            self.heartbeats,
+            self._fitting,
+            self._members,
+        )
+        yield PeriodicTask("Refitting the regressions", POLL_S, refitter.step)
         yield PeriodicTask("Evicting tried metrics", _EVICT_S, self._unsettled.evict)
         if members := self._members:
             yield PeriodicTask("Discarding stale members", 1, partial(members.follow, self._archive))

@@ -42,6 +42,7 @@ class Shard:
     superseded: pa.Table
     """The `source` and `seq` of the rows in the files that rows of the tail replace."""
     held: Held | None = field(default=None, repr=False, compare=False)
+    partitions: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -265,7 +266,7 @@ class Snapshot:
             if not self._held:
                 self._tails[partitions] = found
         uris = [self._archive.storage.uri(file.name) for file in files]
-        return Shard(list(locate(files).values()), uris, *found, held)
+        return Shard(list(locate(files).values()), uris, *found, held, partitions)
 
 
 def _by_partition(files: Iterable[DatedFile]) -> dict[int, list[DatedFile]]:

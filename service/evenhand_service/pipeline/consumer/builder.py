@@ -14,6 +14,7 @@ from evenhand_service.pipeline.consumer.archiver import Archiver
 from evenhand_service.pipeline.consumer.checkpoints import Checkpoints
 from evenhand_service.pipeline.consumer.coverage import Coverage, live_horizon_ms
 from evenhand_service.pipeline.consumer.feed import Feed
+from evenhand_service.pipeline.consumer.fit_loader import FitLoader
 from evenhand_service.pipeline.consumer.manifest_watch import Archived
 from evenhand_service.pipeline.consumer.partition import Partition
 from evenhand_service.pipeline.consumer.replay_archive import Replay
@@ -33,10 +34,16 @@ class Abandoned(Exception):
 
 class Builder:
     def __init__(
-        self, archive: Archive, archiver: Archiver, feed: Feed, scratch: Path, checkpoints: Checkpoints
+        self,
+        archive: Archive,
+        archiver: Archiver,
+        feed: Feed,
+        scratch: Path,
+        checkpoints: Checkpoints,
+        fits: FitLoader,
     ) -> None:
         self._archive, self._archiver, self._feed = archive, archiver, feed
-        self._scratch, self._checkpoints = scratch, checkpoints
+        self._scratch, self._checkpoints, self._fits = scratch, checkpoints, fits
         self.running: list[PhaseSpec] | None = None
         """The running phases, once there is a config. The main loop keeps them current."""
 
@@ -94,6 +101,7 @@ class Builder:
             self._configure(rollup)
             # The first refresh is the long one. Here it keeps no other partition waiting.
             partition.refresh(now_ms())
+            self._fits.load_now(partition)
         except Exception:
             partition.close()
             raise

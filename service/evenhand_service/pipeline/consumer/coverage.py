@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from evenhand.protocol.messages import MAX_AGE_MS
-from evenhand_analysis.aggregates.measures import HISTORY_MS, REPEAT_MS, PhaseSpec
+from evenhand_analysis.aggregates.measures import RECENT_MS, REPEAT_MS, PhaseSpec
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.manifest import DatedFile, Manifest
@@ -14,7 +14,7 @@ from evenhand_service.state.loss_log import Missing
 def live_horizon_ms(running: Iterable[PhaseSpec], manifest: Manifest, now_ms: int) -> int:
     """The midnight from which the running phases, a late event or a phase launched now need events."""
     own = (horizon_ms(phase.started_ms, manifest.first_exposures_ms.get(phase.key)) for phase in running)
-    earliest_ms = min([now_ms - MAX_AGE_MS - max(HISTORY_MS, REPEAT_MS), *own])
+    earliest_ms = min([now_ms - MAX_AGE_MS - max(RECENT_MS, REPEAT_MS), *own])
     return earliest_ms - earliest_ms % DAY_MS
 
 
@@ -60,7 +60,7 @@ class Coverage(NamedTuple):
     def losses(self) -> list[Missing]:
         return [
             Missing(
-                kind="lost", records=file.records, since_ms=file.first_ms, until_ms=file.last_ms + HISTORY_MS
+                kind="lost", records=file.records, since_ms=file.first_ms, until_ms=file.last_ms + RECENT_MS
             )
             for file in self.unread
         ]

@@ -13,6 +13,7 @@ from evenhand_service.pipeline.consumer.archiver import Archiver
 from evenhand_service.pipeline.consumer.builder import Builder
 from evenhand_service.pipeline.consumer.checkpoints import Checkpoints
 from evenhand_service.pipeline.consumer.feed import Feed
+from evenhand_service.pipeline.consumer.fit_loader import FitLoader
 from evenhand_service.pipeline.consumer.manifest_watch import Archived, ManifestWatch
 from evenhand_service.pipeline.consumer.owned_partitions import OwnedPartitions
 from evenhand_service.pipeline.consumer.publisher import Publisher
@@ -43,7 +44,9 @@ class Consumer:
         self._archiver = Archiver(archive)
         self._publisher = Publisher(store, partitions)
         self._checkpoints = Checkpoints(checkpoints, scratch, self._archiver)
-        self._builder = Builder(archive, self._archiver, feed, scratch, self._checkpoints)
+        self.fits = FitLoader(archive.storage, store)
+        """Another thread has it watch the store."""
+        self._builder = Builder(archive, self._archiver, feed, scratch, self._checkpoints, self.fits)
         self._owned = OwnedPartitions(self._builder, self._publisher.fences)
         self._rebuilds = Rebuilds(self._builder)
         self.manifest_watch = ManifestWatch(archive, store)
@@ -80,6 +83,7 @@ class Consumer:
         self._delivering = False
         if version is not None and (not more or time.monotonic() >= self._published_at + BEHIND_PUBLISH_S):
             self._published_at = time.monotonic()
+            self.fits.step(self.partitions.values(), version.version)
             self._refresh(BEHIND_REFRESH_SHARE if more else REFRESH_SHARE)
             self._publisher.offer(self.partitions.values(), version.version)
         if (request := self.flush_request) != self._request_met or self._flush_due():
@@ -108,6 +112,7 @@ class Consumer:
         self._checkpoints.close(max(0.0, deadline - time.monotonic()))
         self._rebuilds.close()
         self._owned.close()
+        self.fits.close()
         self._publisher.close()
         self._archiver.close()
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenhand_analysis.aggregates.measures import HISTORY_MS, PhaseSpec
+from evenhand_analysis.aggregates.measures import RECENT_MS, PhaseSpec
 from evenhand_service.pipeline.archive.files import EventFile
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import Compacted
@@ -63,6 +63,8 @@ class Partition:
         """How far compaction had come when the rollup last read compacted files."""
         self.erasures_done = 0
         """How many erasures have left its files and checkpoints too."""
+        self.fits_ms = 0
+        """It has loaded every fit that history had published by then."""
         self.withheld = False
         """A running phase needs older events than the rollup has."""
         self.redeliveries = HighWaterMarks()
@@ -83,7 +85,7 @@ class Partition:
     def configure(self, running: list[PhaseSpec]) -> None:
         self.rollup.configure(running)
         started_ms = min((phase.started_ms for phase in running), default=math.inf)
-        self.withheld = started_ms - HISTORY_MS < self.coverage.horizon_ms
+        self.withheld = started_ms - RECENT_MS < self.coverage.horizon_ms
 
     def pass_compacted(self, compacted: Compacted) -> None:
         """Move to the end of what has been compacted, once the rollup has those events."""
@@ -233,6 +235,7 @@ class Partition:
             set_aside_ms=self.cursor.set_aside_ms,
             imports=self.coverage.imports,
             erasures=self.erasures_done,
+            fits_ms=self.fits_ms,
         )
 
     def _unerased(self, table: pa.Table) -> pa.Table:

@@ -137,6 +137,7 @@ def _periodic_tasks(
     yield PeriodicTask("Archiving the config", 1.0, ConfigArchiver(archive, config_sync).step)
     yield PeriodicTask("Watching for exports", ROUND_S, take_flush_request)
     yield PeriodicTask("Reading the manifest", ROUND_S, consumer.manifest_watch.step)
+    yield PeriodicTask("Watching for new predictions", ROUND_S / 2, consumer.fits.watch)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class _Update(NamedTuple):
     partition: Partition
     position: int
     version: int
+    fits_ms: int
     time_s: float
     documents: dict[str, bytes]
     whole: bool
@@ -64,19 +65,20 @@ class Publisher:
     def _prepare(self, partition: Partition, version: int) -> _Update | None:
         now, last = time.monotonic(), self._stored.get(partition)
         documents = partition.rollup.documents(whole=last is None)
-        unchanged = last and not documents and (last.position, last.version) == (partition.position, version)
+        state = partition.position, version, partition.fits_ms
+        unchanged = last and not documents and (last.position, last.version, last.fits_ms) == state
         if last and unchanged and now - last.time_s < HEARTBEAT_S:
             return None
         documents[DOCUMENT] = partition.status(version).model_dump_json().encode()
         self._stored.pop(partition, None)
-        return _Update(partition, partition.position, version, now, documents, whole=last is None)
+        return _Update(partition, *state, now, documents, whole=last is None)
 
     def _send(self, updates: list[_Update]) -> tuple[list[_Update], dict[Partition, int]]:
         """Returns the updates that were stored, and the fence of each partition that proved stale."""
         try:
             answers = {
                 each: self._store.publish(each.number, position, each.writer, documents, whole=whole)
-                for each, position, _, _, documents, whole in updates
+                for each, position, *_, documents, whole in updates
             }
         except StoreUnavailable as error:
             self._retry_log.failed(error)

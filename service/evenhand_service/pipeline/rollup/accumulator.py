@@ -36,6 +36,10 @@ class Accumulator:
         sums[np.abs(sums) < peaks * 1e-12] = 0.0
         self._sums[rows], self._peaks[rows] = sums, peaks
 
+    def clear(self, cells: Ints) -> None:
+        rows = np.isin(self._keys >> _SLOT_BITS, cells)
+        self._sums[rows] = self._peaks[rows] = 0.0
+
     def of_cell(self, cell: int) -> tuple[Ints, Floats]:
         """The cell's slots in order, and a row of sums for each."""
         rows = self._rows_of_cell.get(cell, slice(0))

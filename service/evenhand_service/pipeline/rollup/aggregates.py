@@ -10,16 +10,16 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, bucket_of, quantile_steps
-from evenhand_analysis.aggregates.measures import ANY_EARLIER, OTHER_ARMS, Measure, Total
+from evenhand_analysis.aggregates.measures import OTHER_ARMS, Measure, Total
 from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Y, sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, size_band, unit_band
 from evenhand_analysis.aggregates.preference import PREFERENCE_WIDTH, sum_preferences
-from evenhand_analysis.aggregates.unit_variables import Variables, early_variables, unit_variables
+from evenhand_analysis.aggregates.unit_variables import Cap, Variables, early_variables, unit_variables
 from evenhand_service.pipeline.rollup.accumulator import Accumulator
 from evenhand_service.pipeline.rollup.attribution import Attribution, observations
 from evenhand_service.pipeline.rollup.click_credit import credit
 from evenhand_service.pipeline.rollup.events import EXPOSURE, LATENCY, Events
-from evenhand_service.pipeline.rollup.layout import Layout, Scope
+from evenhand_service.pipeline.rollup.layout import Layout, PhaseCells, Scope
 from evenhand_service.pipeline.rollup.members import Members
 from evenhand_service.pipeline.rollup.outlier_examples import Examples
 from evenhand_service.pipeline.rollup.unit_history import History
@@ -37,15 +37,14 @@ class _Measured(NamedTuple):
     bands: Ints
 
     @classmethod
-    def of(cls, measure: Measure, rows: Ints, totals: dict[Total, Floats]) -> "_Measured":
+    def of(cls, measure: Measure, rows: Ints, totals: dict[Total, Floats], cap: Cap) -> "_Measured":
         """Few members have early events, so only those that do are in an early measure's sums."""
         now = [totals[total] for total in measure.totals]
         if measure.early:
             some = np.flatnonzero(np.any([np.abs(each) > NEGLIGIBLE for each in now], axis=0))
             rows, variables = rows[some], early_variables(measure.metric, [each[some] for each in now])
         else:
-            earlier = [totals[total] for total in measure.earlier_totals]
-            variables = unit_variables(measure.metric, now, earlier, totals[ANY_EARLIER] > 0)
+            variables = unit_variables(measure.metric, now, [totals[each] for each in measure.published], cap)
         y, d = variables.uncapped
         return cls(rows, variables, unit_band(y, d, counts=not measure.metric.sums_values))
 
@@ -69,6 +68,8 @@ class Aggregates:
         """The same, by type, for events that lack the view's unit type."""
         self.moments: dict[str, Accumulator] = defaultdict(partial(Accumulator, WIDTH))
         """By measure. Each band of size has its own slot, so an outlier costs the others no precision."""
+        self.caps: dict[str, Floats] = {}
+        """The automatic caps, by measure and view. The last entry, no cap, stands for all later views."""
         self.examples: dict[str, Examples] = defaultdict(Examples)
         self.quantiles: dict[str, Accumulator] = defaultdict(partial(Accumulator, QUANTILE_STEPS))
         """By measure, with a slot for each band of size and bucket."""
@@ -130,12 +131,43 @@ class Aggregates:
         counts = np.column_stack([np.bincount(everyone.group, each) for each in (None, mixed)]).astype(float)
         everyone.add_to(self.units, sign * counts)
         for measure in scope.layout.means:
-            if not measure.early or any(total in totals for total in measure.inputs):
-                rows = _covered(members, everyone.rows, measure, scope)
-                found = _Measured.of(measure, rows, {total: read(total, rows) for total in measure.inputs})
-                self._apply_moments(
-                    members, measure, found, sign, everyone if found.rows is everyone.rows else None
-                )
+            if not measure.early or any(total in totals for total in measure.totals):
+                self._apply_measure(everyone, measure, read, scope, sign)
+
+    def start_over(self, cells: PhaseCells, measure: Measure, cap: float | None) -> None:
+        """Empty a measure's sums for a phase's own units, for `add_moments` to fill again."""
+        own = np.array([*cells.exposed, *cells.triggered, *cells.untriggered])
+        self.moments[measure.key].clear(own)
+        self.examples[measure.key].clear(own)
+        self.changed_views.add(cells.view)
+        if cap or measure.key in self.caps:
+            caps = self.caps.get(measure.key, np.zeros(0))
+            caps = np.append(caps, np.full(max(0, cells.views.stop - len(caps)), np.inf))
+            caps[cells.views[:-1]] = cap or np.inf
+            self.caps[measure.key] = caps
+
+    def add_moments(
+        self, members: Members, measure: Measure, read: Callable[[Total, Ints], Floats], scope: Scope
+    ) -> None:
+        self._apply_measure(_Groups.of(members, members.grouped), measure, read, scope, 1)
+
+    def cap_of(self, key: str, views: Ints) -> Floats | None:
+        caps = self.caps.get(key)
+        return None if caps is None else caps.take(views, mode="clip")
+
+    def _apply_measure(
+        self,
+        groups: "_Groups",
+        measure: Measure,
+        read: Callable[[Total, Ints], Floats],
+        scope: Scope,
+        sign: int,
+    ) -> None:
+        members = groups.members
+        rows = _covered(members, groups.rows, measure, scope)
+        totals = {total: read(total, rows) for total in (*measure.totals, *measure.published)}
+        found = _Measured.of(measure, rows, totals, self.cap_of(measure.key, members.view[rows]))
+        self._apply_moments(members, measure, found, sign, groups if found.rows is groups.rows else None)
 
     def grow_members(
         self,
@@ -150,12 +182,15 @@ class Aggregates:
             groups = _Groups.of(members, rows[before(OTHER_ARMS, rows) == 0])
             groups.add_to(self.units, np.outer(np.bincount(groups.group), [0.0, 1.0]))
         for measure in scope.layout.means:
-            if changes := [added[total] != 0 for total in measure.inputs if total in added]:
+            if changes := [added[total] != 0 for total in measure.totals if total in added]:
                 rows = members.grouped[np.logical_or.reduce(changes)[members.grouped]]
                 rows = _covered(members, rows, measure, scope)
-                old = {total: before(total, rows) for total in measure.inputs}
+                old = {total: before(total, rows) for total in (*measure.totals, *measure.published)}
                 new = old | {total: old[total] + added[total][rows] for total in old.keys() & added}
-                self._replace(members, measure, *(_Measured.of(measure, rows, each) for each in (old, new)))
+                cap = self.cap_of(measure.key, members.view[rows])
+                self._replace(
+                    members, measure, *(_Measured.of(measure, rows, each, cap) for each in (old, new))
+                )
 
     def apply_refreshed(
         self, history: History, included: Callable[[Events], Flags], members: Members, scope: Scope, sign: int

@@ -9,15 +9,7 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import bucket_of
-from evenhand_analysis.aggregates.measures import (
-    ANY_EARLIER,
-    HISTORY_GAP_MS,
-    HISTORY_MS,
-    OTHER_ARMS,
-    Measure,
-    Span,
-    Total,
-)
+from evenhand_analysis.aggregates.measures import OTHER_ARMS, Measure, Span, Total
 from evenhand_service.pipeline.rollup import clock_skew
 from evenhand_service.pipeline.rollup.events import EXPOSURE, Events
 from evenhand_service.pipeline.rollup.layout import Scope
@@ -46,7 +38,7 @@ class Attribution:
         # A trigger's own request counts too. Otherwise a click rate would have its clicks without it.
         lacks_request = layout.is_triggered[members.view] & self._whole
         for events in self._history:
-            self._add_earlier(events)
+            self._add_early(events)
             row, event = exposures = self._exposures(events)
             if lacks_request.any():
                 lacks_request[row[events.time[event] == members.since[row]]] = False
@@ -76,14 +68,12 @@ class Attribution:
         self._accumulate(OTHER_ARMS, crossed, None)
         return row, event
 
-    def _add_earlier(self, events: Events) -> None:
+    def _add_early(self, events: Events) -> None:
         """Before a first exposure, every request counts as an exposure, whichever phases it named."""
         members = self._members
         chosen = np.flatnonzero(events.counts & (events.time < members.last_enrolment(events)))
         for row, event in members.pairs(events, chosen):
             lead_ms = members.exposed_at[row] - clock_skew.times(events, row, event, members)
-            past = (lead_ms > HISTORY_GAP_MS) & (lead_ms <= HISTORY_MS) & ~members.linked[row]
-            self._add(events, row[past], event[past], "history")
             if len(early := np.flatnonzero(_is_early(lead_ms, row, members))):
                 self._add(events, row[early], event[early], "early")
                 self.early.append((row[early], events.type[event[early]]))
@@ -95,7 +85,7 @@ class Attribution:
         for total in layout.totals:
             if total.span != span or total == OTHER_ARMS:
                 continue
-            hit = slice(None) if total == ANY_EARLIER else np.flatnonzero(layout.is_of(total, types))
+            hit = np.flatnonzero(layout.is_of(total, types))
             rows, counted = _in_total(events, row[hit], event[hit], self._members, total)
             self._accumulate(total, rows, events.value[counted] if total.of_values else None)
 

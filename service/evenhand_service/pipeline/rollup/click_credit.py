@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
-from evenhand_analysis.aggregates.measures import HISTORY_MS
+from evenhand_analysis.aggregates.measures import RECENT_MS
 from evenhand_service.pipeline.rollup.events import EXPOSURE, SPREAD, Events
 from evenhand_service.pipeline.rollup.layout import NEVER
 from evenhand_service.pipeline.rollup.members import Members
@@ -32,7 +32,7 @@ def credit(events: Events, included: Flags, members: Members) -> tuple[Floats, F
     owner = np.repeat(np.arange(len(event)), lengths)
     item = _of_unit(events.items.items[positions], events.unit[event[owner]])
     wanted = _of_type(item, layout.credited[view[owner]])
-    clicked = np.flatnonzero(_last_click(events, included, wanted) >= members.since[row[owner]] - HISTORY_MS)
+    clicked = np.flatnonzero(_last_click(events, included, wanted) >= members.since[row[owner]] - RECENT_MS)
     owner = owner[clicked]
     # Competitive pairs are listed in served order, so the coin's winner has the even places.
     side = (first[owner] + positions[clicked] - events.items.offsets[event[owner]]) % 2

@@ -5,16 +5,21 @@ which duplicate wins, has its unit recomputed: its contribution under the old hi
 under the new history is added. Config changes and closing windows recompute the units that they touch.
 """
 
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 
-from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_starts
+from evenhand_analysis.aggregates.measures import Total
+from evenhand_service.pipeline.archive.predictions import Predictions
 from evenhand_service.pipeline.rollup import clock_skew
 from evenhand_service.pipeline.rollup.aggregates import Aggregates
 from evenhand_service.pipeline.rollup.duplicate_event_ids import admit
 from evenhand_service.pipeline.rollup.enrolment import enrol, enrolled_sooner
 from evenhand_service.pipeline.rollup.event_index import EventIndex
 from evenhand_service.pipeline.rollup.events import EXPOSURE, Events
-from evenhand_service.pipeline.rollup.layout import NEVER, VIEW_BITS, Layout, Scope
+from evenhand_service.pipeline.rollup.layout import NEVER, VIEW_BITS, Layout, PhaseCells, Scope
 from evenhand_service.pipeline.rollup.unit_history import History, histories
 from evenhand_service.pipeline.rollup.unit_state import UnitState
 from evenhand_service.pipeline.rollup.units import BLOCK_EVENTS, Units
@@ -27,16 +32,26 @@ _GIANT_EVENTS = 500_000
 
 
 class IncrementalView:
-    def __init__(self, index: EventIndex, units: Units, layout: Layout, clock_ms: int, arrival: int) -> None:
-        """Compute the view from all the events in the index."""
+    def __init__(
+        self,
+        index: EventIndex,
+        units: Units,
+        layout: Layout,
+        clock_ms: int,
+        arrival: int,
+        earlier: "IncrementalView | None" = None,
+    ) -> None:
+        """Compute the view from all the events in the index. It takes over an `earlier` view's fits."""
         self._index, self._units, self._arrival = index, units, arrival
         self.scope = Scope(layout, clock_ms)
         self.aggregates = Aggregates()
-        self._unit_state = UnitState(layout)
+        self.aggregates.caps = earlier.aggregates.caps if earlier else {}
+        self._unit_state: UnitState = earlier._unit_state if earlier else UnitState(layout)
         self._unknown_since_ms = np.zeros(0, dtype=np.int64)
         """By label, the earliest exposure that named it while no running phase had that arm."""
         self._next_closing_ms = NEVER
         self._heavy_due_ms = 0
+        self._has_published: bool = bool(earlier and earlier._has_published)
         self.deferred = False
         """Whether some sums, such as a giant unit's, are out of date until the next rebuild."""
         self._recompute(np.flatnonzero(units["events"]), None, self.scope)
@@ -90,8 +105,27 @@ class IncrementalView:
         recomputed = self._without_giants(units)
         self._recompute(recomputed, self.scope, None)
         self._index.erase(units, until_ms)
+        self._unit_state.forget(recomputed)
         self._recompute(recomputed, None, self.scope)
         return len(recomputed) == len(units)
+
+    def adjust(self, cells: PhaseCells, found: Predictions | None, caps: Mapping[str, float]) -> None:
+        """Give a phase's members other covariates and caps, and sum their moments again from their totals."""
+        layout, state = self.scope.layout, self._unit_state
+        measures = [layout.measures[key] for key, each in cells.measures.items() if each.adjusted]
+        self._has_published |= found is not None
+        for measure in measures:
+            self.aggregates.start_over(cells, measure, caps.get(measure.key))
+        for everyone, stored_at in state.everyone(layout):
+            own = np.flatnonzero((everyone.view >= cells.view) & (everyone.view < cells.views[-1]))
+            members, places = everyone.take(own), stored_at[own]
+            rows = found.rows_of(self._units["key"][members.unit]) if found else own
+            for measure in measures:
+                columns = found.covariates.get(measure.key) if found else None
+                for index, total in enumerate(measure.published):
+                    values = np.where(rows >= 0, columns[index][rows], 0) if columns else np.zeros(len(rows))
+                    state.write(total, places, values)
+                self.aggregates.add_moments(members, measure, partial(_read, state, places), self.scope)
 
     def refresh_due(self, now_ms: int) -> bool:
         return now_ms >= self._next_closing_ms or len(self._stale(now_ms)) > 0
@@ -119,7 +153,7 @@ class IncrementalView:
         layout, units, state = self.scope.layout, self._units, self._unit_state
         members, places = state.members(_distinct(events.unit), layout)
         added = self.aggregates.apply_events(History(events), members, 1, whole=False)
-        self.aggregates.grow_members(members, lambda of, at: state.read(of, places[at]), added, self.scope)
+        self.aggregates.grow_members(members, partial(_read, state, places), added, self.scope)
         state.add(places, added)
         self.aggregates.apply_traffic(events, units, layout, 1)
         observed = np.isin(events.type, list(layout.quantiles))
@@ -146,6 +180,8 @@ class IncrementalView:
         layout, units, aggregates = scope.layout, self._units, self.aggregates
         members = enrol(history, layout)
         totals = aggregates.apply_events(history, members, sign, whole=True)
+        if self._has_published:
+            totals |= self._unit_state.published(block, members)
         aggregates.apply_members(members, totals, scope, sign)
         aggregates.apply_refreshed(
             history, _everything if sign > 0 else self._refreshed, members, scope, sign
@@ -198,6 +234,10 @@ class IncrementalView:
             closings = since + end_ms
             soonest = closings[closings > scope.clock_ms].min(initial=NEVER)
             self._next_closing_ms = min(self._next_closing_ms, int(soonest))
+
+
+def _read(state: UnitState, places: Ints, total: Total, rows: Ints) -> Floats:
+    return state.read(total, places[rows])
 
 
 def _everything(events: Events) -> Flags:

@@ -17,7 +17,7 @@ import numpy as np
 
 from evenhand.protocol.records import EXPOSURE, unit_key
 from evenhand_analysis.aggregates.arrays import Flags, Ints
-from evenhand_analysis.aggregates.measures import HISTORY_MS, OTHER_ARMS, Measure, PhaseSpec, Total
+from evenhand_analysis.aggregates.measures import OTHER_ARMS, RECENT_MS, Measure, PhaseSpec, Total
 from evenhand_service.pipeline.rollup.events import Events
 from evenhand_service.pipeline.rollup.units import Units
 from evenhand_service.pipeline.rollup.vocabulary import Vocabulary, unit_type_bits
@@ -112,7 +112,7 @@ class Layout:
         self.excluded = np.unique(np.concatenate([overridden[0], *(numbers(t, ids) for t in unit_types)]))
         self.view_of_cell = np.array(view_of_cell, dtype=np.int64)
         self.start = np.array([phase.started_ms for phase, _ in views], dtype=np.int64)
-        self.assigned_since = np.maximum(self.start - HISTORY_MS, 1)
+        self.assigned_since = np.maximum(self.start - RECENT_MS, 1)
         """A unit with no exposure record from then on counts as unassigned."""
         self.trigger = np.array([code for _, code in views], dtype=np.int64)
         self.credited = np.array([vocabulary.type_code(phase.credited_event) for phase, _ in views], np.int64)
@@ -130,7 +130,8 @@ class Layout:
         # The last entry stands for every label that is first seen later.
         self.cell_of_label = np.full(len(vocabulary.labels.names) + 1, -1)
         self.cell_of_label[list(cell_of_label)] = list(cell_of_label.values())
-        self.measures = {key: measure for each in self.phases for key, measure in each.measures.items()}
+        every = (measure for each in self.phases for measure in each.measures.values())
+        self.measures = {each.key: each for each in sorted(every, key=lambda each: each.adjusted)}
         # Exploratory metrics' types are named too, so that none hides among a flood of others.
         metrics = [metric for each in self.phases for metric in each.phase.metrics.values()]
         names = [EXPOSURE, *(name for metric in metrics for name in metric.events)]
@@ -165,7 +166,11 @@ class Layout:
 
     @cached_property
     def totals(self) -> list[Total]:
-        return list(dict.fromkeys([OTHER_ARMS, *(total for each in self.means for total in each.inputs)]))
+        return list(dict.fromkeys([OTHER_ARMS, *(total for each in self.means for total in each.totals)]))
+
+    @cached_property
+    def published(self) -> list[Total]:
+        return [total for each in self.means for total in each.published]
 
     @cached_property
     def window_ends_ms(self) -> set[int]:

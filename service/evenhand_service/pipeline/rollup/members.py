@@ -72,6 +72,9 @@ class Members:
         rows = np.searchsorted(self._keys, keys)
         return np.where(self._keys[rows] == keys, rows, -1)
 
+    def rows_of(self, others: "Members") -> Ints:
+        return self.find(others._keys[:-1])
+
     def take(self, rows: Ints) -> "Members":
         return Members(self.layout, self.unit[rows], self.cell[rows], self.since[rows], self.first_requests)
 

@@ -25,6 +25,9 @@ class Examples:
         leaving = (cells.astype(np.int64) << 32 | units)[bands > 0]
         self._rows = self._rows[~np.isin(self._rows[:, 0] << 32 | self._rows[:, 2], leaving)]
 
+    def clear(self, cells: Ints) -> None:
+        self._rows = self._rows[~np.isin(self._rows[:, 0], cells)]
+
     def of(self, cell: int, bands: list[int]) -> list[tuple[int, int]]:
         """The band and unit of the cell's examples in these bands."""
         rows = self._rows[self._rows[:, 0] == cell].tolist()

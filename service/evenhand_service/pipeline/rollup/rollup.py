@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.formatting import DAY_MS
+from evenhand_service.pipeline.archive.predictions import Predictions
 from evenhand_service.pipeline.rollup import serialization
 from evenhand_service.pipeline.rollup.encoding import encode
 from evenhand_service.pipeline.rollup.event_index import EventIndex
@@ -46,6 +48,8 @@ class Rollup:
         self._clock_ms = 0
         self._recompute_due_s = 0.0
         self._unwritten = _Unwritten()
+        self.fits: dict[str, object] = {}
+        """For each running phase, the token of the predictions and caps that it has. Empty for none."""
         self.lacks_measures = False
         """A running phase has gained a deciding metric, which only a rebuild can count."""
         self.counts_erased = False
@@ -67,6 +71,7 @@ class Rollup:
             # The sums so far have such a type's events on the other side of `(other)`.
             self._view.deferred |= any(code > LISTED_TYPES for code in renamed)
             self._view.follow(layout)
+        self.fits = {phase.key: self.fits.get(phase.key, ()) if self._view else () for phase in running}
         self._unwritten.mark_all(layout)
         self.lacks_measures = any(len(cells.measures) < len(cells.phase.live) for cells in layout.phases)
 
@@ -95,6 +100,15 @@ class Rollup:
         else:
             self._units.record(batch)
             self._events.append(batch)
+
+    def adjust(
+        self, phase_key: str, token: object, predictions: Predictions | None, caps: Mapping[str, float]
+    ) -> None:
+        """Take history's latest fit of a running phase. A member that it lacks has no covariates."""
+        assert self._layout
+        [cells] = (each for each in self._layout.phases if each.phase.key == phase_key)
+        self._current(self._layout).adjust(cells, predictions, caps)
+        self.fits[phase_key] = token
 
     def events_before(self, midnight_ms: float) -> int:
         return sum(count for day, count in self._events_by_day.items() if day * DAY_MS < midnight_ms)
@@ -175,8 +189,9 @@ class Rollup:
         eroded = self._view and any(each.eroded() for each in self._view.aggregates.accumulators())
         if self._view is None or (eroded and time.time() >= self._recompute_due_s):
             cpu_s = time.thread_time()
-            self._view = None  # Frees the old one's memory first.
-            self._view = IncrementalView(self._events, self._units, layout, self._clock_ms, self._arrival)
+            self._view = IncrementalView(
+                self._events, self._units, layout, self._clock_ms, self._arrival, self._view
+            )
             self._unwritten.mark_all(layout)
             if eroded:
                 self._recompute_due_s = time.time() + (time.thread_time() - cpu_s) * _RECOMPUTE_PAUSE

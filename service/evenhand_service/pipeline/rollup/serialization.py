@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-LAYOUT = 2
+LAYOUT = 3
 """Raise it when what a checkpoint holds changes, which a test watches, or how events are counted."""
 _STATE = ".pickle"
 _READ_BYTES = 1 << 20

@@ -88,7 +88,10 @@ class Summaries:
                 slots, sums = accumulator.of_cell(cell)
                 if len(used := sums[:, 0].nonzero()[0]):
                     by_size[key] = MomentsBySize(slots[used].astype(float), sums.take(used, axis=0))
-        moments = {key: Moments(np.add.reduce(each.sums)) for key, each in by_size.items()}
+        moments = {
+            key: Moments(np.add.reduce(each.sums), cap=0.0 if early else self._cap(key, cell))
+            for key, each in by_size.items()
+        }
         if early:
             counts = self._by_type(aggregates.early_events, cell)
             totals = {name: EventTotals(round(count), 0.0) for name, (count,) in counts.items()}
@@ -99,6 +102,10 @@ class Summaries:
         buckets, counted = aggregates.latency.of_cell(cell)
         latency = Histogram.of(np.bincount(buckets, counted[:, 0]).astype(float))
         return ArmSummary(round(units), round(mixed), self._keep_listed(totals), latency, moments, by_size)
+
+    def _cap(self, key: str, cell: int) -> float:
+        caps = self._aggregates.cap_of(key, self._layout.view_of_cell[cell : cell + 1])
+        return float(caps[0]) if caps is not None and np.isfinite(caps[0]) else 0.0
 
     def _name_outliers(self, population: Population, cells: range) -> None:
         for key in self._mean_keys if cells else ():

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, ranges, run_lengths, run_starts
-from evenhand_analysis.aggregates.measures import Total
+from evenhand_analysis.aggregates.measures import PUBLISHED, Total
 from evenhand_service.pipeline.rollup.columns import Columns
 from evenhand_service.pipeline.rollup.layout import Layout
 from evenhand_service.pipeline.rollup.members import Members
 
 _SCAN_UNITS = 1 << 16
+
+
+def _dtype(total: Total) -> type[np.number]:
+    if total.span != "published":
+        return np.float64 if total.of_values else np.uint8
+    types = np.float32 if total.of_values else np.uint8, np.float16, np.uint8
+    return types[PUBLISHED.index(total.term.argument)]
 
 
 class UnitState:
@@ -28,8 +35,8 @@ class UnitState:
 
     def define_totals(self, layout: Layout) -> None:
         """A new phase can bring totals of its own."""
-        for total in set(layout.totals).difference(self._rows):
-            self._rows.define(total, np.float64 if total.of_values else np.uint8)
+        for total in {*layout.totals, *layout.published}.difference(self._rows):
+            self._rows.define(total, _dtype(total))
 
     def members(self, units: Ints, layout: Layout) -> tuple[Members, Ints]:
         """The members among these sorted units, and where each is stored."""
@@ -49,15 +56,29 @@ class UnitState:
     def read(self, total: Total, places: Ints) -> Floats:
         return self._rows[total][places].astype(float, copy=False)
 
+    def published(self, units: Ints, members: Members) -> dict[Total, Floats]:
+        """What history has published for those among these units' members that are stored already."""
+        stored, places = self.members(units, members.layout)
+        if not len(stored):
+            return {}
+        rows = stored.rows_of(members)
+        return {total: self.read(total, places[rows]) * (rows >= 0) for total in members.layout.published}
+
+    def write(self, total: Total, places: Ints, values: Floats) -> None:
+        self._rows.put(total, places, values)
+
     def add(self, places: Ints, added: dict[Total, Floats]) -> None:
         for total, amounts in added.items():
             changed = np.flatnonzero(amounts != 0)
             self._rows.put(total, places[changed], self.read(total, places[changed]) + amounts[changed])
 
-    def replace(self, units: Ints, members: Members, totals: dict[Total, Floats]) -> None:
+    def forget(self, units: Ints) -> None:
         self._cover(units)
         self._abandoned += int(self._units["rows"][units].sum())
         self._units["rows"][units] = 0
+
+    def replace(self, units: Ints, members: Members, totals: dict[Total, Floats]) -> None:
+        self.forget(units)
         places = self._rows.extend(len(members))
         self._point(members.unit, places.start)
         columns = [("cell", members.cell), ("since", members.since)]

@@ -13,7 +13,6 @@ import pytest
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import body, unit_hash, unit_key
 from evenhand.versions import edits
-from evenhand_analysis.aggregates.moments import PRE_Y
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.files import Archive
@@ -65,10 +64,6 @@ def everyone(site):
     return sum(arms[1:], arms[0])
 
 
-def earlier_clicks(site):
-    return everyone(site).moments[site.version.config.metrics["ctr"].key].products[0, PRE_Y]
-
-
 def held(consumer):
     return sum(each.rollup.events_before(np.inf) for each in consumer.partitions.values())
 
@@ -85,7 +80,7 @@ def test_a_start_reads_only_what_running_phases_and_late_events_can_need(site):
         assert held(consumer) == 800
         site.journal(range(500, 600))
         until(lambda: site.counted() == 600)
-    assert (earlier_clicks(site), site.completeness().lost_events) == (300, 0)
+    assert site.completeness().lost_events == 0
 
 
 def test_old_events_leave_a_running_consumer_once_they_are_compacted(site):
@@ -167,8 +162,8 @@ def test_an_import_reaches_running_results_and_one_too_old_to_matter_costs_no_re
     with by_hand(site) as until:
         until(lambda: site.counted() == 500)
         import_clicks(site, age_days=3)
-        until(lambda: all(status.imports == 1 for status in site.statuses()))
-        assert (earlier_clicks(site), site.counted()) == (40, 500)
+        consumer = until(lambda: all(status.imports == 1 for status in site.statuses()))
+        assert (held(consumer), site.counted()) == (540, 500)
         monkeypatch.delattr(rebuilds.Rebuilds, "_start")
         import_clicks(site, age_days=100)
         until(lambda: all(status.imports == 2 for status in site.statuses()))
@@ -323,7 +318,7 @@ def test_a_checkpoint_with_an_import_that_a_restore_undid_is_ignored(site, monke
     import_clicks(site, age_days=3, units=70)
     with by_hand(site) as until:
         caught_up(site, until)
-        assert earlier_clicks(site) == 70
+        assert held(until(lambda: True)) == 2070
 
 
 def test_a_checkpoint_with_an_erasure_that_a_restore_undid_is_deleted_by_the_next(site, monkeypatch):

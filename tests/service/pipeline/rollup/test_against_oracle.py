@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from evenhand.protocol.records import unit_key
+from evenhand_service.pipeline.archive.predictions import Predictions
 from evenhand_service.pipeline.rollup import Rollup, event_index, incremental, members, runs, unit_history
 from tests.service.pipeline.rollup import world
 from tests.support.against_oracle import assert_summary
@@ -30,12 +31,34 @@ def is_erased(record):
     return record["unit_type"] == "user" and record["unit"] in ERASED and record["time"] <= ERASED_UNTIL_MS
 
 
-def run(directory, rng, records, versions, erasing):
-    """Two partitions, with batches, configs, refreshes, restarts and publications in a random order."""
+def arbitrary_covariates(key):
+    return key % 300, key % 17 / 4 - 2, key % 3 // 2
+
+
+def arbitrary_fit(spec, shift=0):
+    """Every unit's covariates but for each fifth's, and a cap on `clicks`."""
+    keys = np.sort([unit_key(spec.unit_type, f"u{number}") for number in range(80) if number % 5])
+    columns = list(arbitrary_covariates(keys + shift))
+    caps = {key: 2.0 + shift for key in spec.live if key.startswith("count:click")}
+    return Predictions(keys, dict.fromkeys(spec.live, columns)), caps
+
+
+def given_arbitrarily(metric, oracle):
+    units = (f"u{number}" for number in range(80) if number % 5)
+    covariates = {unit: arbitrary_covariates(unit_key(oracle.phase.unit_type, unit)) for unit in units}
+    return 2.0 if metric.count else None, covariates
+
+
+def run(directory, rng, records, versions, erasing, fit=arbitrary_fit):
+    """Two partitions, with batches, configs, fits, refreshes, restarts and publications in a random order.
+
+    Some outcomes come after the last `fit`.
+    """
     published = []
     for partition in range(2):
         own = [record for record in records if int(record["unit"][1:]) % 2 == partition]
-        steps = []
+        last = [each for each in own[-len(own) // 3 :] if each["type"] != "exposure"]
+        own, steps, running = [each for each in own if not any(each is late for late in last)], [], []
         while own:
             size = rng.choice([1, 3, 20, 60])
             steps.append(own[:size])
@@ -62,6 +85,9 @@ def run(directory, rng, records, versions, erasing):
                 under_test = Rollup(directory / f"rebuilt-{partition}-{index}")
                 under_test.fold(world.keyed(folded))
                 under_test.configure(running)
+            if running and rng.random() < 0.2:
+                spec = rng.choice(running)
+                under_test.adjust(spec.key, index, *rng.choice([arbitrary_fit(spec, index + 1), (None, {})]))
             if rng.random() < 0.2:
                 under_test.purge()
             for _ in range(rng.randrange(4)):
@@ -74,6 +100,9 @@ def run(directory, rng, records, versions, erasing):
                 under_test, _ = Rollup.load(saved, directory / f"loaded-{partition}-{index}")
             if rng.random() < 0.7:
                 latest |= under_test.documents(whole=False)
+        for spec in running:
+            under_test.adjust(spec.key, "last", *fit(spec))
+        under_test.fold(world.keyed([each for each in last if not (erasing and is_erased(each))]))
         if under_test.refresh_due(world.NOW_MS):
             under_test.refresh(world.NOW_MS)
         published.append(latest | under_test.documents(whole=False))
@@ -98,7 +127,7 @@ def test_the_rollup_equals_plain_sql_over_shuffled_duplicate_late_and_rebatched_
 
     version = versions[-1]
     kept = [record for record in records if not (erasing and is_erased(record))]
-    oracle = Oracle(kept, version.config.exclude_units)
+    oracle = Oracle(kept, version.config.exclude_units, given_arbitrarily)
     for phase in version.running_phases:
         named, experiment = version.metrics_of(phase), phase.definition
         deciding = {name: named[name] for name in (experiment.primary, *experiment.guardrails)}
