@@ -22,7 +22,7 @@ from evenhand_analysis.stats.sequential import ALPHA, UNEVEN_Z, mixture
 
 FADE_Z = 1.8
 """A fall after the first day of this many standard errors is enough to make a win wait."""
-LASTING_Z, LARGE_FADE = 2.2, 0.4
+LASTING_Z, LARGE_FADE = 2.2, 0.3
 """A win also waits until this many standard errors show a later gain, or rule out this fall in log ratio."""
 NEARLY_PLANNED = 0.75
 """That wait ends after a week, with a plan that is this near to complete."""
