@@ -6,12 +6,14 @@ arms' sums added together, and so cannot favour an arm.
 
 import math
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.aggregates.moments import AFFECTED, CAPPED_SLOTS, ONE, OVER_CAP, SLOTS, WIDTH, D, Y
 
+_Bands = TypeVar("_Bands", int, Ints)
 _BAND_BITS = 6
 BANDS = 1 << 2 * _BAND_BITS
 """A band's number holds the band of Y and the band of D."""
@@ -38,6 +40,11 @@ def unit_band(y: Floats, d: Floats, *, counts: bool) -> Ints:
     if counts and max(y.max(initial=0), d.max(initial=0)) < 16:
         return np.zeros(len(y), dtype=np.int32)
     return size_band(y, counts=counts) << _BAND_BITS | size_band(d, counts=True)
+
+
+def y_band(band: _Bands) -> _Bands:
+    """The part of a `unit_band` that is the size of Y."""
+    return band >> _BAND_BITS
 
 
 def outlying(bands: Ints, units: Floats, squares: Floats, fence: float | None = None) -> Flags:

@@ -8,14 +8,19 @@ import numpy as np
 
 from evenhand.config.metrics import Metric
 from evenhand_analysis.aggregates.arrays import Floats, Ints
-from evenhand_analysis.aggregates.moments import WIDTH, Moments, sum_moments
-from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize
+from evenhand_analysis.aggregates.moments import AFFECTED, PRE_Y, SLOTS, WIDTH, Moments, Y, sum_moments
+from evenhand_analysis.aggregates.outliers import BANDS, MomentsBySize, y_band
 from evenhand_analysis.aggregates.plain_sums import slots_of
 from evenhand_analysis.aggregates.summary import Periods
 from evenhand_analysis.aggregates.unit_variables import unit_variables
 
 EARLIER_DAYS = (1, 3, 7)
 """The lengths of the earlier periods that are compared with the rest."""
+_WHOLE_SHARE = 0.99
+"""Of the units with a sum. Bands are wide, so far fewer than the rest are scaled down."""
+_POWERS = np.zeros(WIDTH)
+"""How many factors of each sum are a period's Y."""
+_POWERS[list(SLOTS.values())] = [term.count(Y) + term.count(PRE_Y) for term in SLOTS]
 
 
 class PeriodSums:
@@ -51,12 +56,24 @@ class PeriodSums:
                 arm, band = divmod(slot, BANDS)
                 self._sums[days, arm][band] = self._sums[days, arm].get(band, 0) + own
 
+    def _last_whole_band(self) -> int:
+        """A sum with no cap of its own has its largest units scaled down to this band, in place of one."""
+        metric, whole = self._metric, self._whole
+        if not metric.sums_values or metric.is_ratio or metric.limit or not len(whole.bands):
+            return BANDS
+        units = np.bincount(y_band(whole.bands.astype(np.int64)), whole.sums[:, AFFECTED]).cumsum()
+        return int(np.searchsorted(units, _WHOLE_SHARE * units[-1]))
+
     def periods(self) -> dict[str, dict[str, Periods]]:
         """As `Trend.periods`. Lengths that no unit has outlived are left out."""
-        outliers = self._whole.outlying_bands()
+        outliers, last_whole = self._whole.outlying_bands(), self._last_whole_band()
         found: dict[str, dict[str, Periods]] = {}
         for (days, arm), by_band in sorted(self._sums.items()):
-            kept = (sums for band, sums in by_band.items() if band not in outliers)
+            kept = (
+                sums * 0.25 ** (max(y_band(band) - last_whole, 0) * _POWERS)
+                for band, sums in by_band.items()
+                if band not in outliers
+            )
             if (periods := Periods(*map(Moments, sum(kept, np.zeros((2, WIDTH)))))).later.units:
                 found.setdefault(str(days), {})[self._arms[arm]] = periods
         return found

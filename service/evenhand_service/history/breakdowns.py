@@ -12,7 +12,7 @@ from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population
 from evenhand_service.history import filters, queries
-from evenhand_service.history.cohorts import NEVER, Cohort, only_triggered, split_by
+from evenhand_service.history.cohorts import Cohort, only_triggered, split_by
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_segments import EventSegments
 from evenhand_service.history.member_cache import MemberCache
@@ -22,7 +22,7 @@ from evenhand_service.history.sql import one_of, text
 from evenhand_service.history.stored_members import enrolled
 from evenhand_service.history.summaries import add_members, phase_shards
 from evenhand_service.history.timed_exposures import each_cohort
-from evenhand_service.pipeline.archive.horizon import horizon_ms
+from evenhand_service.pipeline.archive.horizon import first_ms, history_horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 
 LISTED_VALUES = 250
@@ -102,11 +102,14 @@ class _Phase:
 
     def by_experiment(self, other: PhaseSpec) -> Breakdown:
         engine, snapshot, spec, sums = self.engine, self.snapshot, self.spec, self._member_sums()
-        since_ms = min(other.started_ms, snapshot.first_exposure_ms(other.key) or NEVER)
+        since_ms = first_ms(other.started_ms, snapshot.first_exposure_ms(other.key))
         shards, members = phase_shards(snapshot, spec), self.members
-        if since_ms < horizon_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key)):
+        if since_ms < history_horizon_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key)):
             # These shards have other files than the phase's own, and would displace its stored members.
-            shards, members = phase_shards(snapshot, spec._replace(started_ms=since_ms)), None
+            shards, members = (
+                phase_shards(snapshot, spec._replace(started_ms=since_ms), covariates=False),
+                None,
+            )
         arms = " ".join(f"when {index} then {text(name)}" for index, name in enumerate(sorted(other.labels)))
         segment = f"case other_0 {arms} else {text(NO_VALUE)} end"
         for shard in shards:
@@ -130,7 +133,7 @@ class _Phase:
         return sums.breakdown()
 
     def by_property(self, by: By, is_dimension: bool) -> Breakdown:
-        found = filters.text_of(by.name) if is_dimension else filters.unquoted(filters.token_of(by.name))
+        found = filters.text_of(by.name) if is_dimension else filters.property_text(by.name)
         value = f"coalesce({found}, {text(NO_VALUE)})"
         sums, values = self._event_segments(by), _Values()
 

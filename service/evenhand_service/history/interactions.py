@@ -17,6 +17,7 @@ from evenhand_service.history.member_sums import closed
 from evenhand_service.history.other_arms import other_arms
 from evenhand_service.history.stored_members import enrolled
 from evenhand_service.history.summaries import phase_shards
+from evenhand_service.pipeline.archive.horizon import first_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 
 
@@ -55,9 +56,8 @@ def interactions(
                 found = read_totals(batch, measure.totals)
                 variables = unit_variables(metric, [found[total] for total in measure.totals])
                 for index, own in enumerate(sums):
-                    cells = (batch[f"other_{index}"].fill_null(-1).to_numpy() + 1) * len(arms) + batch[
-                        "arm"
-                    ].to_numpy()
+                    segments = batch[f"other_{index}"].fill_null(-1).to_numpy() + 1
+                    cells = segments * len(arms) + batch["arm"].to_numpy()
                     for cell, each in sums_by_size(metric, cells, variables).items():
                         own[cell] += each
     return {
@@ -68,7 +68,7 @@ def interactions(
 
 
 def _first_ms(snapshot: Snapshot, spec: PhaseSpec) -> int:
-    return min(spec.started_ms, snapshot.first_exposure_ms(spec.key) or NEVER)
+    return first_ms(spec.started_ms, snapshot.first_exposure_ms(spec.key))
 
 
 def _breakdown(key: str, arms: list[str], segments: list[str], sums: dict[int, MomentsBySize]) -> Breakdown:

@@ -14,7 +14,7 @@ _FEW = 3
 def other_arms(cohort: Cohort, others: Sequence[PhaseSpec], since_ms: int) -> str:
     """For each unit, `other_0` and so on: the index among the sorted arms of its first exposure, or null.
 
-    Only exposures from `since_ms` until the end of the cohort's own phase are read.
+    Only exposures from the second of `since_ms` until the end of the cohort's own phase are read.
     """
     columns, lists = [], set()
     for index, other in enumerate(others):
@@ -27,7 +27,7 @@ def other_arms(cohort: Cohort, others: Sequence[PhaseSpec], since_ms: int) -> st
         )
         columns.append(f"cast({first} % {count} as int) as other_{index}")
     exposures = f"events where type = 'exposure' and {since(since_ms)}"
-    exposures += f" and time_ms >= {since_ms} and {cohort.before_end}"
+    exposures += f" and {since(since_ms)} and {cohort.before_end}"
     if len(others) > _FEW:
         keys = ", ".join(["unit_key", *sorted(lists)])
         exposures = f"(select {keys}, min(time_ms) as time_ms from {exposures} group by {keys})"

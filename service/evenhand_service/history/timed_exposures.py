@@ -31,13 +31,15 @@ def each_cohort(
             if not found:
                 continue
             cohort = queries.reading(replace(found, known={}), measures)
-            if part:
-                source = f"(select *, {part} as part from events) as with_parts"
-                cohort = replace(cohort, table=source, columns=(*cohort.columns, "part"))
+            table = f"select *{f', {part} as part' if part else ''} from events"
+            columns = (*cohort.columns, "part") if part else cohort.columns
+            cohort = replace(cohort, table=f"({table}) as with_parts", columns=columns)
             if read if cohort.condensed else cohort.columns:
                 _store_exposures(engine, cohort)
                 cohort = replace(cohort, condensed=False)
-            add(only_triggered(engine, cohort) if spec.trigger else cohort)
+            cohort = only_triggered(engine, cohort) if spec.trigger else cohort
+            # The exposures that count are in `shown`, so the engine need not read them again.
+            add(replace(cohort, table=f"({table} where type <> 'exposure') as outcomes"))
 
 
 def _store_exposures(engine: Engine, cohort: Cohort) -> None:

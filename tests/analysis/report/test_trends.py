@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
+from evenhand_analysis.aggregates.periods import PeriodSums
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.sources import Dated, Sources
 from evenhand_analysis.stats.fading import TwoPeriods
-from tests.analysis.builders import START_MS, phase_of
-from tests.analysis.visitors import CLICKS, Visitors, novelty, steady
+from tests.analysis.builders import METRICS, START_MS, pair, phase_of
+from tests.analysis.visitors import ARMS, CLICKS, Visitors, novelty, steady
 
 PHASE = phase_of(primary="ctr", mde=0.1, min_duration="0s")
 
@@ -134,3 +135,14 @@ def test_the_change_agrees_with_a_poisson_regression_clustered_by_unit():
     due = model.fit(cov_type="cluster", cov_kwds={"groups": table[:, 2].astype(int)})
     found = TwoPeriods(*site.trend(CLICKS["ctr"], 8).periods["1"].values()).change
     assert (found.estimate, found.se) == pytest.approx((due.params[-1], due.bse[-1]), rel=0.002)
+
+
+def test_a_heavy_tail_does_not_keep_the_later_days_of_a_sum_from_being_judged():
+    rng, sums = np.random.default_rng(3), PeriodSums(METRICS["revenue"], ARMS)
+    arms = np.arange(20_000) % 2
+    first, later = (rng.lognormal(3, 2, len(arms)) * (rng.random(len(arms)) < 0.5) for _ in range(2))
+    assert not pair(later[::2], later[1::2]).gate_open
+    first *= 1 + arms
+    sums.add(arms, np.ones_like(arms), [first + later], [[first]] * 3)
+    periods = TwoPeriods(*sums.periods()["1"].values())
+    assert periods.later.gate_open and periods.change.z < -3

@@ -9,12 +9,15 @@ from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.summary import NO_VALUE
 from evenhand_analysis.report.build import build_report
+from evenhand_service.history.breakdowns import breakdown
 from evenhand_service.history.engine import open_engine
 from evenhand_service.history.export import Request
+from evenhand_service.history.interactions import interactions
 from evenhand_service.history.summaries import summarize
+from evenhand_service.history.trends import trend
 from evenhand_service.history.unit_ids import look_up
 from evenhand_service.runtime.settings import Settings
-from tests.service.history import test_arriving_events, test_export_properties, test_filters
+from tests.service.history import shoppers, test_arriving_events, test_export_properties, test_filters
 from tests.service.history.archives import (
     AWKWARD,
     archived,
@@ -111,3 +114,25 @@ def test_properties_are_filtered_listed_and_exported_alike(engines, tmp_path):
     snapshot = test_export_properties.snapshot_of(tmp_path / "exported")
     on_spark, on_duckdb = (exported(each, snapshot, Request()).sort_by("unit") for each in engines)
     assert on_spark == on_duckdb
+
+
+def test_segments_of_events_trends_and_interactions_are_equal(engines, tmp_path):
+    rng, spec = random.Random(0), shoppers.spec_of()
+    snapshot, now_ms = archived(tmp_path, shoppers.delivered(rng, shoppers.events(rng))), shoppers.NOW_MS
+    keys = (shoppers.METRICS[name].key for name in ("ctr", "returned"))
+    measures, others = {key: shoppers.MEASURES[key] for key in keys}, list(map(shoppers.spec_of, "abcd"))
+
+    def answers(engine):
+        broken_down = [
+            breakdown(engine, snapshot, spec, measures, now_ms, by, other=others[0], dimensions=())
+            for by in ("property:surface", "experiment:a")
+        ]
+        return (
+            *broken_down,
+            trend(engine, snapshot, spec, now_ms),
+            interactions(engine, snapshot, spec, others, now_ms),
+        )
+
+    found, due = map(answers, engines)
+    assert all(each.values for each in found[:2]) and found[2].periods and len(found[3]) == 4
+    assert_close(found, due)
