@@ -52,7 +52,12 @@ class Histogram:
     def __add__(self, other: "Histogram") -> "Histogram":
         if not (len(self.counts) and len(other.counts)):
             return self if len(self.counts) else other
-        return Histogram.of(self.dense() + other.dense())
+        low, high = (self, other) if self.first <= other.first else (other, self)
+        offset = high.first - low.first
+        counts = np.zeros(max(len(low.counts), offset + len(high.counts)))
+        counts[: len(low.counts)] = low.counts
+        counts[offset : offset + len(high.counts)] += high.counts
+        return Histogram(low.first, counts)
 
 
 EMPTY = Histogram(0, np.zeros(0))

@@ -92,7 +92,7 @@ def from_columns(
 
 
 def _stored(cells: dict[str, Any]) -> str | None:
-    whole = cells.pop(WHOLE, None) or {}
+    whole = {} if (given := cells.pop(WHOLE, None)) in (None, "") else given
     if not isinstance(whole, dict):
         raise InvalidField("must be a JSON object")
     # A data frame writes a missing number as NaN.

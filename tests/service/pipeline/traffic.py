@@ -31,12 +31,15 @@ from tests.support.process import Process
 from tests.support.waiting import eventually
 
 PARTITIONS = 4
-# With no exploratory metric, history asks for no flush, so a test knows what has been archived.
+# A quantile has no trend or covariates. With no other metric history asks for no flush, so a test knows what
+# has been archived.
 CONFIG = """
+metrics:
+  median: {quantile: 0.5, of: dwell}
 layers:
   ranking:
     experiments:
-      trial: {traffic: 1, metrics: [ctr], arms: [{name: control}, {name: treatment}]}
+      trial: {traffic: 1, primary: median, metrics: [], arms: [{name: control}, {name: treatment}]}
 """
 
 

@@ -10,7 +10,7 @@ import pytest
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import unit_key
 from evenhand.versions import edits
-from evenhand_service.history.answering import runners
+from evenhand_service.history.answering import runners, views
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.scheduler import Scheduler
 from evenhand_service.pipeline.archive.snapshot import Snapshot
@@ -180,3 +180,12 @@ def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived
     eventually(lambda: "sum:purchase::" in measures("trial:1/by/country"))
     assert asked[0] == ["ratio:click/exposure:1000.0:"], "the primary comes first, by itself"
     eventually(lambda: measures("trial:1/by/country"))
+
+
+def test_a_query_waits_for_compaction_rather_than_hold_a_long_inbox_in_memory(archived, monkeypatch):
+    monkeypatch.setattr(views, "MAX_INBOX_RECORDS", 100)
+    own = views.Views(archived.archive, archived.store)
+    with pytest.raises(views.NotReady, match="being compacted"):
+        own.current()
+    ArchiveWriter(archived.archive).compact(force=True)
+    assert own.current().snapshot.records == 800

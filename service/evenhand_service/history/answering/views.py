@@ -20,6 +20,8 @@ from evenhand_service.state.stores import Store
 BACKGROUND_AGE_S = 15.0
 LARGE_BACKGROUND_AGE_S = 60.0
 """Work that nobody is waiting for has the consumers flush no more often than this."""
+MAX_INBOX_RECORDS = 2_000_000
+"""A query holds a partition's inbox in memory, at about 900 bytes a record. With more, it waits."""
 _FLUSH_S = 10.0
 _SLOW_FLUSH_S = 3.0
 _POLL_S = 0.03
@@ -100,6 +102,12 @@ class Views:
             self._ready = bool(found) and all(each and each.as_of_ms is not None for each in found)
             if not self._ready:
                 raise NotReady("the consumers have yet to read every partition to its end")
+            waiting = (
+                sum(file.end - file.start for file in own) for own in self._archive.all_files().values()
+            )
+            if max(waiting, default=0) > MAX_INBOX_RECORDS:
+                self._ready = False
+                raise NotReady("a long inbox is being compacted")
             snapshot = self.snapshot(BACKGROUND_AGE_S)
             if not _holds(snapshot, found) and not _holds(snapshot := self.snapshot(0), found):
                 snapshot = self._flushed(found)

@@ -90,6 +90,8 @@ class JournalFeed:
         _, _, hashes, texts = zip(*frames, strict=True)
         lines = b"\n".join(texts).split(b"\n")
         table, good = parse_lines(lines)
+        # Otherwise each `take` would join the chunks again.
+        table = table.combine_chunks()
         invalid = [] if good.all() else list(compress(lines, ~good))
         for line in invalid:
             self._loss_log.count_lost_line(line)

@@ -131,7 +131,7 @@ def test_counts_go_on_while_a_new_guardrail_is_counted_and_nothing_is_counted_tw
             for start in range(500, 800, 100):
                 site.journal(range(start, start + 100))
                 until(lambda start=start: site.counted() == start + 100)
-            assert not everyone(site).quantiles
+            assert list(everyone(site).quantiles) == ["quantile:dwell:1000.0:"]
         finally:
             release.set()
         key = site.version.config.metrics["latency_p95"].key
