@@ -4,7 +4,7 @@ import math
 
 from evenhand_analysis import formatting
 from evenhand_analysis.report.kinds import STRATEGIES
-from evenhand_analysis.report.model import Figures, Flat, MetricResult, Point
+from evenhand_analysis.report.model import Figures, Flat, Lift, MetricResult, Point
 from evenhand_analysis.report.plan import AnalysisPlan
 
 _MAX_SLOWDOWN = 10
@@ -15,7 +15,7 @@ def flat_result(
     plan: AnalysisPlan, primary: MetricResult, arm: str, elapsed_ms: int, points: list[Point]
 ) -> Flat:
     strategy, comparison = STRATEGIES[plan.kind], primary.comparisons[arm]
-    estimate = f"{plan.primary} in {arm}: {comparison.summary}."
+    estimate = f"{plan.primary} in {arm}: {Lift.of(comparison).summary}."
     hypothesis = plan.hypothesis or "None was stated."
     if not (detectable := comparison.detectable_lift) or comparison.outcome != "unclear":
         unknown = comparison.reason or "There is no estimate of the lift."

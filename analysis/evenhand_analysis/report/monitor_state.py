@@ -82,7 +82,10 @@ def update_monitor_state(monitor_state: MonitorState, report: Report) -> Monitor
     points, spacing_s = monitor_state.points, monitor_state.spacing_s
     exposures = {name: arm.exposures for name, arm in report.arms.items()}
     comparisons = report.metrics[report.primary].comparisons
-    primary = {arm: Figures(**each.model_dump(include=_PLOTTED)) for arm, each in comparisons.items()}
+    primary = {
+        arm: Figures() if each.outcome == "too_early" else Figures(**each.model_dump(include=_PLOTTED))
+        for arm, each in comparisons.items()
+    }
     point = Point(time=time, units=units, exposures=exposures, primary=primary)
     if not points or _is_due(point, points[-1], spacing_s):
         points = [*points, point]

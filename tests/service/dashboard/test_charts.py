@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from evenhand.config.model import Config
 from evenhand_analysis.render import markdown, terminal
+from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
 from evenhand_service.dashboard import chart_data, chart_geometry
 from evenhand_service.dashboard.config_diff import Difference, differences
 from evenhand_service.dashboard.rendering import standalone
@@ -51,7 +52,11 @@ def test_latencies_that_are_all_alike_can_be_drawn_unless_none_fits_a_bucket(lat
 
 
 def test_too_little_data_is_explained_and_gets_no_colour():
-    report = report_of([arm(20, binary(20, 2)), arm(20, binary(20, 9))])
+    report = report_of([arm(20, binary(20, 2)), arm(20, binary(20, 9))], phase_of(max_duration="7d"))
+    assert (
+        report.verdict.flat
+        and not update_monitor_state(MonitorState(), report).points[0].primary["treatment"].lift
+    )
     page = standalone("report", report=report)
     assert report.metrics["bought"].comparisons["treatment"].reason in page
     assert "Too early" in page and 'class="comparison plain"' in page

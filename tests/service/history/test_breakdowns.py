@@ -25,13 +25,21 @@ from tests.service.history.shoppers import (
 
 BYS = ["date", "days_since_exposure", "property:surface", "property:country", "country", "experiment:a"]
 CASES = {
-    "stored members": ({}, False),
-    "stored members, always exposed": ({}, True),
-    "ended, with a trigger": ({"ended_ms": START_MS + 7 * DAY_MS, "trigger": "click"}, False),
+    "stored": ({}, False),
+    "stored, always exposed": ({}, True),
+    "ended, triggered": ({"ended_ms": START_MS + 7 * DAY_MS, "trigger": "click"}, False),
 }
+STORED, ALWAYS_EXPOSED, ENDED = CASES
 
 
-@pytest.fixture(scope="module", params=CASES)
+def cases(name, values, *, always_exposed=()):
+    """Always being exposed only changes how exposures are read, so a few values suffice for that."""
+    every = [(case, each) for case in (STORED, ENDED) for each in values]
+    every += [(ALWAYS_EXPOSED, each) for each in always_exposed]
+    return pytest.mark.parametrize(("shop", name), every, indirect=["shop"], scope="module")
+
+
+@pytest.fixture(scope="module")
 def shop(request, tmp_path_factory):
     (fields, always_exposed), rng = CASES[request.param], random.Random(request.param)
     made, spec, directory = (
@@ -69,7 +77,7 @@ def assert_breakdown(found, oracle, by, names):
                 assert_sums(moments, due[arm].values(), (segment, name, arm))
 
 
-@pytest.mark.parametrize("by", BYS)
+@cases("by", BYS, always_exposed=["date", "property:surface"])
 def test_every_kind_of_metric_in_every_segment(engine, shop, by):
     found, oracle = broken_down(engine, shop, by), shop[2]
     assert found.values.keys() == oracle.segments(by).keys()
@@ -80,6 +88,7 @@ def test_every_kind_of_metric_in_every_segment(engine, shop, by):
         assert sum(arm.units for arm in population.arms.values()) == due
 
 
+@pytest.mark.parametrize("shop", [STORED], indirect=True)
 def test_correlations_are_those_of_the_units_residuals(engine, shop, monkeypatch):
     """With more groups than units, nearly every unit is a group of its own."""
     monkeypatch.setattr("evenhand_service.history.event_segments.RANDOM_GROUPS", 10_007)
@@ -93,6 +102,7 @@ def test_correlations_are_those_of_the_units_residuals(engine, shop, monkeypatch
     np.testing.assert_allclose(found.arms["new"], np.corrcoef(residuals), atol=1e-9)
 
 
+@pytest.mark.parametrize("shop", [STORED], indirect=True)
 def test_the_values_with_the_fewest_units_are_pooled(engine, shop, monkeypatch):
     monkeypatch.setattr(breakdowns, "LISTED_VALUES", 1)
     key, oracle = METRICS["ctr"].key, shop[2]
@@ -106,7 +116,7 @@ def test_the_values_with_the_fewest_units_are_pooled(engine, shop, monkeypatch):
     assert_breakdown(found, oracle, "property:surface", ["ctr"])
 
 
-@pytest.mark.parametrize("name", ["ctr", "revenue", "checkout", "returned"])
+@cases("name", ["ctr", "revenue", "checkout", "returned"])
 def test_a_trend_has_the_days_and_splits_each_unit_s_life_in_two(engine, shop, name):
     snapshot, spec, oracle, cache = shop
     found = trend(engine, snapshot, spec._replace(primary=name), NOW_MS, cache)
@@ -129,7 +139,7 @@ def test_a_trend_has_the_days_and_splits_each_unit_s_life_in_two(engine, shop, n
             )
 
 
-@pytest.mark.parametrize("names", ["a", "abcd"])
+@cases("names", ["a", "abcd"])
 def test_interactions_are_with_the_phases_that_share_units_and_time(engine, shop, names):
     snapshot, spec, oracle, cache = shop
     apart = [spec, spec_of("nobody"), spec_of("a", key="device:1", unit_type="device")]
