@@ -109,8 +109,8 @@ class Erasures:
         writer.compact(force=True)
 
         self._step = 4
-        while read_heartbeat(self._store).erasures < count:
-            yield "the history process to drop its cached results"
+        while read_heartbeat(self._store).released_erasures < count:
+            yield "the history process to end its queries and drop its cached results"
         predictions.delete_before(self._archive.storage, count)
         while not (self._settings.cluster or purge_sqlite(self._settings.data_dir / "store.sqlite")):
             yield "a reader of the SQLite store to finish"

@@ -21,6 +21,8 @@ class Heartbeat(BaseModel, frozen=True):
     imports: int = 0
     erasures: int = 0
     """How many of the manifest's it has applied. No answer or unit id from before these erasures remains."""
+    released_erasures: int = 0
+    """How many had finished before every running query began. An older query may hold the erased files."""
     records: int = 0
     """About how many the archive holds."""
     missing: tuple[Missing, ...] = ()

@@ -147,12 +147,12 @@ def test_an_erasure_waits_for_each_party_in_turn_and_names_it(site, restarting):
     site.publish(0, erasures=1)
     assert awaited() == "the consumer of partition 1 to apply the erasure"
     site.publish(1, erasures=1)
-    assert awaited() == "the history process to drop its cached results"
+    assert awaited() == "the history process to end its queries and drop its cached results"
     site.store.put_note("history", "report", UNIT.encode())
     site.store.drop_note("history", "report")
     assert traces(UNIT, site.directory)
 
-    site.put(*history_status.HEARTBEAT, history_status.Heartbeat(erasures=1))
+    site.put(*history_status.HEARTBEAT, history_status.Heartbeat(erasures=1, released_erasures=1))
     assert awaited() is None
     done = read_progress(site.store, id)
     assert (done.done, done.records, site.store.note_keys(erasures.REQUESTS)) == (True, 3, set())
@@ -163,12 +163,12 @@ def test_an_erasure_waits_for_each_party_in_turn_and_names_it(site, restarting):
 def test_a_later_request_is_not_finished_by_the_steps_of_an_earlier_one(site, monkeypatch):
     site.send([1], "second")
     first = site.request()
-    assert site.awaited(first) == "the history process to drop its cached results"
+    assert site.awaited(first) == "the history process to end its queries and drop its cached results"
     second = site.request("second")
     assert site.awaited(second).startswith("an earlier erasure, which awaits the history process")
-    site.put(*history_status.HEARTBEAT, history_status.Heartbeat(erasures=1))
+    site.put(*history_status.HEARTBEAT, history_status.Heartbeat(erasures=1, released_erasures=1))
     assert site.awaited(first) is None
-    assert site.awaited(second) == "the history process to drop its cached results"
+    assert site.awaited(second) == "the history process to end its queries and drop its cached results"
     assert read_progress(site.store, second).records == 1
 
     monkeypatch.setattr(erasure_steps, "KEEP_MS", -1)

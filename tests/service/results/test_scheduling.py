@@ -80,8 +80,10 @@ def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
     ArchiveWriter(archived.archive).erase("one", [key], now_ms())
     store.put_note(*MANIFEST_CHANGED, b"one")
     eventually(lambda: scheduler.heartbeats.last.erasures == 1)
+    assert scheduler.heartbeats.last.released_erasures == 0, "the query still holds the old files"
     written.clear()
     erased.set()
+    eventually(lambda: scheduler.heartbeats.last.released_erasures == 1)
     if query == "look_up":
         eventually(lambda: read_unit_ids(store, 1).ids == {str(key): None})
         assert not any(b"control-0" in note[2] for note in written if note[:2] == UNIT_IDS)

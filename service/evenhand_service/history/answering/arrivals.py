@@ -39,7 +39,7 @@ class Arrivals:
         if (version := self._config_sync.refresh()) is None:
             return
         view = self._views.current()
-        with self._on_demand.engine() as engine:
+        with self._heartbeats.reading(view.snapshot), self._on_demand.engine() as engine:
             listing = arriving_events(engine, view.snapshot, version, span, now_ms(), view.as_of_ms(None))
         stored = Stored(erasures=len(view.snapshot.manifest.erasures), listing=listing)
         with self._heartbeats.writing(view.snapshot):

@@ -34,6 +34,8 @@ class Heartbeats:
         """The queries that failed, each with the time until which it is not tried again."""
         self._lock = threading.Lock()
         self._erasures = 0
+        self._reading: list[int] = []
+        """For each running query, how many erasures its snapshot has had whole."""
         self._seen: object = None
         self._due_s = 0.0
 
@@ -51,10 +53,14 @@ class Heartbeats:
         if (note := self._store.note(*UNIT_IDS)) and UnitIds.model_validate_json(note).erasures < erasures:
             self._store.drop_note(*UNIT_IDS)
         snapshot = self._views.snapshot(_SNAPSHOT_S)
+        released = min([erasures, _finished(snapshot), *self._reading.copy()])
+        if released != self.last.released_erasures:
+            self._views.forget()
         beat = Heartbeat(
             time_ms=now_ms(),
             imports=len(snapshot.manifest.imports),
             erasures=erasures,
+            released_erasures=released,
             records=snapshot.records,
             missing=tuple(snapshot.missing),
             stalled=seen[1],
@@ -69,6 +75,15 @@ class Heartbeats:
             self._store.put_note(
                 *HEARTBEAT, self.last.model_copy(update={"time_ms": 0}).model_dump_json().encode()
             )
+
+    @contextmanager
+    def reading(self, snapshot: Snapshot) -> Iterator[None]:
+        """For running a query. No erasure is done while one that began before its end goes on."""
+        self._reading.append(_finished(snapshot))
+        try:
+            yield
+        finally:
+            self._reading.remove(_finished(snapshot))
 
     @contextmanager
     def writing(self, snapshot: Snapshot) -> Iterator[None]:
@@ -88,3 +103,7 @@ class Heartbeats:
                 for key in self._store.note_keys(ANSWERS):
                     self._store.drop_note(ANSWERS, key)
             self.generation += 1
+
+
+def _finished(snapshot: Snapshot) -> int:
+    return len(snapshot.manifest.erasures) - len(snapshot.manifest.unfinished_erasures)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
@@ -35,8 +35,9 @@ class Runner:
         more_urgent: Sequence["Runner"] = (),
         members: MemberCache | None = None,
         erasing: Callable[[], bool] = lambda: False,
+        reading: Callable[[Snapshot], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._erasing = erasing
+        self._erasing, self._reading = erasing, reading
         self._on_demand, self._more_urgent, self._members = on_demand, more_urgent, members
         self.paused_s = 0.0
         """In all."""
@@ -91,7 +92,7 @@ class Runner:
     def running(self, snapshot: Snapshot) -> Iterator[tuple[Engine, Snapshot]]:
         self._idle.clear()
         try:
-            with self._on_demand.engine() as engine:
+            with self._reading(snapshot), self._on_demand.engine() as engine:
                 yield engine, cast(Snapshot, _Pausing(snapshot, self._pause))
         finally:
             self._idle.set()

@@ -85,12 +85,16 @@ class Scheduler:
             archive,
             None if settings.engine else MemberCache(settings.data_dir / "scratch"),
         )
-        self._quick = Runner(shared or OnDemand(settings), [], self._members)
-        self._slow = Runner(shared or OnDemand(settings), [self._quick], self._members, self._is_erasing)
-        self._idle, self._fitting = (
-            Runner(shared or OnDemand(settings), [self._slow, self._quick], self._members, self._is_erasing)
-            for _ in range(2)
-        )
+
+        def runner(*more_urgent: Runner) -> Runner:
+            erasing = self._is_erasing if more_urgent else lambda: False
+            return Runner(
+                shared or OnDemand(settings), more_urgent, self._members, erasing, heartbeats.reading
+            )
+
+        self._quick = runner()
+        self._slow = runner(self._quick)
+        self._idle, self._fitting = runner(self._slow, self._quick), runner(self._slow, self._quick)
         on_demand = shared or OnDemand(settings)
         self._arrivals = Arrivals(store, config_sync, views, heartbeats, on_demand, self._attempt)
         self._queues = {self._quick: _Queue(), self._slow: _Queue()}
