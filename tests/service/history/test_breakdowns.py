@@ -36,20 +36,28 @@ def cases(name, values, *, always_exposed=()):
     """Always being exposed only changes how exposures are read, so a few values suffice for that."""
     every = [(case, each) for case in (STORED, ENDED) for each in values]
     every += [(ALWAYS_EXPOSED, each) for each in always_exposed]
-    return pytest.mark.parametrize(("shop", name), every, indirect=["shop"], scope="module")
+    return pytest.mark.parametrize(("shop", name), every, indirect=["shop"])
 
 
 @pytest.fixture(scope="module")
-def shop(request, tmp_path_factory):
-    (fields, always_exposed), rng = CASES[request.param], random.Random(request.param)
-    made, spec, directory = (
-        events(rng, always_exposed=always_exposed),
-        spec_of(**fields),
-        tmp_path_factory.mktemp("shop"),
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored_members, "MIN_RECORDS", 1)
-        yield archived(directory, delivered(rng, made)), spec, Shoppers(made, spec), MemberCache(directory)
+def shops(tmp_path_factory):
+    found = {}
+    for case, (fields, always_exposed) in CASES.items():
+        rng, spec, directory = random.Random(case), spec_of(**fields), tmp_path_factory.mktemp("shop")
+        made = events(rng, always_exposed=always_exposed)
+        found[case] = (
+            archived(directory, delivered(rng, made)),
+            spec,
+            Shoppers(made, spec),
+            MemberCache(directory),
+        )
+    return found
+
+
+@pytest.fixture
+def shop(request, shops, monkeypatch):
+    monkeypatch.setattr(stored_members, "MIN_RECORDS", 1)
+    return shops[request.param]
 
 
 def broken_down(engine, shop, by, measures=MEASURES):
