@@ -1,18 +1,27 @@
 """Authentication and same-origin checks, for both the fast path and the FastAPI routes."""
 
+import asyncio
 import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
 from hmac import compare_digest
+from time import monotonic
+from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi.concurrency import run_in_threadpool
 from pydantic import SecretStr
 
 from evenhand_service.api.errors import HttpProblem
+from evenhand_service.people.credentials import POLL_S, TOKEN_PREFIX, Credential, Credentials, hash_of
+from evenhand_service.people.principal import SHARED_ADMIN, SHARED_CALLER, Principal, Role, lacking_role
 from evenhand_service.runtime.settings import Settings, variable
+from evenhand_service.state.stores import StoreUnavailable
 
 Headers = Mapping[bytes, bytes]
 """By lower-case name."""
+_PREFIX = TOKEN_PREFIX.encode()
+_HOW = "Send it as `Authorization: Bearer ...`."
 
 
 def is_loopback(host: str) -> bool:
@@ -23,19 +32,33 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    """Each check returns, or raises the `HttpProblem` to answer with."""
+    """Each check returns the principal, or raises the `HttpProblem` to answer with."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, credentials: Credentials) -> None:
         self._api_key = _secret_bytes(settings.api_key)
         self._admin_token = _secret_bytes(settings.admin_token)
+        self._credentials = credentials
+        self._took_named_caller = False
+        self.accepted_heads: dict[bytes, Any] = {}
+        """The fast path's cache of request heads that have passed `check_caller`."""
 
-    def check_caller(self, headers: Headers) -> None:
+    def check_caller(self, headers: Headers) -> Principal:
+        """Answers from memory, so assignment goes on with the last known tokens while the store is down."""
         if b"origin" in headers or b"sec-fetch-site" in headers:
             check_same_origin(headers)
+        secret = bearer_token(headers)
+        if _matches(secret, self._api_key):
+            return SHARED_CALLER
+        if secret.startswith(_PREFIX) and not _matches(secret, self._admin_token):
+            self._took_named_caller = True
+            return require_role(self.active(self._credentials.find(hash_of(secret))), "caller")
         if self._api_key is not None:
-            if not _has_bearer_token(headers, self._api_key):
-                raise _unauthorized("the API key", "api_key")
-        elif not _is_loopback_host(headers.get(b"host", b"localhost")):
+            if _matches(secret, self._admin_token):
+                require_role(SHARED_ADMIN, "caller")
+            raise unauthorized(
+                f"This route needs the API key ({variable('api_key')}) or a caller token. {_HOW}"
+            )
+        if not _is_loopback_host(headers.get(b"host", b"localhost")):
             # This stops DNS rebinding, where a page whose name resolves to 127.0.0.1 is same-origin.
             raise HttpProblem(
                 403,
@@ -43,19 +66,70 @@ class Access:
                 "Without an API key, the Host header must be localhost or a loopback address. "
                 f"Set {variable('api_key')} to serve other names.",
             )
+        return SHARED_CALLER
 
-    def check_admin(self, headers: Headers) -> None:
-        check_same_origin(headers)
-        if not self.is_admin(headers):
-            raise _unauthorized("the admin token", "admin_token")
+    def forget_named_callers(self) -> None:
+        """Call it often, on the event loop. A cached head is not checked again, and a named token can end."""
+        if self._took_named_caller:
+            self._took_named_caller = False
+            self.accepted_heads.clear()
 
-    def is_admin(self, headers: Headers) -> bool:
-        return _has_bearer_token(headers, self._admin_token)
+    async def identify(self, secret: bytes) -> Principal:
+        """Whoever holds this bearer token. A named one is confirmed with the store."""
+        if _matches(secret, self._admin_token):
+            return SHARED_ADMIN
+        if _matches(secret, self._api_key):
+            return SHARED_CALLER
+        if not secret.startswith(_PREFIX):
+            raise unauthorized(
+                f"This route needs a token, or the admin token ({variable('admin_token')}). {_HOW}"
+            )
+        return self.active(await self.confirmed(hash_of(secret)))
 
-    def may_scrape_results(self, headers: Headers) -> bool:
-        """Per-arm results are open to the admin, and to local callers of a server that has no API key."""
-        local = self._api_key is None and _is_loopback_host(headers.get(b"host", b"localhost"))
-        return local or self.is_admin(headers)
+    async def confirmed(self, hash: str) -> Credential | None:
+        """Raises `StoreUnavailable`: a node that is cut off cannot know what has been revoked."""
+        credential = await self._known(hash)
+        if credential and self._credentials.status(credential) == "active":
+            await run_in_threadpool(self._credentials.confirm)
+        return credential
+
+    async def wait_for_new_token(self, headers: Headers) -> None:
+        """Lets a token that another worker has just created work at once."""
+        secret = bearer_token(headers)
+        if secret.startswith(_PREFIX) and not _matches(secret, self._api_key):
+            await self._known(hash_of(secret))
+
+    def active(self, credential: Credential | None) -> Principal:
+        if credential is None:
+            raise unauthorized("This server has no such token.")
+        if (status := self._credentials.status(credential)) != "active":
+            ended = "has expired" if status == "expired" else "was revoked"
+            raise unauthorized(f"The token {credential.principal.name} {ended}. Ask an admin for a new one.")
+        return credential.principal
+
+    async def may_scrape_results(self, headers: Headers) -> bool:
+        """Per-arm results are open to viewers, and to local callers of a server that has no API key."""
+        if self._api_key is None and _is_loopback_host(headers.get(b"host", b"localhost")):
+            return True
+        try:
+            return (await self.identify(bearer_token(headers))).has("viewer")
+        except (HttpProblem, StoreUnavailable):
+            return False
+
+    async def _known(self, hash: str) -> Credential | None:
+        """Waits for a whole poll, so that a flood of unknown secrets puts no load on the store."""
+        polls, deadline = self._credentials.polls + 2, monotonic() + 3 * POLL_S
+        while (found := self._credentials.find(hash)) is None:
+            if self._credentials.polls >= polls or monotonic() > deadline:
+                break
+            await asyncio.sleep(POLL_S / 10)
+        return found
+
+
+def require_role(principal: Principal, role: Role) -> Principal:
+    if reason := lacking_role(principal, role):
+        raise HttpProblem(403, "forbidden", reason)
+    return principal
 
 
 def check_same_origin(headers: Headers) -> None:
@@ -74,9 +148,13 @@ def check_same_origin(headers: Headers) -> None:
         )
 
 
-def _has_bearer_token(headers: Headers, secret: bytes | None) -> bool:
+def bearer_token(headers: Headers) -> bytes:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    return secret is not None and scheme.lower() == b"bearer" and compare_digest(token.strip(), secret)
+    return token.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _matches(given: bytes, secret: bytes | None) -> bool:
+    return secret is not None and compare_digest(given, secret)
 
 
 @lru_cache(maxsize=16)  # Saves 2 µs, an eighth of an assign request.
@@ -87,8 +165,7 @@ def _is_loopback_host(host_header: bytes) -> bool:
         return False
 
 
-def _unauthorized(secret: str, setting: str) -> HttpProblem:
-    detail = f"This route needs {secret} ({variable(setting)}). Send it as `Authorization: Bearer ...`."
+def unauthorized(detail: str) -> HttpProblem:
     return HttpProblem(401, "unauthorized", detail, headers={"www-authenticate": "Bearer"})
 
 

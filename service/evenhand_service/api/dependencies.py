@@ -1,19 +1,22 @@
 """FastAPI dependencies: the worker's state, authentication, and request bodies with size limits."""
 
 from typing import Annotated
+from urllib.parse import unquote
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Request
 from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 
-from evenhand_service.api.access import Headers
+from evenhand_service.api.access import Headers, bearer_token, check_same_origin, require_role
 from evenhand_service.api.errors import RETRY_SOON, HttpProblem
 from evenhand_service.api.worker_state import WorkerState
+from evenhand_service.people.principal import Principal, Role
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_ARRIVING_BYTES = 128 * 2**20
 """The limit on all the large bodies that a worker is receiving at once. Small bodies do not count."""
 _SMALL_BODY_BYTES = 64 * 1024
+_AUTHOR = "Percent-encoded. It counts only with the admin token, and is marked as self-declared."
 
 
 async def worker_of(request: HTTPConnection) -> WorkerState:
@@ -24,14 +27,46 @@ def headers_of(request: HTTPConnection) -> Headers:
     return dict(request.scope["headers"])
 
 
-class _Caller(HTTPBearer):
-    async def __call__(self, request: HTTPConnection) -> None:
-        (await worker_of(request)).access.check_caller(headers_of(request))
+class LeastRole:
+    """A dependency that declares the least role of a route, and enforces it. None lets anyone in."""
+
+    role: Role | None = None
+
+    async def __call__(self, request: Request) -> None:
+        pass
 
 
-class _Admin(HTTPBearer):
+class _Bearer(HTTPBearer, LeastRole):
+    role: Role
+
+    def __init__(self, role: Role) -> None:
+        if role == "caller":
+            super().__init__(scheme_name="apiKey", description="EVENHAND_API_KEY, or a caller token")
+        else:
+            super().__init__(scheme_name="adminToken", description="EVENHAND_ADMIN_TOKEN, or a named token")
+        self.role = role
+
     async def __call__(self, request: HTTPConnection) -> None:
-        (await worker_of(request)).access.check_admin(headers_of(request))
+        access, headers = (await worker_of(request)).access, headers_of(request)
+        if self.role == "caller":
+            await access.wait_for_new_token(headers)
+            request.state.principal = access.check_caller(headers)
+            return
+        check_same_origin(headers)
+        if not hasattr(request.state, "principal"):
+            request.state.principal = await access.identify(bearer_token(headers))
+        require_role(request.state.principal, self.role)
+
+
+async def _principal(request: HTTPConnection) -> Principal:
+    """The route's `LeastRole` has run by now, since FastAPI solves `dependencies` before parameters."""
+    return request.state.principal  # type: ignore[no-any-return]
+
+
+async def _author(
+    who: "Who", evenhand_author: Annotated[str, Header(max_length=600, description=_AUTHOR)] = ""
+) -> str:
+    return who.author(unquote(evenhand_author))
 
 
 async def read_body(request: Request) -> bytes:
@@ -71,7 +106,12 @@ def _check_size(size_bytes: int, limit_bytes: int) -> None:
         )
 
 
-CALLER = Depends(_Caller(scheme_name="apiKey", description="EVENHAND_API_KEY"))
-ADMIN = Depends(_Admin(scheme_name="adminToken", description="EVENHAND_ADMIN_TOKEN"))
+ANYONE = Depends(LeastRole())
+CALLER = Depends(_Bearer("caller"))
+VIEWER = Depends(_Bearer("viewer"))
+EDITOR = Depends(_Bearer("editor"))
+ADMIN = Depends(_Bearer("admin"))
+Who = Annotated[Principal, Depends(_principal)]
+Author = Annotated[str, Depends(_author)]
 Worker = Annotated[WorkerState, Depends(worker_of)]
 Body = Annotated[bytes, Depends(read_body)]

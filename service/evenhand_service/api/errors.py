@@ -20,6 +20,7 @@ from evenhand.errors import (
 )
 from evenhand.formatting import show
 from evenhand.protocol.parsing import details_of
+from evenhand_service.people.principal import Forbidden
 from evenhand_service.runtime.format_versions import NewerFormat
 
 MEDIA_TYPE = "application/problem+json"
@@ -101,6 +102,8 @@ def problem_of(request: Request, error: Exception) -> HttpProblem:
                 FieldError(field=each.field, line=each.line, detail=each.message) for each in error.details
             ]
             return HttpProblem(status, code, str(error), errors=errors)
+        case Forbidden():
+            return HttpProblem(403, "forbidden", str(error))
         case NotFound():
             return HttpProblem(404, "not_found", str(error))
         case VersionConflict():

@@ -69,7 +69,7 @@ class Replies:
 
 def shared_state(worker: WorkerState) -> dict[str, object]:
     """The state that a worker's connections share, through the app's lifespan."""
-    return {"replies": Replies(worker), "head_cache": {}}
+    return {"replies": Replies(worker), "head_cache": worker.access.accepted_heads}
 
 
 class FastPath(Connection):

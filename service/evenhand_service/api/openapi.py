@@ -15,7 +15,9 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter
 
 from evenhand.config.json_schema import allow_applied_state
+from evenhand_service.api.dependencies import ANYONE
 from evenhand_service.api.errors import MEDIA_TYPE, ProblemDetails
+from evenhand_service.people.principal import Role
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,21 @@ def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
 
     app.openapi = openapi  # type: ignore[method-assign]
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
-    app.add_api_route("/docs", _page, include_in_schema=False)
+    app.add_api_route("/docs", _page, include_in_schema=False, dependencies=[ANYONE])
+
+
+def add_roles(app: FastAPI, roles: Mapping[tuple[str, str], Role | None]) -> None:
+    """Gives each operation its least role, as `x-role`. `roles` is keyed by method and path."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        spec = generate()
+        for path, operations in spec["paths"].items():
+            for method, operation in operations.items():
+                operation["x-role"] = roles[method.upper(), path] or "anyone"
+        return spec
+
+    app.openapi = openapi  # type: ignore[method-assign]
 
 
 async def _page() -> HTMLResponse:

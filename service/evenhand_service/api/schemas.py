@@ -8,6 +8,8 @@ from evenhand.assign.engine import Reason
 from evenhand.config.fields import Model, Name
 from evenhand.versions.model import Action, Version
 from evenhand_analysis.aggregates.completeness import Completeness
+from evenhand_service.people.principal import split_author
+from evenhand_service.state.config_sync import version_chain
 
 MAX_REASON = 1_000
 
@@ -89,10 +91,13 @@ class Revision(BaseModel):
     author: str
     action: Action
     note: str
+    self_declared: bool = Field(False, description="The author is only what the admin token's holder said.")
 
     @classmethod
-    def of(cls, version: Version) -> Self:
-        return cls.model_validate(version, from_attributes=True)
+    def of(cls, version: Version | version_chain.Revision) -> Self:
+        author, self_declared = split_author(version.author)
+        revision = cls.model_validate(version, from_attributes=True)
+        return revision.model_copy(update={"author": author, "self_declared": self_declared})
 
 
 class Committed(Revision):

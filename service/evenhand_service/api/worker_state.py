@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from evenhand_service.api import counters as cells
@@ -12,13 +13,15 @@ from evenhand_service.api.access import Access
 from evenhand_service.api.counters import Counters
 from evenhand_service.api.current_snapshot import REFRESH_S, CurrentSnapshot
 from evenhand_service.api.recorder import Recorder
+from evenhand_service.people import audit, credentials
+from evenhand_service.people.tokens import Tokens
 from evenhand_service.pipeline.journal.erasure_agent import POLL_S, ErasureAgent
 from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.results.reports import Results
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.threads import PeriodicTask
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
-from evenhand_service.state.stores import open_store
+from evenhand_service.state.stores import StoreUnavailable, open_store
 
 if TYPE_CHECKING:
     from evenhand_service.pipeline.kafka.shipper import Shipper
@@ -32,8 +35,11 @@ class WorkerState:
     def __init__(self, settings: Settings, counters: Counters) -> None:
         self.settings = settings
         self.counters = counters
-        self.access = Access(settings)
         self.store = open_store(settings)
+        self.credentials = credentials.Credentials(settings, self.store)
+        self.audit = audit.AuditLog(settings, self.store)
+        self.tokens = Tokens(self.credentials, self.audit)
+        self.access = Access(settings, self.credentials)
         self.config_sync = ConfigSync(settings, self.store)
         self.current = CurrentSnapshot(self.config_sync)
         self.results = Results(self.store, self.config_sync.partitions)
@@ -47,7 +53,7 @@ class WorkerState:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        jobs = [self.journal.run, self._update_gauges_forever]
+        jobs = [self.journal.run, self._update_gauges_forever, self._recheck_callers_forever]
         if self.settings.cluster:
             from evenhand_service.pipeline.kafka.shipper import Shipper
 
@@ -55,6 +61,10 @@ class WorkerState:
             jobs.append(self._shipper.run)
         refresher = PeriodicTask("Refreshing the config", REFRESH_S, self.current.refresh)
         erasures = PeriodicTask("Following erasures", POLL_S, self.erasure_agent.step)
+        copiers = [
+            PeriodicTask("Following tokens", credentials.POLL_S, partial(_quietly, self.credentials.poll)),
+            PeriodicTask("Copying the audit log", audit.POLL_S, partial(_quietly, self.audit.poll)),
+        ]
         tasks = [asyncio.create_task(keep_running(job)) for job in jobs]
         with closing(self.store), closing(self.erasure_agent), closing(self.journal):
             try:
@@ -67,7 +77,8 @@ class WorkerState:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=1)
                 erasures.stop()
-                refresher.stop(REFRESH_S)
+                for each in (refresher, *copiers):
+                    each.stop(REFRESH_S)
 
     def update_gauges(self) -> None:
         own, snapshot = self.counters.own, self.current.snapshot
@@ -82,6 +93,17 @@ class WorkerState:
             self.update_gauges()
             self.counters.own[cells.HEARTBEATS] += 1
             await asyncio.sleep(REFRESH_S)
+
+    async def _recheck_callers_forever(self) -> None:
+        while True:
+            self.access.forget_named_callers()
+            await asyncio.sleep(credentials.POLL_S)
+
+
+def _quietly(poll: Callable[[], None]) -> None:
+    """The config's refresher already logs an unavailable store."""
+    with suppress(StoreUnavailable):
+        poll()
 
 
 async def keep_running(job: Callable[[], Awaitable[None]], pause_s: float = 1.0) -> None:

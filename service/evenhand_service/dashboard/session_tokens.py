@@ -1,6 +1,6 @@
-"""The dashboard's sign-in codes and session tokens: expiry times, signed by HMAC with the admin token.
+"""What the dashboard signs by HMAC with the admin token: sign-in codes, and the hashes and keys of sessions.
 
-Nothing is stored, so any node accepts them even while the store is down. A new admin token revokes them all.
+So a new admin token ends every code and every session.
 """
 
 import hmac
@@ -11,43 +11,52 @@ from base64 import urlsafe_b64encode
 from dataclasses import dataclass
 from typing import Literal
 
-Purpose = Literal["code", "session"]
-LIFE_S: dict[Purpose, int] = {"code": 10 * 60, "session": 12 * 3600}
+Purpose = Literal["code", "flow"]
+"""A code signs a browser in. A flow is one browser's attempt at single sign-on."""
+LIFE_S = {"code": 10 * 60, "flow": 10 * 60, "session": 12 * 3600}
 
-_TOKEN = re.compile(r"(([0-9]{1,12})\.[0-9a-f]{8})\.([\w-]+)", re.ASCII)
+_TOKEN = re.compile(r"(([0-9]{1,12})\.[0-9a-f]{32}\.([0-9a-f]*))\.([\w-]+)", re.ASCII)
 
 
 @dataclass(frozen=True, repr=False)
 class SessionTokens:
     token: str
 
-    def issue(self, purpose: Purpose, now_s: float) -> str:
-        claim = f"{int(now_s) + LIFE_S[purpose]}.{secrets.token_hex(4)}"
-        return f"{claim}.{self._sign(purpose, claim)}"
+    def issue(self, purpose: Purpose, now_s: float, token_hash: str = "") -> str:
+        """A code stands for the named token with that hash, or else for the admin token."""
+        claim = f"{int(now_s) + LIFE_S[purpose]}.{secrets.token_hex(16)}.{token_hash}"
+        return f"{claim}.{self.sign(purpose, claim)}"
 
-    def accepts(self, purpose: Purpose, text: str, now_s: float) -> bool:
-        if not (match := _TOKEN.fullmatch(text)):
-            return False
-        return _same(match[3], self._sign(purpose, match[1])) and now_s < int(match[2])
+    def read(self, purpose: Purpose, text: str, now_s: float) -> str | None:
+        """The `token_hash` that it was issued with, or None if it is forged or has expired."""
+        match = _TOKEN.fullmatch(text)
+        if match and _same(match[4], self.sign(purpose, match[1])) and now_s < int(match[2]):
+            return match[3]
+        return None
 
-    def may_sign_in(self, secret: str, now_s: float) -> bool:
-        """Whether this signs in: a fresh code, or the token itself."""
-        return self.accepts("code", secret, now_s) or _same(secret, self.token)
+    def new_session(self) -> str:
+        """The cookie's value. It is signed, so that a node knows a forged one without asking the store."""
+        secret = secrets.token_hex(32)
+        return f"{secret}.{self.sign('session', secret)}"
+
+    def is_session(self, text: str) -> bool:
+        secret, _, signature = text.partition(".")
+        return _same(signature, self.sign("session", secret))
 
     def write_key(self, session: str) -> str:
         """The CSRF token that a write needs besides the session.
 
         A browser sends a cookie to every port of its host, so any other server there learns the session.
-        This key is kept in the page's storage, which belongs to one port, and no page ever holds it.
+        This key is kept in the page's storage, which belongs to one port, and is sent only at sign-in.
         """
-        return self._sign("write", session)
+        return self.sign("write", session)
 
     def may_write(self, session: str, key: str) -> bool:
         return _same(key, self.write_key(session))
 
-    def _sign(self, purpose: str, claim: str) -> str:
-        digest = hmac.digest(self.token.encode(), f"evenhand:{purpose}:{claim}".encode(), "sha256")
-        return urlsafe_b64encode(digest[:18]).decode()
+    def sign(self, purpose: str, claim: str) -> str:
+        message = f"evenhand:{purpose}:{claim}".encode(errors="replace")
+        return urlsafe_b64encode(hmac.digest(self.token.encode(), message, "sha256")).decode().rstrip("=")
 
 
 def sign_in_link(url: str, code: str) -> str:

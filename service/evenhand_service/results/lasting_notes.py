@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, Field
 
+from evenhand_service.people import audit
 from evenhand_service.results.reports import MONITOR_STATE
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state import erasures, loss_log
@@ -11,7 +12,8 @@ from evenhand_service.state.stores import Store
 WEBHOOK_SENT = "webhook-sent"
 APPLIED_FILE = ("config-file", "digest")
 """Without it, a restored `serve --config` would apply its unchanged file over one that was applied later."""
-_KINDS = (MONITOR_STATE, loss_log.NOTE_KIND, WEBHOOK_SENT, erasures.REQUESTS, erasures.PROGRESS)
+_KINDS = (MONITOR_STATE, loss_log.NOTE_KIND, WEBHOOK_SENT, erasures.REQUESTS, erasures.PROGRESS, audit.KIND)
+"""Tokens and sessions are left out, since a restore would revive those that were revoked after the backup."""
 
 
 class LastingNotes(BaseModel, frozen=True):

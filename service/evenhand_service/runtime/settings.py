@@ -24,8 +24,18 @@ from evenhand.config.fields import NAME_PATTERN
 from evenhand.errors import InvalidInput
 from evenhand_service.runtime.disk import write_atomically
 
-_SECRETS = ("redis", "redis_password", "api_key", "admin_token", "webhook_url", "kafka_password")
+_SECRETS = (
+    "redis",
+    "redis_password",
+    "api_key",
+    "admin_token",
+    "webhook_url",
+    "kafka_password",
+    "oidc_client_secret",
+)
 _SPARK = re.compile(r"local(\[[\d*, ]+\])?|yarn|(spark|k8s|sc)://\S+")
+_ORIGIN = re.compile(r"https?://[^\s/?#@]+/?")
+_LOOPBACK_URL = re.compile(r"http://(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?(/\S*)?")
 _HOST_AND_PORT = re.compile(r"[^\s,/@]+:\d{1,5}")
 
 
@@ -55,6 +65,17 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = None
     admin_token: SecretStr | None = None
     webhook_url: SecretStr | None = None
+
+    public_url: str | None = None
+    oidc_issuer: str | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: SecretStr | None = None
+    oidc_scopes: str = "openid email profile"
+    oidc_name_claim: str = "email"
+    oidc_groups_claim: str = "groups"
+    oidc_admin_groups: str = ""
+    oidc_editor_groups: str = ""
+    oidc_viewer_groups: str = ""
 
     redis: SecretStr | None = None
     redis_password: SecretStr | None = None
@@ -187,6 +208,22 @@ class Settings(BaseSettings):
             raise ValueError("expected printable ASCII with no spaces, since it travels in a header")
         return token
 
+    @field_validator("public_url")
+    @classmethod
+    def _check_public_url(cls, url: str | None) -> str | None:
+        if url is not None and not (_is_url(url, ("http", "https")) and _ORIGIN.fullmatch(url)):
+            raise ValueError("expected the dashboard's address with no path, such as https://HOST")
+        return url and url.rstrip("/")
+
+    @field_validator("oidc_issuer")
+    @classmethod
+    def _check_issuer(cls, url: str | None) -> str | None:
+        if url is not None and not (_is_url(url, ("https",)) or _LOOPBACK_URL.fullmatch(url)):
+            raise ValueError("expected https://HOST, or http:// on loopback")
+        if url is not None and "/.well-known/" in url:
+            raise ValueError("expected the issuer itself, without /.well-known/openid-configuration")
+        return url
+
     @field_validator("engine")
     @classmethod
     def _check_engine(cls, url: str | None) -> str | None:
@@ -206,6 +243,20 @@ class Settings(BaseSettings):
         if not all(map(_HOST_AND_PORT.fullmatch, brokers)):
             raise ValueError("expected HOST:PORT, or several with commas between")
         return ",".join(brokers)
+
+    @model_validator(mode="after")
+    def _check_single_sign_on(self) -> Self:
+        groups = ("oidc_admin_groups", "oidc_editor_groups", "oidc_viewer_groups")
+        if not any(getattr(self, name) for name in ("oidc_issuer", "oidc_client_id", *groups)):
+            return self
+        needed = ("oidc_issuer", "oidc_client_id", "public_url")
+        if missing := [variable(name) for name in needed if getattr(self, name) is None]:
+            raise ValueError(f"Single sign-on also needs {' and '.join(missing)}.")
+        if not any(getattr(self, name).strip(", ") for name in groups):
+            raise ValueError(f"Nobody could sign in. Set one of {', '.join(map(variable, groups))}.")
+        if "openid" not in self.oidc_scopes.split():
+            raise ValueError("EVENHAND_OIDC_SCOPES must include openid, with spaces between the scopes.")
+        return self
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -13,6 +13,7 @@ from evenhand_service.api.counters import Counters
 from evenhand_service.api.errors import add_error_handlers
 from evenhand_service.api.fast_path import shared_state
 from evenhand_service.api.handlers import FAST_ROUTES
+from evenhand_service.api.route_roles import least_roles
 from evenhand_service.api.routes import (
     archive,
     arriving_events,
@@ -21,6 +22,7 @@ from evenhand_service.api.routes import (
     erasures,
     openfeature,
     operators,
+    people,
     results,
 )
 from evenhand_service.api.worker_state import WorkerState
@@ -47,12 +49,25 @@ def create_app(worker: WorkerState) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.worker = worker
-    for module in (callers, openfeature, config, results, arriving_events, archive, erasures, operators):
+    for module in (
+        callers,
+        openfeature,
+        config,
+        results,
+        arriving_events,
+        archive,
+        erasures,
+        operators,
+        people,
+    ):
         app.include_router(module.router)
     add_dashboard(app)
     add_error_handlers(app)
     app.exception_handler(ofrep.OfrepError)(openfeature.error_response)
-    openapi.document(app, callers.BODIES | openfeature.BODIES | config.BODIES | erasures.BODIES)
+    openapi.document(
+        app, callers.BODIES | openfeature.BODIES | config.BODIES | erasures.BODIES | people.BODIES
+    )
+    openapi.add_roles(app, least_roles(app))
     app.add_middleware(_CountRequests, counters=worker.counters)
     return app
 

@@ -23,10 +23,12 @@ def guarded_routes(worker):
 def test_every_route_but_the_probes_needs_its_own_secret(worker):
     for method, path in guarded_routes(worker):
         right, other = (KEY, TOKEN) if path in CALLERS or "/ofrep/" in path else (TOKEN, KEY)
-        for secret in (None, other, right[:-1], right + "x"):
+        for secret in (None, right[:-1], right + "x"):
             reply = worker.anonymous.request(method, path, content=UNIT, headers=bearer(secret))
             assert problem(reply, 401)["code"] == "unauthorized"
             assert reply.headers["www-authenticate"] == "Bearer" and right not in reply.text
+        reply = worker.anonymous.request(method, path, content=UNIT, headers=bearer(other))
+        assert problem(reply, 403)["code"] == "forbidden"
     assert all(worker.anonymous.get(path).status_code == 200 for path in OPEN)
     assert worker.new_records() == []
 

@@ -37,19 +37,23 @@ def stranger(worker):
 def test_a_session_token_has_one_purpose_one_signer_and_a_limited_time():
     tokens = SessionTokens("token")
     code = tokens.issue("code", 1000)
-    assert tokens.may_sign_in(code, 1000 + LIFE_S["code"] - 1)
-    assert not tokens.may_sign_in(code, 1000 + LIFE_S["code"])
-    assert not tokens.may_sign_in("9" + code, 1000)
-    assert not tokens.accepts("session", code, 1000)
-    assert not tokens.may_sign_in(tokens.issue("session", 1000), 1000)
-    assert not SessionTokens("another").may_sign_in(code, 1000)
+    assert tokens.read("code", code, 1000 + LIFE_S["code"] - 1) == ""
+    assert tokens.read("code", code, 1000 + LIFE_S["code"]) is None
+    assert tokens.read("code", "9" + code, 1000) is None
+    assert tokens.read("flow", code, 1000) is None and not tokens.is_session(code)
+    assert tokens.read("code", tokens.new_session(), 1000) is None
+    assert SessionTokens("another").read("code", code, 1000) is None
+    assert not SessionTokens("another").is_session(tokens.new_session())
+    named = tokens.issue("code", 1000, "abc")
+    assert tokens.read("code", named, 1000) == "abc"
+    assert tokens.read("code", named.replace(".abc.", ".."), 1000) is None
 
 
 @pytest.mark.parametrize("path", [*PAGES, "/experiments/unknown", "/history/0"])
 def test_only_the_admin_token_opens_a_page(worker, stranger, path):
-    for client in (stranger, worker.client):
+    for client, status, words in ((stranger, 401, "Sign in"), (worker.client, 403, "the viewer role")):
         reply = client.get(path)
-        assert (reply.status_code, "Sign in" in reply.text, "grid" in reply.text) == (401, True, False)
+        assert (reply.status_code, words in reply.text, "grid" in reply.text) == (status, True, False)
     reply = worker.admin.get(path)
     assert (reply.status_code == 200) == (path in PAGES)
     policy = reply.headers["content-security-policy"]
@@ -60,7 +64,7 @@ def test_only_the_admin_token_opens_a_page(worker, stranger, path):
     "secret", ["", KEY, "é", SessionTokens(TOKEN).issue("code", time.time() - 601)], ids=range(4)
 )
 def test_a_wrong_or_old_secret_gets_no_cookie(stranger, secret):
-    assert stranger.post("/sign-in", data={"secret": secret}).status_code == 401
+    assert stranger.post("/sign-in", data={"secret": secret}).status_code == (403 if secret == KEY else 401)
     assert not stranger.cookies
 
 

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from evenhand_service.api.dependencies import ADMIN, Worker
+from evenhand_service.api.dependencies import VIEWER, Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.results.arriving_events import ArrivingEvents, arriving_events
 from evenhand_service.state.arriving_events import Span
 
-router = APIRouter(tags=["Results"], dependencies=[ADMIN])
+router = APIRouter(tags=["Results"], dependencies=[VIEWER])
 
 
 @router.get("/v1/event-types")

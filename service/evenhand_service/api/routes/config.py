@@ -1,4 +1,4 @@
-"""The admin routes for the config: apply, plan, history, rollback, halt, ship and explain.
+"""The routes for the config: apply, plan, history, rollback, halt, ship and explain.
 
 They block, so FastAPI runs them in threads.
 """
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
-from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Header, Path, Response
 from fastapi.responses import JSONResponse
@@ -26,7 +25,7 @@ from evenhand.versions.apply_file import Applied, apply_file
 from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand.versions.plan import Plan, plan
 from evenhand_service.api.current_snapshot import NO_CONFIG
-from evenhand_service.api.dependencies import ADMIN, Body, Worker
+from evenhand_service.api.dependencies import EDITOR, VIEWER, Author, Body, Who, Worker
 from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.schemas import (
@@ -37,11 +36,12 @@ from evenhand_service.api.schemas import (
     RollbackRequest,
     ShipRequest,
 )
+from evenhand_service.people.owners import check_change, refusals
 from evenhand_service.results.power_warnings import power_warnings
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import StoreUnavailable
 
-router = APIRouter(tags=["Config"], dependencies=[ADMIN])
+router = APIRouter(tags=["Config"], dependencies=[VIEWER])
 
 _HALT, _ROLLBACK = Parser(TypeAdapter(HaltRequest)), Parser(TypeAdapter(RollbackRequest))
 _SHIP = Parser(TypeAdapter(ShipRequest))
@@ -77,15 +77,15 @@ Newest = Annotated[Snapshot, Depends(newest)]
 
 @dataclass
 class Editor:
-    """Commits config edits with the request's author and If-Match precondition."""
+    """Commits config edits with the request's author and If-Match precondition.
+
+    Every edit by a person or a token passes through `commit`, which is where owners are enforced.
+    """
 
     worker: Worker
-    evenhand_author: Annotated[str, Header(max_length=600, description="Percent-encoded.")] = ""
+    principal: Who
+    author: Author
     if_match: Annotated[str, Header(description="Change nothing unless this is the version.")] = "*"
-
-    @property
-    def author(self) -> str:
-        return "".join(filter(str.isprintable, unquote(self.evenhand_author))).strip() or "admin"
 
     def apply(self, current: Version | None, file: ConfigFile) -> Applied:
         return apply_file(current, file, self.worker.config_sync.history, author=self.author, now_ms=now_ms())
@@ -102,6 +102,7 @@ class Editor:
         def attempt(current: Version | None) -> Version:
             nonlocal changed
             proposed = edit(current)
+            check_change(self.principal, current, proposed)
             changed = proposed is not current
             return proposed
 
@@ -129,7 +130,7 @@ def get_config(snapshot: Newest) -> Response:
     return _config_response(snapshot.version)
 
 
-@router.put("/v1/config")
+@router.put("/v1/config", dependencies=[EDITOR])
 def apply_config(editor: Editing, body: Body, response: Response) -> Committed:
     """Apply what a config changes from the last one applied, or from the `version` that it states.
 
@@ -162,6 +163,9 @@ def plan_config(worker: Worker, editor: Editing, body: Body) -> Plan:
     planned = plan(current, applied.version)
     planned.settings.extend(applied.settled)
     planned.standing.extend(applied.standing)
+    if editor.principal.has("editor"):
+        reasons = refusals(editor.principal, current, applied.version)
+        planned.warnings.extend(f"This would be refused. {reason}" for reason in reasons)
     if current:
         planned.warnings.extend(
             power_warnings(current, applied.version, worker.results, worker.config_sync.version, now_ms())
@@ -172,7 +176,7 @@ def plan_config(worker: Worker, editor: Editing, body: Body) -> Plan:
 @router.get("/v1/config/history")
 def list_versions(worker: Worker, _: Newest) -> History:
     """Every apply, halt and rollback."""
-    versions = [Revision(**each._asdict()) for each in worker.config_sync.revisions()]
+    versions = [Revision.of(each) for each in worker.config_sync.revisions()]
     return History(versions=versions[::-1])
 
 
@@ -182,20 +186,20 @@ def get_version(worker: Worker, _: Newest, version: Annotated[int, Path(ge=1)]) 
     return _config_response(worker.config_sync.version(version))
 
 
-@router.post("/v1/config/rollback")
+@router.post("/v1/config/rollback", dependencies=[EDITOR])
 def roll_back(editor: Editing, _: Newest, body: Body) -> Committed:
     """Restore an earlier config as a new version. Phases that have ended stay ended."""
     earlier = editor.worker.config_sync.version(_ROLLBACK.parse(body).version)
     return editor.edit(partial(edits.rollback, earlier=earlier))
 
 
-@router.post("/v1/experiments/{name}/halt")
+@router.post("/v1/experiments/{name}/halt", dependencies=[EDITOR])
 def halt(editor: Editing, name: str, body: Body) -> Committed:
     """End the running phase at once, and serve its units the defaults."""
     return editor.edit(partial(edits.halt, experiment=name, reason=_HALT.parse(body or b"{}").reason))
 
 
-@router.post("/v1/experiments/{name}/ship")
+@router.post("/v1/experiments/{name}/ship", dependencies=[EDITOR])
 def ship(editor: Editing, name: str, body: Body) -> Committed:
     """Make an arm's params its layer's defaults, and stop the experiment."""
     return editor.edit(partial(ramp_and_ship.ship, experiment=name, arm=_SHIP.parse(body).arm))

@@ -1,4 +1,4 @@
-"""The admin routes that erase units, and that show the state of the archive."""
+"""The routes that erase units, and that show the state of the archive."""
 
 import asyncio
 import re
@@ -15,7 +15,7 @@ from evenhand.errors import NotFound
 from evenhand.formatting import show
 from evenhand.protocol.messages import Identifier
 from evenhand.protocol.parsing import Parser
-from evenhand_service.api.dependencies import ADMIN, Worker, read_up_to
+from evenhand_service.api.dependencies import ADMIN, VIEWER, Author, Worker, read_up_to
 from evenhand_service.api.errors import RETRY_SOON, HttpProblem
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.worker_state import WorkerState
@@ -25,7 +25,7 @@ from evenhand_service.state.archive_status import ArchiveStatus, is_maintained, 
 from evenhand_service.state.erasures import ErasureProgress, ErasureRequest
 from evenhand_service.state.stores import StoreUnavailable
 
-router = APIRouter(tags=["Data"], dependencies=[ADMIN])
+router = APIRouter(tags=["Data"], dependencies=[VIEWER])
 
 MAX_BODY_BYTES = 32 * 2**20
 """Enough for the most units, at their longest."""
@@ -52,9 +52,10 @@ Wait = Annotated[float, Query(ge=0, le=3600, description="The most seconds to wa
 _UNDER_WAY = {"model": ErasureProgress, "description": "It is accepted and goes on, but is not done yet."}
 
 
-@router.post("/v1/erasures", responses={202: _UNDER_WAY})
+@router.post("/v1/erasures", responses={202: _UNDER_WAY}, dependencies=[ADMIN])
 async def erase(
     worker: Worker,
+    author: Author,
     request: Request,
     response: Response,
     wait: Wait = WAIT_S,
@@ -62,11 +63,11 @@ async def erase(
 ) -> ErasureProgress:
     """Remove every event of these units that was acknowledged before this request."""
     body = await read_up_to(request, MAX_BODY_BYTES)
-    progress = await run_in_threadpool(_submit, worker, body, idempotency_key)
+    progress = await run_in_threadpool(_submit, worker, author, body, idempotency_key)
     return await _follow(worker, progress, wait, response)
 
 
-@router.get("/v1/erasures/{id}", responses={202: _UNDER_WAY})
+@router.get("/v1/erasures/{id}", responses={202: _UNDER_WAY}, dependencies=[ADMIN])
 async def get_erasure(worker: Worker, id: str, response: Response, wait: Wait = 0) -> ErasureProgress:
     """How far an erasure has got."""
     if not _ID.fullmatch(id) or (progress := await run_in_threadpool(_progress, worker, id)) is None:
@@ -87,8 +88,8 @@ class Forgotten(BaseModel):
     host: str
 
 
-@router.delete("/v1/nodes/{name}")
-def forget_node(worker: Worker, name: str) -> Forgotten:
+@router.delete("/v1/nodes/{name}", dependencies=[ADMIN])
+def forget_node(worker: Worker, author: Author, name: str) -> Forgotten:
     """Declare that a node and its journal are gone for good, so that erasures no longer wait for it."""
     if (node := erasures.read_nodes(worker.store).get(name)) is None:
         raise NotFound(f"There is no node {show(name)}. `evenhand status` names any that an erasure awaits.")
@@ -96,14 +97,19 @@ def forget_node(worker: Worker, name: str) -> Forgotten:
         detail = f"Node {name} on {node.host} was running a moment ago, so it cannot be forgotten."
         raise HttpProblem(409, "node_running", detail)
     worker.store.drop_note(erasures.NODES, name)
+    worker.audit.record(author, "erasure", "forget node", f"{name} on {node.host}")
     return Forgotten(node=name, host=node.host)
 
 
-def _submit(worker: WorkerState, body: bytes, idempotency_key: str | None) -> ErasureProgress:
+def _submit(worker: WorkerState, author: str, body: bytes, idempotency_key: str | None) -> ErasureProgress:
     asked = _UNITS.parse(body)
     request = ErasureRequest.of(asked.unit_type, asked.units, idempotency_key, now_ms())
     if progress := _progress(worker, request.id):
         return progress
+    count = len(set(request.keys))
+    what = f"{count:,} {'unit' if count == 1 else 'units'} of type {request.unit_type}, as {request.id}"
+    # First, so that no erasure can happen without its entry.
+    worker.audit.record(author, "erasure", "erase", what)
     try:
         worker.erasure_agent.submit(request)
     except OSError as error:

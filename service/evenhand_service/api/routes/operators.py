@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 
 from evenhand_service.api import prometheus
-from evenhand_service.api.dependencies import ADMIN, Worker, headers_of
+from evenhand_service.api.dependencies import ANYONE, VIEWER, Worker, headers_of
 from evenhand_service.api.schemas import NodeStatus, Probe
 from evenhand_service.api.worker_state import WorkerState
 from evenhand_service.pipeline.kafka.durability import WEAKNESSES
@@ -23,28 +23,28 @@ from evenhand_service.state.stores import StoreUnavailable
 router = APIRouter(tags=["Operations"])
 
 
-@router.get("/healthz")
+@router.get("/healthz", dependencies=[ANYONE])
 async def alive() -> Probe:
     """The worker answers."""
     return Probe(status="alive")
 
 
-@router.get("/readyz")
+@router.get("/readyz", dependencies=[ANYONE])
 async def ready(worker: Worker) -> Probe:
     """The worker has a config. Redis and Kafka may be down, since it serves without them."""
     worker.current.require()
     return Probe(status="ready")
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@router.get("/metrics", response_class=PlainTextResponse, dependencies=[ANYONE])
 async def scrape(worker: Worker, request: Request) -> Response:
-    """All of this node's workers. Where there is an API key, per-arm results need the admin token."""
+    """All of this node's workers. Where there is an API key, per-arm results need a viewer's token."""
     worker.update_gauges()
-    collector = _Collector(worker, worker.access.may_scrape_results(headers_of(request)))
+    collector = _Collector(worker, await worker.access.may_scrape_results(headers_of(request)))
     return Response(await run_in_threadpool(generate_latest, collector), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.get("/v1/status", dependencies=[ADMIN])
+@router.get("/v1/status", dependencies=[VIEWER])
 def get_status(worker: Worker) -> NodeStatus:
     """This node's config and backlog, and how far the consumers have got."""
     status = NodeStatus(

@@ -6,12 +6,12 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
 from evenhand_analysis.report.model import Report
-from evenhand_service.api.dependencies import ADMIN, Worker
+from evenhand_service.api.dependencies import VIEWER, Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.results.overview import Listing, list_experiments
 from evenhand_service.runtime.clock import now_ms
 
-router = APIRouter(tags=["Results"], dependencies=[ADMIN])
+router = APIRouter(tags=["Results"], dependencies=[VIEWER])
 
 
 class Experiments(BaseModel):

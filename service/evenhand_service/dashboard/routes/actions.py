@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
-from urllib.parse import quote
 
 from fastapi import Depends, Path, Response
 from fastapi.responses import RedirectResponse
@@ -17,16 +16,14 @@ from evenhand.versions.allocation import size
 from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand.versions.plan import Plan
 from evenhand.versions.plan_rows import phase_row
-from evenhand_service.api.dependencies import Worker
-from evenhand_service.api.routes.config import Editor, Newest, plan_shipping
+from evenhand_service.api.dependencies import Who, Worker
+from evenhand_service.api.routes.config import Newest, plan_shipping
 from evenhand_service.api.schemas import MAX_REASON
 from evenhand_service.dashboard.config_diff import differences
-from evenhand_service.dashboard.routes.common import WRITES, Form, authenticated_router, page
+from evenhand_service.dashboard.routes.common import WRITES, Form, authenticated_router, editor_of, page
 from evenhand_service.runtime.clock import now_ms
 
 router = authenticated_router()
-
-_MAX_AUTHOR = 100
 
 
 @dataclass(frozen=True)
@@ -114,10 +111,9 @@ def _rollback(worker: Worker, _: Newest, number: Annotated[int, Path(ge=1)]) -> 
     )
 
 
-def _confirm(worker: Worker, action: _Action, form: dict[str, str]) -> Response:
+def _confirm(worker: Worker, who: Who, action: _Action, form: dict[str, str]) -> Response:
     """Commits only if the config is still at the planned version. Otherwise it shows a fresh plan."""
-    author, reason = form.get("author", "").strip()[:_MAX_AUTHOR], form.get("reason", "")[:MAX_REASON]
-    editor = Editor(worker, quote(author or "dashboard"), if_match=f'"{form.get("version", "")}"')
+    editor, reason = editor_of(worker, who, form), form.get("reason", "")[:MAX_REASON]
     try:
         done = editor.commit(lambda base: action.edit(base or EMPTY_VERSION, editor.author, reason))
     except VersionConflict:
@@ -132,9 +128,9 @@ def plan_action(action: Annotated[_Action, Depends(_experiment_action)], snapsho
 
 @router.post("/experiments/{name}/{verb}", dependencies=WRITES)
 def confirm_action(
-    action: Annotated[_Action, Depends(_experiment_action)], worker: Worker, form: Form
+    action: Annotated[_Action, Depends(_experiment_action)], worker: Worker, who: Who, form: Form
 ) -> Response:
-    return _confirm(worker, action, form)
+    return _confirm(worker, who, action, form)
 
 
 @router.get("/history/{number}/rollback")
@@ -143,5 +139,7 @@ def plan_rollback(action: Annotated[_Action, Depends(_rollback)], snapshot: Newe
 
 
 @router.post("/history/{number}/rollback", dependencies=WRITES)
-def confirm_rollback(action: Annotated[_Action, Depends(_rollback)], worker: Worker, form: Form) -> Response:
-    return _confirm(worker, action, form)
+def confirm_rollback(
+    action: Annotated[_Action, Depends(_rollback)], worker: Worker, who: Who, form: Form
+) -> Response:
+    return _confirm(worker, who, action, form)

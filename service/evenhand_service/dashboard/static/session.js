@@ -1,17 +1,36 @@
 // Signs in, and keeps the key that writes need. Storage belongs to one port, where a cookie does not.
 const KEY = "evenhand-key";
 const AUTHOR = "evenhand-author";
+const PLACE = "evenhand-place";
 const byId = (id) => document.getElementById(id);
+const onSignInRoute = /^\/sign-in(\/|$)/.test(location.pathname);
+
+// The tab remembers where it was going, since the trip to the provider and back loses the address.
+function rememberPlace() {
+  if (!onSignInRoute) sessionStorage.setItem(PLACE, location.href);
+}
+
+function resume(key) {
+  localStorage.setItem(KEY, key);
+  const place = new URL(sessionStorage.getItem(PLACE) ?? "/", location.href);
+  sessionStorage.removeItem(PLACE);
+  // A change of fragment alone loads nothing, and a reload could repeat a rejected write.
+  history.replaceState(null, "", "/sign-in");
+  location.replace(place);
+}
 
 async function signIn(secret, message) {
+  rememberPlace();
   const body = new URLSearchParams({ secret });
   const reply = await fetch("/sign-in", { method: "POST", body }).catch(() => null);
-  if (reply?.ok) {
-    localStorage.setItem(KEY, (await reply.json()).key);
-    // Not a reload, which could repeat a rejected write.
-    location.replace(location.pathname + location.search);
-  } else if (byId("sign-in-error")) {
-    byId("sign-in-error").textContent = reply ? message : "The server cannot be reached.";
+  if (reply?.ok) return resume((await reply.json()).key);
+  const problems = {
+    401: message,
+    403: "That secret is for a program that asks for assignments. It cannot open the dashboard.",
+    503: "The store cannot be reached, so nobody can sign in. Try again shortly.",
+  };
+  if (byId("sign-in-error")) {
+    byId("sign-in-error").textContent = problems[reply?.status] ?? "The server cannot be reached.";
   }
 }
 
@@ -19,23 +38,29 @@ function useLink() {
   const code = new URLSearchParams(location.hash.slice(1)).get("code");
   if (!code) return;
   history.replaceState(null, "", location.pathname + location.search);
-  signIn(code, "This link has expired. Ask for a new one, or enter the token.");
+  signIn(code, "This link has expired. Ask for a new one, or enter a token.");
 }
 useLink();
 addEventListener("hashchange", useLink);
 
 byId("sign-in")?.addEventListener("submit", (event) => {
   event.preventDefault();
-  signIn(event.target.secret.value, "That is not the admin token.");
+  signIn(event.target.secret.value, "That token is wrong, has expired or was revoked.");
 });
+byId("single-sign-on")?.addEventListener("click", rememberPlace);
+if (byId("signed-in")) resume(byId("signed-in").dataset.key);
 byId("sign-out")?.addEventListener("submit", () => localStorage.removeItem(KEY));
+
+addEventListener("submit", ({ target: form }) => {
+  const field = form.querySelector("input[type=hidden][name=key]");
+  if (field) field.value = localStorage.getItem(KEY) ?? "";
+}, true);
 
 const confirmation = byId("confirm");
 if (confirmation) {
-  confirmation.author.value ||= localStorage.getItem(AUTHOR) ?? "";
+  if (confirmation.author) confirmation.author.value ||= localStorage.getItem(AUTHOR) ?? "";
   confirmation.addEventListener("submit", () => {
-    confirmation.key.value = localStorage.getItem(KEY) ?? "";
-    localStorage.setItem(AUTHOR, confirmation.author.value);
+    if (confirmation.author) localStorage.setItem(AUTHOR, confirmation.author.value);
   });
   // The plan on the page is for the old choice, so it cannot be confirmed until it is made again.
   byId("choice")?.addEventListener("input", () => {
