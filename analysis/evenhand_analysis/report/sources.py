@@ -35,6 +35,8 @@ class Sources:
     expects_trend: bool = False
     """Whether a trend will come, so that a ship that it could withhold should wait for it."""
     history_is_up: bool = False
+    lists_days: bool = True
+    """Whether the report gives the trend's figures for each day. They are slow, and decide nothing."""
     interactions: Dated | None = None
     provisional: Check | None = None
     """It says why the summary only stands in for an ended phase's own, and so gives no verdict."""

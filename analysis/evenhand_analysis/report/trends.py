@@ -74,8 +74,10 @@ def with_trend(
     return primary, TrendResult(
         as_of=formatting.instant(dated.as_of_ms),
         courses={arm: each.course for arm, each in splits.items() if each},
-        by_date=_days(plan, trend.by_date, By("date")),
-        by_days_since_exposure=_days(plan, trend.by_day, By("days_since_exposure")),
+        by_date=_days(plan, trend.by_date, By("date")) if sources.lists_days else {},
+        by_days_since_exposure=_days(plan, trend.by_day, By("days_since_exposure"))
+        if sources.lists_days
+        else {},
     )
 
 

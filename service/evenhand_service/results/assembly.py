@@ -73,7 +73,11 @@ def completeness_of(
 
 
 def assemble(
-    inputs: Inputs, now_ms: int, name_units: Callable[[list[str]], list[str]] = lambda _: []
+    inputs: Inputs,
+    now_ms: int,
+    name_units: Callable[[list[str]], list[str]] = lambda _: [],
+    *,
+    lists_days: bool = True,
 ) -> Report:
     """Without `name_units` the report holds no unit id, and may be stored."""
     query, answer, phase = inputs.query, inputs.answer, inputs.query.phase
@@ -119,6 +123,7 @@ def assemble(
         expects_trend="trend" in parts or ("trend" in others and not (others["trend"].frozen or frozen)),
         history_is_up=inputs.heartbeat.alive(now_ms),
         interactions=parts.get("interactions"),
+        lists_days=lists_days,
     )
 
     checked_ms = now_ms

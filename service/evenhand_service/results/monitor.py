@@ -90,7 +90,7 @@ class Monitor:
         inputs = self._results.inputs(Query(version, phase), [q for q in look.queries if q.single], published)
         stored = inputs.monitor_state
         monitor_state = restored(stored, look.monitor_state)
-        report = assemble(replace(inputs, monitor_state=monitor_state), look.time_ms)
+        report = assemble(replace(inputs, monitor_state=monitor_state), look.time_ms, lists_days=False)
         if (
             AWAITING_TREND in report.verdict.reason
             and look.time_ms >= phase.started_ms + phase.definition.min_duration_ms

@@ -127,3 +127,5 @@ def test_a_pending_breakdown_by_day_shows_the_trend_s_in_the_order_of_time():
     sources = Sources(trend=trend, pending_in_breakdown=frozenset(["ctr"]))
     report = report_of([arm(0), arm(0)], PHASE, sources=sources, by="days_since_exposure")
     assert list(report.breakdown.segments) == list(report.trend.by_days_since_exposure) == ["0", "9", "10"]
+    brief = report_of([arm(0), arm(0)], PHASE, sources=Sources(trend=trend, lists_days=False))
+    assert brief.trend.by_days_since_exposure == {}
