@@ -2,7 +2,7 @@
 
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.segmenting import DATE, DAYS
-from evenhand_service.results.queries import concurrent
+from evenhand_service.results.breakdown_names import concurrent
 
 
 def breakdown_choices(version: Version, phase: Phase) -> dict[str, dict[str, str]]:
