@@ -161,7 +161,7 @@ class PhaseSpec(NamedTuple):
             phase.unit_type,
             {arm.name: phase.label(arm.name) for arm in experiment.arms},
             {name: metric for name, metric in metrics.items() if not metric.coverage},
-            experiment.primary,
+            experiment.lead_metric,
             phase.started_ms,
             phase.ended_ms,
             experiment.trigger,

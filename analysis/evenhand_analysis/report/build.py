@@ -33,7 +33,7 @@ def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
         unit_type=phase.unit_type,
         shares={arm.name: share for arm, share in zip(experiment.arms, shares, strict=True)},
         metrics=metrics,
-        primary=STRATEGIES[experiment.kind].primary or experiment.primary,
+        primary=STRATEGIES[experiment.kind].primary or experiment.lead_metric,
         guardrails=experiment.guardrails,
         mde=experiment.mde,
         hypothesis=experiment.hypothesis,

@@ -1,7 +1,8 @@
 """The value types that config models are made of. None is coerced: `true` is not 1, nor "1" a number."""
 
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import orjson
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
@@ -17,8 +18,13 @@ MAX_UNIT_BYTES = 256
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)(ms|s|m|h|d|w)")
 _MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 
-# `exclude_if` needs pydantic 2.12. The server requires that, and the client never writes a version.
-OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value) if "exclude_if" in dir(FieldInfo) else Field()
+
+def omitted_if(test: Callable[[Any], bool]) -> Any:
+    # `exclude_if` needs pydantic 2.12. The server requires that, and the client never writes a version.
+    return Field(exclude_if=test) if "exclude_if" in dir(FieldInfo) else Field()
+
+
+OMITTED_IF_EMPTY = omitted_if(lambda value: not value)
 """Marks each field added since format 1, so that an older version keeps the same bytes and digest."""
 
 

@@ -7,7 +7,17 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, JsonValue, StrictStr, field_validator
 
 from evenhand.bucketing import BUCKETS, arm_limits, bucket_count
-from evenhand.config.fields import OMITTED_IF_EMPTY, Duration, Key, Model, Name, Number, Unit, duration_ms
+from evenhand.config.fields import (
+    OMITTED_IF_EMPTY,
+    Duration,
+    Key,
+    Model,
+    Name,
+    Number,
+    Unit,
+    duration_ms,
+    omitted_if,
+)
 from evenhand.config.metrics import BUILT_IN, Guardrail, Metric
 from evenhand.config.targeting import Rule
 from evenhand.errors import FieldPath
@@ -19,6 +29,7 @@ MAX_DIMENSIONS = 20
 MAX_EXCLUDED_UNITS = 1000
 MAX_OWNERS = 100
 MAX_TAGS = 50
+MAX_STEPS = 50
 MIN_RETENTION = "1d"
 
 
@@ -48,12 +59,28 @@ Person = Annotated[StrictStr, Field(min_length=1, max_length=256)]
 """A person's, a token's or a group's name."""
 Params = dict[Key, JsonValue]
 Kind = Literal["ab", "interleaving"]
+Goal = Literal["improve", "no_harm"]
 
 
 class Arm(Model):
     name: Name
     weight: Count = 1
     params: Params = Field(default_factory=dict)
+
+
+class Ramp(Model):
+    """The shares that the service raises an experiment's `traffic` to, one step at a time."""
+
+    to: Annotated[tuple[Share, ...], Field(min_length=1, max_length=MAX_STEPS)]
+    every: Duration
+    then: Annotated[Literal["ship"] | None, OMITTED_IF_EMPTY] = None
+
+    @property
+    def every_ms(self) -> int:
+        return duration_ms(self.every)
+
+    def steps_above(self, traffic: float) -> list[float]:
+        return [share for share in self.to if bucket_count(share) > bucket_count(traffic)]
 
 
 class Experiment(Model):
@@ -69,6 +96,7 @@ class Experiment(Model):
     overrides: dict[Unit, Name] = Field(default_factory=dict)
     trigger: Name | None = None
     reward: Annotated[Name | None, OMITTED_IF_EMPTY] = None
+    goal: Annotated[Goal, omitted_if(lambda goal: goal == "improve")] = "improve"
     primary: Name = "ctr"
     metrics: tuple[Name, ...] | None = None
     mde: Effect | None = None
@@ -76,6 +104,7 @@ class Experiment(Model):
     max_duration: Duration | None = None
     guardrails: dict[Name, Guardrail] = Field(default_factory=dict)
     warmup: Annotated[Duration | None, OMITTED_IF_EMPTY] = None
+    ramp: Annotated[Ramp | None, OMITTED_IF_EMPTY] = None
     status: Literal["draft", "running", "stopped"] = "running"
     phase: Count = 1
 
@@ -86,6 +115,19 @@ class Experiment(Model):
     @property
     def max_duration_ms(self) -> int | None:
         return None if self.max_duration is None else duration_ms(self.max_duration)
+
+    @property
+    def lead_metric(self) -> str:
+        """The metric that a report leads with: the primary, or a guardrail if those alone decide."""
+        deciding = [name for name, guardrail in self.guardrails.items() if not guardrail.halt_only]
+        if self.goal == "improve" or self.primary in deciding or not deciding:
+            return self.primary
+        return deciding[0]
+
+    @property
+    def final_traffic(self) -> float:
+        """The share of its layer that it has once any ramp is over."""
+        return max(self.traffic, *self.ramp.to) if self.ramp else self.traffic
 
     @property
     def credited_event(self) -> str:

@@ -4,8 +4,9 @@ They are separate from the models, so that a stored version still loads after a 
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
-from evenhand.bucketing import BUCKETS
+from evenhand.bucketing import BUCKETS, bucket_count
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
@@ -33,6 +34,8 @@ def check(config: Config) -> Iterator[ErrorDetail]:
         yield from _arms(entry)
         yield from kind_of(entry.definition).check(entry, config)
         yield from _durations(entry)
+        yield from _goal(entry)
+        yield from _ramp(entry)
     for name, layer in config.layers.items():
         yield from _overrides(name, layer)
     yield from _parameters(config)
@@ -83,6 +86,54 @@ def _durations(entry: Entry) -> Iterator[ErrorDetail]:
             f"{experiment.max_duration} is shorter than min_duration, {experiment.min_duration}. "
             "Raise it, or set a lower min_duration.",
         )
+
+
+def _goal(entry: Entry) -> Iterator[ErrorDetail]:
+    experiment = entry.definition
+    if experiment.goal != "no_harm":
+        return
+    if experiment.kind != "ab":
+        yield ErrorDetail((*entry.path, "goal"), "only an A/B test can show no harm. Remove `goal`.")
+    elif all(guardrail.halt_only for guardrail in experiment.guardrails.values()):
+        yield ErrorDetail(
+            (*entry.path, "guardrails"),
+            "with `goal: no_harm` the guardrails decide, and none here can pass. Add one that is not "
+            "`halt_only`, as in {ctr: 0.02}.",
+        )
+    elif experiment.mde is not None:
+        message = "with `goal: no_harm` there is no effect to detect, as the margins set the size. Remove it."
+        yield ErrorDetail((*entry.path, "mde"), message)
+
+
+def _ramp(entry: Entry) -> Iterator[ErrorDetail]:
+    experiment, path = entry.definition, (*entry.path, "ramp")
+    if (ramp := experiment.ramp) is None:
+        return
+    if experiment.kind != "ab":
+        yield ErrorDetail(
+            path, "only an A/B test ramps by itself. Remove `ramp`, and raise `traffic` by hand."
+        )
+        return
+    for index, (before, share) in enumerate(pairwise((0, *ramp.to))):
+        if bucket_count(share) <= bucket_count(before):
+            message = f"{share:g} is not above {before:g}. A ramp only rises, as in [0.1, 0.5, 1]."
+            yield ErrorDetail((*path, "to", index), message)
+    if not experiment.traffic:
+        message = "a ramp needs units to judge its first step by. Start above 0, as in 0.02."
+        yield ErrorDetail((*entry.path, "traffic"), message)
+    if ramp.every_ms < 1000:
+        yield ErrorDetail((*path, "every"), f"{ramp.every} is too short to judge a step by. Use at least 1s.")
+    if ramp.then and experiment.targeting:
+        yield ErrorDetail(
+            (*path, "then"),
+            "a ship reaches every unit, also those that `targeting` kept out of the test. Remove `then`, and "
+            "ship by hand.",
+        )
+    if ramp.then and experiment.goal == "no_harm" and len(experiment.arms) > 2:
+        message = (
+            "several arms may do no harm, and nothing chooses among them. Remove `then`, or keep two arms."
+        )
+        yield ErrorDetail((*path, "then"), message)
 
 
 def _overrides(layer_name: str, layer: Layer) -> Iterator[ErrorDetail]:

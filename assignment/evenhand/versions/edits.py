@@ -16,7 +16,17 @@ from evenhand.errors import ErrorDetail, InvalidConfig, NotFound, UnsafeEdit
 from evenhand.formatting import percent, show, suggest
 from evenhand.versions import change_notes, drift
 from evenhand.versions.allocation import Allocation, size
-from evenhand.versions.model import EMPTY_VERSION, Action, Change, Halt, Phase, Ship, Version
+from evenhand.versions.model import (
+    EMPTY_VERSION,
+    Action,
+    Change,
+    Halt,
+    Pause,
+    Phase,
+    RampState,
+    Ship,
+    Version,
+)
 from evenhand.versions.unsafe_edits import holds_out_more, unsafe_changes
 
 
@@ -86,6 +96,34 @@ def halt(
     return edit.finish("halt", f"{experiment}: {reason}" if reason else experiment)
 
 
+def pause_ramp(current: Version, experiment: str, *, author: str, reason: str, now_ms: int) -> Version:
+    """The experiment goes on at its present traffic, and its guardrails can still halt it."""
+    pause = Pause(author=author, reason=reason, time_ms=max(now_ms, current.time_ms))
+    summary = f"ramp paused: {reason}" if reason else "ramp paused"
+    return _with_pause(current, experiment, pause, summary, author, now_ms)
+
+
+def resume_ramp(current: Version, experiment: str, *, author: str, now_ms: int) -> Version:
+    return _with_pause(current, experiment, None, "ramp resumed", author, now_ms)
+
+
+def _with_pause(
+    current: Version, experiment: str, pause: Pause | None, summary: str, author: str, now_ms: int
+) -> Version:
+    phase = latest_phase(current, experiment)
+    if phase.ramp is None:
+        raise UnsafeEdit.of(
+            f"{experiment} has no `ramp`, so its traffic changes only when someone raises it."
+        )
+    if phase.status != "running":
+        raise UnsafeEdit.of(f"{experiment} is {phase.status}, so its ramp is over.")
+    if bool(phase.ramp.pause) == bool(pause):
+        return current
+    edit = _Edit(current, current.config, author, now_ms)
+    edit.record(phase, summary, ramp=phase.ramp.model_copy(update={"pause": pause}))
+    return edit.finish("apply", "")
+
+
 def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) -> Version:
     """Restores the earlier config. It never fails: it starts nothing, and halts what cannot continue."""
     if canonical(current.config) == canonical(earlier.config):
@@ -100,6 +138,10 @@ def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) ->
         else:
             edit.update(phase, entry.definition)
     edit.release()
+    for phase, _ in edit.running():
+        if phase.layer and (shortage := edit.grow(phase.layer, phase)):
+            reason = f"rollback to version {earlier.version}: {shortage.field}: {shortage.message}"
+            edit.end(phase, Halt(author=author, reason=reason))
     version = edit.finish("rollback", f"to version {earlier.version}")
     ships = {phase.key: phase.ship for phase in earlier.phases if phase.ship}
     phases = [
@@ -199,6 +241,9 @@ class _Edit:
         """Frees buckets. A halted phase keeps its own until the config stops, moves or restarts it."""
         for layer in self.allocations | dict.fromkeys(self.config.layers):
             allocation = self.allocations.get(layer) or Allocation()
+            allocation = allocation.without_reserves(
+                [name for name in allocation.reserved if not self.keeps_reserve(name)]
+            )
             self.allocations[layer] = allocation.keeping(
                 name
                 for name in allocation.held
@@ -207,28 +252,41 @@ class _Edit:
                 and name not in self.started
             )
 
+    def keeps_reserve(self, name: str) -> bool:
+        """A ramp that now ends lower gives up its reserve, so that the same edit can use the difference."""
+        before = self.current.latest_phases[name]
+        phase = self.phases.get(before.key)
+        if phase is None or phase.status != "running":
+            return False
+        return phase.definition.final_traffic >= before.definition.final_traffic
+
     def allocate(self) -> Iterator[ErrorDetail]:
         self.release()
         running = {phase.experiment: phase for phase, _ in self.running()}
         for layer_name, layer in self.config.layers.items():
-            allocation = self.allocations[layer_name]
-            free, counts = size(allocation.free), {}
-            for name, experiment in layer.experiments.items():
-                if name not in running or running[name].layer != layer_name:
-                    continue
-                held = size(allocation.held.get(name, ()))
-                if (more := bucket_count(running[name].definition.traffic) - held) <= free:
-                    counts[name], free = more, free - more
-                    continue
-                halted = [each for each in allocation.held if each not in running]
-                yield ErrorDetail(
-                    (*self.entries[name].path, "traffic"),
-                    f"{experiment.traffic:g} oversubscribes layer {layer_name}: "
-                    f"{percent(free / BUCKETS)} is still free. "
-                    f"Use at most {(held + free) / BUCKETS:g}, or stop another experiment."
-                    + (f" Halted ones keep their share until stopped: {show(halted)}." if halted else ""),
-                )
-            self.allocations[layer_name] = allocation.growing(counts)
+            for phase in filter(None, map(running.get, layer.experiments)):
+                if phase.layer == layer_name and (shortage := self.grow(layer_name, phase)):
+                    yield shortage
+
+    def grow(self, layer: str, phase: Phase) -> ErrorDetail | None:
+        """Gives a running phase the buckets for its traffic and its ramp, unless too few are free."""
+        allocation, name, experiment = self.allocations[layer], phase.experiment, phase.definition
+        held, final = bucket_count(experiment.traffic), bucket_count(experiment.final_traffic)
+        free, taken = size(allocation.free), allocation.taken_by(name)
+        if final <= taken + free:
+            self.allocations[layer] = allocation.growing(name, held, final - held)
+            return None
+        running = {each.experiment for each, _ in self.running()}
+        halted = [each for each in allocation.held if each not in running]
+        ramping = [each for each in allocation.reserved if each != name]
+        return ErrorDetail(
+            (*self.entries[name].path, *(("ramp", "to") if final > held else ("traffic",))),
+            f"{experiment.final_traffic:g} oversubscribes layer {layer}: "
+            f"{percent(free / BUCKETS)} is still free. "
+            f"Use at most {(taken + free) / BUCKETS:g}, or stop another experiment."
+            + (f" Halted ones keep their share until stopped: {show(halted)}." if halted else "")
+            + (f" Ramps reserve their last step's share from the start: {show(ramping)}." if ramping else ""),
+        )
 
     def begin(self, entry: Entry) -> None:
         experiment = entry.definition
@@ -242,7 +300,16 @@ class _Edit:
             overridden=tuple(sorted(experiment.overrides)),
         )
         self.started.add(entry.name)
-        self.record(phase, f"started at {percent(phase.share)}")
+        self.record(phase, f"started at {percent(phase.share)}", ramp=self.ramp_state(phase, experiment))
+
+    def ramp_state(self, phase: Phase, definition: Experiment) -> RampState | None:
+        """Each rise in traffic begins a step, whoever made it. No edit lifts a pause."""
+        if definition.ramp is None:
+            return None
+        if phase.ramp is None:
+            return RampState(first_traffic=definition.traffic, since_ms=self.now_ms)
+        rose = bucket_count(definition.traffic) > bucket_count(phase.definition.traffic)
+        return phase.ramp.model_copy(update={"since_ms": self.now_ms}) if rose else phase.ramp
 
     def update(self, phase: Phase, definition: Experiment) -> None:
         before = phase.definition
@@ -255,13 +322,16 @@ class _Edit:
         }
         summary = ", ".join(f"{name} {details.get(name, 'edited')}" for name in edited)
         overridden = tuple(sorted({*phase.overridden, *definition.overrides}))
-        self.record(phase, summary, definition=definition, overridden=overridden)
+        ramp = self.ramp_state(phase, definition)
+        self.record(phase, summary, definition=definition, overridden=overridden, ramp=ramp)
 
     def end(self, phase: Phase, halt: Halt | None = None) -> None:
         status = "halted" if halt else "stopped"
         summary = f"{status}: {halt.reason}" if halt and halt.reason else status
         metrics = self.current.metrics_of(phase)
         self.record(phase, summary, status=status, halt=halt, ended_ms=self.now_ms, final_metrics=metrics)
+        if phase.layer in self.allocations:
+            self.allocations[phase.layer] = self.allocations[phase.layer].without_reserves([phase.experiment])
 
     def record(self, phase: Phase, summary: str, **updates: object) -> None:
         change = Change(

@@ -37,6 +37,18 @@ class Ship(Model):
     version: int
 
 
+class Pause(Model):
+    author: str
+    reason: str
+    time_ms: int
+
+
+class RampState(Model):
+    first_traffic: float  # the phase's traffic when it gained its ramp
+    since_ms: int  # when that was, or when the traffic last rose
+    pause: Pause | None = None
+
+
 class Phase(Model):
     experiment: str
     phase: int
@@ -51,6 +63,7 @@ class Phase(Model):
     changes: tuple[Change, ...] = ()
     final_metrics: dict[str, Metric] = Field(default_factory=dict)  # as defined when it ended
     ship: Annotated[Ship | None, OMITTED_IF_EMPTY] = None  # the last ship, unless it was rolled back
+    ramp: Annotated[RampState | None, OMITTED_IF_EMPTY] = None  # set while its definition has a ramp
 
     @property
     def key(self) -> str:
@@ -178,8 +191,11 @@ class Version(Model):
         """What a phase reports, the primary first. An ended one keeps the definitions that it ended with."""
         defined = self.config.metrics | phase.final_metrics
         experiment = phase.definition
+        # Where guardrails alone decide, the default primary metric was chosen by nobody.
+        chosen = experiment.primary != Experiment.model_fields["primary"].default
+        named = (*experiment.guardrails, *[experiment.primary] * chosen)
         others = defined if experiment.metrics is None else experiment.metrics
-        return {name: defined[name] for name in (experiment.primary, *experiment.guardrails, *others)}
+        return {name: defined[name] for name in (experiment.lead_metric, *named, *others)}
 
     def as_file(self) -> dict[str, Any]:
         """The config in a file's shape, with `version` and each experiment's `buckets`. It loads again."""

@@ -14,18 +14,20 @@ FORMAT = 1
 """A client rejects a higher format, so raise this only for a new field that affects decisions."""
 
 _PROSE = dict.fromkeys(("description", "hypothesis", "owner", "tags", "conclusion"), True)
+_UNSERVED = _PROSE | {"goal": True, "ramp": True}
 _LEFT_OUT: dict[str, Any] = {
     "file": True,
     "edited_from": True,
+    "allocations": {"__all__": {"reserved": True}},
     "config": {
         "exclude_units": True,
         "retention": True,
         "holdout": _PROSE,
-        "layers": {"__all__": {"owners": True, "experiments": {"__all__": _PROSE}}},
+        "layers": {"__all__": {"owners": True, "experiments": {"__all__": _UNSERVED}}},
     },
     "phases": {
-        "__all__": {"definition": _PROSE, "changes": True, "halt": True}
-        | {"overridden": True, "final_metrics": True, "ship": True}
+        "__all__": {"definition": _UNSERVED, "changes": True, "halt": True}
+        | {"overridden": True, "final_metrics": True, "ship": True, "ramp": True}
     },
 }
 _ONLY_RANKERS: dict[str, Any] = {

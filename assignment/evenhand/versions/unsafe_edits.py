@@ -30,11 +30,15 @@ def unsafe_changes(phase: Phase, old: Config, entry: Entry, new: Config) -> Iter
         yield from _defaults(before, old.layers[entry.layer].defaults, entry.layer, new)
     elif old.holdout and new.holdout:
         yield from _holdout(old.holdout, old, new.holdout, new)
-    for field in ("kind", "trigger", "reward", "mde", "primary"):
+    for field in ("kind", "trigger", "reward", "mde", "goal", "primary"):
         if (was := getattr(before, field)) != (now := getattr(after, field)):
             yield ErrorDetail((*entry.path, field), f"{_change(was, now)} changes the question")
     same_primary = before.primary == after.primary and kind_of(before).uses_metrics
-    if same_primary and _estimand(old.metrics[before.primary]) != _estimand(new.metrics[after.primary]):
+    if (
+        same_primary
+        and before.goal == "improve"
+        and _estimand(old.metrics[before.primary]) != _estimand(new.metrics[after.primary])
+    ):
         yield ErrorDetail(("metrics", after.primary), "redefining the primary metric changes the question")
 
 

@@ -139,7 +139,7 @@ def _other_queries(version: Version, phase: Phase, by: str | None, tried: dict[s
     experiment, defined = phase.definition, version.metrics_of(phase)
     if tried and not kind_of(experiment).uses_metrics:
         raise InvalidInput(f"{phase.experiment} gives every unit both rankers, so it has no metrics to try.")
-    for name in tried.keys() & {experiment.primary, *experiment.guardrails}:
+    for name in tried.keys() & {experiment.lead_metric, *experiment.guardrails}:
         raise InvalidInput(f"{name} decides {phase.experiment}'s verdict. Try the metric under another name.")
     found["tried"] = Query(version, phase, topic="tried", tried=tried)
     if any(metric.coverage or defined.get(name, metric).coverage for name, metric in tried.items()):

@@ -1,7 +1,8 @@
 """Merges two config histories that diverged because the store lost one of them.
 
 The longer history is kept, so that version numbers only rise. One more version then carries over what matters
-of the other: its phases stay readable, what it ended stays ended, and no unit changes arm.
+of the other: its phases stay readable, what it ended stays ended, a ramp that it paused stays paused, and no
+unit changes arm.
 """
 
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def join(kept: Version, lost: Version, set_aside: Sequence[Version], *, now_ms: 
         updates: dict[str, object] = {}
         if other:
             updates["overridden"] = tuple(sorted({*phase.overridden, *other.overridden}))
+        if other and other.ramp and other.ramp.pause and phase.ramp:
+            updates["ramp"] = phase.ramp.model_copy(update={"pause": other.ramp.pause})
         if phase.status == "running" and (why := _why_it_ends(phase, kept, lost)):
             halted.append(key)
             reason = f"the config history diverged, and {why}"
