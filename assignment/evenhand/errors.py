@@ -35,6 +35,8 @@ class ErrorDetail:
     """What was sent, as JSON, cut short if long."""
     config_may_lag: bool = False
     """Whether a newer config could make the field valid."""
+    file: str | None = None
+    """Which file the line is in, if the config is a directory."""
 
     @classmethod
     def at(
@@ -57,7 +59,8 @@ class ErrorDetail:
         return self.path[1] if len(self.path) > 1 and isinstance(self.path[1], int) else None
 
     def __str__(self) -> str:
-        return ": ".join(filter(None, [f"line {self.line}" if self.line else "", self.field, self.message]))
+        place = ", ".join(filter(None, [self.file, f"line {self.line}" if self.line else ""]))
+        return ": ".join(filter(None, [place, self.field, self.message]))
 
 
 class InvalidMessage(InvalidInput):

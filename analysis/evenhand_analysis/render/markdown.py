@@ -13,21 +13,21 @@ _COLUMNS = ["Arm", "Value", "Change and interval", "Outcome", "Remarks"]
 def render(report: Report) -> str:
     checks = [[c.title, c.status, f"{c.detail} {c.advice or ''}"] for c in report.health.values()]
     blocks = [
-        f"# {_text(report.experiment)} ({_text(labels.subtitle(report))})",
-        f"**{labels.decision(report)}.** {_text(report.verdict.reason)}",
-        _bullets(f"{label}: {text}" for label, text in labels.flat_parts(report)),
+        f"# {escaped(report.experiment)} ({escaped(labels.subtitle(report))})",
+        f"**{labels.decision(report)}.** {escaped(report.verdict.reason)}",
+        bullets(f"{label}: {text}" for label, text in labels.flat_parts(report)),
         "## Health",
-        _table([["Check", "Status", "Detail"], *checks]),
+        table([["Check", "Status", "Detail"], *checks]),
         "## Arms",
-        _table(labels.arm_table(report)),
+        table(labels.arm_table(report)),
     ]
     if merged := report.interleaving:
-        blocks += ["## Rankers", _table(labels.ranker_table(merged)), _text(merged.summary)]
+        blocks += ["## Rankers", table(labels.ranker_table(merged)), escaped(merged.summary)]
     for title, results in labels.by_role(report):
         rows = [row for name, result in results.items() for row in _rows(report, name, result)]
-        blocks += [f"## {title}", _table([["Metric", *_COLUMNS], *rows])]
+        blocks += [f"## {title}", table([["Metric", *_COLUMNS], *rows])]
     if series := labels.days(report):
-        blocks += [f"## {_text(report.primary)} over time", _text(" ".join(labels.courses(report)))]
+        blocks += [f"## {escaped(report.primary)} over time", escaped(" ".join(labels.courses(report)))]
         blocks += [_days(name, days) for name, days in series.items()]
     if breakdown := report.breakdown:
         rows = [
@@ -37,11 +37,15 @@ def render(report: Report) -> str:
             for row in _rows(report, name, result)
         ]
         header = [breakdown.dimension, "Metric", *_COLUMNS]
-        blocks += [f"## By {_text(breakdown.dimension)}", _text(breakdown.summary), _text(breakdown.note)]
-        blocks.append(_table([header, *rows]))
+        blocks += [
+            f"## By {escaped(breakdown.dimension)}",
+            escaped(breakdown.summary),
+            escaped(breakdown.note),
+        ]
+        blocks.append(table([header, *rows]))
     if history := labels.history(report):
-        blocks += ["## Timeline (UTC)", _bullets(history)]
-    blocks += ["## Method", _bullets(labels.footnotes(report))]
+        blocks += ["## Timeline (UTC)", bullets(history)]
+    blocks += ["## Method", bullets(labels.footnotes(report))]
     return "\n\n".join(filter(None, blocks))
 
 
@@ -63,18 +67,18 @@ def _days(name: str, days: dict[str, Day]) -> str:
         + [each.summary for each in day.comparisons.values()]
         for value, day in days.items()
     ]
-    return _table([header + [f"Change in {arm}" for arm in first.comparisons], *rows])
+    return table([header + [f"Change in {arm}" for arm in first.comparisons], *rows])
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     """An underscore between letters or digits means nothing in Markdown, and is left readable."""
     return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", formatting.one_line(text))
 
 
-def _bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {_text(item)}" for item in items)
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(item)}" for item in items)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    header, *body = (f"| {' | '.join(map(_text, row))} |" for row in rows)
+def table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
     return "\n".join([header, "|" + "---|" * len(rows[0]), *body])

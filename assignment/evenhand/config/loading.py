@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from evenhand.config.directory import Directory
 from evenhand.config.fields import Model
 from evenhand.config.metrics import Guardrail, Metric, Side, Window
 from evenhand.config.model import Arm, Config, Experiment, Holdout, Layer
@@ -42,9 +43,13 @@ def load_config(text: str) -> Config:
     return load_file(text).config
 
 
-def load_file(text: str) -> ConfigFile:
+def load_file(text: str, *, checked: bool = True) -> ConfigFile:
     """Reads YAML 1.2 or JSON. Raises `InvalidConfig`."""
-    document = Document(text)
+    return load_document(Document(text), checked=checked)
+
+
+def load_document(document: Document | Directory, *, checked: bool = True) -> ConfigFile:
+    """Without `checked`, the rules that span fields are skipped, as they must be for a part of a config."""
     if document.root is None:
         # Most likely a truncated file, which must not read as "stop everything".
         raise InvalidConfig.of("the config is empty. To run no experiments, write `layers: {}`.")
@@ -55,15 +60,15 @@ def load_file(text: str) -> ConfigFile:
     if sum(document.take_as_text(error["loc"]) for error in errors if error["type"] == "string_type"):
         config, errors = _validate(document.root)
 
-    reported = {(detail.path, detail.line) for detail in document.errors}
+    reported = {replace(detail, message="") for detail in document.errors}
     invalid = (
-        reword(error) for error in errors if (error["loc"], document.line(error["loc"])) not in reported
+        reword(each) for each in errors if document.locate(ErrorDetail(each["loc"], "")) not in reported
     )
     details = _add_lines(chain(document.errors, invalid), document)
-    if valid := config or _valid_part(document.root, errors):
+    if checked and (valid := config or _valid_part(document.root, errors)):
         details += _add_lines(check(valid), document)
     if config is None or details:
-        raise InvalidConfig(sorted(details, key=lambda detail: detail.line or 0))
+        raise InvalidConfig(sorted(details, key=lambda detail: (detail.file or "", detail.line or 0)))
     return ConfigFile(config, version)
 
 
@@ -86,10 +91,8 @@ def with_lines(text: str) -> Iterator[None]:
         raise
 
 
-def _add_lines(details: Iterable[ErrorDetail], document: Document) -> list[ErrorDetail]:
-    return [
-        replace(each, line=each.line or document.line(each.path)) for each in islice(details, MAX_DETAILS)
-    ]
+def _add_lines(details: Iterable[ErrorDetail], document: Document | Directory) -> list[ErrorDetail]:
+    return [document.locate(each) for each in islice(details, MAX_DETAILS)]
 
 
 def _validate(root: object) -> tuple[Config | None, list[ErrorDetails]]:

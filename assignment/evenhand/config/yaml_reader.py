@@ -7,6 +7,7 @@ rules of YAML 1.1. (ruamel.yaml's pure parser is slow, and its C parser refuses 
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -132,6 +133,9 @@ class Document:
         lines = [line for _, line, _ in self._follow(path)]
         return lines[-1] if lines else None
 
+    def locate(self, detail: ErrorDetail) -> ErrorDetail:
+        return replace(detail, line=detail.line or self.line(detail.path))
+
     def take_as_text(self, path: FieldPath) -> bool:
         """Turns an unquoted number or boolean back into its spelling. False if there is none there."""
         steps = list(self._follow(path))
@@ -223,8 +227,10 @@ class Document:
             else:
                 items[key.text] = value
                 self._sources[id(items), key.text] = items, key.line, token
-        if "<<" in items and self._sources[id(items), "<<"][2].kind in ("alias", "list"):
-            self._merge(items)
+        if "<<" in items:
+            base = self._sources[id(items), "<<"][2]
+            if base.kind in ("alias", "list") or base.anchor:
+                self._merge(items)
         return items
 
     def _merge(self, items: dict[str, object]) -> None:

@@ -32,6 +32,11 @@ def concise(config: Config) -> dict[str, Any]:
             metrics.pop(name, None)
     if not metrics:
         stated.pop("metrics", None)
+    for layer in stated.get("layers", {}).values():
+        for experiment in layer.get("experiments", {}).values():
+            for name, guardrail in experiment.get("guardrails", {}).items():
+                if list(guardrail) == ["margin"]:
+                    experiment["guardrails"][name] = guardrail["margin"]
     return stated | {"layers": stated.get("layers", {})}
 
 

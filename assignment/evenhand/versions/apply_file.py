@@ -4,15 +4,15 @@ The base of a file is the file last applied. The base of a copy, which states th
 read from, is that version. Applying a copy is itself a change made outside the file.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from evenhand.config.loading import ConfigFile
 from evenhand.config.model import Config
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
-from evenhand.formatting import printable, show
+from evenhand.formatting import printable, show, suggest
 from evenhand.versions import drift, edits
-from evenhand.versions.merge import ABSENT, ValuePath, differing, merge, same, tree, value_at
+from evenhand.versions.merge import ABSENT, ValuePath, differing, merge, same, tree, value_at, with_layers
 from evenhand.versions.model import AppliedFile, OutsideChange, Version
 from evenhand.versions.ramp_and_ship import SHIPPED
 
@@ -31,6 +31,10 @@ class Applied:
     """A sentence for each change made outside the file that remains in effect."""
     settled: list[str]
     """A sentence for each change made outside the file that the file now agrees with or replaces."""
+    skipped: list[str] = field(default_factory=list)
+    """A sentence for each edit of the file that lies outside the layers that were applied."""
+    changed: bool = True
+    """False if the config stays as it is, though a new version may record that the file now agrees."""
 
 
 def apply_file(
@@ -41,29 +45,75 @@ def apply_file(
     author: str,
     now_ms: int,
     may_be_copy: bool = True,
+    layers: Collection[str] = (),
 ) -> Applied:
-    """Raises `UnsafeEdit`, as for a value that both the file and another edit changed, or `InvalidConfig`."""
+    """Raises `UnsafeEdit`, as for a value that both the file and another edit changed, or `InvalidConfig`.
+
+    With `layers`, the rest of the file counts as being what was last applied.
+    """
+    for name in layers:
+        if name not in file.config.layers:
+            hint = suggest(name, file.config.layers)
+            raise InvalidConfig.of(f"the file has no layer {show(name)}. {hint}")
     if current is None:
-        first = edits.apply(None, file.config, author=author, now_ms=now_ms)
-        return Applied(first.model_copy(update={"file": AppliedFile(stated_version=file.version)}), [], [])
-    copied = _copied_version(current, file) if may_be_copy else None
-    base = _base_of_copy(current, copied, history, author) if copied else _last_file(current, history)
+        config = with_layers(Config(), file.config, layers, ()) if layers else file.config
+        first = edits.apply(None, config, author=author, now_ms=now_ms)
+        recorded = first.model_copy(update={"file": AppliedFile(stated_version=file.version)})
+        return Applied(recorded, [], [], _skipped(file.config, config))
+    base, copied = merge_base(current, file if may_be_copy else ConfigFile(file.config), history, author)
+    whole = file.config
+    if layers:
+        part = with_layers(drift.config_of(base, current), whole, layers, ())
+        file = ConfigFile(part, base.stated_version)
+    skipped = _skipped(whole, file.config)
     version = _merged(current, base, file.config, copied, author, now_ms)
-    if version is current and not copied and not same(drift.config_of(base, current), file.config):
+    changed = version is not current
+    if not changed and not copied and not same(drift.config_of(base, current), file.config):
         # The file now matches the config. Record that, or its next change to the value would be missed.
         version = edits.reapply(current, author=author, now_ms=now_ms)
     after = drift.after_apply(base, file.config, file.version, version)
-    standing = _describe_drift(after, version)
+    standing = _describe_drift(after, version, layers)
     if version is current:
-        return Applied(current, standing, [])
+        return Applied(current, standing, [], skipped, changed)
     settled = list(_resolved_drift(base, after, current, version))
+    if base.reverts:
+        old, new = tree(current.config), tree(version.config)
+        kept = tuple(
+            each for each in base.reverts if same(value_at(old, each.path), value_at(new, each.path))
+        )
+        undone = (each for each in base.reverts if each not in kept)
+        settled += [f"the file undoes {_by(each)} on {_field(each.path)}" for each in undone]
+        after = after.model_copy(update={"reverts": kept})
     listed = settled[:_LISTED] + [f"{len(settled) - _LISTED} more"] * (len(settled) > _LISTED)
     updates = {"edited_from": copied} if copied else {"file": after}
     return Applied(
         version.model_copy(update={"note": "; ".join(filter(None, [version.note, *listed])), **updates}),
         standing,
         [f"{clause[0].upper()}{clause[1:]}." for clause in settled],
+        skipped,
+        changed,
     )
+
+
+def merge_base(
+    current: Version, file: ConfigFile, history: History, author: str
+) -> tuple[AppliedFile, int | None]:
+    """What the file is compared with, and the version that it is a copy of, if it is one."""
+    copied = _copied_version(current, file)
+    return _base_of_copy(current, copied, history, author) if copied else _last_file(current, history), copied
+
+
+def _skipped(whole: Config, applied: Config) -> list[str]:
+    """A file may hold only some layers, so what it leaves out or at its default is no edit."""
+    if whole is applied:
+        return []
+    stated, defaults = tree(whole), tree(Config())
+    paths = dict.fromkeys(path[:2] for path in differing(tree(applied), stated))
+    return [
+        f"The file also changes {_field(path)}, which is not applied with these layers."
+        for path in paths
+        if not same(value_at(stated, path), value_at(defaults, path))
+    ]
 
 
 def describe_drift(version: Version) -> list[str]:
@@ -78,7 +128,8 @@ def _merged(
         return edits.apply(current, config, author=author, now_ms=now_ms)
     merged, conflicts = merge(drift.config_of(base, current), current.config, config)
     if conflicts:
-        raise UnsafeEdit(_conflicts(conflicts, base, current, config, copied))
+        advice = f"This is a copy of version {copied}. {_COPY_AGAIN}" if copied else ""
+        raise UnsafeEdit(describe_conflicts(conflicts, base, current, config, advice))
     try:
         return edits.apply(current, merged, author=author, now_ms=now_ms)
     except InvalidConfig as error:
@@ -151,24 +202,21 @@ def _replay(
     return file
 
 
-def _conflicts(
-    paths: Iterable[ValuePath], base: AppliedFile, current: Version, config: Config, copied: int | None
+def describe_conflicts(
+    paths: Iterable[ValuePath], base: AppliedFile, current: Version, config: Config, advice: str
 ) -> Iterator[ErrorDetail]:
     changes, now, wanted = drift.by_path(base), tree(current.config), tree(config)
     for path in paths:
         theirs, ours = value_at(now, path), value_at(wanted, path)
-        if copied:
-            advice = f"This is a copy of version {copied}. {_COPY_AGAIN}"
-        else:
-            keep = "Remove it from the file" if theirs is ABSENT else f"Write {show(theirs)} in the file"
-            advice = f"{keep} to keep that. Once that is applied, the file can change it again."
+        keep = "Remove it from the file" if theirs is ABSENT else f"Write {show(theirs)} in the file"
+        remedy = advice or f"{keep} to keep that. Once that is applied, the file can change it again."
         made = _by(drift.origin(changes, path) or current)
         yield ErrorDetail(
-            path, f"{made} {_setting(theirs)}, and this file would have {_setting(ours)}. {advice}"
+            path, f"{made} {_setting(theirs)}, and this file would have {_setting(ours)}. {remedy}"
         )
 
 
-def _describe_drift(file: AppliedFile, version: Version) -> list[str]:
+def _describe_drift(file: AppliedFile, version: Version, layers: Collection[str] = ()) -> list[str]:
     if not file.outside_changes:
         return []
     now, stated = tree(version.config), tree(drift.config_of(file, version))
@@ -176,6 +224,7 @@ def _describe_drift(file: AppliedFile, version: Version) -> list[str]:
         f"{_field(change.path)}: {_by(change)} {_setting(value_at(now, change.path))}. The file "
         + ("lacks it." if (value := value_at(stated, change.path)) is ABSENT else f"has {show(value)}.")
         for change in file.outside_changes
+        if not layers or change.path[:2] in [("layers", name) for name in layers]
     ]
 
 

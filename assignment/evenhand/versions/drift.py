@@ -6,6 +6,8 @@ from evenhand.config.model import Config
 from evenhand.versions.merge import ValuePath, differing, merge, tree
 from evenhand.versions.model import AppliedFile, OutsideChange, Version
 
+_MAX_REVERTS = 100
+
 
 def config_of(file: AppliedFile, version: Version) -> Config:
     return file.config or version.config
@@ -32,7 +34,12 @@ def after_edit(file: AppliedFile, before: Version, after: Version) -> AppliedFil
         path: OutsideChange(path=path, version=after.version, author=after.author)
         for path in differing(tree(before.config), tree(after.config))
     }
-    return _record(config_of(file, before), file.stated_version, after, edited, by_path(file))
+    recorded = _record(config_of(file, before), file.stated_version, after, edited, by_path(file))
+    remaining = by_path(recorded)
+    reverts = {change.path: change for change in file.reverts if change.path not in edited} | {
+        path: change for path, change in edited.items() if not origin(remaining, path)
+    }
+    return recorded.model_copy(update={"reverts": tuple(reverts.values())[-_MAX_REVERTS:]})
 
 
 def after_apply(

@@ -3,7 +3,7 @@
 A list, a param's value, a metric, a targeting rule and a guardrail are each one value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +60,24 @@ def merge(base: Config, current: Config, file: Config) -> tuple[Config, list[Val
     """`current` with the changes from `base` to `file`, and the conflicts, which take the file's value."""
     merger = _Merger()
     return from_tree(merger.merge(tree(base), tree(current), tree(file), ())), merger.conflicts
+
+
+def with_layers(config: Config, source: Config, layers: Collection[str], known: Collection[str]) -> Config:
+    """`config` with these layers as in `source`, and the metrics that they use which are not yet `known`."""
+    taken = {name: source.layers[name] for name in layers if name in source.layers}
+    used = {
+        name
+        for layer in taken.values()
+        for each in layer.experiments.values()
+        for name in (each.primary, *each.guardrails, *(each.metrics or ()))
+    }
+    added = {
+        name: metric
+        for name, metric in source.metrics.items()
+        if name in used and name not in known and name not in config.metrics
+    }
+    kept = {name: layer for name, layer in config.layers.items() if name in taken or name not in layers}
+    return config.model_copy(update={"layers": kept | taken, "metrics": config.metrics | added})
 
 
 def _shape(path: ValuePath) -> tuple[str | None, ...]:

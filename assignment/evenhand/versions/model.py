@@ -97,6 +97,8 @@ class AppliedFile(Model):
     config: Config | None = None  # None while it equals the version's own
     stated_version: int | None = None  # its `version` key, if it had one
     outside_changes: tuple[OutsideChange, ...] = ()
+    # Outside changes back to the file's value. A file that was pulled before one would undo it.
+    reverts: Annotated[tuple[OutsideChange, ...], OMITTED_IF_EMPTY] = ()
 
 
 class Version(Model):

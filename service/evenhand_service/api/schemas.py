@@ -106,6 +106,16 @@ class Committed(Revision):
     standing: list[str] = Field(
         default_factory=list, description="Changes made outside the applied file, which it left alone."
     )
+    skipped: list[str] = Field(default_factory=list, description="The file's edits outside the given layers.")
+
+
+class Pulled(BaseModel):
+    version: int
+    config: dict[str, JsonValue] = Field(description="What the file should state.")
+    stated_version: int | None = Field(description="What its `version` key should be, if it has one.")
+    changes: list[str] = Field(description="How that differs from what was sent.")
+    unapplied: list[str] = Field(description="The fields in which the file keeps an edit of its own.")
+    halted: list[str] = Field(description="The experiments that the config would run, but that stand halted.")
 
 
 class History(BaseModel):

@@ -1,9 +1,9 @@
-"""`evenhand config`: validate, plan, apply, history, show and rollback."""
+"""`evenhand config`: validate, plan, apply, pull, history, show and rollback."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,13 +11,29 @@ from evenhand.errors import InvalidConfig, InvalidInput
 from evenhand_analysis.formatting import instant
 from evenhand_service.cli.admin_client import Admin, Author, DataDir, ErrorResponse, Url
 from evenhand_service.cli.output import Json, print_json, print_table, say
-from evenhand_service.cli.plan_output import print_plan, print_standing, print_warnings
+from evenhand_service.cli.plan_output import (
+    plan_as_markdown,
+    print_plan,
+    print_standing,
+    print_warnings,
+    refusal_as_markdown,
+)
 
-app = typer.Typer(help="Check, preview, apply and roll back configs.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from evenhand_service.state.config_sync.config_files import ConfigFiles
 
-File = Annotated[Path, typer.Argument(help="A config in YAML or JSON.", metavar="FILE")]
+app = typer.Typer(help="Check, preview, apply, pull and roll back configs.", no_args_is_help=True)
+
+File = Annotated[
+    Path, typer.Argument(help="A config in YAML or JSON, or a directory of them.", metavar="FILE")
+]
 IfVersion = Annotated[int | None, typer.Option(min=1, help="Change nothing unless this version is current.")]
-_YAML = {"content-type": "application/yaml"}
+Layers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--layer", metavar="NAME", help="Only this layer, and new metrics that it uses. Repeatable."
+    ),
+]
 
 
 @app.command()
@@ -27,17 +43,14 @@ def validate(
     _: Annotated[str, typer.Option("--url", metavar="URL", help="Unused. `plan` asks a server.")] = "",
 ) -> None:
     """Check a config by itself. Needs no server."""
-    from evenhand.config.loading import decode, load_config, with_lines
     from evenhand.versions import edits
     from evenhand.versions.plan import plan
 
-    try:
-        text = decode(_read(file))
-        with with_lines(text):
-            version = edits.apply(None, load_config(text), author="", now_ms=0)
-    except InvalidConfig as error:
-        errors = [{"field": each.field, "line": each.line, "detail": each.message} for each in error.details]
-        raise _print_errors(file, "is not valid", errors, as_json) from None
+    with _printing_errors(file, "is not valid", as_json):
+        files = _read(file)
+        config = files.load().config
+        with files.locating_errors():
+            version = edits.apply(None, config, author="", now_ms=0)
     layers, warnings = version.config.layers, plan(None, version).warnings
     counts = {"layers": len(layers), "experiments": sum(len(layer.experiments) for layer in layers.values())}
     if as_json:
@@ -49,21 +62,37 @@ def validate(
 
 @app.command()
 def plan(
-    file: File, url: Url = None, data_dir: DataDir = None, author: Author = None, as_json: Json = False
+    file: File,
+    layers: Layers = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 if the file lacks a change that was made outside it.")
+    ] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+    url: Url = None,
+    data_dir: DataDir = None,
+    author: Author = None,
+    as_json: Json = False,
 ) -> None:
     """Show what applying a config would do to traffic, or why it would be refused. Changes nothing."""
-    with _printing_errors(file, "would be refused", as_json):
-        admin = Admin(url, data_dir, author)
-        planned = admin.call("POST", "/v1/config/plan", content=_read(file), headers=_YAML)
+    if markdown and as_json:
+        raise InvalidInput("--markdown and --json contradict each other. Give one of them.")
+    with _printing_errors(file, "would be refused", as_json, markdown):
+        planned = _send(Admin(url, data_dir, author), "POST", "/v1/config/plan", _read(file), layers)
     if as_json:
         print_json({"refused": False, **planned})
+    elif markdown:
+        say(plan_as_markdown(planned))
     else:
         print_plan(planned)
+    if check and planned["standing"]:
+        say(f"The config has drifted from {file}. Run `evenhand config pull`, and commit.", err=True)
+        raise typer.Exit(1)
 
 
 @app.command()
 def apply(
     file: File,
+    layers: Layers = None,
     if_version: IfVersion = None,
     first: Annotated[
         bool, typer.Option("--first", help="Do nothing if a config is already applied.")
@@ -77,15 +106,53 @@ def apply(
     if first and if_version:
         raise InvalidInput("--first and --if-version contradict each other. Give one of them.")
     with _printing_errors(file, "was refused, and nothing changed", as_json):
-        admin, headers = Admin(url, data_dir, author), _YAML | _if_match(0 if first else if_version)
+        admin, headers = Admin(url, data_dir, author), _if_match(0 if first else if_version)
         try:
-            done = admin.call("PUT", "/v1/config", content=_read(file), headers=headers)
+            done = _send(admin, "PUT", "/v1/config", _read(file), layers, headers)
         except ErrorResponse as response:
             if not (first and response.problem["code"] == "version_conflict"):
                 raise
             version = admin.call("GET", "/v1/config")["version"]
             done = {"version": version, "changed": False, "halted": [], "standing": []}
     _print_commit(done, as_json)
+
+
+@app.command()
+def pull(
+    file: File,
+    layers: Layers = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Where both changed one value, take the server's.")
+    ] = False,
+    url: Url = None,
+    data_dir: DataDir = None,
+    author: Author = None,
+    as_json: Json = False,
+) -> None:
+    """Write the changes made outside a config into it. Its comments and its own edits are kept."""
+    from evenhand.config.loading import ConfigFile, from_tree
+    from evenhand_service.cli.config_writing import write_config
+
+    with _printing_errors(file, "was left as it is", as_json):
+        admin, files = Admin(url, data_dir, author), _read(file) if file.exists() else None
+        sent = files if files and files.texts else None
+        pulled = _send(admin, "POST", "/v1/config/pull", sent, layers, force=force)
+        wanted = ConfigFile(from_tree(pulled.pop("config")), pulled.pop("stated_version"))
+        written = write_config(file, files, wanted)
+    if as_json:
+        print_json({"refused": False, **pulled, "written": list(map(str, written))})
+        return
+    version = f"version {pulled['version']}"
+    say(
+        f"Wrote {version} to {', '.join(map(str, written))}."
+        if written
+        else f"Nothing to pull from {version}."
+    )
+    for change in pulled["changes"]:
+        say(f"  {change}")
+    if pulled["unapplied"]:
+        say(f"Kept the file's own edits, which are not applied yet: {', '.join(pulled['unapplied'])}.")
+    _print_halted(pulled["halted"])
 
 
 @app.command()
@@ -128,12 +195,42 @@ def rollback(
     _print_commit(done, as_json)
 
 
-def _read(file: Path) -> bytes:
-    """Reads at most one byte past the size limit, which is enough for the file to be rejected."""
-    from evenhand.config.yaml_reader import MAX_CONFIG_BYTES
+def _read(file: Path) -> "ConfigFiles":
+    from evenhand_service.state.config_sync.config_files import ConfigFiles
 
-    with file.open("rb") as stream:
-        return stream.read(MAX_CONFIG_BYTES + 1)
+    return ConfigFiles(file)
+
+
+def _send(
+    admin: Admin,
+    method: str,
+    path: str,
+    files: "ConfigFiles | None",
+    layers: list[str] | None,
+    headers: Mapping[str, str] | None = None,
+    **query: bool,
+) -> Any:
+    """A directory is sent as one document, so the server's errors have to be traced back to its files."""
+    from evenhand.config.yaml_writer import to_yaml
+
+    text = "".join(files.texts.values()) if files else ""
+    if files and files.split:
+        loaded = files.load(checked=False)
+        text = to_yaml(loaded.config, loaded.version)
+    try:
+        return admin.call(
+            method,
+            path,
+            content=(text or "\n" * bool(files)).encode(),
+            params={"layer": layers or [], **query},
+            headers={"content-type": "application/yaml", **(headers or {})},
+        )
+    except ErrorResponse as response:
+        for each in response.problem.get("errors") or ():
+            if files and files.split:
+                found = files.locate_field(each["field"], each["detail"])
+                each |= {"file": found.file, "line": found.line}
+        raise
 
 
 def _if_match(version: int | None) -> dict[str, str]:
@@ -141,25 +238,34 @@ def _if_match(version: int | None) -> dict[str, str]:
 
 
 @contextmanager
-def _printing_errors(file: Path, outcome: str, as_json: bool) -> Iterator[None]:
+def _printing_errors(file: Path, outcome: str, as_json: bool, markdown: bool = False) -> Iterator[None]:
+    """Prints FILE:LINE as compilers do, so that an editor can jump there, and exits."""
+    errors: list[dict[str, Any]]
     try:
         yield
+        return
+    except InvalidConfig as error:
+        errors = [
+            {"field": each.field, "line": each.line, "detail": each.message, "file": each.file}
+            for each in error.details
+        ]
     except ErrorResponse as response:
-        if errors := response.problem.get("errors"):
-            raise _print_errors(file, outcome, errors, as_json) from None
-        raise
-
-
-def _print_errors(file: Path, outcome: str, errors: Sequence[Mapping[str, Any]], as_json: bool) -> typer.Exit:
-    """Prints FILE:LINE as compilers do, so that an editor can jump there. Returns the exit to raise."""
+        if not (errors := response.problem.get("errors") or []):
+            raise
+    lines = []
+    for each in errors:
+        name = each.pop("file", None)
+        if path := name and file.is_dir() and str(file / name):
+            each["file"] = path
+        place = ":".join(map(str, filter(None, [path or file, each.get("line")])))
+        lines.append(": ".join(filter(None, [place, each["field"], each["detail"]])))
     if as_json:
         print_json({"refused": True, "errors": errors})
+    elif markdown:
+        say(refusal_as_markdown(f"{file} {outcome}", lines))
     else:
-        say(f"{file} {outcome}:", err=True)
-        for each in errors:
-            place = f"{file}:{each['line']}" if each.get("line") else str(file)
-            say(": ".join(filter(None, [place, each["field"], each["detail"]])), err=True)
-    return typer.Exit(1)
+        say("\n".join([f"{file} {outcome}:", *lines]), err=True)
+    raise typer.Exit(1)
 
 
 def _print_commit(done: Mapping[str, Any], as_json: bool) -> None:
@@ -173,4 +279,9 @@ def _print_commit(done: Mapping[str, Any], as_json: bool) -> None:
     else:
         say(f"Applied version {done['version']}{': ' if done['note'] else ''}{done['note']}.")
     print_standing(done["standing"])
-    print_warnings([f"{name} stands halted. Raise its `phase` to start afresh." for name in done["halted"]])
+    print_warnings(done.get("skipped", []))
+    _print_halted(done["halted"])
+
+
+def _print_halted(names: Sequence[str]) -> None:
+    print_warnings([f"{name} stands halted. Raise its `phase` to start afresh." for name in names])

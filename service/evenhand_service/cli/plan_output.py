@@ -1,31 +1,55 @@
-"""Prints a config plan: the changes to phases and layers, and any warnings."""
+"""Prints a config plan, for a terminal or a pull request: its changes and its warnings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from evenhand_service.cli.output import print_table, say
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
-    from evenhand.versions.plan_rows import phase_row, shift
-
-    if not plan["changed"]:
-        say(f"Nothing to change: version {plan['version']} stands.")
-    else:
-        say(f"Applying this would make version {plan['version']}.")
-    if plan["phases"]:
+    say(_headline(plan))
+    for header, *rows in _tables(plan):
         say()
-        print_table(
-            ["Layer", "Experiment", "Phase", "Traffic", "Change"], list(map(phase_row, plan["phases"]))
-        )
-    if plan["layers"]:
-        say()
-        rows = [[each["layer"], shift(each["free_before"], each["free_after"])] for each in plan["layers"]]
-        print_table(["Layer", "Free"], rows)
+        print_table(header, rows)
     if plan["settings"]:
         say("\n" + "\n".join(plan["settings"]))
     print_standing(plan["standing"])
     print_warnings(plan["warnings"])
+
+
+def plan_as_markdown(plan: Mapping[str, Any]) -> str:
+    from evenhand_analysis.render.markdown import bullets, table
+
+    blocks = ["### Evenhand plan", _headline(plan), *map(table, _tables(plan)), bullets(plan["settings"])]
+    for title, key in (("Changes made outside the file, which stand", "standing"), ("Warnings", "warnings")):
+        blocks += [f"**{title}**", bullets(plan[key])] if plan[key] else []
+    return _document(blocks)
+
+
+def refusal_as_markdown(headline: str, errors: Sequence[str]) -> str:
+    from evenhand_analysis.render.markdown import bullets, escaped
+
+    return _document(["### Evenhand plan", f"**{escaped(headline)}.**", bullets(errors)])
+
+
+def _document(blocks: Sequence[str]) -> str:
+    """A word joiner after each @ keeps a user's text from mentioning anyone."""
+    return "\n\n".join(filter(None, blocks)).replace("@", "@&#8288;")
+
+
+def _headline(plan: Mapping[str, Any]) -> str:
+    if plan["changed"]:
+        return f"Applying this would make version {plan['version']}."
+    return f"Nothing to change: version {plan['version']} stands."
+
+
+def _tables(plan: Mapping[str, Any]) -> Iterator[list[list[str]]]:
+    from evenhand.versions.plan_rows import phase_row, shift
+
+    if phases := [list(map(str, phase_row(each))) for each in plan["phases"]]:
+        yield [["Layer", "Experiment", "Phase", "Traffic", "Change"], *phases]
+    if layers := [[each["layer"], shift(each["free_before"], each["free_after"])] for each in plan["layers"]]:
+        yield [["Layer", "Free"], *layers]
 
 
 def print_standing(standing: Sequence[str]) -> None:
@@ -33,7 +57,7 @@ def print_standing(standing: Sequence[str]) -> None:
         say("\nThese changes were made outside the file, and stand:")
         for sentence in standing:
             say(f"  {sentence}")
-        say("To undo one, roll back; or write it into the file and apply, then change it there.")
+        say("`evenhand config pull` writes them into the file. To undo one, roll back.")
 
 
 def print_warnings(warnings: Sequence[str]) -> None:

@@ -12,8 +12,8 @@ def serve(
     config: Annotated[
         Path | None,
         Option(
-            metavar="FILE",
-            help="Apply this config's changes, or else serve the last one. Embedded mode only.",
+            metavar="PATH",
+            help="Apply this file's or directory's changes, or else serve the last one. Embedded mode only.",
         ),
     ] = None,
     data_dir: Annotated[

@@ -52,7 +52,7 @@ def _apply(path: Path, config_sync: ConfigSync) -> None:
     try:
         version = config_sync.apply_file_if_changed(path)
     except OSError as error:
-        message = f"Cannot read the config {str(path)!r}: {error.strerror}."
+        message = f"Cannot read the config {str(error.filename or path)!r}: {error.strerror}."
     except InvalidConfig as error:
         message = f"The config {str(path)!r} was not applied:\n{error}"
     else:

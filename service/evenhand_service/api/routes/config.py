@@ -1,15 +1,15 @@
-"""The routes for the config: apply, plan, history, rollback, halt, ship and explain.
+"""The routes for the config: apply, plan, pull, history, rollback, halt, ship and explain.
 
 They block, so FastAPI runs them in threads.
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Path, Response
+from fastapi import APIRouter, Depends, Header, Path, Query, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
@@ -17,6 +17,7 @@ from evenhand.assign import explanation
 from evenhand.assign.engine import Snapshot
 from evenhand.config.loading import ConfigFile, decode, load_file, with_lines
 from evenhand.config.model import Config
+from evenhand.config.yaml_writer import concise
 from evenhand.formatting import show
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand.protocol.parsing import Parser
@@ -24,6 +25,7 @@ from evenhand.versions import edits, ramp_and_ship
 from evenhand.versions.apply_file import Applied, apply_file
 from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand.versions.plan import Plan, plan
+from evenhand.versions.pull import pull
 from evenhand_service.api.current_snapshot import NO_CONFIG
 from evenhand_service.api.dependencies import EDITOR, VIEWER, Author, Body, Who, Worker
 from evenhand_service.api.errors import HttpProblem
@@ -32,6 +34,7 @@ from evenhand_service.api.schemas import (
     Committed,
     HaltRequest,
     History,
+    Pulled,
     Revision,
     RollbackRequest,
     ShipRequest,
@@ -49,6 +52,7 @@ _FILE = RequestBody(TypeAdapter(Config), ("application/json", "application/yaml"
 BODIES = {
     "apply_config": _FILE,
     "plan_config": _FILE,
+    "pull_config": replace(_FILE, required=False),
     "roll_back": RequestBody(_ROLLBACK.adapter),
     "halt": RequestBody(_HALT.adapter, required=False),
     "ship": RequestBody(_SHIP.adapter),
@@ -87,8 +91,9 @@ class Editor:
     author: Author
     if_match: Annotated[str, Header(description="Change nothing unless this is the version.")] = "*"
 
-    def apply(self, current: Version | None, file: ConfigFile) -> Applied:
-        return apply_file(current, file, self.worker.config_sync.history, author=self.author, now_ms=now_ms())
+    def apply(self, current: Version | None, file: ConfigFile, layers: Sequence[str] = ()) -> Applied:
+        history = self.worker.config_sync.history
+        return apply_file(current, file, history, author=self.author, now_ms=now_ms(), layers=layers)
 
     def edit(self, edit: Callable[..., Version]) -> Committed:
         """Commit an edit that takes the current version, `author` and `now_ms`, such as `edits.halt`."""
@@ -108,9 +113,7 @@ class Editor:
 
         version = self.worker.config_sync.commit(attempt, expected=self._expected())
         self.worker.current.compile()
-        wanted = {entry.name for entry in version.config.entries() if entry.definition.status == "running"}
-        halted = [name for name, phase in version.latest_phases.items() if name in wanted and phase.halt]
-        return Committed(**dict(Revision.of(version)), changed=changed, halted=halted)
+        return Committed(**dict(Revision.of(version)), changed=changed, halted=_halted(version))
 
     def _expected(self) -> int | None:
         if self.if_match == "*":
@@ -122,6 +125,9 @@ class Editor:
 
 
 Editing = Annotated[Editor, Depends()]
+Layers = Annotated[
+    list[str], Query(alias="layer", default_factory=list, description="Only this layer of the config.")
+]
 
 
 @router.get("/v1/config", responses=_CONFIG_RESPONSES)
@@ -131,37 +137,39 @@ def get_config(snapshot: Newest) -> Response:
 
 
 @router.put("/v1/config", dependencies=[EDITOR])
-def apply_config(editor: Editing, body: Body, response: Response) -> Committed:
+def apply_config(editor: Editing, body: Body, response: Response, layers: Layers) -> Committed:
     """Apply what a config changes from the last one applied, or from the `version` that it states.
 
     An edit that is unsafe within a phase, or conflicts with one made outside the file, gets 409.
     """
     text = decode(body)
-    file = load_file(text)
+    file = load_file(text, checked=not layers)
     standing: list[str] = []
+    skipped: list[str] = []
 
     def edit(current: Version | None) -> Version:
-        applied = editor.apply(current, file)
-        standing[:] = applied.standing
+        applied = editor.apply(current, file, layers)
+        standing[:], skipped[:] = applied.standing, applied.skipped
         return applied.version
 
     with with_lines(text):
         done = editor.commit(edit)
-    done.standing = standing
+    done.standing, done.skipped = standing, skipped
     response.headers["etag"] = f'"{done.version}"'
     return done
 
 
 @router.post("/v1/config/plan")
-def plan_config(worker: Worker, editor: Editing, body: Body) -> Plan:
+def plan_config(worker: Worker, editor: Editing, body: Body, layers: Layers) -> Plan:
     """What applying this config would do. Nothing changes."""
     text = decode(body)
-    file = load_file(text)
+    file = load_file(text, checked=not layers)
     current = worker.config_sync.refresh()
     with with_lines(text):
-        applied = editor.apply(current, file)
-    planned = plan(current, applied.version)
-    planned.settings.extend(applied.settled)
+        applied = editor.apply(current, file, layers)
+    planned = plan(current, applied.version if applied.changed or not current else current)
+    planned.settings.extend(applied.settled if applied.changed else ())
+    planned.warnings.extend(applied.skipped)
     planned.standing.extend(applied.standing)
     if editor.principal.has("editor"):
         reasons = refusals(editor.principal, current, applied.version)
@@ -171,6 +179,26 @@ def plan_config(worker: Worker, editor: Editing, body: Body) -> Plan:
             power_warnings(current, applied.version, worker.results, worker.config_sync.version, now_ms())
         )
     return planned
+
+
+@router.post("/v1/config/pull")
+def pull_config(editor: Editing, snapshot: Newest, body: Body, layers: Layers, force: bool = False) -> Pulled:
+    """This config with the changes made outside it, or without a body the current one. Nothing changes.
+
+    A value that both changed gets 409, unless `force` is given, which takes the server's.
+    """
+    text, current, history = decode(body), snapshot.version, editor.worker.config_sync.history
+    file = load_file(text, checked=False) if body else None
+    with with_lines(text):
+        pulled = pull(current, file, history, author=editor.author, layers=layers, force=force)
+    return Pulled(
+        version=current.version,
+        config=concise(pulled.file.config),
+        stated_version=pulled.file.version,
+        changes=pulled.changes,
+        unapplied=pulled.unapplied,
+        halted=_halted(current),
+    )
 
 
 @router.get("/v1/config/history")
@@ -227,6 +255,11 @@ def explain(snapshot: Newest, body: Body) -> explanation.Explanation:
     return explanation.explain(
         snapshot, request["units"], request.get("attributes", {}), request.get("layers")
     )
+
+
+def _halted(version: Version) -> list[str]:
+    wanted = {entry.name for entry in version.config.entries() if entry.definition.status == "running"}
+    return [name for name, phase in version.latest_phases.items() if name in wanted and phase.halt]
 
 
 def _config_response(version: Version) -> Response:

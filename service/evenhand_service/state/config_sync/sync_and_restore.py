@@ -9,8 +9,6 @@ from itertools import islice
 from pathlib import Path
 
 from evenhand.config.fields import canonical
-from evenhand.config.loading import decode, load_file, with_lines
-from evenhand.config.yaml_reader import MAX_CONFIG_BYTES
 from evenhand.errors import NotFound, VersionConflict
 from evenhand.versions.apply_file import apply_file
 from evenhand.versions.drift import config_of
@@ -19,6 +17,7 @@ from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.config_sync import merge_histories
+from evenhand_service.state.config_sync.config_files import ConfigFiles
 from evenhand_service.state.config_sync.local_cache import LocalCache
 from evenhand_service.state.config_sync.version_chain import (
     ChainedVersion,
@@ -99,22 +98,21 @@ class ConfigSync:
 
     def apply_file_if_changed(self, path: Path) -> Version | None:
         """Apply the file if its config has changed since the last start, so a restart undoes no edit."""
-        with path.open("rb") as file:
-            text = decode(file.read(MAX_CONFIG_BYTES + 1))
-        loaded = load_file(text)
+        files = ConfigFiles(path)
+        loaded, text = files.load(), "".join(files.texts.values())
         digest = digest_of(canonical(loaded.config.model_dump(exclude_defaults=True))).encode()
         # A store in format 1 holds the digest of the text.
         unchanged = (digest, digest_of(text.encode()).encode())
 
         def edit(current: Version | None) -> Version:
             return apply_file(
-                current, loaded, self.history, author=path.name, now_ms=now_ms(), may_be_copy=False
+                current, loaded, self.history, author=path.absolute().name, now_ms=now_ms(), may_be_copy=False
             ).version
 
         # Format 1 kept this digest in the store, where it was lost if the SQLite file was corrupt.
         last = self._cache.applied_file() or self._store.note(*_APPLIED_FILE)
         if self.refresh() is None or last not in unchanged:
-            with with_lines(text):
+            with files.locating_errors():
                 self.commit(edit)
         elif (now := self.current) and now.file and config_of(now.file, now) != loaded.config:
             log.warning(
