@@ -1,8 +1,8 @@
-"""How long Chromium takes to load the dashboard's pages, with 200 experiments that all have results."""
+"""How long Chromium takes to load the dashboard's pages, with 200 running experiments or 1,000 past ones."""
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 
 from loadtest.bench.rig import Bench, Row, WrongAnswer, request_for, ten_layers
@@ -20,6 +20,16 @@ PAGES = {
     "config history": ("/history", ".versions li", 10),
     "a version that adds 150 experiments": ("/history/2", "ins:has-text('arms:')", 150),
 }
+PAST = 1000
+PAST_PAGES = {
+    "overview": ("/", "tbody tr", 20),
+    "a search that finds all": ("/experiments?search=ranker+lift", ".found li", 50),
+    "a search by words, owner and tag": (
+        "/experiments?search=ranker&owner=owner-7&tag=tag-3",
+        ".found li",
+        5,
+    ),
+}
 _LOADED_MS = (
     """() => new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
 )
@@ -30,11 +40,22 @@ def measure(bench: Bench) -> Iterator[Row]:
         yield Row("Dashboard", "skipped: install Chromium")
         return
     bench.say("dashboard")
+    yield from _pages(bench, path, "200 experiments", _populate, PAGES)
+    yield from _pages(bench, path, f"{PAST:,} past experiments", _populate_past, PAST_PAGES)
+
+
+def _pages(
+    bench: Bench,
+    path: str,
+    label: str,
+    populate: Callable[[Server], None],
+    pages: dict[str, tuple[str, str, int]],
+) -> Iterator[Row]:
     with bench.evenhand() as server, chromium(path) as browser:
-        _populate(server)
+        populate(server)
         page = browser.new_page()
         sign_in(page, server.admin)
-        for name, (address, selector, count) in PAGES.items():
+        for name, (address, selector, count) in pages.items():
             times_ms = []
             for _ in range(3 * bench.rounds):
                 page.goto(server.url + address)
@@ -42,8 +63,32 @@ def measure(bench: Bench) -> Iterator[Row]:
             if (found := page.locator(selector).count()) != count:
                 raise WrongAnswer(f"{address} has {found} of {selector}, not {count}")
             typical = median(times_ms)
-            measured = f"Dashboard with 200 experiments, until painted: {name}"
+            measured = f"Dashboard with {label}, until painted: {name}"
             yield Row(measured, f"{typical:.0f} ms", f"{TARGET_MS} ms", typical <= TARGET_MS)
+
+
+def _populate_past(server: Server) -> None:
+    """Each runs, and is then stopped with a conclusion. They stay in the config, which costs the most."""
+    for ending in ({}, {"status": "stopped", "conclusion": "The new ranker gave no lift on clicks. " * 8}):
+        layers: dict[str, dict[str, dict[str, object]]] = {
+            f"layer-{n}": {"experiments": {}} for n in range(10)
+        }
+        for number in range(PAST):
+            layers[f"layer-{number % 10}"]["experiments"][f"past-{number}"] = ending | {
+                "hypothesis": "A fresher ranker finds items that people click more. " * 3,
+                "owner": f"owner-{number % 40}",
+                "tags": [f"tag-{number // 200}", "ranking"],
+                "traffic": 0.01,
+                "arms": [{"name": "control"}, {"name": "treatment"}],
+                "guardrails": {"latency_p95": 0.1},
+            }
+        server.apply(json.dumps({"layers": layers}))
+
+    def all_judged() -> bool:
+        listed = server.admin.get("/v1/experiments").json()["experiments"]
+        return all(each["results"] and each["results"]["decision"] == "inconclusive" for each in listed)
+
+    eventually(all_judged, timeout_s=1800, interval_s=5)
 
 
 def _populate(server: Server) -> None:

@@ -20,6 +20,7 @@ from evenhand_service.cli.export import export
 from evenhand_service.cli.halt import halt
 from evenhand_service.cli.import_events import import_events
 from evenhand_service.cli.init import init, schema
+from evenhand_service.cli.list_experiments import list_experiments
 from evenhand_service.cli.ope import ope
 from evenhand_service.cli.output import say
 from evenhand_service.cli.restore import restore
@@ -43,6 +44,7 @@ app.command()(serve)
 config.app.command()(schema)
 app.add_typer(config.app, name="config")
 app.command()(consume)
+app.command("list")(list_experiments)
 app.command()(results)
 app.command()(events)
 app.command()(dashboard)

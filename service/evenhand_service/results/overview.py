@@ -5,12 +5,15 @@ The history process stores an ended phase's.
 """
 
 import zlib
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from evenhand.config.model import Entry
-from evenhand.versions.model import Phase, Version
+from evenhand.config.model import Entry, Experiment
+from evenhand.versions.model import Phase, Ship, Version
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.formatting import instant
 from evenhand_analysis.render import labels
@@ -19,7 +22,9 @@ from evenhand_analysis.report import health_checks
 from evenhand_analysis.report.model import Check, Decision, Outcome, Report, Verdict
 from evenhand_analysis.report.monitor_state import without_unit_ids
 from evenhand_analysis.report.verdict import overruling
+from evenhand_service.results.ships import unrecorded_ships
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.config_sync.version_chain import Revision
 from evenhand_service.state.stores import Store
 
 DIGESTS = "glances"
@@ -49,6 +54,21 @@ class ResultDigest(BaseModel):
     headline: str = ""
     """The decision, as a report words it."""
     lead: Lead | None = None
+    failed_checks: dict[str, str] | None = None
+    """What each failed health check found. Null unless the data was complete."""
+
+
+class Shipped(BaseModel):
+    arm: str
+    author: str
+    time: datetime
+    version: int
+
+
+class Halted(BaseModel):
+    author: str
+    reason: str
+    automatic: bool
 
 
 class Listing(BaseModel):
@@ -61,6 +81,17 @@ class Listing(BaseModel):
     started: datetime | None = None
     ended: datetime | None = None
     results: ResultDigest | None = None
+    state: str = Field(description="`shipped` if an arm was shipped, and otherwise the same as `status`.")
+    shipped: Shipped | None = None
+    halted: Halted | None = None
+    in_config: bool
+    description: str
+    hypothesis: str
+    owner: str | None
+    tags: list[str]
+    metrics: list[str] = Field(description="The primary metric, the guardrails, and any that it lists.")
+    conclusion: str
+    earlier_conclusions: dict[int, str] = Field(description="By phase, where they differ from `conclusion`.")
 
 
 class _Gauges(BaseModel):
@@ -78,6 +109,7 @@ def store_digest(store: Store, version: Version, phase: Phase, report: Report) -
         progress=labels.progress(report),
         headline=labels.decision(report),
         lead=_lead(report),
+        failed_checks=_failed_checks(report) if report.complete else None,
     )
     samples = _Gauges(gauges=list(gauges(report))).model_dump_json().encode()
     if phase.ended_ms is None:
@@ -107,16 +139,25 @@ def remove_unit_ids_from_digests(store: Store) -> None:
             store.put_note(DIGESTS, key, digest.model_dump_json().encode())
 
 
-def list_experiments(store: Store, version: Version, completeness: Completeness) -> list[Listing]:
+def list_experiments(
+    store: Store, version: Version, completeness: Completeness, revisions: Iterable[Revision] = ()
+) -> list[Listing]:
     """Those in the config, then those that ran and have been deleted from it."""
     digests, ended = store.notes(DIGESTS), store.notes(ENDED_DIGESTS)
-    listed = {entry.name: _unstarted(entry) for entry in version.config.entries()}
+    entries = {entry.name: entry for entry in version.config.entries()}
+    listed = {name: _unstarted(entry) for name, entry in entries.items() if not version.phase(name)}
+    ships, conclusions = unrecorded_ships(version, revisions), defaultdict[str, dict[int, str]](dict)
+    for phase in version.phases:
+        if phase.definition.conclusion:
+            conclusions[phase.experiment][phase.phase] = phase.definition.conclusion
     for name, phase in version.latest_phases.items():
         digest: ResultDigest | None
         if phase.key in ended:
             digest = ResultDigest.model_validate_json(ended[phase.key])
         else:
             digest = _digest(digests[phase.key], phase, completeness) if phase.key in digests else None
+        stated = entries[name].definition if name in entries else phase.definition
+        ship, halt = phase.ship or ships.get(name), phase.halt
         listed[name] = Listing(
             experiment=name,
             layer=phase.layer,
@@ -127,8 +168,32 @@ def list_experiments(store: Store, version: Version, completeness: Completeness)
             started=instant(phase.started_ms),
             ended=None if phase.ended_ms is None else instant(phase.ended_ms),
             results=digest,
+            state="shipped" if ship else phase.status,
+            shipped=_shipped(ship) if ship else None,
+            halted=halt and Halted(author=halt.author, reason=halt.reason, automatic=bool(halt.evidence)),
+            in_config=name in entries,
+            metrics=_metrics(phase.definition),
+            earlier_conclusions={
+                number: text for number, text in conclusions[name].items() if text != stated.conclusion
+            },
+            **_notes(stated),
         )
-    return list(listed.values())
+    return [listed[name] for name in (*entries, *(name for name in listed if name not in entries))]
+
+
+def _shipped(ship: Ship) -> Shipped:
+    return Shipped(arm=ship.arm, author=ship.author, time=instant(ship.time_ms), version=ship.version)
+
+
+def _metrics(experiment: Experiment) -> list[str]:
+    return list(dict.fromkeys((experiment.primary, *experiment.guardrails, *(experiment.metrics or ()))))
+
+
+def _notes(experiment: Experiment) -> dict[str, Any]:
+    return {
+        name: getattr(experiment, name)
+        for name in ("description", "hypothesis", "owner", "tags", "conclusion")
+    }
 
 
 def result_gauges(store: Store, version: Version, completeness: Completeness) -> list[Gauge]:
@@ -167,6 +232,11 @@ def _overruled(phase: Phase, completeness: Completeness) -> tuple[Verdict | None
     return overruling(phase, [*failed.values(), *awaited]), failed
 
 
+def _failed_checks(report: Report) -> dict[str, str]:
+    failed = {name: check for name, check in report.health.items() if check.status == "fail"}
+    return {name: f"{check.title}: {check.detail}" for name, check in failed.items()}
+
+
 def _lead(report: Report) -> Lead | None:
     primary = report.metrics[report.primary]
     sign = 1 if primary.better == "higher" else -1
@@ -188,4 +258,9 @@ def _unstarted(entry: Entry) -> Listing:
         phase=experiment.phase,
         traffic=experiment.traffic,
         arms=[arm.name for arm in experiment.arms],
+        state=experiment.status,
+        in_config=True,
+        metrics=_metrics(experiment),
+        earlier_conclusions={},
+        **_notes(experiment),
     )

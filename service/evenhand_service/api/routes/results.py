@@ -5,10 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
+from evenhand.versions.model import Version
 from evenhand_analysis.report.model import Report
 from evenhand_service.api.dependencies import VIEWER, Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.results.overview import Listing, list_experiments
+from evenhand_service.results.search import Filters
 from evenhand_service.runtime.clock import now_ms
 
 router = APIRouter(tags=["Results"], dependencies=[VIEWER])
@@ -19,10 +21,14 @@ class Experiments(BaseModel):
 
 
 @router.get("/v1/experiments")
-def get_experiments(worker: Worker, snapshot: Newest) -> Experiments:
-    """Every experiment, and where it stands."""
-    coverage = worker.results.completeness(now_ms())
-    return Experiments(experiments=list_experiments(worker.store, snapshot.version, coverage))
+def get_experiments(worker: Worker, snapshot: Newest, filters: Annotated[Filters, Query()]) -> Experiments:
+    """Every experiment that passes the filters, past ones too, and where it stands."""
+    return Experiments(experiments=filters.select(listings_of(worker, snapshot.version)))
+
+
+def listings_of(worker: Worker, version: Version) -> list[Listing]:
+    completeness = worker.results.completeness(now_ms())
+    return list_experiments(worker.store, version, completeness, worker.config_sync.revisions())
 
 
 @router.get("/v1/experiments/{name}/results")

@@ -1,6 +1,5 @@
 """The read-only pages. They block, so FastAPI runs them in threads."""
 
-from collections import defaultdict
 from functools import partial
 from itertools import islice
 from typing import Annotated
@@ -13,15 +12,13 @@ from evenhand.assign.explanation import explain
 from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
 from evenhand.errors import InvalidInput, InvalidMessage, NotFound
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
-from evenhand_analysis.report import health_checks
 from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
-from evenhand_service.api.routes.operators import get_status
 from evenhand_service.dashboard.breakdown_choices import breakdown_choices
 from evenhand_service.dashboard.config_diff import differences
 from evenhand_service.dashboard.routes.common import authenticated_router, page
-from evenhand_service.results.overview import list_experiments
 from evenhand_service.results.reports import find_phase
+from evenhand_service.results.ships import ship_in
 from evenhand_service.results.tried_metrics import EXAMPLE, parse_tried
 from evenhand_service.runtime.clock import now_ms
 
@@ -29,28 +26,6 @@ router = authenticated_router()
 
 _VERSIONS_A_PAGE = 10
 _UNIT = "unit."
-
-
-@router.get("/")
-def overview(worker: Worker, snapshot: Newest) -> Response:
-    version, by_layer = snapshot.version, defaultdict(list)
-    listings = list_experiments(worker.store, version, worker.results.completeness(now_ms()))
-    for listing in listings:
-        by_layer[listing.layer].append(listing)
-    node, now = get_status(worker), now_ms()
-    progress = node.consumers
-    checks = (
-        (health_checks.partitions(progress), health_checks.lag(progress, 0, now, None)) if progress else ()
-    )
-    return page(
-        "overview",
-        version=version,
-        listings=listings,
-        by_layer=by_layer,
-        node=node,
-        failed_checks=[check for check in checks if check.status == "fail"],
-        now_ms=now,
-    )
 
 
 @router.get("/experiments/{name}")
@@ -88,7 +63,11 @@ def history(worker: Worker, snapshot: Newest, before: Annotated[int | None, Quer
     revisions = list(islice(older, _VERSIONS_A_PAGE))
     if not revisions:
         raise NotFound(f"The history has no version before {before}.")
-    return page("history", revisions=revisions, current=current)
+    ships = {each.version: found.experiment for each in revisions if (found := ship_in(each))}
+    conclusions = {
+        phase.ship.version: phase.definition.conclusion for phase in snapshot.version.phases if phase.ship
+    }
+    return page("history", revisions=revisions, current=current, ships=ships, conclusions=conclusions)
 
 
 @router.get("/history/{number}")
@@ -96,7 +75,13 @@ def version(worker: Worker, snapshot: Newest, number: Annotated[int, Path(ge=1)]
     shown = worker.config_sync.version(number)
     before = worker.config_sync.version(number - 1).config if number > 1 else Config()
     changed = list(differences(before, shown.config))
-    return page("version", version=shown, differences=changed, current=snapshot.version.version)
+    return page(
+        "version",
+        version=shown,
+        differences=changed,
+        shipped=ship_in(shown),
+        current=snapshot.version.version,
+    )
 
 
 @router.get("/units")
