@@ -72,6 +72,8 @@ services:
     environment:
       <<: *cluster
       EVENHAND_WEBHOOK_URL: ${EVENHAND_WEBHOOK_URL:-}
+      EVENHAND_WEBHOOK_SECRET: ${EVENHAND_WEBHOOK_SECRET:-}
+      EVENHAND_WEBHOOKS: ${EVENHAND_WEBHOOKS:-}
     volumes: ["consumer:/data", "archive:/archive"]
     # The image's check is of an HTTP port, and a consumer has none.
     healthcheck: {disable: true}

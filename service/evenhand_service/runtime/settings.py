@@ -23,6 +23,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from evenhand.config.fields import NAME_PATTERN
 from evenhand.errors import InvalidInput
 from evenhand_service.runtime.disk import write_atomically
+from evenhand_service.runtime.subscribers import SigningSecret, Subscriber, parse_subscribers
 
 _SECRETS = (
     "redis",
@@ -30,6 +31,8 @@ _SECRETS = (
     "api_key",
     "admin_token",
     "webhook_url",
+    "webhook_secret",
+    "webhooks",
     "kafka_password",
     "oidc_client_secret",
 )
@@ -65,6 +68,8 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = None
     admin_token: SecretStr | None = None
     webhook_url: SecretStr | None = None
+    webhook_secret: SigningSecret | None = None
+    webhooks: SecretStr | None = None
 
     public_url: str | None = None
     oidc_issuer: str | None = None
@@ -112,6 +117,10 @@ class Settings(BaseSettings):
         return self.redis is not None
 
     @property
+    def subscribers(self) -> list[Subscriber]:
+        return parse_subscribers(self.webhooks.get_secret_value()) if self.webhooks else []
+
+    @property
     def archive_location(self) -> str:
         return self.archive or str(self.data_dir / "archive")
 
@@ -146,7 +155,8 @@ class Settings(BaseSettings):
         url = urlsplit(values.pop("redis", ""))
         in_url = [url.password or "", unquote(url.password or ""), *parse_qs(url.query).get("password", [])]
         spark_tokens = re.findall(r";token=([^;]*)", self.engine or "")
-        return {*values.values(), *in_url, *spark_tokens} - {""}
+        hooks = [v.get_secret_value() for each in self.subscribers for v in (each.url, each.secret) if v]
+        return {*values.values(), *in_url, *spark_tokens, *hooks} - {""}
 
     def kafka_options(self) -> dict[str, Any]:
         """The connection arguments that aiokafka's producer, consumer and admin client share."""
@@ -223,6 +233,13 @@ class Settings(BaseSettings):
         if url is not None and "/.well-known/" in url:
             raise ValueError("expected the issuer itself, without /.well-known/openid-configuration")
         return url
+
+    @field_validator("webhooks")
+    @classmethod
+    def _check_webhooks(cls, text: SecretStr | None) -> SecretStr | None:
+        if text is not None:
+            parse_subscribers(text.get_secret_value())
+        return text
 
     @field_validator("engine")
     @classmethod

@@ -20,7 +20,7 @@ from evenhand_service.history.installation import unserved
 from evenhand_service.history.repair import repair
 from evenhand_service.history.restore import read_index, restore
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
-from evenhand_service.results import halt_webhook, lasting_notes
+from evenhand_service.results import lasting_notes
 from evenhand_service.results.reports import MONITOR_STATE
 from evenhand_service.state import erasures, loss_log
 from evenhand_service.state.config_sync import sync_and_restore
@@ -95,7 +95,7 @@ def test_everything_that_cannot_be_recomputed_comes_back(live, place, restored):
     lost = loss_log.Missing(kind="lost", records=3, since_ms=1, until_ms=2)
     with closing(open_store(live.settings)) as store:
         store.put_note(MONITOR_STATE, "tower:1", b'{"alarms": {}}')
-        store.put_note(halt_webhook._SENT, "tower:1", b"1")
+        store.put_note(lasting_notes.WEBHOOK_SENT, "tower:1", b"1")
         store.put_note(loss_log.NOTE_KIND, "lost-a", lost.model_dump_json().encode())
         backlog = lost.model_copy(update={"kind": "backlog"})
         store.put_note(loss_log.NOTE_KIND, "backlog-a", backlog.model_dump_json().encode())
@@ -109,7 +109,7 @@ def test_everything_that_cannot_be_recomputed_comes_back(live, place, restored):
         config_sync = ConfigSync(new.settings, store)
         assert (list(config_sync.history()), config_sync.partitions()) == (history, 2)
         assert store.note(MONITOR_STATE, "tower:1") == b'{"alarms": {}}'
-        assert store.note(halt_webhook._SENT, "tower:1") == b"1"
+        assert store.note(lasting_notes.WEBHOOK_SENT, "tower:1") == b"1"
         assert loss_log.read_missing(store) == {"lost-a": lost}
     assert lasting_notes.APPLIED_FILE == sync_and_restore._APPLIED_FILE
 

@@ -1,14 +1,11 @@
 """Automatic halts and the monitor's stored alarms, on real processes."""
 
-import json
 import random
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from tests.support.evenhand import Consumer, Server
 from tests.support.redis import RedisServer
 from tests.support.waiting import eventually
+from tests.support.webhook import receiver
 
 CONFIG = """
 dimensions: [country]
@@ -26,26 +23,6 @@ layers:
         arms: [{name: control}, {name: treatment, params: {model: fine}}]
         guardrails: {latency_p95: 0.1}
 """
-
-
-@contextmanager
-def webhook():
-    """Refuses the first post, as a chat service under load might."""
-    posts = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(503 if len(posts) == 1 else 204)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/secret-path", posts
-        server.shutdown()
 
 
 def assign(server, units):
@@ -66,10 +43,10 @@ def results(server, name, **query):
 def test_clear_harm_halts_the_whole_fleet_whatever_a_bot_sends(tmp_path, cluster):
     chance, units = random.Random(0), [f"u{number}" for number in range(5000)]
     with (
-        webhook() as (url, posts),
+        receiver(lambda post: 503 if len(hook.posts) == 1 else 204) as hook,
         Server(tmp_path / "a", **cluster) as first,
         Server(tmp_path / "b", **cluster) as second,
-        Consumer(tmp_path / "consumer", webhook_url=url, **cluster) as consumer,
+        Consumer(tmp_path / "consumer", webhook_url=hook.url, **cluster) as consumer,
     ):
         first.apply(CONFIG)
         served = assign(first, units)
@@ -98,8 +75,12 @@ def test_clear_harm_halts_the_whole_fleet_whatever_a_bot_sends(tmp_path, cluster
         assert (evidence["metric"], evidence["arm"]) == ("latency_p95", "treatment")
         assert evidence["statistics"]["treatment"] > 1.5 * evidence["statistics"]["control"]
 
-        eventually(lambda: len(posts) == 2)
-        assert (posts[1]["experiment"], posts[1]["evidence"]) == ("slow", [evidence])
+        (posted,) = eventually(lambda: hook.accepted)
+        assert list(posted) == ["event", "text", "experiment", "phase", "time", "reason", "evidence"]
+        assert (posted["text"], posted["evidence"]) == (
+            f"Evenhand halted slow: {evidence['reason']}",
+            [evidence],
+        )
         assert "secret-path" not in consumer.log
         assert results(first, "fine")["status"] == "running"
 

@@ -1,0 +1,1 @@
+"""Webhooks: what is announced, who subscribes to it, and how it is delivered."""
