@@ -226,6 +226,11 @@ class Metric(Model):
         return bool(self.any or self.funnel)
 
     @property
+    def is_per_request(self) -> bool:
+        """Whether one request's events give it a value, so that a bandit can measure it."""
+        return self.kind in ("ratio", "mean", "sum", "count", "any", "quantile") and not self.window
+
+    @property
     def sums_values(self) -> bool:
         """Whether the numerator has the scale of the events' values, rather than that of a count."""
         return self.terms[0].aggregate == "sum"
