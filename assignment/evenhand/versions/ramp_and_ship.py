@@ -3,9 +3,12 @@
 Both go through `edits.apply`, so they are refused wherever the same change in a file would be.
 """
 
+from collections.abc import Callable
+
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
 from evenhand.config.loading import from_tree
+from evenhand.config.model import Params
 from evenhand.errors import InvalidConfig, UnsafeEdit
 from evenhand.formatting import show, suggest
 from evenhand.versions import edits
@@ -14,22 +17,28 @@ from evenhand.versions.plan import Plan, plan
 
 SHIPPED = ": shipped arm "
 """Marks a ship's note. In format 1, nothing else distinguishes a ship from another apply."""
+Versions = Callable[[int], Version]
+"""Gives an earlier version by its number."""
 
 
 def ramp(current: Version, experiment: str, traffic: float, *, author: str, now_ms: int) -> Version:
     """Gives a running experiment a larger share of its layer."""
     phase = _phase_in_layer(current, experiment)
     if phase.status != "running":
-        raise UnsafeEdit.of(
-            f"{experiment} is {phase.status}. Raise its `phase` in the config to start afresh."
-        )
+        raise UnsafeEdit.of(f"{experiment} is {phase.status}. Restart it to give it traffic.")
     file = current.config.model_dump()
     file["layers"][phase.layer]["experiments"][experiment]["traffic"] = traffic
     return edits.apply(current, from_tree(file), author=author, now_ms=now_ms)
 
 
-def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: int) -> Version:
-    """Makes an arm's params its layer's defaults, and stops the experiment. The holdout keeps its own."""
+def ship(
+    current: Version, experiment: str, arm: str, *, author: str, now_ms: int, versions: Versions | None = None
+) -> Version:
+    """Makes what an arm served its layer's defaults, and stops the experiment. The holdout keeps its own.
+
+    An arm also served the defaults of the params that only other arms set. Once the phase has ended, those
+    can change, as by an earlier ship, so they are read from `versions`.
+    """
     phase = _phase_in_layer(current, experiment)
     if reason := kind_of(phase.definition).why_not_shippable:
         raise UnsafeEdit.of(f"{experiment} {reason}")
@@ -38,11 +47,17 @@ def ship(current: Version, experiment: str, arm: str, *, author: str, now_ms: in
         raise InvalidConfig.of(f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")
     file = current.config.model_dump()
     layer = file["layers"][phase.layer]
+    ran = versions(phase.changes[0].version) if versions and phase.status != "running" else current
+    served, tested = _defaults(ran, phase) | arms[arm], phase.definition.parameters
+    defaults = {
+        name: value for name, value in layer["defaults"].items() if name in served or name not in tested
+    }
+    defaults |= {name: served[name] for name in tested if name in served}
     if current.holdout:
         for name, old in layer["defaults"].items():
-            if canonical(arms[arm].get(name, old)) != canonical(old):
+            if canonical(defaults.get(name, old)) != canonical(old):
                 file["holdout"]["params"].setdefault(name, old)
-    layer["defaults"] |= arms[arm]
+    layer["defaults"] = defaults
     if experiment in layer["experiments"]:
         layer["experiments"][experiment]["status"] = "stopped"
     note = f"{experiment}{SHIPPED}{arm}"
@@ -56,9 +71,9 @@ def plan_edit(current: Version, proposed: Version) -> Plan:
     return planned.model_copy(update={"warnings": [each for each in planned.warnings if each not in old]})
 
 
-def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
+def plan_shipping(current: Version, experiment: str, arm: str, versions: Versions | None = None) -> Plan:
     """The plan of a ship, with a warning wherever it reaches units that the experiment did not cover."""
-    shipped = ship(current, experiment, arm, author="", now_ms=0)
+    shipped = ship(current, experiment, arm, author="", now_ms=0, versions=versions)
     planned, phase = plan_edit(current, shipped), current.latest_phases[experiment]
     warnings = list(planned.warnings)
     if targeting := phase.definition.targeting:
@@ -73,6 +88,10 @@ def plan_shipping(current: Version, experiment: str, arm: str) -> Plan:
             if name not in old and name not in current.holdout.definition.arms[0].params
         ]
     return planned.model_copy(update={"warnings": warnings})
+
+
+def _defaults(version: Version, phase: Phase) -> Params:
+    return version.config.layers[phase.layer or ""].defaults
 
 
 def _phase_in_layer(current: Version, experiment: str) -> Phase:

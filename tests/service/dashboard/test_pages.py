@@ -20,6 +20,7 @@ WITH_MARKUP = [
     "/experiments/halted",
     "/experiments/drafted",
     "/experiments/tower/ship",
+    "/experiments/tower/edit?" + urlencode({"opened": 1, "primary": MARKUP}),
     "/history",
     "/history/1",
     "/history/3",
@@ -30,6 +31,7 @@ WITH_MARKUP = [
     "/size?" + urlencode({"effect": MARKUP}),
 ]
 OTHERS = [QUIET, f"{QUIET}/halt", "/experiments/merged", "/experiments/held", "/history/1/rollback", "/size"]
+OTHERS += ["/new", "/config/metrics", "/config/metrics/ctr"]
 
 
 @pytest.fixture
@@ -110,12 +112,14 @@ def test_an_interleaving_shows_preference_and_offers_no_shipping(page, visit, si
         f"Preferred treatment {report_of(site, 'merged')['interleaving']['won']}"
     )
     expect(page.locator("#verdict")).to_contain_text("Preference is not lift")
-    expect(page.locator(".heading .actions a")).to_have_text(["Halt", "Ramp"])
+    expect(page.locator(".heading .actions a")).to_have_text(
+        ["Halt", "Ramp", "Stop", "Edit", "Write a conclusion"]
+    )
 
 
 def test_an_experiment_with_no_units_says_what_it_waits_for(page, visit):
     visit(QUIET)
-    expect(page.locator("#waiting")).to_contain_text('{"units": {"device": "u1"}}')
+    expect(page.locator("#waiting")).to_contain_text('{"units": {"device": "sample-')
     expect(page.locator(".plot")).to_have_count(0)
 
 
@@ -157,6 +161,12 @@ def test_a_look_up_gives_the_answer_of_assign(page, visit, site):
     page.keyboard.press("Enter")
     answer = site.client.post("/v1/assign", json={"unit": "u7", "expose": False}).json()["layers"]["ranking"]
     expect(page.locator(".layer").first).to_contain_text(f"Arm {answer['arm']} of tower, phase 2")
+    for unit in map(str, range(99)):
+        answer = site.client.post("/v1/assign", json={"unit": unit, "expose": False}).json()
+        if answer["layers"]["search"]["reason"] == "interleave":
+            break
+    visit(f"/units?unit.user={unit}")
+    expect(page.locator("main")).to_contain_text("Both rankers, control and treatment")
     page.get_by_label("Attributes").fill("country=DE")
     page.get_by_role("button", name="Look up").click()
     expect(page.locator(".notice")).to_contain_text("not JSON")

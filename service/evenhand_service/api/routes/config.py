@@ -230,7 +230,8 @@ def halt(editor: Editing, name: str, body: Body) -> Committed:
 @router.post("/v1/experiments/{name}/ship", dependencies=[EDITOR])
 def ship(editor: Editing, name: str, body: Body) -> Committed:
     """Make an arm's params its layer's defaults, and stop the experiment."""
-    return editor.edit(partial(ramp_and_ship.ship, experiment=name, arm=_SHIP.parse(body).arm))
+    arm, versions = _SHIP.parse(body).arm, editor.worker.config_sync.version
+    return editor.edit(partial(ramp_and_ship.ship, experiment=name, arm=arm, versions=versions))
 
 
 @router.post("/v1/experiments/{name}/ship/plan")
@@ -240,7 +241,7 @@ def plan_ship(worker: Worker, snapshot: Newest, name: str, body: Body) -> Plan:
 
 
 def plan_shipping(worker: Worker, version: Version, name: str, arm: str) -> Plan:
-    planned = ramp_and_ship.plan_shipping(version, name, arm)
+    planned = ramp_and_ship.plan_shipping(version, name, arm, worker.config_sync.version)
     report = worker.results.report(version, name, now_ms=now_ms())
     if arm in (report.control, report.verdict.arm):
         return planned

@@ -1,145 +1,129 @@
-"""Halt, ramp, ship and roll back. A GET shows the plan, and a POST to the same address carries it out."""
+"""The steps of an experiment's life that take one choice or none, and the rollback."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from functools import partial
+from typing import Annotated, Any
 
 from fastapi import Depends, Path, Response
-from fastapi.responses import RedirectResponse
 
-from evenhand.bucketing import BUCKETS
-from evenhand.errors import ErrorDetail, InvalidConfig, VersionConflict
-from evenhand.formatting import show
-from evenhand.versions import edits, ramp_and_ship
-from evenhand.versions.allocation import size
-from evenhand.versions.model import EMPTY_VERSION, Version
-from evenhand.versions.plan import Plan
-from evenhand.versions.plan_rows import phase_row
-from evenhand_service.api.dependencies import Who, Worker
+from evenhand.errors import NotFound, UnsafeEdit
+from evenhand.formatting import show, suggest
+from evenhand.versions import edits, lifecycle, ramp_and_ship
+from evenhand.versions.model import Version
+from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest, plan_shipping
 from evenhand_service.api.schemas import MAX_REASON
-from evenhand_service.dashboard.config_diff import differences
-from evenhand_service.dashboard.routes.common import WRITES, Form, authenticated_router, editor_of, page
-from evenhand_service.runtime.clock import now_ms
+from evenhand_service.api.worker_state import WorkerState
+from evenhand_service.dashboard.forms import experiment, values
+from evenhand_service.dashboard.forms.fields import Fields, Reader
+from evenhand_service.dashboard.forms.refusal_wording import room_for
+from evenhand_service.dashboard.routes.changes import Change, Changes, Propose
+from evenhand_service.dashboard.routes.common import WRITES, Form, authenticated_router
 
 router = authenticated_router()
 
 
-@dataclass(frozen=True)
-class _Action:
-    """One config edit, which is used both to show the plan and to commit the change."""
-
-    template: str
-    context: dict[str, object]
-    edit: Callable[[Version, str, str], Version]
-    """Takes the current version, the author and the reason."""
-    planner: Callable[[Version], Plan] | None = None
-
-    def show(self, current: Version, form: dict[str, str], *, stale: bool = False) -> Response:
-        planned, changed, errors = None, [], []
-        try:
-            proposed = self.edit(current, "", "")
-            planned = self.planner(current) if self.planner else ramp_and_ship.plan_edit(current, proposed)
-            changed = list(differences(current.config, proposed.config))
-        except InvalidConfig as error:
-            errors = error.details
-        return page(
-            self.template,
-            409 if stale else 200,
-            **self.context,
-            plan=planned,
-            differences=changed,
-            errors=errors,
-            stale=stale,
-            form=form,
-            phase_row=phase_row,
-        )
+def _halt(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    context = {"phase": edits.latest_phase(current, name), "max_reason": MAX_REASON}
+    edit = partial(edits.halt, current, name, reason=fields["reason"][:MAX_REASON])
+    return Change("halt", context, edit, f"/experiments/{name}")
 
 
-def _experiment_action(
-    worker: Worker,
-    snapshot: Newest,
-    name: str,
-    verb: Literal["halt", "ramp", "ship"],
-    traffic: str = "",
-    arm: str = "",
-) -> _Action:
-    phase = edits.latest_phase(version := snapshot.version, name)
-    if verb == "halt":
-        return _Action(
-            verb,
-            {"phase": phase, "max_reason": MAX_REASON},
-            lambda base, author, reason: edits.halt(
-                base, name, author=author, reason=reason, now_ms=now_ms()
-            ),
-        )
-    if verb == "ship":
-        arm = arm or phase.definition.arms[1].name
-        return _Action(
-            verb,
-            {"phase": phase, "arm": arm},
-            lambda base, author, _: ramp_and_ship.ship(base, name, arm, author=author, now_ms=now_ms()),
-            lambda base: plan_shipping(worker, base, name, arm),
-        )
-    allocation = version.allocations.get(phase.layer or "")
-    most = phase.share + (size(allocation.free) / BUCKETS if allocation else 0)
-    traffic = traffic or f"{100 * min(most, 2 * phase.share or most):.6g}"
-    return _Action(
-        verb,
-        {"phase": phase, "traffic": traffic, "most": most},
-        lambda base, author, _: ramp_and_ship.ramp(
-            base, name, _share(traffic), author=author, now_ms=now_ms()
-        ),
-    )
+def _ramp(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    phase = edits.latest_phase(current, name)
+    most = room_for(current, phase.layer or "", name)
+    fields |= {"traffic": fields["traffic"] or values.percent_text(min(most, 2 * phase.share or most))}
+
+    def edit(**who: Any) -> Version:
+        reader = Reader(fields)
+        traffic = reader.required("traffic", "Traffic", experiment.read_traffic) or 0
+        reader.finish()
+        return ramp_and_ship.ramp(current, name, traffic, **who)
+
+    return Change("ramp", {"phase": phase, "most": most, "fields": fields}, edit, f"/experiments/{name}")
 
 
-def _share(percentage: str) -> float:
-    with suppress(ValueError):
-        if 0 <= (number := float(percentage)) <= 100:
-            return round(number / 100, 12)
-    message = f"{show(percentage)} is not a percentage. Give a number from 0 to 100."
-    raise InvalidConfig([ErrorDetail((), message)])
+def _ship(worker: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    phase = edits.latest_phase(current, name)
+    arm = fields["arm"] or phase.definition.arms[1].name
+    edit = partial(ramp_and_ship.ship, current, name, arm, versions=worker.config_sync.version)
+    planner = partial(plan_shipping, worker, current, name, arm)
+    return Change("ship", {"phase": phase, "arm": arm}, edit, f"/experiments/{name}", planner=planner)
 
 
-def _rollback(worker: Worker, _: Newest, number: Annotated[int, Path(ge=1)]) -> _Action:
-    earlier = worker.config_sync.version(number)
-    return _Action(
-        "rollback",
-        {"earlier": earlier},
-        lambda base, author, _: edits.rollback(base, earlier, author=author, now_ms=now_ms()),
-    )
+def _stop(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    context = {"phase": edits.latest_phase(current, name)}
+    return Change("stop", context, partial(lifecycle.stop, current, name), f"/experiments/{name}")
 
 
-def _confirm(worker: Worker, who: Who, action: _Action, form: dict[str, str]) -> Response:
-    """Commits only if the config is still at the planned version. Otherwise it shows a fresh plan."""
-    editor, reason = editor_of(worker, who, form), form.get("reason", "")[:MAX_REASON]
+def _start(_: WorkerState, name: str, current: Version, fields: Fields, *, again: bool = False) -> Change:
+    """A restart's address names the new phase, so that going back to it cannot begin yet another."""
+    changes = lifecycle.starting(current, name)
+
+    def edit(**who: Any) -> Version:
+        latest = current.phase(name)
+        if again and latest and fields["phase"] not in ("", str(changes["phase"])):
+            raise UnsafeEdit.of(f"{name} has been restarted already, and is in phase {latest.phase}.")
+        if latest and not again:
+            raise UnsafeEdit.of(f"{name} has been started already.")
+        return lifecycle.update(current, name, changes, **who)
+
+    context = {"entry": lifecycle.find(current, name), "again": again}
+    return Change("start", context, edit, f"/experiments/{name}", f"/experiments/{name}")
+
+
+def _delete(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    return Change("delete", {"name": name}, partial(_delete_if_present, current, name), "/")
+
+
+def _delete_if_present(current: Version, name: str, **who: Any) -> Version:
     try:
-        done = editor.commit(lambda base: action.edit(base or EMPTY_VERSION, editor.author, reason))
-    except VersionConflict:
-        return action.show(worker.config_sync.current or EMPTY_VERSION, form, stale=True)
-    return RedirectResponse(f"/history/{done.version}", 303)
+        return lifecycle.delete_draft(current, name, **who)
+    except NotFound as error:
+        raise UnsafeEdit.of(str(error)) from None
+
+
+_VERBS: dict[str, Callable[[WorkerState, str, Version, Fields], Change]] = {
+    "start": _start,
+    "ramp": _ramp,
+    "halt": _halt,
+    "stop": _stop,
+    "restart": partial(_start, again=True),
+    "ship": _ship,
+    "delete": _delete,
+}
+
+
+def _step(worker: Worker, _: Newest, name: str, verb: str) -> Propose:
+    if verb not in _VERBS:
+        raise NotFound(f"An experiment has no page {show(verb)}. {suggest(verb, _VERBS)}")
+    return partial(_VERBS[verb], worker, name)
+
+
+def _rollback(worker: Worker, _: Newest, number: Annotated[int, Path(ge=1)]) -> Propose:
+    earlier = worker.config_sync.version(number)
+    return lambda current, _: Change(
+        "rollback", {"earlier": earlier}, partial(edits.rollback, current, earlier), "/history"
+    )
 
 
 @router.get("/experiments/{name}/{verb}")
-def plan_action(action: Annotated[_Action, Depends(_experiment_action)], snapshot: Newest) -> Response:
-    return action.show(snapshot.version, {})
+def plan_action(propose: Annotated[Propose, Depends(_step)], changes: Changes) -> Response:
+    return changes.get(propose)
 
 
 @router.post("/experiments/{name}/{verb}", dependencies=WRITES)
-def confirm_action(
-    action: Annotated[_Action, Depends(_experiment_action)], worker: Worker, who: Who, form: Form
-) -> Response:
-    return _confirm(worker, who, action, form)
+def confirm_action(propose: Annotated[Propose, Depends(_step)], changes: Changes, form: Form) -> Response:
+    return changes.post(propose, form)
 
 
 @router.get("/history/{number}/rollback")
-def plan_rollback(action: Annotated[_Action, Depends(_rollback)], snapshot: Newest) -> Response:
-    return action.show(snapshot.version, {})
+def plan_rollback(propose: Annotated[Propose, Depends(_rollback)], changes: Changes) -> Response:
+    return changes.get(propose)
 
 
 @router.post("/history/{number}/rollback", dependencies=WRITES)
 def confirm_rollback(
-    action: Annotated[_Action, Depends(_rollback)], worker: Worker, who: Who, form: Form
+    propose: Annotated[Propose, Depends(_rollback)], changes: Changes, form: Form
 ) -> Response:
-    return _confirm(worker, who, action, form)
+    return changes.post(propose, form)

@@ -69,16 +69,22 @@ class PageRoute(APIRoute):
             try:
                 response = await handle(request)
             except EXPECTED as error:
-                problem, reading = problem_of(request, error), request.method == "GET"
-                if problem.status == 401:
-                    response = sign_in_page(request, 401, str(problem))
-                else:
-                    response = page("problem", problem.status, problem=problem, reading=reading)
-                response.headers.update(problem.headers)
+                return problem_page(request, error)
             response.headers.update(_HEADERS)
             return response
 
         return handle_page
+
+
+def problem_page(request: Request, error: Exception) -> Response:
+    _request.set(request)
+    problem = problem_of(request, error)
+    if problem.status == 401:
+        response = sign_in_page(request, 401, str(problem))
+    else:
+        response = page("problem", problem.status, problem=problem, reading=request.method == "GET")
+    response.headers.update(problem.headers | _HEADERS)
+    return response
 
 
 def sign_in_page(request: Request, code: int, notice: str = "") -> Response:

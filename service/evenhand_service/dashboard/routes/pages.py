@@ -12,11 +12,15 @@ from evenhand.assign.explanation import explain
 from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
 from evenhand.errors import InvalidInput, InvalidMessage, NotFound
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
+from evenhand.versions.lifecycle import next_phase
+from evenhand.versions.model import Phase, Version
 from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.dashboard.breakdown_choices import breakdown_choices
 from evenhand_service.dashboard.config_diff import differences
+from evenhand_service.dashboard.forms.plan_wording import experiment_facts
 from evenhand_service.dashboard.routes.common import authenticated_router, page
+from evenhand_service.dashboard.sample_requests import sample_commands
 from evenhand_service.results.reports import find_phase
 from evenhand_service.results.ships import ship_in
 from evenhand_service.results.tried_metrics import EXAMPLE, parse_tried
@@ -30,6 +34,7 @@ _UNIT = "unit."
 
 @router.get("/experiments/{name}")
 def experiment(
+    request: Request,
     worker: Worker,
     snapshot: Newest,
     name: str,
@@ -41,7 +46,7 @@ def experiment(
     version = snapshot.version
     phases = [each for each in version.phases if each.experiment == name]
     if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
-        return page("unstarted", entry=entry)
+        return page("unstarted", entry=entry, facts=experiment_facts(entry))
     by = f"property:{typed.strip()}" if typed.strip() else by
     read = partial(worker.results.report, version, name, phase, by, now_ms=now_ms(), polling=True)
     try:
@@ -53,7 +58,27 @@ def experiment(
     query = f"&{urlencode({'metric': metric})}" if tried else ""
     trying = {"text": metric, "names": tried, "error": error, "example": EXAMPLE, "query": query}
     choices = breakdown_choices(version, find_phase(version, name, phase))
-    return page("experiment", report=report, choices=choices, version=version, phases=phases, trying=trying)
+    waits = report.status == "running" and not any(arm.units for arm in report.arms.values())
+    return page(
+        "experiment",
+        report=report,
+        choices=choices,
+        version=version,
+        phases=phases,
+        trying=trying,
+        next_phase=None if report.status == "running" else next_phase(version, name),
+        sample=_sample(request, worker, version, phases[-1]) if waits else None,
+    )
+
+
+def _sample(request: Request, worker: Worker, version: Version, phase: Phase) -> dict[str, str]:
+    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
+    origin = worker.settings.public_url or f"{scheme}://{request.url.netloc}"
+    try:
+        commands = sample_commands(version, phase, origin, needs_key=worker.settings.api_key is not None)
+    except InvalidInput as error:
+        return {"commands": "", "obstacle": str(error)}
+    return {"commands": commands}
 
 
 @router.get("/history")
@@ -106,6 +131,9 @@ def look_up(request: Request, snapshot: Newest, attributes: str = "") -> Respons
         units=units,
         attributes=attributes,
         targeted=targeted,
+        trimmed=urlencode(
+            {_UNIT + kind: unit.strip() for kind, unit in units.items()} | {"attributes": attributes}
+        ),
         explanation=explanation,
         error=error,
     )

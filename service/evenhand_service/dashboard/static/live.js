@@ -1,40 +1,9 @@
 // Fetches the page again and changes only what differs, so that focus, scroll, and what is open or typed all stay.
+import { morph } from "./morph.js";
+
 const EVERY_MS = 2000;
 const TIMEOUT_MS = 10000;
 const byId = (id) => document.getElementById(id);
-
-function morph(old, fresh) {
-  if (old.isEqualNode(fresh)) return;
-  if (old.nodeType !== Node.ELEMENT_NODE) {
-    old.nodeValue = fresh.nodeValue;
-    return;
-  }
-  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
-    if (value === null) old.removeAttribute(name);
-    else old.setAttribute(name, value);
-  }
-  // A node with an id is matched only by that id, so that a focused link never comes to mean something else.
-  const named = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
-  const unnamed = Map.groupBy([...old.childNodes].filter((child) => !child.id), (child) => child.nodeName);
-  const wanted = [...fresh.childNodes].map((child) => {
-    const match = child.id ? named.get(child.id) : unnamed.get(child.nodeName)?.shift();
-    if (match?.nodeName !== child.nodeName) return child;
-    morph(match, child);
-    return match;
-  });
-  // Moving an element would take its focus, so the elements go first, and text is fitted around them.
-  const kept = new Set(wanted);
-  for (const child of [...old.childNodes]) if (!kept.has(child)) child.remove();
-  wanted.filter((child) => child.nodeType === Node.ELEMENT_NODE).forEach((child, index) => {
-    if (old.children[index] !== child) old.insertBefore(child, old.children[index] ?? null);
-  });
-  wanted.reduceRight((next, child) => {
-    const placed = child.nodeType === Node.ELEMENT_NODE || (child.parentNode === old && child.nextSibling === next);
-    return placed ? child : old.insertBefore(child, next);
-  }, null);
-}
 
 async function load(url) {
   const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
@@ -59,14 +28,21 @@ async function refresh() {
 }
 
 async function keepFresh(toggle) {
+  let wanted = true;
+  // Selected text is about to be copied, so it must not change.
+  const show = () => {
+    toggle.ariaPressed = wanted && getSelection().isCollapsed;
+    toggle.textContent = toggle.ariaPressed === "true" ? "Live" : wanted ? "Paused while text is selected" : "Paused";
+  };
   toggle.addEventListener("click", () => {
-    toggle.ariaPressed = toggle.ariaPressed !== "true";
-    toggle.textContent = toggle.ariaPressed === "true" ? "Live" : "Paused";
+    wanted = toggle.ariaPressed !== "true";
+    if (wanted) getSelection().removeAllRanges();
+    show();
   });
+  document.addEventListener("selectionchange", show);
   for (;;) {
     await new Promise((resume) => setTimeout(resume, EVERY_MS));
-    // Selected text is about to be copied.
-    if (toggle.ariaPressed === "true" && !document.hidden && getSelection().isCollapsed) await refresh().catch(reportError);
+    if (toggle.ariaPressed === "true" && !document.hidden) await refresh().catch(reportError);
   }
 }
 if (byId("live")) keepFresh(byId("live"));

@@ -1,6 +1,5 @@
 // Signs in, and keeps the key that writes need. Storage belongs to one port, where a cookie does not.
 const KEY = "evenhand-key";
-const AUTHOR = "evenhand-author";
 const PLACE = "evenhand-place";
 const byId = (id) => document.getElementById(id);
 const onSignInRoute = /^\/sign-in(\/|$)/.test(location.pathname);
@@ -55,16 +54,3 @@ addEventListener("submit", ({ target: form }) => {
   const field = form.querySelector("input[type=hidden][name=key]");
   if (field) field.value = localStorage.getItem(KEY) ?? "";
 }, true);
-
-const confirmation = byId("confirm");
-if (confirmation) {
-  if (confirmation.author) confirmation.author.value ||= localStorage.getItem(AUTHOR) ?? "";
-  confirmation.addEventListener("submit", () => {
-    if (confirmation.author) localStorage.setItem(AUTHOR, confirmation.author.value);
-  });
-  // The plan on the page is for the old choice, so it cannot be confirmed until it is made again.
-  byId("choice")?.addEventListener("input", () => {
-    confirmation.querySelector("button").disabled = true;
-    byId("plan").classList.add("outdated");
-  });
-}

@@ -1,0 +1,216 @@
+"""A plan in the forms' own words and units: what happens to units, then each field that changes."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from evenhand.config.fields import canonical
+from evenhand.config.model import Config, Entry, Holdout, Layer
+from evenhand.formatting import percent
+from evenhand.versions.model import Phase, Version
+from evenhand.versions.plan import PhasePlan, Plan
+from evenhand_service.dashboard.config_diff import Difference
+from evenhand_service.dashboard.forms import metric, rules, values
+from evenhand_service.dashboard.forms.experiment import KINDS, LABELS
+
+Facts = dict[str, str]
+"""Text by label. A field that is not set is left out."""
+
+_KEYS = {
+    "its max_duration of": "its longest run of",
+    "Raise `traffic`, `mde` or `max_duration`, or see `evenhand size --from-metric`.": (
+        "Give it more traffic, a larger smallest effect or a longer run."
+    ),
+}
+_ORDER = ("halt", "stop", "start", "update")
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    differences: list[Difference]
+    is_new: bool
+
+
+@dataclass(frozen=True)
+class Wording:
+    steps: list[str]
+    """The gravest first."""
+    warnings: list[str]
+    sections: list[Section]
+
+
+def word(before: Version, after: Version, plan: Plan) -> Wording:
+    phases = sorted(plan.phases, key=lambda each: _ORDER.index(each.action))
+    steps = [step for each in phases if (step := _step(each, after))]
+    steps += _ships(before, after)
+    steps += [
+        f"Free traffic in layer {each.layer} goes from {percent(each.free_before)} "
+        f"to {percent(each.free_after)}."
+        for each in plan.layers
+        if each.free_before != each.free_after
+    ]
+    return Wording(steps, list(_warnings(after, plan)), list(_sections(before.config, after.config)))
+
+
+def experiment_facts(entry: Entry) -> Facts:
+    experiment, time = entry.definition, values.duration_text
+    total = sum(arm.weight for arm in experiment.arms)
+    # Any key that has no wording of its own is shown as JSON, so that no plan hides a change.
+    facts = {key: value and json.dumps(value) for key, value in experiment.model_dump(mode="json").items()}
+    facts |= {key: getattr(experiment, key) for key in ("description", "hypothesis", "conclusion", "owner")}
+    facts |= {
+        "tags": values.list_text(experiment.tags),
+        "kind": KINDS[experiment.kind],
+        "traffic": f"{percent(experiment.traffic)} of layer {entry.layer}",
+        "arms": "\n".join(
+            f"{arm.name} ({arm.weight / total * 100:.4g}%): {_params(arm.params) or 'the defaults'}"
+            for arm in experiment.arms
+        ),
+        "targeting": rules.described(experiment.targeting) or "Everyone",
+        "overrides": _params(experiment.overrides),
+        "trigger": experiment.trigger,
+        "reward": experiment.credited_event if experiment.kind == "interleaving" else "",
+        "primary": experiment.primary if experiment.kind == "ab" else "",
+        "metrics": "" if experiment.metrics is None else ", ".join(experiment.metrics) or "None",
+        "mde": experiment.mde and percent(experiment.mde),
+        "min_duration": time(experiment.min_duration),
+        "max_duration": time(experiment.max_duration),
+        "guardrails": "\n".join(
+            f"{name} may get up to {percent(each.margin)} worse" + " (only halts it)" * each.halt_only
+            for name, each in experiment.guardrails.items()
+        ),
+        "warmup": time(experiment.warmup),
+        "status": experiment.status.capitalize(),
+        "phase": str(experiment.phase) if experiment.phase > 1 else "",
+    }
+    return {LABELS.get(key, key): text for key, text in facts.items() if text}
+
+
+def _params(params: Mapping[str, object]) -> str:
+    return values.params_text(params).replace("\n", ", ")
+
+
+def _step(planned: PhasePlan, after: Version) -> str:
+    name, was, now = planned.experiment, percent(planned.traffic_before), percent(planned.traffic_after)
+    whom = f"layer {planned.layer}" if planned.layer else "all units"
+    if planned.action in ("halt", "stop"):
+        verb = "halts" if planned.action == "halt" else "stops"
+        fate = "get the defaults" if planned.layer else "can join experiments"
+        why = " It cannot go on with the earlier settings." * (after.action == "rollback" and verb == "halts")
+        return (
+            f"This {verb} {name} at once (traffic {was} → {now}).{why} Its units {fate}, and its results "
+            "stay. It cannot be resumed, only restarted with no data."
+        )
+    if planned.action == "start":
+        again = f" Phase {planned.phase} draws units again and begins with no data." * (planned.phase > 1)
+        merging = " Your servers must run both rankers and merge them." * (planned.kind == "interleaving")
+        return f"This starts {name} at once, on {now} of {whom}.{again}{merging}"
+    if was != now:
+        return (
+            f"This raises the traffic of {name} from {was} to {now}. Units already in it keep their arms. "
+            "A ramp cannot be undone: lowering the traffic takes a restart, with no data."
+        )
+    return f"{name} keeps running, with the same units and results."
+
+
+def _ships(before: Version, after: Version) -> Iterator[str]:
+    for name, phase in after.latest_phases.items():
+        earlier = before.phase(name, phase.phase)
+        if phase.ship and phase.ship.version == after.version:
+            held = ", except those in the holdout" if after.holdout else ""
+            yield f"All units of layer {phase.layer} get what {phase.ship.arm} got{held}."
+        elif earlier and earlier.ship and not phase.ship:
+            yield f"{name} no longer counts as shipped."
+
+
+def _warnings(after: Version, plan: Plan) -> Iterator[str]:
+    touched = {each.experiment for each in plan.phases}
+    ended = {
+        f"{name} stays {phase.status}, although the config says running": name
+        for name, phase in after.latest_phases.items()
+    }
+    for warning in plan.warnings:
+        if name := ended.get(warning.partition(". Set `phase")[0]):
+            if name not in touched:
+                yield f"{name} has ended, and does not start again. Restart it from its page."
+            continue
+        for key, words in _KEYS.items():
+            warning = warning.replace(key, words)
+        yield warning
+    for each in plan.phases:
+        if each.action == "start" and _arms_are_alike(after, after.latest_phases[each.experiment]):
+            yield (
+                f"All arms of {each.experiment} get the same params, "
+                "so they differ only if your code reads the arm's name."
+            )
+
+
+def _arms_are_alike(version: Version, phase: Phase) -> bool:
+    if phase.layer is None:
+        return False
+    defaults = version.config.layers[phase.layer].defaults
+    return len({canonical(defaults | arm.params) for arm in phase.definition.arms}) == 1
+
+
+def _sections(old: Config, new: Config) -> Iterator[Section]:
+    layers = ({name: _layer_facts(each) for name, each in config.layers.items()} for config in (old, new))
+    yield from _compared("layer", *layers)
+    was, now = ({entry.name: entry for entry in config.entries() if entry.layer} for config in (old, new))
+    changed = [name for name in was | now if canonical(was.get(name)) != canonical(now.get(name))]
+    yield from _compared(
+        "experiment",
+        *({name: experiment_facts(each[name]) for name in changed if name in each} for each in (was, now)),
+    )
+    yield from _compared(
+        "metric",
+        *(
+            {name: {"Definition": metric.described(each)} for name, each in config.metrics.items()}
+            for config in (old, new)
+        ),
+    )
+    yield from _compared("holdout", *(_holdout_facts(config.holdout) for config in (old, new)))
+    yield from _compared("settings", *({"": _settings_facts(config)} for config in (old, new)))
+
+
+def _compared(noun: str, *both: Mapping[str, Facts]) -> Iterator[Section]:
+    old, new = both
+    for name in {**old, **new}:
+        was, now = old.get(name, {}), new.get(name, {})
+        differences = [
+            Difference(label, was.get(label), now.get(label))
+            for label in was | now
+            if was.get(label) != now.get(label)
+        ]
+        title = f"{'New ' if name not in old else 'Removed ' if name not in new else ''}{noun}"
+        if differences:
+            yield Section(f"{title.capitalize()} {name}".strip(), differences, name not in old)
+
+
+def _stated(facts: Iterable[tuple[str, str | None]]) -> Facts:
+    return {label: text for label, text in facts if text}
+
+
+def _layer_facts(layer: Layer) -> Facts:
+    defaults = [(f"Default of {name}", values.value_text(value)) for name, value in layer.defaults.items()]
+    return _stated([(LABELS["unit_type"], layer.unit_type), ("Owners", ", ".join(layer.owners)), *defaults])
+
+
+def _holdout_facts(holdout: Holdout | None) -> dict[str, Facts]:
+    if holdout is None:
+        return {}
+    facts = [
+        (LABELS[key], str(getattr(holdout, key))) for key in ("description", "unit_type", "primary", "phase")
+    ]
+    facts += [(LABELS["traffic"], percent(holdout.traffic)), ("Held-out units keep", _params(holdout.params))]
+    return {holdout.name: _stated(facts)}
+
+
+def _settings_facts(config: Config) -> Facts:
+    return _stated(
+        [
+            ("Dimensions", ", ".join(config.dimensions)),
+            ("Units left out of results", values.list_text(config.exclude_units)),
+            ("Events are kept for", values.duration_text(config.retention) or "ever"),
+        ]
+    )

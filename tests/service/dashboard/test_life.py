@@ -1,0 +1,288 @@
+"""An experiment's whole life in Chromium, and each action under the ways that people repeat one."""
+
+import itertools
+import os
+import subprocess
+from dataclasses import dataclass, field
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.service.api.harness import KEY, TOKEN, running_worker
+from tests.service.dashboard.site import MARKUP
+from tests.support.browser import sign_in
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    with running_worker(tmp_path_factory.mktemp("life"), config=None) as running:
+        yield running
+
+
+@pytest.fixture
+def visit(page, worker):
+    sign_in(page, worker.admin)
+    return lambda path, tab=page: tab.goto(f"{worker.admin.base_url}{path}")
+
+
+def config_of(worker):
+    return worker.admin.get("/v1/config").json()
+
+
+def add_experiment(worker, **fields):
+    """In a layer of its own, with the same name."""
+    name, config = f"e{next(_numbers)}", config_of(worker)
+    config = config if "layers" in config else {"layers": {}}
+    arms = [{"name": "control"}, {"name": "treatment", "params": {name: "new"}}]
+    layer = {"unit_type": fields.pop("unit_type", "user"), "defaults": {name: "old"}}
+    config["layers"][name] = layer | {"experiments": {name: {"traffic": 0.27, "arms": arms} | fields}}
+    worker.admin.put("/v1/config", json=config).raise_for_status()
+    return name
+
+
+def fill(page, typed):
+    for name, text in typed.items():
+        page.locator(f'[name="{name}"]').fill(text)
+
+
+def plan(page):
+    page.get_by_role("button", name="Show the plan").click()
+    expect(page.locator("#plan")).to_be_visible()
+
+
+def confirm(page, **how):
+    with page.expect_navigation():
+        page.locator("#confirm button").click(**how)
+
+
+def test_an_experiment_lives_its_whole_life_in_the_browser(page, visit, worker):
+    def step(link):
+        page.get_by_role("link", name=link, exact=True).click()
+
+    visit("/new")
+    page.get_by_label("Layer", exact=True).select_option("+")
+    fill(page, {"name": "big button", "new_layer": "checkout", "description": MARKUP, "tags": "ui, q1"})
+    fill(
+        page, {"arms.1.params": "size: large", "defaults": "size: normal", "baseline": "5", "daily": "50,000"}
+    )
+    expect(page.locator("#outlook")).to_contain_text("from one of 5.25%")
+    page.get_by_role("button", name="Add a rule").click()
+    fill(page, {"targeting.0.attribute": "country", "targeting.0.values": "US, DE"})
+    page.get_by_role("button", name="Add a guardrail").click()
+    page.get_by_label("Metric", exact=True).select_option("latency_p95")
+    page.get_by_label("Harm tolerated").fill("10%")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Name", exact=True)).to_have_attribute("aria-invalid", "true")
+    fill(page, {"name": "button"})
+    plan(page)
+    expect(page.locator("#plan")).to_contain_text("latency_p95 may get up to 10% worse")
+    expect(page.locator("#plan")).to_contain_text(MARKUP)
+    confirm(page)
+    expect(page.locator("h1")).to_have_text("button Draft")
+    step("Start")
+    confirm(page)
+    for link, status in [
+        ("Halt", "Halted"),
+        ("Stop", "Halted"),
+        ("Restart", "Running"),
+        ("Ship an arm", "Shipped"),
+    ]:
+        step(link)
+        expect(page.locator("#plan")).not_to_contain_text("stays")
+        confirm(page)
+        visit("/experiments/button")
+        expect(page.locator("h1")).to_contain_text(status)
+        expect(page.get_by_role("link", name=link, exact=True)).to_have_count(0)
+    step("Write a conclusion")
+    fill(page, {"conclusion": MARKUP})
+    plan(page)
+    confirm(page)
+    expect(page.locator("#conclusion")).to_contain_text("Shipped treatment")
+    expect(page.locator("#conclusion")).to_contain_text(MARKUP)
+    layer = config_of(worker)["layers"]["checkout"]
+    saved = layer["experiments"]["button"]
+    assert (layer["defaults"], saved["phase"], saved["tags"]) == ({"size": "large"}, 2, ["ui", "q1"])
+    assert (saved["targeting"], saved["mde"], saved["traffic"]) == ({"country": ["US", "DE"]}, 0.05, 0.1)
+    step("Ship another arm")
+    confirm(page)
+    assert config_of(worker)["layers"]["checkout"]["defaults"] == {"size": "normal"}
+
+
+@dataclass
+class Action:
+    path: str
+    applied: object
+    """Takes the config, the experiment and its name."""
+    typed: dict = field(default_factory=dict)
+    status: str = "running"
+
+
+def _last_note(worker):
+    return worker.admin.get("/v1/config/history").json()["versions"][-1]["note"]
+
+
+ACTIONS = {
+    "create": Action(
+        "/new?layer={}", lambda c, e, n: f"{n}-b" in c["layers"][n]["experiments"], {"name": "{}-b"}
+    ),
+    "edit": Action("/experiments/{}/edit", lambda c, e, n: e["owner"] == "Zoë", {"owner": "Zoë"}),
+    "start": Action("/experiments/{}/start", lambda c, e, n: e["status"] == "running", status="draft"),
+    "delete": Action("/experiments/{}/delete", lambda c, e, n: e is None, status="draft"),
+    "ramp": Action("/experiments/{}/ramp", lambda c, e, n: e["traffic"] == 0.3, {"traffic": "30"}),
+    "halt": Action("/experiments/{}/halt", lambda c, e, n: c["note"] == f"{n}: slow", {"reason": "slow"}),
+    "stop": Action("/experiments/{}/stop", lambda c, e, n: e["status"] == "stopped"),
+    "restart": Action("/experiments/{}/restart?phase=2", lambda c, e, n: e["phase"] == 2),
+    "ship": Action("/experiments/{}/ship", lambda c, e, n: c["layers"][n]["defaults"] == {n: "new"}),
+    "conclude": Action(
+        "/experiments/{}/conclude", lambda c, e, n: e["conclusion"] == "No", {"conclusion": "No"}
+    ),
+    "metric": Action(
+        "/config/new-metric", lambda c, e, n: c["metrics"][n]["any"] == "buy", {"name": "{}", "events": "buy"}
+    ),
+    "config": Action("/config", lambda c, e, n: c["dimensions"] == [n], {"text": "dimensions: [{}]"}),
+    "rollback": Action("/history/{before}/rollback", lambda c, e, n: n not in c["layers"]),
+}
+
+
+def _back(page, planned):
+    """Leaves the plan and returns to it, and after confirming finds nothing more to confirm."""
+    page.get_by_role("link", name="Sizing").click()
+    page.go_back()
+    confirm(page)
+    page.go_back(wait_until="networkidle")
+    expect(page.locator("#confirm")).to_have_count(0)
+
+
+def _reload(page, planned):
+    page.reload()
+    confirm(page)
+    page.reload()
+
+
+def _double_click(page, planned):
+    confirm(page, click_count=2)
+
+
+def _two_tabs(page, planned):
+    other = planned(page.context.new_page())
+    confirm(other)
+    confirm(page)
+    assert page.url == other.url
+
+
+def _expired_session(page, planned):
+    page.context.clear_cookies()
+    confirm(page)
+    expect(page.locator("main")).to_contain_text("nothing was changed")
+    with page.expect_navigation():
+        page.locator("[name=secret]").fill(TOKEN)
+        page.keyboard.press("Enter")
+    expect(page.locator("#confirm")).to_be_visible()
+    confirm(page)
+
+
+MISHAPS = {each.__name__[1:]: each for each in (_back, _reload, _double_click, _two_tabs, _expired_session)}
+ALWAYS = {
+    ("ramp", "back"),
+    ("create", "reload"),
+    ("ship", "double_click"),
+    ("edit", "two_tabs"),
+    ("halt", "expired_session"),
+    ("config", "expired_session"),
+}
+
+
+@pytest.mark.parametrize(
+    ("verb", "mishap"),
+    [
+        pytest.param(*pair, marks=() if pair in ALWAYS else pytest.mark.calibrate)
+        for pair in itertools.product(ACTIONS, MISHAPS)
+    ],
+)
+def test_what_is_shown_is_applied_once(page, visit, worker, verb, mishap):
+    action = ACTIONS[verb]
+    if "layers" not in config_of(worker):
+        add_experiment(worker)
+    name = add_experiment(worker, status=action.status)
+    version = config_of(worker)["version"]
+
+    def planned(tab):
+        visit(action.path.format(name, before=version - 1), tab)
+        typed = {key: text.format(name) for key, text in action.typed.items()}
+        if "text" in typed:
+            lines = tab.locator("[name=text]").input_value().split("\n")
+            typed["text"] += "".join(f"\n{line}" for line in lines if not line.startswith("dimensions"))
+        fill(tab, typed)
+        if tab.locator("#choice").count():
+            plan(tab)
+        return tab
+
+    MISHAPS[mishap](planned(page), planned)
+    config = config_of(worker) | {"note": _last_note(worker)}
+    assert config["version"] == version + 1
+    assert action.applied(config, config["layers"].get(name, {}).get("experiments", {}).get(name), name)
+
+
+def test_a_field_that_differs_from_its_plan_is_planned_again(page, visit, worker):
+    name = add_experiment(worker)
+    visit(f"/experiments/{name}/ramp")
+    fill(page, {"traffic": "30"})
+    plan(page)
+    page.go_back()
+    expect(page.get_by_label("Traffic")).to_have_value("54")
+    # A browser that refills a field fires no event.
+    page.get_by_label("Traffic").evaluate("(field) => { field.value = '30' }")
+    page.get_by_role("button", name="Ramp to 54%").click()
+    expect(page.locator("main")).to_contain_text("nothing was done")
+    page.get_by_role("button", name="Ramp to 30%").click()
+    expect(page.locator("h1")).to_contain_text("Version")
+    assert config_of(worker)["layers"][name]["experiments"][name]["traffic"] == 0.3
+
+
+def test_a_form_that_was_open_for_long_keeps_what_others_changed(page, visit, worker):
+    name = add_experiment(worker)
+    visit(f"/experiments/{name}/edit")
+    config = config_of(worker)
+    config["layers"][name]["experiments"][name] |= {"traffic": 0.5, "owner": "Al"}
+    worker.admin.put("/v1/config", json=config).raise_for_status()
+    fill(page, {"owner": "Bo"})
+    plan(page)
+    expect(page.locator("#plan")).to_contain_text("Owner was changed after you opened this form")
+    confirm(page)
+    saved = config_of(worker)["layers"][name]["experiments"][name]
+    assert (saved["traffic"], saved["owner"]) == (0.5, "Bo")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"trigger": "opened"}, {"kind": "interleaving"}], ids=["ab", "interleaving"]
+)
+def test_the_empty_states_sample_enrols_a_unit_when_pasted(page, visit, worker, fields):
+    targeting = {"shop": ["o'neil $HOME"], "build": {"gt": 412}}
+    name = add_experiment(worker, traffic=0.0001, unit_type="device", targeting=targeting, **fields)
+    visit(f"/experiments/{name}")
+    worker.new_records()
+    shell = {"PATH": os.environ["PATH"], "EVENHAND_API_KEY": KEY}
+    subprocess.run(["sh", "-c", page.inner_text("#waiting pre")], env=shell, check=True, capture_output=True)
+    exposure, *events = worker.new_records()
+    assert exposure["type"] == "exposure" and f"{name}:1:" in str(exposure)
+    assert [each["type"] for each in events] == ["opened"] * ("trigger" in fields) + ["click"]
+
+
+def test_a_tried_metric_leads_to_its_definition(page, visit, worker):
+    visit("/config/new-metric?tried=m: {funnel: [a, {count: b, where: {x: 1}}], within: 1d}")
+    expect(page.get_by_label("Percentile")).to_be_hidden()
+    page.get_by_role("button", name="Add a step").click()
+    fill(page, {"funnel.2.events": "c"})
+    plan(page)
+    confirm(page)
+    assert config_of(worker)["metrics"]["m"]["funnel"] == ["a", {"count": "b", "where": {"x": 1}}, "c"]
+
+
+def test_a_live_page_says_that_selected_text_pauses_it(page, visit, worker):
+    visit(f"/experiments/{add_experiment(worker)}")
+    page.locator("h1").select_text()
+    expect(page.locator("#live")).to_have_text("Paused while text is selected")
+    page.locator("#live").click()
+    expect(page.locator("#live")).to_have_text("Live")
