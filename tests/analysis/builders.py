@@ -108,7 +108,7 @@ def report_of(arms, phase=None, *, days=8, coverage=None, summary=None, metrics=
     phase, now_ms = phase or phase_of(), START_MS + round(days * DAY_MS)
     definition = phase.definition
     names = [each.name for each in definition.arms]
-    chosen = (definition.primary, *definition.guardrails, *(definition.metrics or ()))
+    chosen = (definition.lead_metric, *definition.guardrails, *(definition.metrics or ()))
     return build_report(
         phase,
         {name: (METRICS | (metrics or {}))[name] for name in chosen},

@@ -41,7 +41,10 @@ def _worded(report: Report, decided: str) -> str:
 
 def progress(report: Report) -> float | None:
     """Of the plan, in the arm that is furthest from completing it."""
-    comparisons = report.metrics[report.primary].comparisons.values()
+    comparisons = list(report.metrics[report.primary].comparisons.values())
+    if report.goal == "no_harm":
+        every = (each for result in report.metrics.values() for each in result.comparisons.values())
+        comparisons = [each for each in every if each.guardrail and each.guardrail.status != "watching"]
     return min((each.progress for each in comparisons if each.progress is not None), default=None)
 
 
@@ -49,7 +52,8 @@ def flat_parts(report: Report) -> list[tuple[str, str]]:
     if not (flat := report.verdict.flat):
         return []
     parts = (flat.estimate, flat.sensitivity, flat.needed, flat.hypothesis)
-    return list(zip(("Estimate", "Could detect", "Would need", "Hypothesis"), parts, strict=True))
+    could = "Could show" if report.goal == "no_harm" else "Could detect"
+    return list(zip(("Estimate", could, "Would need", "Hypothesis"), parts, strict=True))
 
 
 def by_role(report: Report) -> Iterator[tuple[str, dict[str, MetricResult]]]:

@@ -16,6 +16,7 @@ def render(report: Report) -> str:
         f"# {escaped(report.experiment)} ({escaped(labels.subtitle(report))})",
         f"**{labels.decision(report)}.** {escaped(report.verdict.reason)}",
         bullets(f"{label}: {text}" for label, text in labels.flat_parts(report)),
+        f"## Ramp\n\n{escaped(report.ramp.summary)}" if report.ramp else "",
         "## Health",
         table([["Check", "Status", "Detail"], *checks]),
         "## Arms",

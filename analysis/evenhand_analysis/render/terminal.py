@@ -65,6 +65,9 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     )
     for label, text in labels.flat_parts(report):
         canvas.prose(text, 16, f"  {label}", DIM)
+    if report.ramp:
+        canvas.heading("Ramp")
+        canvas.prose(report.ramp.summary)
     _health(canvas, report)
     _table(canvas, labels.arm_table(report))
     if merged := report.interleaving:

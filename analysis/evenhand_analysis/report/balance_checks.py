@@ -72,7 +72,7 @@ def silent_arms(plan: AnalysisPlan, exposed: Arms) -> Check:
                 f"{quiet_name} has {metric.terms[0].label} events from {few:,} of {quiet.units:,} units, "
                 f"and {other_name} from {many:,} of {other.units:,}."
             )
-            if name == plan.primary or not plan.guardrails[name].halt_only:
+            if plan.must_win(name) or not plan.guardrails[name].halt_only:
                 imbalances.append(Imbalance(detail, found.decisive, arm if found.suspect else None))
             elif found.decisive:
                 warnings.append(detail)
@@ -144,11 +144,11 @@ def untriggered_units(plan: AnalysisPlan, untriggered: Arms) -> Check:
     """Analysing only the triggered units assumes that the treatment leaves the others unaffected."""
     imbalances = []
     for name, metric in plan.decision_metrics.items():
-        margin = 0 if name == plan.primary else plan.guardrails[name].margin
+        margin = 0 if plan.must_win(name) else plan.guardrails[name].margin
         for arm, pair in samples_of(untriggered, metric).pairs.items():
             up = pair.treatment.value > pair.control.value
             harm = up != metric.higher_is_better
-            if harm or name == plan.primary:
+            if harm or plan.must_win(name):
                 found = beyond(pair, 1 + margin if up else 1 - margin, plan.balance_alpha, above=up)
                 detail = f"{name} among units that never fired the trigger: {both_values(plan, arm, pair)}."
                 imbalances.append(Imbalance(detail, found.decisive, arm if found.suspect and harm else None))

@@ -20,6 +20,7 @@ from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.kinds.strategy import Analysis
 from evenhand_analysis.report.monitor_state import MonitorState
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.ramp import ramp_progress
 from evenhand_analysis.report.sources import ONE_SUMMARY, Dated, Sources
 from evenhand_analysis.report.verdict import decide, overruling
 from evenhand_analysis.stats.quantiles import quantile_of
@@ -38,6 +39,7 @@ def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
         mde=experiment.mde,
         hypothesis=experiment.hypothesis,
         kind=experiment.kind,
+        goal=experiment.goal,
         trigger=experiment.trigger,
         credited_event=experiment.credited_event,
         warmup=experiment.warmup,
@@ -106,7 +108,7 @@ def build_report(
         )
         for c in phase.changes
     ]
-    return model.Report(
+    report = model.Report(
         **fields,
         phase=phase.phase,
         layer=phase.layer,
@@ -128,6 +130,10 @@ def build_report(
         interactions=list(analysis.interactions),
         timeline=model.Timeline(points=state.points, decisions=state.decisions, changes=changes),
     )
+    refreshed_ms = completeness.quantiles_as_of_ms if strategy.needs_refresh(plan) else None
+    data_until_ms = min(phase.started_ms + judged_ms, refreshed_ms or until_ms)
+    ramp = ramp_progress(phase, report, data_until_ms=data_until_ms, now_ms=now_ms)
+    return report.model_copy(update={"ramp": ramp}) if ramp else report
 
 
 def analysis_fields(
@@ -144,6 +150,7 @@ def analysis_fields(
         "unit_type": plan.unit_type,
         "hypothesis": plan.hypothesis,
         "control": plan.control,
+        "goal": plan.goal,
         "primary": plan.primary,
         "verdict": verdict,
         "arms": {name: _arm_result(analysis, name) for name in analysis.arms},
@@ -271,6 +278,8 @@ def _notes(
 ) -> list[str]:
     notes = ["Intervals are safe to look at any time. Fixed-horizon p-values hold for one planned look only."]
     notes += STRATEGIES[plan.kind].caveats
+    if plan.goal == "no_harm":
+        notes.append("The goal is no harm, so the guardrails alone decide. Harm within a margin can ship.")
     if plan.warmup_ms and plan.guardrails:
         notes.append(f"Guardrails leave out the phase's first {plan.warmup}, its warm-up.")
     if plan.history_is_treated:

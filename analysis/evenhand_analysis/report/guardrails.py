@@ -57,9 +57,9 @@ def evaluate(pair: AnyPair, relative: Effect | None, limit: Limit, among: str = 
                 _absolute_status(pair, limit) if isinstance(pair, Pair) else _quantile_status(pair, limit)
             )
         where = {"pass": "within", "fail": "beyond", "pending": "not yet shown to be within"}[status]
-        return GuardrailResult(status=status, reason=f"{where} {margin}")
+        return GuardrailResult(status=status, reason=f"{where} {margin}", suspect=evidence.suspect)
     if evidence.suspect or _far_beyond(pair, limit):
-        return GuardrailResult(status="pending", reason=f"possibly beyond {margin}")
+        return _possibly_beyond(margin)
     if not (pair.control.has_value and pair.treatment.has_value):
         # A team may never send a quantile's events, whereas a mean's units or exposures will come.
         reason = "not judged, since an arm has no data for it"
@@ -80,11 +80,15 @@ def evaluate_sensitivity(check: SensitivityCheck, limit: Limit) -> GuardrailResu
         return halt_result(pair, evidence, limit, margin)
     if evidence.decisive:
         return GuardrailResult(status="fail", reason=f"beyond {margin}")
-    return GuardrailResult(status="pending", reason=f"possibly beyond {margin}") if evidence.suspect else None
+    return _possibly_beyond(margin) if evidence.suspect else None
+
+
+def _possibly_beyond(margin: str) -> GuardrailResult:
+    return GuardrailResult(status="pending", reason=f"possibly beyond {margin}", suspect=True)
 
 
 def worst(results: list[GuardrailResult]) -> GuardrailResult:
-    return max(results, key=lambda each: _SEVERITY.index(each.status))
+    return max(results, key=lambda each: (_SEVERITY.index(each.status), each.suspect))
 
 
 def _far_beyond(pair: AnyPair, limit: Limit) -> bool:

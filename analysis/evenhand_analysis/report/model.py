@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from evenhand.config.model import Goal
+
 Interval = tuple[float, float]
 Status = Literal["pass", "warn", "fail", "pending"]
 Decision = Literal["ship", "hold", "keep_running", "inconclusive"]
@@ -64,6 +66,8 @@ class GuardrailResult(Part):
 
     status: Literal["pass", "pending", "watching", "fail", "halt"]
     reason: str
+    suspect: bool = False
+    """Whether it looks beyond the margin, at 1% for a single look. That makes a ramp wait."""
     statistics: dict[str, float] = {}
 
 
@@ -339,6 +343,32 @@ class Halted(Part):
     evidence: object = None
 
 
+class RampPause(Part):
+    author: str
+    reason: str
+    time: datetime
+
+
+class RampProgress(Part):
+    status: Literal["waiting", "ready", "paused", "finished", "ended"]
+    """It is `ended` if its phase was halted or stopped without a ship."""
+    shares: list[float]
+    """Of the layer, at each step. The first is the traffic that it began with."""
+    step: int
+    """The one that it is in, counted from 1."""
+    traffic: float
+    next_traffic: float | None
+    then: Literal["ship"] | None
+    due: datetime | None
+    """The earliest time of the next step, or of the ship."""
+    waiting_for: list[str]
+    """What holds that back, apart from the time and a pause."""
+    pause: RampPause | None
+    shipped: str | None
+    """The arm."""
+    summary: str = ""
+
+
 class Report(Part):
     source: Literal["service", "table"] = "service"
     """A table has no times, layer or phase: the fields for those hold nothing of use."""
@@ -362,10 +392,13 @@ class Report(Part):
     """Whether the data is whole and fresh. Without that there is no verdict and no halt."""
     freshness: str
     control: str
+    goal: Goal = "improve"
     primary: str
+    """Where the goal is `no_harm`, this is the guardrail that charts and breakdowns show."""
     population: str
     """Which units the metrics describe."""
     verdict: Verdict
+    ramp: RampProgress | None = None
     health: dict[str, Check]
     arms: dict[str, ArmResult]
     metrics: dict[str, MetricResult]

@@ -28,6 +28,8 @@ class MonitorState(Part):
     decisions: list[VerdictChange] = Field(default_factory=list)
     points: list[Point] = Field(default_factory=list)
     spacing_s: int = 1
+    guardrail: str | None = None
+    """The one that the points show, where guardrails alone decide. An edit can put another first."""
 
     @field_validator("format")
     @classmethod
@@ -80,6 +82,9 @@ def update_monitor_state(monitor_state: MonitorState, report: Report) -> Monitor
         decisions = [*decisions[: MAX_DECISIONS - 1], change]
 
     points, spacing_s = monitor_state.points, monitor_state.spacing_s
+    guardrail = report.primary if report.goal == "no_harm" else None
+    if guardrail != monitor_state.guardrail:
+        points, spacing_s = [], 1
     exposures = {name: arm.exposures for name, arm in report.arms.items()}
     comparisons = report.metrics[report.primary].comparisons
     primary = {
@@ -92,7 +97,11 @@ def update_monitor_state(monitor_state: MonitorState, report: Report) -> Monitor
     if len(points) > MAX_POINTS:
         points, spacing_s = points[::2], 2 * spacing_s
     return MonitorState(
-        alarms=alarms | monitor_state.alarms, decisions=decisions, points=points, spacing_s=spacing_s
+        alarms=alarms | monitor_state.alarms,
+        decisions=decisions,
+        points=points,
+        spacing_s=spacing_s,
+        guardrail=guardrail,
     )
 
 

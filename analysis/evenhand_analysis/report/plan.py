@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from evenhand.config.fields import duration_ms
 from evenhand.config.metrics import Guardrail, Metric
-from evenhand.config.model import Kind
+from evenhand.config.model import Goal, Kind
 from evenhand_analysis.aggregates.summary import ArmSummary, Population
 from evenhand_analysis.report.model import Role
 from evenhand_analysis.stats.samples import Arms
@@ -60,6 +60,8 @@ class AnalysisPlan:
     mde: float | None
     hypothesis: str
     kind: Kind = "ab"
+    goal: Goal = "improve"
+    """With `no_harm`, `primary` is only the guardrail that the report leads with."""
     trigger: str | None = None
     credited_event: str = "click"
     warmup: str | None = None
@@ -94,6 +96,9 @@ class AnalysisPlan:
         names = (self.primary, *self.guardrails)
         return {name: self.metrics[name] for name in names if name not in self.pending}
 
+    def must_win(self, name: str) -> bool:
+        return name == self.primary and self.goal == "improve"
+
     def arms_in(self, population: Population) -> Arms:
         return {name: population.arms.get(name) or ArmSummary() for name in self.shares}
 
@@ -107,7 +112,7 @@ class AnalysisPlan:
                 guardrail.margin, metric.higher_is_better, guardrail.halt_only, self.treatments, tests
             )
             plan = replace(plan, role="guardrail", boundary=limit.boundary, limit=limit)
-        if name == self.primary:
+        if self.must_win(name):
             return replace(plan, role="primary", boundary=primary_boundary(self.mde, self.treatments))
         return plan
 

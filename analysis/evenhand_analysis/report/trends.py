@@ -67,6 +67,7 @@ def with_trend(
         arm: each.model_copy(update={"withheld": Withheld(cause="fading", reason=reason, decisive=False)})
         for arm, each in primary.comparisons.items()
         if (reason := obstacles.get(arm)) and each.outcome == "better" and not each.withheld
+        if plan.must_win(plan.primary)
     }
     primary = primary.model_copy(update={"comparisons": primary.comparisons | withheld})
     if not (dated and trend.key):

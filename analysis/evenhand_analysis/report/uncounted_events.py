@@ -66,7 +66,7 @@ def missing_unit_type(plan: AnalysisPlan, exposed: Arms, summary: Summary, prima
         if traced or untraced <= MIN_UNCOUNTED_GAP * named:
             continue
         detail = f"{untraced:,} {event} events name no {unit_type}, and no assign links them to an arm."
-        if event in plan.metrics[plan.primary].events:
+        if plan.must_win(plan.primary) and event in plan.metrics[plan.primary].events:
             imbalances += _worst_case(untraced / named, primary, f"{detail} They could undo the win.")
         elif untraced > max(MIN_UNITS, MAX_UNCOUNTED_SHARE * (named + untraced)):
             imbalances.append(Imbalance(detail, fails=True))

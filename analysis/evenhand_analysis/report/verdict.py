@@ -5,9 +5,9 @@ import math
 from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.report.halting import harms
-from evenhand_analysis.report.inconclusive import flat_result
+from evenhand_analysis.report.inconclusive import flat_result, unproven_guardrail
 from evenhand_analysis.report.kinds import STRATEGIES
-from evenhand_analysis.report.model import Check, Comparison, MetricResult, Point, Verdict
+from evenhand_analysis.report.model import Check, Comparison, Flat, MetricResult, Point, Verdict
 from evenhand_analysis.report.plan import AnalysisPlan
 
 
@@ -36,6 +36,8 @@ def decide(
     if failed := [check for check in health.values() if check.status == "fail"]:
         details = " ".join(f"{check.title}: {check.detail}" for check in failed)
         return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    if plan.goal == "no_harm":
+        return _no_harm(plan, results, health, elapsed_ms, points)
 
     primary = results[plan.primary]
     sign = 1 if primary.better == "higher" else -1
@@ -49,13 +51,9 @@ def decide(
     def obstacles(arm: str) -> str:
         """What keeps a significant result from deciding yet."""
         withheld = primary.comparisons[arm].withheld
-        delays = [
-            f"the check of {c.title.lower()} is not yet settled: {c.detail.rstrip('.')}"
-            for c in health.values()
-            if arm in c.delays
-        ]
-        found = [withheld.reason if withheld else "", _guardrails(results, arm, "pending"), *delays]
-        return "; ".join(filter(None, found))
+        return "; ".join(
+            filter(None, [withheld.reason if withheld else "", _unsettled(results, health, arm)])
+        )
 
     worse = [arm for arm in ranked if primary.comparisons[arm].outcome == "worse"]
     if losers := [arm for arm in worse if not primary.comparisons[arm].withheld]:
@@ -77,18 +75,13 @@ def decide(
         state = f"{plan.primary} cannot be judged. {comparison.reason}"
     flat = None if winners or best in worse else flat_result(plan, primary, best, elapsed_ms, points)
 
-    if elapsed_ms < plan.min_duration_ms:
-        when = f"{formatting.span(elapsed_ms)} into a minimum of {formatting.span(plan.min_duration_ms)}"
-        if not plan.running:
-            return Verdict(decision="inconclusive", reason=f"Stopped {when}. {state}", flat=flat)
-        return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
+    if early := _too_early(plan, elapsed_ms, state, flat):
+        return early
     if ready:
         sentences = [state, *_guardrail_sentences(results, best), *STRATEGIES[plan.kind].caveats]
         return Verdict(decision="ship", reason=" ".join(sentences), arm=best)
-    if not plan.running:
-        return Verdict(decision="inconclusive", reason=state, flat=flat)
-    if plan.max_duration_ms is not None and elapsed_ms >= plan.max_duration_ms:
-        return Verdict(decision="inconclusive", reason=f"The maximum duration has passed. {state}", flat=flat)
+    if over := _out_of_time(plan, elapsed_ms, state, flat):
+        return over
     progress = min(
         (each.progress or 0) * (each.outcome != "too_early") for each in primary.comparisons.values()
     )
@@ -96,6 +89,60 @@ def decide(
         return Verdict(decision="inconclusive", reason=f"The plan is complete. {state}", flat=flat)
     done = f" The plan is {math.floor(100 * progress)}% complete." if progress and not winners else ""
     return Verdict(decision="keep_running", reason=state + done)
+
+
+def _no_harm(
+    plan: AnalysisPlan,
+    results: dict[str, MetricResult],
+    health: dict[str, Check],
+    elapsed_ms: int,
+    points: list[Point],
+) -> Verdict:
+    """The first listed arm whose guardrails have all passed ships."""
+    _, *arms = plan.shares
+    if not (standing := [arm for arm in arms if not _guardrails(results, arm, "fail")]):
+        return Verdict(decision="hold", reason=f"In {arms[0]}, {_guardrails(results, arms[0], 'fail')}.")
+    ready = [arm for arm in standing if not _unsettled(results, health, arm)]
+    best = (ready or standing)[0]
+    if ready:
+        state = f"{best} does no harm beyond the margins: {_guardrails(results, best, 'pass')}."
+    else:
+        state = f"This does not show that {best} is harmless: {_unsettled(results, health, best)}."
+    flat = unproven_guardrail(plan, results, best, elapsed_ms, points)
+    if early := _too_early(plan, elapsed_ms, state, flat):
+        return early
+    if ready:
+        watched = _guardrail_sentences(results, best)[1:]
+        others = [f"The same holds for {formatting.listed(ready[1:])}."] if ready[1:] else []
+        return Verdict(decision="ship", reason=" ".join([state, *others, *watched]), arm=best)
+    return _out_of_time(plan, elapsed_ms, state, flat) or Verdict(decision="keep_running", reason=state)
+
+
+def _too_early(plan: AnalysisPlan, elapsed_ms: int, state: str, flat: Flat | None) -> Verdict | None:
+    if elapsed_ms >= plan.min_duration_ms:
+        return None
+    when = f"{formatting.span(elapsed_ms)} into a minimum of {formatting.span(plan.min_duration_ms)}"
+    if not plan.running:
+        return Verdict(decision="inconclusive", reason=f"Stopped {when}. {state}", flat=flat)
+    return Verdict(decision="keep_running", reason=f"Too early: {when}. {state}")
+
+
+def _out_of_time(plan: AnalysisPlan, elapsed_ms: int, state: str, flat: Flat | None) -> Verdict | None:
+    if not plan.running:
+        return Verdict(decision="inconclusive", reason=state, flat=flat)
+    if plan.max_duration_ms is not None and elapsed_ms >= plan.max_duration_ms:
+        return Verdict(decision="inconclusive", reason=f"The maximum duration has passed. {state}", flat=flat)
+    return None
+
+
+def _unsettled(results: dict[str, MetricResult], health: dict[str, Check], arm: str) -> str:
+    """A clause on the guardrails and checks that keep the arm from shipping yet; empty if none does."""
+    delays = [
+        f"the check of {c.title.lower()} is not yet settled: {c.detail.rstrip('.')}"
+        for c in health.values()
+        if arm in c.delays
+    ]
+    return "; ".join(filter(None, [_guardrails(results, arm, "pending"), *delays]))
 
 
 def _guardrail_sentences(results: dict[str, MetricResult], arm: str) -> list[str]:

@@ -90,6 +90,12 @@ def forecast(horizons: Sequence[Horizon], size_for: Callable[[Baseline], Size], 
     )
 
 
+def days_on_ramp(days: float, shares: Sequence[float], step_days: float) -> float:
+    """For a ramp through `shares` to end, and to gather what `days` at the last of them would."""
+    shortfall = sum(step_days * (1 - share / shares[-1]) for share in shares)
+    return max(step_days * len(shares), days + shortfall)
+
+
 def _credit(left_by_adjustment: float, left_by_cap: float) -> str:
     shares = {"regression adjustment": left_by_adjustment, "the automatic cap": left_by_cap}
     if not (credited := [name for name, left in shares.items() if left < 0.995]):

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from evenhand.config.metrics import Metric
-from evenhand.config.model import Experiment
+from evenhand.config.model import Experiment, Goal
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.formatting import DAY_MS
@@ -70,6 +70,9 @@ class Design:
     min_days: float = 0.0
     alpha: float = ALPHA
     power: float = POWER
+    goal: Goal = "improve"
+    ramped: bool = False
+    """A ramp ships only after its last step, so it gains nothing from passing earlier."""
 
     @property
     def shares(self) -> tuple[float, float]:
@@ -83,8 +86,8 @@ class Design:
 
     @property
     def power_each(self) -> float:
-        """Shipping needs the primary to win and every guardrail to pass, so they share the misses."""
-        return 1 - (1 - self.power) / (len(self.guardrails) + 1)
+        """Shipping needs every guardrail to pass, and any primary to win, so they share the misses."""
+        return 1 - (1 - self.power) / (len(self.guardrails) + (self.goal == "improve"))
 
 
 class Size(Part):
@@ -113,6 +116,20 @@ def size_for_effect(baseline: Baseline, mde: float, design: Design) -> Size:
     needs = {"primary": _primary_units(baseline, mde, design)} | _guardrail_units(design)
     limit = max(needs, key=needs.__getitem__)
     return _size(baseline, design, (mde, needs[limit]), (mde, _fixed_units(baseline, mde, design)), limit)
+
+
+def size_for_no_harm(design: Design) -> Size:
+    """For a harmless change to pass every guardrail. `mde` is the margin of the one that needs most."""
+    if not design.guardrails:
+        raise InvalidInput("Showing no harm takes a guardrail, with its baseline and its margin.")
+    design = replace(design, goal="no_harm")
+    needs = _guardrail_units(design)
+    limit = max(needs, key=needs.__getitem__)
+    baseline, tolerated = design.guardrails[limit]
+    reach = critical_z(design.alpha_each) + normal_quantile(design.power_each)
+    variance = sum(baseline.log_variance_at(0) / share for share in design.shares)
+    fixed = variance * (reach / math.log1p(tolerated)) ** 2
+    return _size(baseline, design, (abs(tolerated), needs[limit]), (abs(tolerated), fixed), limit)
 
 
 def size_for_units(baseline: Baseline, units: int, design: Design) -> Size:
@@ -154,7 +171,7 @@ def _fixed_units(baseline: Baseline, mde: float, design: Design) -> float:
 def _sequential_units(baseline: Baseline, lift: float, effect: float, design: Design) -> float:
     """For `effect` on the log scale to cross its planned boundary, with the treatment at `lift`."""
     control, treatment = design.shares
-    se = Boundary(design.alpha_each, effect).se_for(effect, design.power_each)
+    se = Boundary(design.alpha_each, effect).se_for(effect, design.power_each, at_the_end=design.ramped)
     variance = baseline.log_variance_at(0) / control + baseline.log_variance_at(lift) / treatment
     return max(variance / se**2, baseline.units_needed / min(control, treatment))
 

@@ -86,9 +86,12 @@ class Boundary:
         shape: float = progress**-0.15 if progress <= 1 else math.sqrt(1 + math.log(progress))
         return _height(self.alpha) * shape
 
-    def se_for(self, effect: float, power: float = POWER) -> float:
-        """The standard error by which a true `effect` has crossed the boundary with this probability."""
-        needed = normal_quantile(power) - _EARLY_CROSSINGS
+    def se_for(self, effect: float, power: float = POWER, *, at_the_end: bool = False) -> float:
+        """The standard error by which a true `effect` has crossed the boundary with this probability.
+
+        With `at_the_end` it must lie beyond the boundary then, and earlier crossings do not count.
+        """
+        needed = normal_quantile(power) - (0 if at_the_end else _EARLY_CROSSINGS)
         low, high = 1.0, 100.0
         for _ in range(50):
             drift = (low + high) / 2

@@ -65,6 +65,10 @@ def _layer_steps(version: Version, decision: Decision, unit: str, attributes: At
                 yield f"{_hashed(text)}, inside {name}'s [{start}, {end})."
                 yield from _phase_steps(version.latest_phases[name], decision, unit, attributes)
                 return
+    for name, ranges in version.allocations[decision.layer].reserved.items():
+        if any(start <= position < end for start, end in ranges):
+            yield f"{_hashed(text)}, which is reserved for a later step of {name}'s ramp."
+            return
     yield f"{_hashed(text)}, which no experiment holds."
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import Model, canonical
 from evenhand.config.model import Config, Kind
-from evenhand.formatting import show
+from evenhand.formatting import percent, show
 from evenhand.versions import change_notes
 from evenhand.versions.allocation import size
 from evenhand.versions.model import EMPTY_VERSION, Phase, Version
@@ -119,10 +119,28 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
                 yield f"The owners of layer {name} go from {show(was.owners)} to {show(layer.owners)}."
             for key, first, second in change_notes.changed_values(was.defaults, layer.defaults):
                 yield f"Default {key} of layer {name} goes from {first} to {second}."
+    yield from _ramps(before, after)
     for name, verb in _differences(_definitions(old), _definitions(new)):
         phases = (version.phase(name) for version in (before, after))
         if not any(phase and phase.status == "running" for phase in phases):
             yield f"Experiment {name} {verb}, and is not running."
+
+
+def _ramps(before: Version, after: Version) -> Iterator[str]:
+    """What each new or edited ramp is going to do."""
+    for phase in after.running_phases:
+        experiment, earlier = phase.definition, before.phase(phase.experiment, phase.phase)
+        if (ramp := experiment.ramp) is None or (earlier and earlier.definition.ramp == ramp):
+            continue
+        steps = ramp.steps_above(experiment.traffic)
+        shares = " → ".join(map(percent, [experiment.traffic, *steps]))
+        ending = ", and then ships if the verdict is ship" if ramp.then else ""
+        yield f"{phase.experiment} ramps by itself, {shares}, at least {ramp.every} a step{ending}."
+        if not earlier and (skipped := [share for share in ramp.to if share not in steps]):
+            yield (
+                f"{phase.experiment} starts at {percent(experiment.traffic)}, so it skips the ramp up to "
+                f"{percent(skipped[-1])}. Lower its `traffic` to take those steps."
+            )
 
 
 def _definitions(config: Config) -> dict[str, object]:
@@ -151,3 +169,5 @@ def _warnings(version: Version) -> Iterator[str]:
             for name in entry.definition.parameters:
                 if name not in defaults:
                     yield f"{entry.name} sets {show(name)}, which has no default in layer {entry.layer}."
+            if entry.definition.ramp and not entry.definition.guardrails:
+                yield f"{entry.name} ramps with no guardrails, so harm will not halt it."

@@ -20,6 +20,7 @@ from evenhand_analysis.report.monitor_state import MonitorState
 from evenhand_analysis.report.sources import Dated, Sources
 from evenhand_service.results.live_summaries import LiveSummary, Published, add_up, statuses_in
 from evenhand_service.results.queries import Query, Topic
+from evenhand_service.results.ramping import with_refusal
 from evenhand_service.state.history_answers import Answer, Part
 from evenhand_service.state.history_status import Heartbeat
 from evenhand_service.state.loss_log import Missing
@@ -160,6 +161,7 @@ def assemble(
     report = build_report(
         phase, metrics, summary, completeness, now_ms=checked_ms, by=by, monitor_state=state, sources=sources
     )
+    report = with_refusal(query.version, report)
     return _with_catalogues(report, others["catalogue"]) if "catalogue" in others else report
 
 

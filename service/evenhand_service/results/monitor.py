@@ -1,4 +1,4 @@
-"""The monitor: builds each running phase's report, halts it on harm, and stores its state and digest."""
+"""The monitor: builds each running phase's report, halts or ramps it, and stores its state."""
 
 import math
 import time
@@ -11,6 +11,7 @@ from evenhand_service.results.assembly import assemble
 from evenhand_service.results.halting import can_halt, commit_halt
 from evenhand_service.results.overview import remove_unit_ids_from_digests, store_digest
 from evenhand_service.results.queries import Query
+from evenhand_service.results.ramping import commit_step
 from evenhand_service.results.reports import MONITOR_STATE, Results
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state import partition_status
@@ -98,6 +99,7 @@ class Monitor:
             self._results.freshness.keep_up(Query(version, phase, topic="trend"), urgent=True)
         if report.halts:
             commit_halt(self._config_sync, phase, report.halts)
+        commit_step(self._config_sync, version, report)
         look.monitor_state = update_monitor_state(monitor_state, report)
         if look.monitor_state != stored:
             self._store.put_note(MONITOR_STATE, phase.key, look.monitor_state.model_dump_json().encode())

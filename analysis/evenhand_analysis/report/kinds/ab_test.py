@@ -76,7 +76,7 @@ class AbTest(Strategy):
         named_ids = sources.name_units(list(dict.fromkeys(outlier_ids))[:_NAMED_OUTLIERS])
         checks["outliers"] = balance_checks.outliers(plan, samples, named_ids, results)
         checks["history"] = balance_checks.history(plan, exposed, results)
-        if plan.metrics[plan.primary].is_ratio:
+        if plan.must_win(plan.primary) and plan.metrics[plan.primary].is_ratio:
             checks["denominator"] = health_checks.denominator(results)
         computed = {name: metric for name, metric in plan.metrics.items() if name in samples}
         others = {
