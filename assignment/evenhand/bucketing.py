@@ -22,6 +22,11 @@ def arm_salt(experiment: str, phase: int) -> str:
     return f"arm:{experiment}:{phase}:"
 
 
+def draw_salt(experiment: str, phase: int) -> str:
+    """A bandit hashes it with `UNIT:ID`."""
+    return f"draw:{experiment}:{phase}:"
+
+
 def holdout_salt(name: str) -> str:
     return f"holdout:{name}:"
 

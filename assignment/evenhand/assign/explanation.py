@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
 from evenhand.assign.engine import Decision, Snapshot
-from evenhand.bucketing import arm_salt, bucket, holdout_salt, layer_salt
+from evenhand.bucketing import arm_salt, bucket, draw_salt, holdout_salt, layer_salt
 from evenhand.config.fields import OMITTED_IF_EMPTY, Model
 from evenhand.config.model import Params
 from evenhand.config.targeting import Attributes, compile_rules
-from evenhand.formatting import show
+from evenhand.formatting import percent, show
 from evenhand.versions.model import Phase, Version
 
 
@@ -19,6 +19,7 @@ class LayerExplanation(Model):
     params: Params
     reason: str
     rankers: Annotated[dict[str, Params] | None, OMITTED_IF_EMPTY] = None
+    propensity: Annotated[float | None, OMITTED_IF_EMPTY] = None
     steps: list[str]
 
 
@@ -28,13 +29,20 @@ class Explanation(Model):
 
 
 def explain(
-    snapshot: Snapshot, units: Mapping[str, str], attributes: Attributes, layers: Sequence[str] | None = None
+    snapshot: Snapshot,
+    units: Mapping[str, str],
+    attributes: Attributes,
+    layers: Sequence[str] | None = None,
+    id: str | None = None,
 ) -> Explanation:
     """What `Snapshot.decide` answers, with the steps that lead there."""
     version = snapshot.version
     explained = {
-        each.layer: LayerExplanation(**each.as_reply(), steps=list(_steps(version, each, units, attributes)))
-        for each in snapshot.decide(units, attributes, layers)
+        each.layer: LayerExplanation(
+            **each.as_reply(),
+            steps=[*_steps(version, each, units, attributes), *_draw(snapshot, each, units, attributes, id)],
+        )
+        for each in snapshot.decide(units, attributes, layers, id or "")
     }
     return Explanation(config_version=version.version, layers=explained)
 
@@ -87,9 +95,26 @@ def _phase_steps(phase: Phase, decision: Decision, unit: str, attributes: Attrib
             f"{phase.experiment} is an interleaving: run {' and '.join(decision.rankers)}, and merge their "
             f"lists. A caller that does not serves {decision.arm}, and is not analysed."
         )
-    elif decision.arm is not None:
+    elif decision.arm is not None and not decision.propensity:
         index, limits = [arm.name for arm in experiment.arms].index(decision.arm), [0, *experiment.arm_limits]
         hashed = _hashed(arm_salt(phase.experiment, phase.phase) + unit)
+        yield f"{hashed}, inside {decision.arm}'s [{limits[index]}, {limits[index + 1]})."
+
+
+def _draw(
+    snapshot: Snapshot, decision: Decision, units: Mapping[str, str], attributes: Attributes, id: str | None
+) -> Iterator[str]:
+    if not (decision.propensity and decision.experiment):
+        return
+    bandit = snapshot.bandits[decision.experiment]
+    phase, draws = bandit.phase, bandit.draws(attributes)
+    chances = ", ".join(f"{each.arm} {percent(each.propensity)}" for each in draws.arms if each.propensity)
+    yield f"{phase.experiment} is a bandit, so each request draws an arm. The chances are now {chances}."
+    if id is None:
+        yield f"The draw is by the request's id, and none was given, so {decision.arm} is only an example."
+    else:
+        hashed = _hashed(f"{draw_salt(phase.experiment, phase.phase)}{units[decision.unit_type]}:{id}")
+        index, limits = [each.arm for each in draws.arms].index(decision.arm), [0, *draws.limits]
         yield f"{hashed}, inside {decision.arm}'s [{limits[index]}, {limits[index + 1]})."
 
 

@@ -19,12 +19,15 @@ class LayerAssignment:
     reason: str
     rankers: dict[str, dict[str, Any]] | None = None
     """Each arm's params, when `reason` is "interleave": run both, and pass their lists to `interleave`."""
+    propensity: float | None = None
+    """The chance that `arm` had, when a bandit drew it."""
 
     @classmethod
     def of(cls, answer: Mapping[str, Any]) -> "LayerAssignment":
         """Reads one layer of a reply, ignoring any field that a newer server has added."""
         experiment, phase, arm = answer["experiment"], answer["phase"], answer["arm"]
-        return cls(experiment, phase, arm, dict(answer["params"]), answer["reason"], answer.get("rankers"))
+        rankers, propensity = answer.get("rankers"), answer.get("propensity")
+        return cls(experiment, phase, arm, dict(answer["params"]), answer["reason"], rankers, propensity)
 
 
 @dataclass(slots=True, eq=False, repr=False)

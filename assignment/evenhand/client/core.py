@@ -174,7 +174,7 @@ class Core:
             return self._fall_back(id, _NO_CONFIG)
         attributes, version = request.get("attributes", {}), snapshot.version
         try:
-            decisions = snapshot.decide(request["units"], attributes, layers)
+            decisions = snapshot.decide(request["units"], attributes, layers, id)
         except NotFound as error:
             return self._fall_back(id, error)
         logged = encoding.declared(version.config.dimensions, attributes)
@@ -183,7 +183,8 @@ class Core:
             params |= decision.params
             if decision.label:
                 labels.append(decision.label)
-        exposure = encoding.exposure(request, id, logged, labels)
+        drawn = {x.label: x.propensity for x in decisions if x.propensity} if snapshot.bandits else None
+        exposure = encoding.exposure(request, id, logged, labels, drawn)
         if expose:
             threads.event_queue.offer(exposure)
         return Assignment(params, decisions, version.version, exposure, None, id)
@@ -194,15 +195,16 @@ class Core:
         def read(reply: Any) -> Assignment:
             answers = {name: LayerAssignment.of(answer) for name, answer in reply["layers"].items()}
             assigned = (each for each in answers.values() if each.reason == "assigned")
-            labels = [f"{each.experiment}:{each.phase}:{each.arm}" for each in assigned]
+            labels = {f"{each.experiment}:{each.phase}:{each.arm}": each.propensity for each in assigned}
+            drawn = {label: propensity for label, propensity in labels.items() if propensity}
             # Only the server knows which attributes are dimensions.
-            exposure = encoding.exposure(request, id, request.get("attributes", {}), labels)
+            exposure = encoding.exposure(request, id, request.get("attributes", {}), list(labels), drawn)
             params = {name: value for each in answers.values() for name, value in each.params.items()}
             if expose:
                 threads.event_queue.offer(exposure)
             return Assignment(self._defaults | params, answers, reply["config_version"], exposure, id=id)
 
-        body = encoding.optional(**request, expose=False, layers=layers)
+        body = encoding.optional(**request, expose=False, layers=layers) | {"id": id}
         body.pop("properties", None)
         future = threads.request_pool.post("/v1/assign", encoding.encode(body))
         return PendingRequest(future, read, partial(self._fall_back, id))

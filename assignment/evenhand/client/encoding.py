@@ -84,9 +84,17 @@ def as_given(items: list[Any], rankings: Mapping[str, Sequence[Any]], parsed: In
     return [originals[item] for item in items]
 
 
-def exposure(request: AssignRequest, id: str, attributes: Mapping[str, Any], labels: Sequence[str]) -> bytes:
+def exposure(
+    request: AssignRequest,
+    id: str,
+    attributes: Mapping[str, Any],
+    labels: Sequence[str],
+    propensities: Mapping[str, float] | None,
+) -> bytes:
     event = {"type": "exposure", "arms": labels, "units": request["units"], "id": id, "time": now_ms()}
     event["attributes"] = attributes
+    if propensities:
+        event["propensities"] = propensities
     if stored := request.get("properties"):
         event["properties"] = orjson.Fragment(stored)
     return compact(orjson.dumps(event))

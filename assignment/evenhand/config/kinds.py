@@ -6,9 +6,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, Protocol
 
+from evenhand.bucketing import BUCKETS
 from evenhand.config.model import Config, Entry, Experiment, Kind
 from evenhand.errors import ErrorDetail, FieldPath
 from evenhand.formatting import show, suggest
+
+MIN_EVERY_MS = 1_000
 
 
 class ExperimentKind(Protocol):
@@ -17,6 +20,8 @@ class ExperimentKind(Protocol):
     start_summary: str
     """How a plan describes the start of a phase."""
     why_not_shippable: str | None
+    draws_per_request: bool = False
+    """Whether each request draws its own arm, so that a unit sees several."""
 
     def check(self, entry: Entry, config: Config) -> Iterator[ErrorDetail]: ...
 
@@ -66,8 +71,8 @@ class AbTest(ExperimentKind):
                     f"{show(name)} is measured for a whole arm, so it cannot decide. Use a per-unit metric, "
                     "such as {distinct: item, of: click}.",
                 )
-        if experiment.reward:
-            message = "only an interleaving credits events. Remove `reward`, and choose a `primary` metric."
+        if experiment.reward and not self.draws_per_request:
+            message = "an A/B test credits no events. Remove `reward`, and choose a `primary` metric."
             yield ErrorDetail((*entry.path, "reward"), message)
         for name, guardrail in experiment.guardrails.items():
             path = (*entry.path, "guardrails", name)
@@ -135,7 +140,54 @@ class Interleaving(ExperimentKind):
             )
 
 
-KINDS: dict[Kind, ExperimentKind] = {"ab": AbTest(), "interleaving": Interleaving()}
+class Bandit(AbTest):
+    uses_metrics = False
+    start_summary = "starts: each request draws an arm, evenly at first"
+    draws_per_request = True
+
+    def check(self, entry: Entry, config: Config) -> Iterator[ErrorDetail]:
+        yield from super().check(entry, config)
+        for path, message in self._problems(entry.definition, config):
+            yield ErrorDetail(entry.path + path, message)
+
+    def _problems(self, experiment: Experiment, config: Config) -> Iterator[tuple[FieldPath, str]]:
+        if len({arm.weight for arm in experiment.arms}) > 1:
+            yield ("arms",), "a bandit sets its own weights, and starts evenly. Remove the weights."
+        for field, advice in _NOT_FOR_BANDITS.items():
+            if getattr(experiment, field) != Experiment.model_fields[field].default:
+                yield (field,), f"{advice} Remove `{field}`."
+        if experiment.reward == "exposure":
+            yield ("reward",), "an exposure is the draw itself. Name an event that follows it, such as click."
+        if experiment.every_ms < MIN_EVERY_MS:
+            yield ("every",), f"{experiment.every} is too often. Use at least 1s."
+        if experiment.floor_buckets > (even := BUCKETS // len(experiment.arms)):
+            yield (
+                ("floor",),
+                f"{len(experiment.arms)} arms cannot each keep {experiment.floor:g} of the requests. "
+                f"Use at most {even / BUCKETS:g}.",
+            )
+        for name in experiment.guardrails:
+            metric = config.metrics.get(name)
+            if metric and not metric.coverage and not metric.is_per_request:
+                yield (
+                    ("guardrails", name),
+                    f"{name} is measured over a unit's requests, and a bandit gives each its own arm. "
+                    "Use a ratio, mean, sum, count, any or quantile, with no `window`.",
+                )
+        for index, name in enumerate(experiment.context):
+            if name in experiment.context[:index]:
+                yield ("context", index), f"{show(name)} is listed twice. Remove one."
+            elif name not in config.dimensions:
+                yield ("context", index), f"{show(name)} is not logged. Add it to `dimensions`."
+
+
+_NOT_FOR_BANDITS = {
+    "primary": "a bandit is decided by its `reward`.",
+    "metrics": "a unit sees many of a bandit's arms, so only the reward and the guardrails are compared.",
+    "trigger": "a bandit counts each request that draws an arm, so assign only where the arm matters.",
+}
+
+KINDS: dict[Kind, ExperimentKind] = {"ab": AbTest(), "interleaving": Interleaving(), "bandit": Bandit()}
 
 
 def kind_of(experiment: Experiment) -> ExperimentKind:

@@ -25,6 +25,8 @@ from evenhand.errors import FieldPath
 DEFAULT_UNIT_TYPE = "user"
 MAX_LAYERS = 500
 MAX_ARMS = 100
+MAX_CONTEXTS = 250
+"""How many of a bandit's contexts can have weights of their own."""
 MAX_DIMENSIONS = 20
 MAX_EXCLUDED_UNITS = 1000
 MAX_OWNERS = 100
@@ -58,7 +60,7 @@ Prose = Annotated[StrictStr, Field(max_length=10_000)]
 Person = Annotated[StrictStr, Field(min_length=1, max_length=256)]
 """A person's, a token's or a group's name."""
 Params = dict[Key, JsonValue]
-Kind = Literal["ab", "interleaving"]
+Kind = Literal["ab", "interleaving", "bandit"]
 Goal = Literal["improve", "no_harm"]
 
 
@@ -97,6 +99,9 @@ class Experiment(Model):
     trigger: Name | None = None
     reward: Annotated[Name | None, OMITTED_IF_EMPTY] = None
     goal: Annotated[Goal, omitted_if(lambda goal: goal == "improve")] = "improve"
+    every: Annotated[Duration | None, OMITTED_IF_EMPTY] = None
+    context: Annotated[tuple[Name, ...], Field(max_length=MAX_DIMENSIONS), OMITTED_IF_EMPTY] = ()
+    floor: Annotated[Annotated[Share, Field(gt=0)] | None, OMITTED_IF_EMPTY] = None
     primary: Name = "ctr"
     metrics: tuple[Name, ...] | None = None
     mde: Effect | None = None
@@ -132,6 +137,16 @@ class Experiment(Model):
     @property
     def credited_event(self) -> str:
         return self.reward or "click"
+
+    @property
+    def every_ms(self) -> int:
+        """How often a bandit's weights move."""
+        return duration_ms(self.every or "1m")
+
+    @property
+    def floor_buckets(self) -> int:
+        """The least that a bandit gives each arm. By default it is a tenth of an even split."""
+        return bucket_count(self.floor or 0.1 / len(self.arms))
 
     @property
     def warmup_ms(self) -> int:

@@ -10,12 +10,13 @@ from evenhand.bucketing import BUCKETS, bucket_count
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
-from evenhand.config.model import Config, Entry, Layer
+from evenhand.config.model import MAX_CONTEXTS, Config, Entry, Layer
 from evenhand.errors import ErrorDetail, FieldPath
 from evenhand.formatting import show, suggest
 
 MAX_METRICS = 200
 # Every worker builds each arm's reply in advance, with a copy of its layer's defaults.
+# A bandit has a reply for each arm in each context.
 MAX_ANSWER_BYTES = 32 * 2**20
 
 
@@ -34,6 +35,7 @@ def check(config: Config) -> Iterator[ErrorDetail]:
         yield from _arms(entry)
         yield from kind_of(entry.definition).check(entry, config)
         yield from _durations(entry)
+        yield from _bandit_fields(entry)
         yield from _goal(entry)
         yield from _ramp(entry)
     for name, layer in config.layers.items():
@@ -136,6 +138,14 @@ def _ramp(entry: Entry) -> Iterator[ErrorDetail]:
         yield ErrorDetail((*path, "then"), message)
 
 
+def _bandit_fields(entry: Entry) -> Iterator[ErrorDetail]:
+    if not kind_of(entry.definition).draws_per_request:
+        for field in ("every", "context", "floor"):
+            if getattr(entry.definition, field):
+                message = f"only a bandit has `{field}`. Remove it, or add `kind: bandit`."
+                yield ErrorDetail((*entry.path, field), message)
+
+
 def _overrides(layer_name: str, layer: Layer) -> Iterator[ErrorDetail]:
     first: dict[str, str] = {}
     for name, experiment in layer.experiments.items():
@@ -177,7 +187,8 @@ def _parameters(config: Config) -> Iterator[ErrorDetail]:
 
 def _answer_size(config: Config) -> Iterator[ErrorDetail]:
     sizes = {
-        name: len(canonical(layer.defaults)) * sum(len(each.arms) for each in layer.experiments.values())
+        name: len(canonical(layer.defaults))
+        * sum(len(each.arms) * (1 + MAX_CONTEXTS * bool(each.context)) for each in layer.experiments.values())
         for name, layer in config.layers.items()
     }
     if (total := sum(sizes.values())) > MAX_ANSWER_BYTES:

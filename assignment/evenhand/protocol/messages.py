@@ -28,6 +28,7 @@ from pydantic import (
 )
 from typing_extensions import NotRequired, Required, TypedDict, get_type_hints
 
+from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
 from evenhand.config.model import DEFAULT_UNIT_TYPE, MAX_LAYERS
 from evenhand.formatting import show
@@ -183,7 +184,7 @@ class AssignRequest(TypedDict, total=False):
         list[str], Field(fail_fast=True, description="All by default."), AfterValidator(_known_layers)
     ]
     expose: Annotated[bool, Field(description="Whether to log the exposure. True by default.")]
-    id: Identifier
+    id: Annotated[Identifier, Field(description="A retry with it counts once. Bandits draw by it.")]
     sent_at: SentAt
     time: Time
 
@@ -201,7 +202,8 @@ class Event(TypedDict, total=False):
     request: Identifier
     item: Identifier
     propensity: Annotated[
-        float, Field(gt=0, le=1, description="The chance that `item` had of being shown for `request`.")
+        float,
+        Field(gt=0, le=1, description="The chance that `item` had of being shown, or a bandit's `arm`."),
     ]
     attributes: Attributes
     properties: Properties
@@ -211,6 +213,10 @@ class Event(TypedDict, total=False):
     arms: Annotated[
         list[str],
         Field(max_length=MAX_ARMS_EXPOSED, description='"experiment:phase:arm" for each layer assigned.'),
+    ]
+    propensities: Annotated[
+        dict[str, Annotated[float, Field(ge=1 / BUCKETS, le=1)]],
+        Field(max_length=MAX_ARMS_EXPOSED, description="For each bandit's label in `arms`, its propensity."),
     ]
     pairs: Annotated[
         list[Identifier],
@@ -264,15 +270,26 @@ def _check_event(event: Event, info: ValidationInfo) -> Event:
         _check_pairs(event, version)
     elif "lengths" in event:
         raise InvalidField("is only for an interleaved page's exposure, which has pairs", "lengths")
-    if "propensity" in event and not ("request" in event and "item" in event):
-        raise InvalidField("needs request and item, by which its reward is found", "propensity")
     if "arms" in event:
         _check_arms(event, version)
     elif kind == EXPOSURE:
         _check_exposure(event, version)
     elif event.get("experiment") or event.get("phase") or event.get("arm"):
         raise InvalidField("must be exposure, or else leave out experiment, phase and arm", "type")
+    if "propensities" in event:
+        _check_propensities(event, version)
+    if "propensity" in event and not ("request" in event and "item" in event):
+        raise InvalidField("needs request and item, by which its reward is found", "propensity")
     return event
+
+
+def _check_propensities(event: Event, version: Version) -> None:
+    arms = set(event.get("arms", ()))
+    for label in event["propensities"]:
+        if label not in arms or not version.phases_by_label[label].draws_per_request:
+            raise InvalidField(f"must hold only bandits' labels in arms, not {show(label)}", "propensities")
+    if event["propensities"] and "id" not in event:
+        raise InvalidField("is required of a bandit's exposure: send the id that assign drew by", "id")
 
 
 def _check_pairs(event: Event, version: Version) -> None:
@@ -297,7 +314,9 @@ def _check_arms(event: Event, version: Version) -> None:
     seen = set()
     for label in event["arms"]:
         if (phase := version.phases_by_label.get(label)) is None:
-            phrase = f'must hold "experiment:phase:arm" of A/B phases that have run, not {show(label)}'
+            phrase = (
+                f'must hold "experiment:phase:arm" of A/B or bandit phases that have run, not {show(label)}'
+            )
             raise InvalidField(phrase, "arms", config_may_lag=label.count(":") == 2)
         if phase.experiment in seen:
             raise InvalidField(f"must name {phase.experiment} only once", "arms")
@@ -336,6 +355,11 @@ def _check_exposure(event: Event, version: Version) -> None:
         raise InvalidField(f"must be an arm of {experiment} in phase {number}: {', '.join(arms)}", "arm")
     if phase.unit_type not in event["units"]:
         raise InvalidField(f"must hold a {phase.unit_type}, the unit type of {experiment}", "units")
+    if phase.draws_per_request:
+        if event.get("propensity", 0) < 1 / BUCKETS:
+            raise InvalidField("is required of a bandit's exposure: send it as assign gave it", "propensity")
+        event["arms"] = [label := phase.label(arm)]
+        event["propensities"] = {label: event.pop("propensity")}
 
 
 _Request = Annotated[AssignRequest, AfterValidator(with_units)]

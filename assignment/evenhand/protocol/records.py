@@ -1,6 +1,6 @@
 """The record: what is logged of one exposure or event, for one unit, as one line of JSON.
 
-    {"format":3,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
+    {"format":4,"source":"9f2c41d07be3a655","seq":7,"type":"click","unit_type":"user","unit":"u1",
      "time":1798884000000}
 
 The optional fields of docs/formats.md follow where they apply. The journal writes the first three fields.
@@ -15,9 +15,11 @@ import orjson
 
 from evenhand.bucketing import murmur
 
-FORMAT = 3
+FORMAT = 4
 EXPOSURE = "exposure"
 MAX_DIMENSION_CHARACTERS = 64
+PROPENSITY_PATTERN = r"^[^=]+=(?:1(?:\.0+)?|0\.0{0,3}[1-9][0-9]{0,19})$"
+"""An entry of `propensities`: a label, and a chance of at least one bucket."""
 
 
 def unit_hash(unit: str) -> int:
@@ -59,6 +61,15 @@ def exposure(
 def with_linked_arms(body: bytes, labels: Sequence[str]) -> bytes:
     """Adds to an exposure's body the labels that the same request gave its other unit types."""
     return b'%b,"linked_arms":%b}' % (body[:-1], orjson.dumps(labels)) if labels else body
+
+
+def propensity(label: str, chance: float) -> str:
+    """An entry of `propensities`. It names its arm, because compaction may remove some of a record's arms."""
+    return f"{label}={chance!r}"
+
+
+def with_propensities(body: bytes, entries: Sequence[str]) -> bytes:
+    return b'%b,"propensities":%b}' % (body[:-1], orjson.dumps(entries)) if entries else body
 
 
 def properties(values: Mapping[str, bool | int | float | str]) -> str:

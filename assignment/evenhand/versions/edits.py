@@ -24,6 +24,7 @@ from evenhand.versions.model import (
     Pause,
     Phase,
     RampState,
+    RemovedArm,
     Ship,
     Version,
 )
@@ -122,6 +123,39 @@ def _with_pause(
     edit = _Edit(current, current.config, author, now_ms)
     edit.record(phase, summary, ramp=phase.ramp.model_copy(update={"pause": pause}))
     return edit.finish("apply", "")
+
+
+def remove_arm(
+    current: Version,
+    experiment: str,
+    arm: str,
+    *,
+    author: str,
+    reason: str,
+    evidence: JsonValue = None,
+    phase: int | None = None,
+    now_ms: int,
+) -> Version:
+    """Stops a bandit drawing an arm for the rest of its phase. Removing the last one halts it.
+
+    Like a halt, it is a fact about the phase and not part of the config, so no apply or rollback undoes it.
+    """
+    latest = latest_phase(current, experiment)
+    if not latest.draws_per_request:
+        raise UnsafeEdit.of(f"{experiment} is not a bandit, so it cannot lose one arm. Halt all of it.")
+    if arm not in (arms := [each.name for each in latest.definition.arms]):
+        raise InvalidConfig.of(f"{show(arm)} is not an arm of {experiment}. {suggest(arm, arms)}")
+    if latest.status != "running" or phase not in (None, latest.phase) or arm in latest.removed_arms:
+        return current
+    if latest.open_arms == [arm]:
+        return halt(current, experiment, author=author, reason=reason, evidence=evidence, now_ms=now_ms)
+    edit = _Edit(current, current.config, author, now_ms)
+    removed = RemovedArm(
+        time_ms=edit.now_ms, version=current.version + 1, author=author, reason=reason, evidence=evidence
+    )
+    summary = f"arm {arm} removed" + f": {reason}" * bool(reason)
+    edit.record(latest, summary, removed_arms=latest.removed_arms | {arm: removed})
+    return edit.finish("halt", f"{experiment}: {summary}")
 
 
 def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) -> Version:

@@ -30,6 +30,16 @@ class Halt(Model):
     evidence: JsonValue = None
 
 
+class RemovedArm(Model):
+    """A bandit's arm that is no longer drawn. The config snapshot has only the first two fields."""
+
+    time_ms: int
+    version: int
+    author: str = ""
+    reason: str = ""
+    evidence: JsonValue = None
+
+
 class Ship(Model):
     arm: str
     author: str
@@ -63,6 +73,7 @@ class Phase(Model):
     changes: tuple[Change, ...] = ()
     final_metrics: dict[str, Metric] = Field(default_factory=dict)  # as defined when it ended
     ship: Annotated[Ship | None, OMITTED_IF_EMPTY] = None  # the last ship, unless it was rolled back
+    removed_arms: Annotated[dict[str, RemovedArm], OMITTED_IF_EMPTY] = Field(default_factory=dict)
     ramp: Annotated[RampState | None, OMITTED_IF_EMPTY] = None  # set while its definition has a ramp
 
     @property
@@ -78,6 +89,14 @@ class Phase(Model):
     @property
     def rankers(self) -> tuple[str, ...]:
         return kind_of(self.definition).rankers(self.definition)
+
+    @property
+    def draws_per_request(self) -> bool:
+        return kind_of(self.definition).draws_per_request
+
+    @property
+    def open_arms(self) -> list[str]:
+        return [arm.name for arm in self.definition.arms if arm.name not in self.removed_arms]
 
     def label(self, arm: str) -> str:
         return f"{self.experiment}:{self.phase}:{arm}"
@@ -134,6 +153,10 @@ class Version(Model):
     def running_phases(self) -> list[Phase]:
         """In the order that they started."""
         return [phase for phase in self.phases if phase.status == "running"]
+
+    @cached_property
+    def running_bandits(self) -> list[Phase]:
+        return [phase for phase in self.running_phases if phase.draws_per_request]
 
     @cached_property
     def _numbered_phases(self) -> dict[tuple[str, int], Phase]:

@@ -28,6 +28,7 @@ _LEFT_OUT: dict[str, Any] = {
     "phases": {
         "__all__": {"definition": _UNSERVED, "changes": True, "halt": True}
         | {"overridden": True, "final_metrics": True, "ship": True, "ramp": True}
+        | {"removed_arms": {"__all__": {"author": True, "reason": True, "evidence": True}}}
     },
 }
 _ONLY_RANKERS: dict[str, Any] = {

@@ -30,7 +30,7 @@ def unsafe_changes(phase: Phase, old: Config, entry: Entry, new: Config) -> Iter
         yield from _defaults(before, old.layers[entry.layer].defaults, entry.layer, new)
     elif old.holdout and new.holdout:
         yield from _holdout(old.holdout, old, new.holdout, new)
-    for field in ("kind", "trigger", "reward", "mde", "goal", "primary"):
+    for field in ("kind", "trigger", "reward", "context", "mde", "goal", "primary"):
         if (was := getattr(before, field)) != (now := getattr(after, field)):
             yield ErrorDetail((*entry.path, field), f"{_change(was, now)} changes the question")
     same_primary = before.primary == after.primary and kind_of(before).uses_metrics

@@ -4,8 +4,9 @@ Each is a pure function from a snapshot and a request body to a reply and the re
 Both `fast_path` and the FastAPI app call them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from random import getrandbits
 from typing import Any
 
 import orjson
@@ -160,7 +161,9 @@ def _answer_with_records(
             experiment, arm = event.pop("experiment", None), event.pop("arm", None)
             number = event.pop("phase", 0)
             phase = version.phase(experiment, number) if experiment else None
+            drawn = event.pop("propensities", None)
             if phase and kind_of(phase.definition).enrols(event):
+                event.pop("arms", None)
                 labels = exposure_labels.of_arm(version, units, phase, arm, time_ms)
             elif kind == records.EXPOSURE:
                 labels = exposure_labels.of_arms(version, units, event.pop("arms", ()), time_ms)
@@ -170,6 +173,8 @@ def _answer_with_records(
         for unit_type in labels or units:
             if labels:
                 details = event | {"arms": labels[unit_type]} if labels[unit_type] else event
+                if drawn and (own := [label for label in labels[unit_type] if label in drawn]):
+                    details = details | {"propensities": [records.propensity(x, drawn[x]) for x in own]}
                 if len(labels) > 1 and (linked := exposure_labels.linked(labels, unit_type)):
                     details = details | {"linked_arms": linked}
             elif len(units) > 1:
@@ -183,18 +188,35 @@ def _answer_with_records(
 
 def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Answer) -> bytes:
     """Returns the request's result, and adds its exposures to the answer."""
-    decisions = snapshot.decide(request["units"], request.get("attributes", {}), request.get("layers"))
+    id = (request.get("id") or new_id()) if snapshot.bandits else ""
+    decisions = snapshot.decide(request["units"], request.get("attributes", {}), request.get("layers"), id)
+    drawn = [each for each in decisions if each.propensity] if id else ()
+    if drawn:
+        request["id"] = id
     if request.get("expose", True):
-        expose(snapshot, request, decisions, now_ms, answer)
+        expose(snapshot, request, decisions, now_ms, answer, drawn)
     # Prebuilt JSON: calling orjson instead makes a request 10% slower, and a batch 26%.
     members = b",".join([decision.json for decision in decisions])
+    if drawn:
+        reply = b'{"config_version":%d,"id":%b,"layers":{%b}}'
+        return reply % (snapshot.version.version, orjson.dumps(id), members)
     return b'{"config_version":%d,"layers":{%b}}' % (snapshot.version.version, members)
 
 
+def new_id() -> str:
+    """For a request that came without one. Bandits draw by it, and its rewards name it."""
+    return f"{getrandbits(64):016x}"
+
+
 def expose(
-    snapshot: Snapshot, request: AssignRequest, decisions: list[Decision], now_ms: int, answer: Answer
+    snapshot: Snapshot,
+    request: AssignRequest,
+    decisions: list[Decision],
+    now_ms: int,
+    answer: Answer,
+    drawn: Sequence[Decision],
 ) -> None:
-    """Adds to the answer one record for each unit type, enrolled or not."""
+    """Adds to the answer one record for each unit type, enrolled or not. `drawn` are bandits' decisions."""
     units, time_ms = request["units"], request.get("time", now_ms)
     attributes = request.get("attributes")
     dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
@@ -214,6 +236,8 @@ def expose(
         body = records.exposure(
             unit_type, unit, time_ms, request.get("id"), labels, dimensions, request.get("properties")
         )
+        if drawn:
+            body = records.with_propensities(body, [x.logged_propensity for x in drawn if x.label in labels])
         if len(units) > 1:
             linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
             if unit_type != holdout_unit_type and holdout_unit_type in units:

@@ -17,8 +17,9 @@ from evenhand.errors import ErrorDetail, InvalidMessage
 from evenhand.formatting import show, suggest
 from evenhand.protocol.messages import MAX_UNIT_TYPES, AssignRequest, Identifier, Units, identifier
 from evenhand.protocol.parsing import InvalidField, Parser
+from evenhand.versions.model import Phase
 from evenhand_service.api.counters import ASSIGNMENTS
-from evenhand_service.api.handlers import Answer, FastRoute, expose
+from evenhand_service.api.handlers import Answer, FastRoute, expose, new_id
 
 BULK_PATH = "/ofrep/v1/evaluate/flags"
 _PREFIX = f"{BULK_PATH}/".encode()
@@ -31,7 +32,9 @@ class Context(TypedDict, total=False):
 
     targetingKey: Annotated[Identifier, Field(description="The user. Required, unless `units` is sent.")]
     units: Units | Any
-    exposureId: Annotated[Identifier | Any, Field(description="Evaluations that share it are one exposure.")]
+    exposureId: Annotated[
+        Identifier | Any, Field(description="Evaluations that share it are one exposure, and one draw.")
+    ]
 
 
 @with_config(ConfigDict(json_schema_extra={"examples": [{"context": {"targetingKey": "u1"}}]}))
@@ -48,7 +51,7 @@ class Evaluation(TypedDict, total=False):
     value: Any
     reason: str
     variant: str
-    metadata: dict[str, str | int]
+    metadata: dict[str, str | int | float]
 
 
 EVALUATION_REQUEST = Parser(TypeAdapter(EvaluationRequest))
@@ -78,17 +81,41 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
         details = f"{show(key)} is not a parameter of any layer. {suggest(key, flags)}"
         raise OfrepError("FLAG_NOT_FOUND", details, 404)
     request, flag = _request(snapshot, body), flags[key]
-    decisions = snapshot.decide(request["units"], request["attributes"], (flag.layer,))
-    answer = Answer(orjson.dumps(_evaluation(key, flag, decisions[0])), 1, [], [])
-    expose(snapshot, request, decisions, now_ms, answer)
+    id = (request.get("id") or new_id()) if snapshot.bandits else ""
+    [decision] = decisions = snapshot.decide(request["units"], request["attributes"], (flag.layer,), id)
+    if decision.propensity and "id" not in request:
+        if _draws_alone(key, snapshot.bandits[decision.experiment or ""].phase):
+            request["id"] = id
+        else:
+            decision, decisions = (
+                Decision(flag.layer, decision.unit_type, "no_experiment", decision.params),
+                [],
+            )
+    answer = Answer(orjson.dumps(_evaluation(key, flag, decision, id)), 1, [], [])
+    expose(snapshot, request, decisions, now_ms, answer, decisions if decision.propensity else ())
     return answer
+
+
+def _draws_alone(key: str, bandit: Phase) -> bool:
+    """Whether a flag with no `exposureId` is a draw. It is not if every arm has the same value for it."""
+    parameters = bandit.definition.parameters
+    if key in parameters and len(parameters) > 1:
+        raise OfrepError(
+            "INVALID_CONTEXT",
+            f"context.exposureId is required: the bandit {bandit.experiment} sets several flags, and they "
+            "come from one arm only if they share it. Set it to the request's id.",
+        )
+    return key in parameters
 
 
 def evaluate_all(snapshot: Snapshot, body: bytes) -> bytes:
     """Bulk evaluation is a prefetch that does not say which flags were used, so it logs no exposure."""
     request = _request(snapshot, body)
-    decisions = {each.layer: each for each in snapshot.decide(request["units"], request["attributes"])}
-    flags = [_evaluation(key, flag, decisions[flag.layer]) for key, flag in _flags(snapshot).items()]
+    id = request.get("id") or new_id()
+    decisions = {
+        each.layer: each for each in snapshot.decide(request["units"], request["attributes"], None, id)
+    }
+    flags = [_evaluation(key, flag, decisions[flag.layer], id) for key, flag in _flags(snapshot).items()]
     return orjson.dumps({"flags": flags, "metadata": {"config_version": snapshot.version.version}})
 
 
@@ -167,10 +194,12 @@ def _unit_types(snapshot: Snapshot) -> frozenset[str | None]:
     return frozenset((DEFAULT_UNIT_TYPE, snapshot.holdout_unit_type, *(layer.unit_type for layer in layers)))
 
 
-def _evaluation(key: str, flag: _Flag, decision: Decision) -> Evaluation:
-    metadata: dict[str, str | int] = {"layer": decision.layer, "reason": decision.reason}
+def _evaluation(key: str, flag: _Flag, decision: Decision, id: str) -> Evaluation:
+    metadata: dict[str, str | int | float] = {"layer": decision.layer, "reason": decision.reason}
     if decision.experiment and decision.phase:
         metadata |= {"experiment": decision.experiment, "phase": decision.phase}
+    if decision.propensity:
+        metadata |= {"propensity": decision.propensity, "exposureId": id}
     # With no value, the provider serves the default in the caller's code.
     found: Evaluation = {
         "key": key,

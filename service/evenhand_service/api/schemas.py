@@ -23,10 +23,12 @@ class LayerAssignment(BaseModel):
     rankers: dict[str, dict[str, JsonValue]] | None = Field(
         None, description="Only with the reason `interleave`: run each with its params, and merge the lists."
     )
+    propensity: float | None = Field(None, description="Only from a bandit: the chance that `arm` had.")
 
 
 class Assignment(BaseModel):
     config_version: int
+    id: str | None = Field(None, description="Only if a bandit drew. Send it as `request` with the reward.")
     layers: dict[str, LayerAssignment]
 
 

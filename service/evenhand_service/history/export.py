@@ -22,7 +22,10 @@ from evenhand_service.history.summaries import each_shard, phase_shards
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 
-_CARRIED = ("time", "unit_type", "unit", "id", "request", "item", "propensity", "arms", *filters.COLUMNS)
+_CARRIED = (
+    *("time", "unit_type", "unit", "id", "request", "item", "propensity", "arms", "propensities"),
+    *filters.COLUMNS,
+)
 _EVENT_COLUMNS = ("time", "type", "unit_type", "unit", "value", "id", "request", "item", "propensity", "arms")
 _CHOICE_COLUMNS = ("unit", "request", "item", "arm", "time", "propensity")
 _TYPES = {"time": SCHEMA.field("time").type, "mixed": pa.bool_()} | dict.fromkeys(
@@ -58,7 +61,8 @@ def tables(
         )
 
     types = {} if request.shape == "units" else _property_types(engine, shards(), request.since_ms)
-    export = _Export(request, spec, tuple(version.config.dimensions), types, now_ms)
+    has_bandits = any(phase.draws_per_request for phase in version.phases)
+    export = _Export(request, spec, tuple(version.config.dimensions), types, now_ms, has_bandits)
     yield export.schema.empty_table()
     for _ in shards():
         for table in export.rows(engine):
@@ -88,6 +92,7 @@ class _Export:
         dimensions: tuple[str, ...],
         properties: dict[str, pa.DataType] | None,
         now_ms: int,
+        has_bandits: bool,
     ) -> None:
         self._request, self._spec, self._now_ms = request, spec, now_ms
         self._properties = properties
@@ -101,7 +106,7 @@ class _Export:
         own = (total for each in self._measures.values() for total in (*each.totals, *each.recent_totals))
         self._totals = list(dict.fromkeys([*own, ANY_RECENT])) if self._measures else []
         columns = {
-            "events": ("arm", *_EVENT_COLUMNS, *self._dimensions),
+            "events": ("arm", *_EVENT_COLUMNS, *["propensities"] * has_bandits, *self._dimensions),
             "units": ("unit", "arm", "time", "mixed", *self._dimensions),
             "choices": (*_CHOICE_COLUMNS, *self._dimensions, "reward"),
         }[request.shape]
@@ -147,6 +152,7 @@ class _Export:
     def _events(self, cohort: Cohort | None) -> str:
         """Every event that counts; with a cohort, those that count for one of its arms."""
         columns = f"""time, type, unit_type, unit, id, request, item, propensity, properties,
+            nullif(array_to_string(propensities, ' '), '') as propensities,
             nullif(array_to_string(arms, ' '), '') as arms{self._dimension_columns}"""
         if cohort:
             return f"select arm, value, {columns} from {cohort.timeline} where {queries.SPANS['counted']}"

@@ -16,7 +16,7 @@ from evenhand.config.model import DEFAULT_UNIT_TYPE, MAX_DIMENSIONS
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show, suggest
 from evenhand.protocol.messages import MAX_ARMS_EXPOSED, MAX_LEAD_MS, MAX_VALUE
-from evenhand.protocol.records import EXPOSURE, MAX_DIMENSION_CHARACTERS
+from evenhand.protocol.records import EXPOSURE, MAX_DIMENSION_CHARACTERS, PROPENSITY_PATTERN
 from evenhand.versions.model import Version
 from evenhand_analysis.aggregates.arrays import Flags
 from evenhand_service.history.import_properties import PropertyColumns
@@ -27,7 +27,7 @@ from evenhand_service.tables.reader import Batch, NoRows, Table
 from evenhand_service.tables.source import normalised_name, position
 
 REQUIRED = ("type", "unit", "time")
-OPTIONAL = ("unit_type", "value", "id", "request", "item", "propensity", "arms")
+OPTIONAL = ("unit_type", "value", "id", "request", "item", "propensity", "arms", "propensities")
 _EXPORTS_HEADER = b'"time","type","unit_type","unit","value","id","request","item","propensity","arms"'
 _ESCAPED_FORMULA = r"^'(\s*[=+\-@']|[\t\r])"
 _ROW_INDEX = re.compile(r"|unnamed:_\d+|_index_level_\d+_")
@@ -47,6 +47,7 @@ class EventTable:
         self._table = Table(path, (*REQUIRED, *OPTIONAL), every_key=True, exact_header=_EXPORTS_HEADER)
         (self._source,) = self._table.sources
         ignored = {normalised_name(name) for name in ignored}
+        ignored |= {"propensities"} if "arms" in ignored else set()
         self._columns = [
             *REQUIRED,
             *(name for name in OPTIONAL if self._table.has(name) and name not in ignored),
@@ -83,7 +84,7 @@ class EventTable:
                 ids=held("unit", "id", "request", "item"),
                 times=["time"],
                 numbers=held("value", "propensity"),
-                lists=held("arms"),
+                lists=held("arms", "propensities"),
                 texts=self._properties.texts,
                 unchecked=self._properties.typed,
                 may_be_empty={*OPTIONAL, *self._dimensions.values(), *self._properties.texts},
@@ -131,6 +132,8 @@ class EventTable:
             _check_propensities(batch)
         if "arms" in batch.lists:
             columns["arms"] = self._arms(batch, kind, unit_type.dictionary_decode())
+        if "propensities" in batch.lists:
+            columns["propensities"] = self._propensities(batch)
         if self._dimensions:
             columns["dimensions"] = self._dimension_lists(batch)
         if batch.texts or batch.unchecked:
@@ -160,6 +163,24 @@ class EventTable:
             if advice := self._wrong_with(labels, own_type):
                 batch.reject(_flags(pc.equal(distinct.indices, code)), "arms", advice)
         return arms
+
+    def _propensities(self, batch: Batch) -> pa.Array:
+        lists = batch.lists["propensities"]
+        entries, given = pc.list_flatten(lists), _flags(lists.is_valid())
+        bandits = [label for label, phase in self._phases.items() if phase.draws_per_request]
+        labels = pc.replace_substring_regex(entries, "=.*", "")
+        good = _flags(pc.match_substring_regex(entries, PROPENSITY_PATTERN))
+        good &= _flags(pc.is_in(labels, pa.array(bandits, pa.string())))
+        bad = np.zeros(batch.rows, bool)
+        bad[np.asarray(pc.list_parent_indices(lists))[~good]] = True
+        advice = (
+            'Give "experiment:phase:arm=chance", with an arm of a bandit that has run here and a chance from '
+            "0.0001 to 1. To import the exposures without them, give --ignore propensities."
+        )
+        batch.reject(bad, "propensities", advice)
+        lacking = _flags(batch.ids["id"].is_null()) if "id" in batch.ids else True
+        batch.reject(given & lacking, "propensities", "It needs an id, by which its reward is found.")
+        return lists
 
     def _wrong_with(self, labels: Sequence[str], unit_type: str) -> str | None:
         if len(labels) > MAX_ARMS_EXPOSED:

@@ -5,4 +5,4 @@ from evenhand_analysis.report.kinds.ab_test import AbTest
 from evenhand_analysis.report.kinds.interleaving import Interleaving
 from evenhand_analysis.report.kinds.strategy import Strategy
 
-STRATEGIES: dict[Kind, Strategy] = {"ab": AbTest(), "interleaving": Interleaving()}
+STRATEGIES: dict[Kind, Strategy] = {"ab": AbTest(), "interleaving": Interleaving(), "bandit": AbTest()}

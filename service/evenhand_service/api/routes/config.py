@@ -254,7 +254,7 @@ def explain(snapshot: Newest, body: Body) -> explanation.Explanation:
     """Why an assign request gets its answer. Nothing is logged."""
     request = ASSIGN_REQUEST.parse(body, Arrival(now_ms(), snapshot.version))
     return explanation.explain(
-        snapshot, request["units"], request.get("attributes", {}), request.get("layers")
+        snapshot, request["units"], request.get("attributes", {}), request.get("layers"), request.get("id")
     )
 
 

@@ -85,12 +85,13 @@ def row_groups(
 
 
 def completed(table: pa.Table, columns: Sequence[str] | None = None) -> pa.Table:
-    """With null `properties`, if they were wanted of a file of events whose format lacks them."""
+    """With nulls for the columns that were wanted of a file of events whose format lacks them."""
     names = table.column_names
     wanted = columns or (DATED.names if "repeat" in names else names)
-    if "properties" in names or "properties" not in wanted:
-        return table
-    return table.add_column(wanted.index("properties"), "properties", pa.nulls(len(table), pa.string()))
+    for index, name in enumerate(wanted):
+        if name in ("properties", "propensities") and name not in names:
+            table = table.add_column(index, name, pa.nulls(len(table), DATED.field(name).type))
+    return table
 
 
 def batches(path: str, records: int) -> Iterator[pa.Table]:

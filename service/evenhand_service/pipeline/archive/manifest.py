@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from evenhand_service.pipeline.archive.parquet import Cursor
 from evenhand_service.state.loss_log import Missing
 
-FORMAT = 4
+FORMAT = 5
 
 
 class DatedFile(BaseModel, frozen=True):

@@ -11,13 +11,13 @@ from pydantic import BaseModel
 from evenhand_service.pipeline.archive.schema import COLUMNS_BY_FORMAT, SCHEMA
 from evenhand_service.runtime.format_versions import require_format
 
-FORMAT = 3
+FORMAT = 4
 GROUP_RECORDS = 65_536
 REPETITIVE = [
     *("source", "type", "unit_type"),
     *(f"{name}.list.element" for name in ("arms", "dimensions", "linked_arms", "other_unit_types")),
 ]
-DICTIONARY = [*REPETITIVE, "properties"]
+DICTIONARY = [*REPETITIVE, "properties", "propensities.list.element"]
 """Properties repeat only where their values are few. Elsewhere Parquet falls back to plain pages."""
 
 

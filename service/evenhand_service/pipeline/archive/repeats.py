@@ -38,7 +38,7 @@ with ranked as materialized (
     row_number() over (
         partition by unit_key, id_key
         order by coalesce(value, 1), imported, dimensions, request, item, propensity, pairs, other_unit_types,
-                 lengths, properties, is_new, arms, linked_arms, source, seq
+                 lengths, properties, is_new, arms, linked_arms, propensities, source, seq
     ) as rank
     from rivals
 ), made as (

@@ -22,12 +22,13 @@ SCHEMA = pa.schema(
         ("other_unit_types", pa.list_(pa.string())),
         ("lengths", pa.list_(pa.int32())),
         ("properties", pa.string()),
+        ("propensities", pa.list_(pa.string())),
     ]
 )
 """What a record leaves out is null; the first six never are. `properties` is a JSON object, as
 `records.properties` writes it."""
 
-COLUMNS_BY_FORMAT = {1: SCHEMA.names[:14], 2: SCHEMA.names[:17], 3: SCHEMA.names[:18]}
+COLUMNS_BY_FORMAT = {number: SCHEMA.names[:count] for number, count in ((1, 14), (2, 17), (3, 18), (4, 19))}
 """Each format appends columns."""
 
 KEYED = SCHEMA.append(pa.field("unit_key", pa.int64())).append(pa.field("id_key", pa.int64()))

@@ -15,7 +15,7 @@ import pyarrow.json
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from evenhand.protocol.records import FORMAT
+from evenhand.protocol.records import FORMAT, PROPENSITY_PATTERN
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.runtime.format_versions import require_format
 
@@ -67,6 +67,7 @@ class _Record(_Envelope):
     other_unit_types: list[str] | None = None
     lengths: tuple[_Length, _Length] | None = None
     properties: Annotated[str, Field(pattern=_PROPERTIES)] | None = None
+    propensities: list[Annotated[str, Field(pattern=PROPENSITY_PATTERN)]] | None = None
 
 
 _REQUIRED = [name for name, field in _Record.model_fields.items() if field.is_required()]
@@ -114,8 +115,12 @@ def _is_valid(table: pa.Table) -> bool:
         if len(values) and not low <= values.min() <= values.max() <= high:
             return False
     return all(
-        pc.all(pc.match_substring_regex(table[name].unique(), pattern), min_count=0).as_py()
-        for name, pattern in (("source", _SOURCE), ("properties", _PROPERTIES))
+        pc.all(pc.match_substring_regex(values.unique(), pattern), min_count=0).as_py()
+        for values, pattern in (
+            (table["source"], _SOURCE),
+            (table["properties"], _PROPERTIES),
+            (pc.list_flatten(table["propensities"]), PROPENSITY_PATTERN),
+        )
     )
 
 

@@ -67,12 +67,12 @@ def test_no_damaged_byte_gives_wrong_records():
 
 def test_a_file_or_an_archive_of_a_newer_format_is_refused(archive, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(parquet, "FORMAT", 5)
-        newer.setattr("evenhand_service.pipeline.archive.files.FORMAT", 5)
+        newer.setattr(parquet, "FORMAT", 6)
+        newer.setattr("evenhand_service.pipeline.archive.files.FORMAT", 6)
         put(archive, (0, 1))
         archive.pin(4)
     for use in (lambda: replay(archive), lambda: archive.pin(4)):
-        with pytest.raises(NewerFormat, match=r"format 5.*Upgrade"):
+        with pytest.raises(NewerFormat, match=r"format 6.*Upgrade"):
             use()
 
 
@@ -94,6 +94,7 @@ def put_both_formats(archive):
     """Ten files, of which the first five are as format 1 wrote them."""
     new = {"linked_arms": ["grid:1:wide"], "other_unit_types": ["device"], "lengths": [0, 3]}
     new["properties"] = '{"surface":"search"}'
+    new["propensities"] = ["rankers:1:b=0.125"]
     rows = [record(seq) | (new if seq >= 5 else {}) for seq in range(10)]
     whole = pa.Table.from_pylist(rows, SCHEMA)
     for seq in range(10):

@@ -307,7 +307,7 @@ def test_a_frozen_archive_migrates_and_the_manuals_queries_agree(tmp_path, store
     assert ArchiveWriter(archive).compact()
     assert_tidy(archive)
     assert counted(archive) == before
-    assert b'"format": 4' in archive.storage.read("archive.json")
+    assert b'"format": 5' in archive.storage.read("archive.json")
     query = re.search("```sql\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.S)[1]
     for each in (released, query.replace("ARCHIVE/NAMESPACE", archive.storage.root)):
         assert sorted(duckdb.sql(each).fetchall()) == counts

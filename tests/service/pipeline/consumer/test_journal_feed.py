@@ -114,7 +114,7 @@ def test_a_small_quota_keeps_freeing_itself(tmp_path):
 def test_a_newer_record_stops_the_consumer_and_stays_in_the_journal(site):
     journal = site.journal(range(10))
     [segment] = segments(journal.directory)
-    newer = b'{"format":4,"source":"%s"}' % journal.source.encode()
+    newer = b'{"format":5,"source":"%s"}' % journal.source.encode()
     segment.write_bytes(segment.read_bytes() + frames.encode(10, [0], [newer]))
     with site.consumer() as consumer:
         assert consumer.wait() == 1

@@ -50,7 +50,7 @@ def test_replays_foreign_messages_and_added_partitions_change_no_count(site, top
         topic.grow(PARTITIONS + 2)
         for partition, lines in enumerate(originals):
             topic.send(partition, lines)
-        topic.send(1, [*originals[0], b"not ours", None, b'{"format":4}'])
+        topic.send(1, [*originals[0], b"not ours", None, b'{"format":5}'])
         topic.send(PARTITIONS, originals[0])
         site.ship(range(1000, 1500))
         site.expect(1500)

@@ -81,9 +81,9 @@ def test_a_record_reads_the_same_beside_a_bad_line():
     assert alone["time"][0].value == 5
 
 
-@pytest.mark.parametrize("newer", [line(format=4), line(format=4, time="changed")])
+@pytest.mark.parametrize("newer", [line(format=5), line(format=5, time="changed")])
 def test_a_record_of_a_newer_format_is_refused_rather_than_dropped(newer):
-    with pytest.raises(NewerFormat, match=r"format 4.*Upgrade"):
+    with pytest.raises(NewerFormat, match=r"format 5.*Upgrade"):
         parse_lines([line(), newer])
 
 

@@ -71,8 +71,8 @@ def test_a_record_gets_its_format_source_and_seq(journal):
     [frame] = frames.decode(segments(journal.directory)[0].read_bytes()).frames
     assert frame.hashes == b"\x07\0\0\0\xff\xff\xff\xff"
     assert list(map(json.loads, frame.text.split(b"\n"))) == [
-        {"format": 3, "source": journal.source, "seq": 0, "type": "a"},
-        {"format": 3, "source": journal.source, "seq": 1, "type": "100%"},
+        {"format": 4, "source": journal.source, "seq": 0, "type": "a"},
+        {"format": 4, "source": journal.source, "seq": 1, "type": "100%"},
     ]
 
 
