@@ -12,6 +12,7 @@ from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.model import Part
 from evenhand_analysis.report.plan import Limit
+from evenhand_analysis.stats.cuped import variance_left
 from evenhand_analysis.stats.estimates import MIN_UNITS, Sample
 from evenhand_analysis.stats.sequential import ALPHA, POWER, Boundary, critical_z, normal_quantile
 
@@ -39,6 +40,12 @@ class Baseline:
                 "The metric has no positive, varying values to size from. Let more events come in."
             )
         return cls(sample.value, sample.unit_variance, sample.units_needed)
+
+    @classmethod
+    def adjusted(cls, moments: Moments) -> Self:
+        """With the variance that regression adjustment leaves."""
+        plain = cls.of_moments(moments)
+        return cls(plain.value, plain.variance_at(0) * variance_left(Sample(moments)), plain.gate)
 
     def variance_at(self, lift: float) -> float:
         value = self.value * (1 + lift)
@@ -150,13 +157,13 @@ def days_needed(
     if experiment.mde is None or units_per_day <= 0:
         raise InvalidInput("Sizing in days needs an `mde` and some traffic.")
     limits = {
-        name: (Baseline.of_moments(past), Limit(guardrail.margin, metric.higher_is_better).tolerated_lift)
+        name: (Baseline.adjusted(past), Limit(guardrail.margin, metric.higher_is_better).tolerated_lift)
         for name, (metric, past) in (guardrails or {}).items()
         if not (guardrail := experiment.guardrails[name]).halt_only
     }
     weights = tuple(arm.weight for arm in experiment.arms)
     design = Design(weights, trigger_rate, limits, units_per_day, experiment.min_duration_ms / DAY_MS)
-    return size_for_effect(Baseline.of_moments(moments), experiment.mde, design)
+    return size_for_effect(Baseline.adjusted(moments), experiment.mde, design)
 
 
 def _fixed_units(baseline: Baseline, mde: float, design: Design) -> float:

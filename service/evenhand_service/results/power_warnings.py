@@ -91,6 +91,7 @@ def _warning(phase: Phase, days: float, precedent: Phase, now_ms: int) -> str:
     return (
         f"{phase.experiment} is unlikely to detect {formatting.percent(experiment.mde or 0)} in "
         f"{experiment.primary} within its max_duration of {experiment.max_duration}. Going by {seen} of "
-        f"{precedent.experiment}, phase {precedent.phase}, it needs about {needed}. "
+        f"{precedent.experiment}, phase {precedent.phase}, it needs about {needed}, "
+        "after regression adjustment and any automatic cap. "
         "Raise `traffic`, `mde` or `max_duration`, or see `evenhand size --from-metric`."
     )
