@@ -383,6 +383,28 @@ def the_best_customers_spend_less(site, s):
     site.log("purchase", first[buys], 60_000, value=(usual * site.rng.lognormal(0, 0.2, site.users))[buys])
 
 
+def _big_spenders_leave(site, s, others):
+    """Everyone buys as they did before the phase. A few spend 35 times as much, too little to be outliers."""
+    first = site.serve(site.visits(), 0.15)[: site.users]
+    big = np.arange(site.users) < 0.0008 * site.users
+    habit = np.where(big, 800, site.rng.lognormal(3, 0.5, site.users))
+    before, now = (habit * site.rng.lognormal(0, 0.1, site.users) for _ in range(2))
+    site.log("purchase", Requests(first.user, np.full(site.users, START_MS - DAY_MS)), value=before)
+    change = np.where(big, 0.15 / s, others)
+    site.log("purchase", first, 60_000, value=np.where(site.treated, change * now, now))
+
+
+@family(experiment={"primary": "revenue", "mde": 0.01}, weights=(1, 1))
+def the_loss_is_above_the_automatic_cap(site, s):
+    """The others spend a little more, which does not make up for it."""
+    _big_spenders_leave(site, s, 1.01)
+
+
+@family(experiment={"guardrails": {"revenue": 0.01}}, weights=(1, 1))
+def a_guardrails_harm_is_in_the_tail(site, s):
+    _big_spenders_leave(site, s, 1)
+
+
 @family
 def the_heaviest_users_wait_longer(site, s):
     site.serve(site.visits(), 0.15)

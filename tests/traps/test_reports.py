@@ -240,3 +240,12 @@ def test_nobody_whom_a_rule_excludes_is_enrolled_however_it_is_spelled(rng):
         snapshot = Snapshot(applied(None, {"layers": {"l": {"experiments": {"e": experiment}}}}, START_MS))
         reasons = [snapshot.decide({"user": "u"}, {"zip": each})[0].reason for each in (sent, code + 1)]
         assert reasons == ["not_targeted", "assigned"]
+
+
+def test_a_win_under_the_automatic_cap_is_withheld_and_no_guardrail_has_that_cap():
+    revenue = trap("the_loss_is_above_the_automatic_cap", 40_000).last_report().metrics["revenue"]
+    comparison = revenue.comparisons["treatment"]
+    assert comparison.uncapped.lift < 0 < comparison.lift_interval[0]
+    assert (comparison.withheld.cause, revenue.automatic_cap < 200) == ("cap", True)
+    guarded = trap("a_guardrails_harm_is_in_the_tail").last_report().metrics["revenue"]
+    assert (guarded.automatic_cap, guarded.capped_units) == (None, 0)

@@ -129,9 +129,12 @@ def by_cap(
     left = 1 - comparison.cuped.variance_removed if comparison.cuped else 1
     estimate = sign * adjusted.estimate + rest.estimate
     se = math.hypot(adjusted.se * math.sqrt(left), rest.se)
-    if estimate > boundary.multiplier(se) * se or (estimate > 0 and rest.estimate >= -SUSPECT_Z * rest.se):
+    multiplier = boundary.multiplier(se)
+    # Nobody chose an automatic cap, so nothing in the interval of what it leaves out may reverse the result.
+    margin = 0 if metric.limit else multiplier * rest.se
+    if estimate > multiplier * se or (estimate > margin and rest.estimate >= -SUSPECT_Z * rest.se):
         return None
-    return Withheld(cause="cap", reason=reason, decisive=estimate < -boundary.multiplier(se) * se)
+    return Withheld(cause="cap", reason=reason, decisive=estimate < -multiplier * se)
 
 
 def by_history(compared: Compared, metric: Metric) -> Withheld | None:
