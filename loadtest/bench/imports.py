@@ -16,7 +16,7 @@ from evenhand_service.runtime.settings import Settings
 from loadtest.bench.command import evenhand
 from loadtest.bench.heavy.config import DIMENSIONS, running_name, schedule, write_history
 from loadtest.bench.heavy.datasets import SMALL_EVENTS, Shape, four_weeks, kept
-from loadtest.bench.heavy.deployment import WATCHED, Deployment, running
+from loadtest.bench.heavy.deployment import WATCHED, Deployment, running, wait_for
 from loadtest.bench.rig import Bench, Row, WrongAnswer
 from tests.support.evenhand import ADMIN_TOKEN
 
@@ -40,15 +40,19 @@ def measure(bench: Bench) -> Iterator[Row]:
                 "import", directory / "events.parquet", "--url", url, EVENHAND_ADMIN_TOKEN=ADMIN_TOKEN
             )
         deployment.check_counts()
-        comparison = deployment.report(running_name(WATCHED))["metrics"]["ctr"]["comparisons"]["treatment"]
+        # A large archive's regressions are fitted in the background.
+        wait_for("the running experiments to use the imported history", lambda: _is_adjusted(deployment), 0.5)
     shutil.rmtree(data_dir)
     if (done.report["read"], done.report["new"]) != (facts["rows"], facts["different"]):
         raise WrongAnswer(f"the file has {facts}, and the import says {done.report}")
-    if not comparison["cuped"]:
-        raise WrongAnswer("the running experiments do not use the imported history")
     rate = facts["rows"] / done.seconds
     title = f"Import of {facts['rows']:,} events from Parquet, until results include them"
     yield Row(title, f"{rate:,.0f} events/s", "1,000,000", rate >= 1e6)
+
+
+def _is_adjusted(deployment: Deployment) -> bool:
+    ctr = deployment.report(running_name(WATCHED))["metrics"]["ctr"]
+    return bool(ctr["comparisons"]["treatment"]["cuped"])
 
 
 def _write(shape: Shape, path: Path) -> dict[str, Any]:
