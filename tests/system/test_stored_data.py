@@ -71,6 +71,9 @@ def test_a_format_2_store_archive_journal_and_ledger_open_whole(tmp_path):
             {"model": "new"},
         )
         assert config["layers"]["layout"]["experiments"]["kept"]["warmup"] == "5m"
+        (shipped,) = server.admin.get("/v1/experiments?outcome=shipped").json()["experiments"]
+        for page in ("/", f"/experiments/{shipped['experiment']}"):
+            assert f"Shipped {shipped['shipped']['arm']}" in server.admin.get(page).text
 
 
 def test_a_format_3_store_archive_and_journal_open_whole(tmp_path):

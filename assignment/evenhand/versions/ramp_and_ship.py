@@ -3,6 +3,7 @@
 Both go through `edits.apply`, so they are refused wherever the same change in a file would be.
 """
 
+import re
 from collections.abc import Callable
 
 from evenhand.config.fields import canonical
@@ -17,6 +18,8 @@ from evenhand.versions.plan import Plan, plan
 
 SHIPPED = ": shipped arm "
 """Marks a ship's note. In format 1, nothing else distinguishes a ship from another apply."""
+SHIP_NOTE = re.compile(rf"([\w.-]+){SHIPPED}([\w.-]+)(?:;|$)")
+"""Matches a ship's note, and gives the experiment and the arm."""
 Versions = Callable[[int], Version]
 """Gives an earlier version by its number."""
 

@@ -157,7 +157,9 @@ def pull(
 
 @app.command()
 def history(url: Url = None, data_dir: DataDir = None, as_json: Json = False) -> None:
-    """List every apply, halt and rollback, oldest first."""
+    """List every apply, halt, ship and rollback, oldest first."""
+    from evenhand.versions.ramp_and_ship import SHIP_NOTE
+
     reply = Admin(url, data_dir).call("GET", "/v1/config/history")
     if as_json:
         print_json(reply)
@@ -165,7 +167,8 @@ def history(url: Url = None, data_dir: DataDir = None, as_json: Json = False) ->
     rows = []
     for each in reply["versions"]:
         time = f"{instant(each['time_ms']):%Y-%m-%d %H:%M:%S}"
-        rows.append([each["version"], time, each["author"], each["action"], each["note"]])
+        action = "ship" if each["action"] == "apply" and SHIP_NOTE.match(each["note"]) else each["action"]
+        rows.append([each["version"], time, each["author"], action, each["note"]])
     print_table(["Version", "Time (UTC)", "Author", "Action", "Note"], rows)
 
 

@@ -22,7 +22,7 @@ from evenhand_analysis.report import health_checks
 from evenhand_analysis.report.model import Check, Decision, Outcome, Report, Verdict
 from evenhand_analysis.report.monitor_state import without_unit_ids
 from evenhand_analysis.report.verdict import overruling
-from evenhand_service.results.ships import unrecorded_ships
+from evenhand_service.results.ships import phases_with_ships
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.config_sync.version_chain import Revision
 from evenhand_service.state.stores import Store
@@ -146,18 +146,19 @@ def list_experiments(
     digests, ended = store.notes(DIGESTS), store.notes(ENDED_DIGESTS)
     entries = {entry.name: entry for entry in version.config.entries()}
     listed = {name: _unstarted(entry) for name, entry in entries.items() if not version.phase(name)}
-    ships, conclusions = unrecorded_ships(version, revisions), defaultdict[str, dict[int, str]](dict)
-    for phase in version.phases:
+    latest, conclusions = dict[str, Phase](), defaultdict[str, dict[int, str]](dict)
+    for phase in phases_with_ships(version, revisions):
+        latest[phase.experiment] = phase
         if phase.definition.conclusion:
             conclusions[phase.experiment][phase.phase] = phase.definition.conclusion
-    for name, phase in version.latest_phases.items():
+    for name, phase in latest.items():
         digest: ResultDigest | None
         if phase.key in ended:
             digest = ResultDigest.model_validate_json(ended[phase.key])
         else:
             digest = _digest(digests[phase.key], phase, completeness) if phase.key in digests else None
         stated = entries[name].definition if name in entries else phase.definition
-        ship, halt = phase.ship or ships.get(name), phase.halt
+        ship, halt = phase.ship, phase.halt
         listed[name] = Listing(
             experiment=name,
             layer=phase.layer,

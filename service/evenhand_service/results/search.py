@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from evenhand_service.results.overview import Listing
 
 Outcome = Literal[
-    "draft", "running", "stopped", "halted", "shipped", "ship", "hold", "inconclusive", "keep_running"
+    "", "draft", "running", "stopped", "halted", "shipped", "ship", "hold", "inconclusive", "keep_running"
 ]
 Term = Annotated[str, Field(max_length=1000)]
 
@@ -21,7 +21,7 @@ class Filters(BaseModel):
     tag: Term = ""
     layer: Term = ""
     metric: Term = Field("", description="Its primary metric, a guardrail, or one that it lists.")
-    outcome: Outcome | Literal[""] = Field("", description="Its `state`, or its verdict.")
+    outcome: Outcome = Field("", description="Its `state`, or its verdict.")
 
     def select(self, listings: Iterable[Listing]) -> list[Listing]:
         return list(filter(self._passes, listings))

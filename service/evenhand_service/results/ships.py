@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from evenhand.versions.model import Ship, Version
-from evenhand.versions.ramp_and_ship import SHIPPED
+from evenhand.versions.model import Phase, Ship, Version
+from evenhand.versions.ramp_and_ship import SHIP_NOTE
 from evenhand_service.state.config_sync.version_chain import Revision
 
-_SHIP = re.compile(rf"([\w.-]+){SHIPPED}([\w.-]+)(?:;|$)")
 _ROLLBACK = re.compile(r"to version (\d+)")
 
 
@@ -18,7 +17,7 @@ class Shipped(NamedTuple):
 
 
 def ship_in(revision: Revision | Version) -> Shipped | None:
-    if revision.action != "apply" or not (found := _SHIP.match(revision.note)):
+    if revision.action != "apply" or not (found := SHIP_NOTE.match(revision.note)):
         return None
     ship = Ship(arm=found[2], author=revision.author, time_ms=revision.time_ms, version=revision.version)
     return Shipped(found[1], ship)
@@ -38,3 +37,14 @@ def unrecorded_ships(version: Version, revisions: Iterable[Revision]) -> dict[st
             if phase and phase.changes[0].version < revision.version:
                 ships.setdefault(*found)
     return ships
+
+
+def phases_with_ships(version: Version, revisions: Iterable[Revision]) -> list[Phase]:
+    """The version's phases, each with its ship even if it did not record one."""
+    ships, latest = unrecorded_ships(version, revisions), version.latest_phases
+    return [
+        each.model_copy(update={"ship": ships[each.experiment]})
+        if not each.ship and each.experiment in ships and each.phase == latest[each.experiment].phase
+        else each
+        for each in version.phases
+    ]

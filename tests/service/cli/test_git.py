@@ -160,7 +160,9 @@ def test_a_deleted_experiment_is_found_everywhere_with_its_ship_and_conclusion(s
         ) == ["tower"]
     assert re.search(r"shipped treatment, by admin, 20.* UTC .*Zoë .*<b>Cold</b> starts", run("list"))
     assert run("list", "--search", "cold", "--outcome", "running") == "No experiment matches.\n"
-    assert worker.admin.get("/v1/experiments?outcome=won").status_code == 422
+    (error,) = worker.admin.get("/v1/experiments?outcome=won").json()["errors"]
+    assert (error["field"], "'shipped'" in error["detail"]) == ("query.outcome", True)
+    assert re.search(r"admin +ship +tower: shipped arm treatment", run("config", "history"))
     for address in ("/", "/experiments", "/history"):
         page = worker.admin.get(address).text
         assert "Shipped" in page and "&lt;b&gt;Cold&lt;/b&gt; starts" in page

@@ -21,6 +21,8 @@ WITH_MARKUP = [
     "/experiments/drafted",
     "/experiments/tower/ship",
     "/experiments/tower/edit?" + urlencode({"opened": 1, "primary": MARKUP}),
+    "/experiments",
+    "/experiments?" + urlencode({"search": MARKUP, "owner": MARKUP}),
     "/history",
     "/history/1",
     "/history/3",

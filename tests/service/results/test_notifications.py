@@ -47,9 +47,11 @@ class World:
     def run(self, *names):
         self.edit(edits.apply, Config.model_validate(one_layer(**{name: experiment(0.1) for name in names})))
 
-    def outbox(self, kinds=KINDS):
+    def outbox(self, kinds=KINDS, public_url=None):
         subscriber = Subscriber(name="chat", url=self.hook.url, kinds=kinds, secret=SECRET)
-        return partial(outbox.Outbox(subscriber, self.store, self.sync, self.files).step, leading=True)
+        return partial(
+            outbox.Outbox(subscriber, self.store, self.sync, self.files, public_url).step, leading=True
+        )
 
     def judge(self, name, decision, failed_checks):
         digest = ResultDigest(
@@ -92,6 +94,18 @@ def test_changes_arrive_in_order_signed_and_escaped_and_old_ones_do_not(world):
         assert Webhook(SECRET).verify(post.data, post.headers) == post.body
         with pytest.raises(WebhookVerificationError):
             Webhook(SECRET).verify(post.data + b" ", post.headers)
+
+
+def test_an_automatic_halt_is_worded_plainly_and_links_to_its_page(world):
+    step = world.outbox(["halt"], "https://evenhand.example.com/")
+    world.run("a")
+    statistics = {"control": 50, "treatment": 100, "margin": 0.1}
+    harm = {"metric": "latency_p95", "arm": "treatment", "reason": "As tested.", "statistics": statistics}
+    world.edit(edits.halt, "a", reason="As tested.", evidence=[harm])
+    step()
+    ((body,), url) = world.hook.accepted, "https://evenhand.example.com/experiments/a?phase=1"
+    assert body["text"].endswith(f"100 ms, against 50 ms in the control. The limit is 10%. {url}")
+    assert (body["url"], body["reason"], body["evidence"]) == (url, "As tested.", [harm])
 
 
 def test_a_verdict_or_failed_check_is_announced_once_and_a_standing_one_not_at_all(world):

@@ -14,8 +14,8 @@ from evenhand_service.api.dependencies import Worker
 from evenhand_service.api.routes.config import Newest
 from evenhand_service.api.routes.operators import get_status
 from evenhand_service.api.routes.results import listings_of
-from evenhand_service.dashboard.halt_wording import halt_reasons
 from evenhand_service.dashboard.routes.common import authenticated_router, page
+from evenhand_service.results.halt_wording import halt_reasons
 from evenhand_service.results.overview import Listing
 from evenhand_service.results.search import Filters, latest_first
 from evenhand_service.runtime.clock import now_ms

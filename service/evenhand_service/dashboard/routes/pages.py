@@ -21,8 +21,9 @@ from evenhand_service.dashboard.config_diff import differences
 from evenhand_service.dashboard.forms.plan_wording import experiment_facts
 from evenhand_service.dashboard.routes.common import authenticated_router, page
 from evenhand_service.dashboard.sample_requests import sample_commands
+from evenhand_service.results.halt_wording import halt_reasons
 from evenhand_service.results.reports import find_phase
-from evenhand_service.results.ships import ship_in
+from evenhand_service.results.ships import phases_with_ships, ship_in
 from evenhand_service.results.tried_metrics import EXAMPLE, parse_tried
 from evenhand_service.runtime.clock import now_ms
 
@@ -44,7 +45,8 @@ def experiment(
     typed: Annotated[str, Query(alias="property")] = "",
 ) -> Response:
     version = snapshot.version
-    phases = [each for each in version.phases if each.experiment == name]
+    every = phases_with_ships(version, worker.config_sync.revisions())
+    phases = [each for each in every if each.experiment == name]
     if not phases and (entry := next((e for e in version.config.entries() if e.name == name), None)):
         return page("unstarted", entry=entry, facts=experiment_facts(entry))
     by = f"property:{typed.strip()}" if typed.strip() else by
@@ -58,6 +60,7 @@ def experiment(
     query = f"&{urlencode({'metric': metric})}" if tried else ""
     trying = {"text": metric, "names": tried, "error": error, "example": EXAMPLE, "query": query}
     choices = breakdown_choices(version, find_phase(version, name, phase))
+    shown = next(each for each in phases if each.phase == report.phase)
     waits = report.status == "running" and not any(arm.units for arm in report.arms.values())
     return page(
         "experiment",
@@ -65,6 +68,8 @@ def experiment(
         choices=choices,
         version=version,
         phases=phases,
+        shown=shown,
+        halt_reasons=halt_reasons(shown) if shown.halt else [],
         trying=trying,
         next_phase=None if report.status == "running" else next_phase(version, name),
         sample=_sample(request, worker, version, phases[-1]) if waits else None,
@@ -89,9 +94,8 @@ def history(worker: Worker, snapshot: Newest, before: Annotated[int | None, Quer
     if not revisions:
         raise NotFound(f"The history has no version before {before}.")
     ships = {each.version: found.experiment for each in revisions if (found := ship_in(each))}
-    conclusions = {
-        phase.ship.version: phase.definition.conclusion for phase in snapshot.version.phases if phase.ship
-    }
+    phases = phases_with_ships(snapshot.version, worker.config_sync.revisions())
+    conclusions = {phase.ship.version: phase.definition.conclusion for phase in phases if phase.ship}
     return page("history", revisions=revisions, current=current, ships=ships, conclusions=conclusions)
 
 

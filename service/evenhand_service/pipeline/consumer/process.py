@@ -136,7 +136,7 @@ def _periodic_tasks(
 
         yield PeriodicTask("Posting to the webhook", 1.0, as_leader(announce_halts))
     for subscriber in settings.subscribers:
-        outbox = Outbox(subscriber, store, config_sync, archive.storage)
+        outbox = Outbox(subscriber, store, config_sync, archive.storage, settings.public_url)
         yield PeriodicTask(f"Notifying {subscriber.name}", 1.0, partial(notify, outbox))
     if settings.cluster:
         from evenhand_service.pipeline.consumer.topic_check import TopicCheck

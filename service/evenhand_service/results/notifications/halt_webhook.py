@@ -10,7 +10,7 @@ from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import Store
 
 _MAX_AGE_MS = 86_400_000
-_FIELDS = ("event", "text", "experiment", "phase", "time", "reason", "evidence")
+_FIELDS = ("event", "experiment", "phase", "time", "reason", "evidence")
 
 
 class Webhook:
@@ -27,6 +27,7 @@ class Webhook:
                 if not self._store.note(WEBHOOK_SENT, phase.key):
                     halt = halt_of(phase)
                     body = {name: halt.body[name] for name in _FIELDS}
+                    body["text"] = f"Evenhand halted {phase.experiment}: {phase.halt.reason}"
                     post(self._url, self._secret, halt.model_copy(update={"body": body}))
                 self._sent.add(phase.key)
                 self._store.put_note(WEBHOOK_SENT, phase.key, b"1")

@@ -11,6 +11,7 @@ from pydantic import BaseModel, JsonValue
 from evenhand.formatting import printable
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.formatting import instant
+from evenhand_service.results.halt_wording import halt_reasons
 from evenhand_service.results.overview import ResultDigest
 from evenhand_service.results.ships import ship_in
 from evenhand_service.runtime.subscribers import Kind
@@ -25,6 +26,15 @@ class Notification(BaseModel, frozen=True):
     kind: Kind
     time_ms: int
     body: dict[str, JsonValue]
+
+    def linked(self, public_url: str | None) -> "Notification":
+        """With the address of its phase's page, if the dashboard's is known."""
+        if not public_url:
+            return self
+        url = f"{public_url.rstrip('/')}/experiments/{self.body['experiment']}?phase={self.body['phase']}"
+        return self.model_copy(
+            update={"body": self.body | {"url": url, "text": f"{self.body['text']} {url}"}}
+        )
 
 
 def _notification(
@@ -49,7 +59,7 @@ def _notification(
 def halt_of(phase: Phase) -> Notification:
     assert phase.halt is not None and phase.ended_ms is not None
     author, reason, evidence = phase.halt.author, phase.halt.reason, phase.halt.evidence
-    text = f"{'Evenhand' if evidence else author} halted {phase.experiment}: {reason or 'no reason given'}"
+    text = f"{'Evenhand' if evidence else author} halted {phase.experiment}: {' '.join(halt_reasons(phase))}"
     return _notification(
         "halt", phase, "", phase.ended_ms, text, author=author, reason=reason, evidence=evidence
     )

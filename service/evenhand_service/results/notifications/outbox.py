@@ -47,9 +47,17 @@ class _State(BaseModel):
 class Outbox:
     """Each has its own thread, so a slow receiver delays nothing else."""
 
-    def __init__(self, subscriber: Subscriber, store: Store, config_sync: ConfigSync, files: Files) -> None:
+    def __init__(
+        self,
+        subscriber: Subscriber,
+        store: Store,
+        config_sync: ConfigSync,
+        files: Files,
+        public_url: str | None = None,
+    ) -> None:
         self._subscriber, self._store, self._config_sync, self._files = subscriber, store, config_sync, files
         self._name = f"webhooks/{subscriber.name}.json"
+        self._public_url = public_url
         self._subscribed_ms = now_ms()
         self._state: _State | None = None
         self._saved = b""
@@ -120,7 +128,7 @@ class Outbox:
         self._failure = ""
         for notification in self._due(state):
             try:
-                post(self._subscriber.url, self._subscriber.secret, notification)
+                post(self._subscriber.url, self._subscriber.secret, notification.linked(self._public_url))
             except Unavailable as error:
                 self._failure = str(error)
                 if not isinstance(error, Rejected):

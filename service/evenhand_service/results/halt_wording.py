@@ -1,5 +1,7 @@
 """Words the evidence for an automatic halt for a reader who knows no statistics."""
 
+import re
+
 from pydantic import TypeAdapter
 
 from evenhand.config.metrics import Metric
@@ -8,6 +10,8 @@ from evenhand_analysis import formatting
 from evenhand_analysis.report.model import Harm
 
 _HARMS = TypeAdapter(list[Harm])
+_QUALIFIER = re.compile(r"its margin of \S+%(.+)\.$")
+"""How a guardrail's reason ends if its figures are not the report's own, as when they include outliers."""
 
 
 def halt_reasons(phase: Phase) -> list[str]:
@@ -24,17 +28,21 @@ def halt_reasons(phase: Phase) -> list[str]:
 def _sentence(harm: Harm, metric: Metric) -> str:
     control, treatment = harm.statistics.get("control"), harm.statistics.get("treatment")
     if not control or treatment is None or (treatment > control) == metric.higher_is_better:
-        return harm.reason  # The harm is in a sensitivity analysis, or has no relative size.
+        return harm.reason  # The harm has no relative size, or does not show in these figures.
     worse, limit = abs(treatment / control - 1), harm.statistics["margin"]
+    qualifier = found[1] if (found := _QUALIFIER.search(harm.reason)) else ""
     return (
-        f"{_name(harm.metric, metric)} was {worse:.0%} worse in {harm.arm}: {_value(treatment, metric)}, "
-        f"against {_value(control, metric)} in the control. The limit is {limit * 100:g}%."
+        f"{_name(harm.metric, metric)} was {formatting.percent(worse)} worse in {harm.arm}{qualifier}: "
+        f"{_value(treatment, metric)}, against {_value(control, metric)} in the control. "
+        f"The limit is {formatting.percent(limit)}."
     )
 
 
 def _name(name: str, metric: Metric) -> str:
     if metric.quantile is not None and metric.events == ("latency",):
         return f"The time that {metric.quantile * 100:g}% of requests stay under ({name})"
+    if metric.any:
+        return f"The share of units with any {metric.terms[0].label} ({name})"
     return name
 
 
