@@ -98,7 +98,7 @@ class QuantileSums:
         return QuantileSums(*map(add, vars(self).values(), vars(other).values()))
 
 
-def quantile_steps(units: Ints, counts: Ints, cap: float) -> Floats:
+def quantile_steps(units: Ints, counts: Ints | Floats, cap: float) -> Floats:
     """What some observations of one unit add to their bucket: a row for each field of `QuantileSums`.
 
     A unit's entries must lie together, sorted by bucket. Each stands for `counts` observations.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from evenhand.bucketing import BUCKETS
 from evenhand.config.metrics import Metric, Term
 from evenhand.protocol.records import EXPOSURE
 from evenhand.versions.model import Phase, Version
@@ -21,6 +22,8 @@ HISTORY_GAP_MS = 60_000
 """Both end this much sooner, for clocks that disagree."""
 MAX_SKEW_MS = 3_600_000
 """Events up to this long before a first exposure may be outcomes with a wrong time."""
+CREDIT_MS = 7 * _DAY_MS
+"""An event is credited to a bandit's decision for this long after it, and from MAX_SKEW_MS before it."""
 
 Span = Literal["counted", "early", "recent", "history", "published"]
 """From a member's start on; the hour before its first exposure; its recent events; one of HISTORY_SPANS,
@@ -130,6 +133,21 @@ def early_key(key: str) -> str:
     return f"early {key}"
 
 
+class BanditSpec(NamedTuple):
+    context: tuple[str, ...]
+    every_ms: int
+    floor: float
+    removed_ms: dict[str, int]
+    """When each removed arm was last drawn."""
+
+    @classmethod
+    def of(cls, phase: Phase) -> "BanditSpec | None":
+        if not phase.draws_per_request:
+            return None
+        own, removed_ms = phase.definition, {arm: each.time_ms for arm, each in phase.removed_arms.items()}
+        return cls(own.context, own.every_ms, own.floor_buckets / BUCKETS, removed_ms)
+
+
 class PhaseSpec(NamedTuple):
     """All that is needed of a phase in order to count its events."""
 
@@ -152,6 +170,7 @@ class PhaseSpec(NamedTuple):
     credited_event: str = "click"
     grace_ms: int = 0
     """The longest of its metrics'."""
+    bandit: BanditSpec | None = None
 
     @classmethod
     def of(cls, phase: Phase, version: Version) -> "PhaseSpec":
@@ -172,7 +191,14 @@ class PhaseSpec(NamedTuple):
             tuple(version.config.exclude_units),
             experiment.credited_event,
             max(metric.grace_ms for metric in metrics.values()),
+            BanditSpec.of(phase),
         )
+
+    @property
+    def per_request(self) -> dict[str, Measure]:
+        """A bandit's guardrails, by key."""
+        keys = {warm_key(self.metrics[name], self.warmup_ms): self.metrics[name] for name in self.guardrails}
+        return {key: Measure.all_for(metric, self.warmup_ms)[key] for key, metric in keys.items()}
 
     @property
     def deciding(self) -> dict[str, Measure]:

@@ -5,6 +5,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.catalogue import Catalogue
+from evenhand_analysis.aggregates.decisions import BanditSums
 from evenhand_analysis.aggregates.histogram import EMPTY, Histogram, QuantileSums
 from evenhand_analysis.aggregates.moments import Moments
 from evenhand_analysis.aggregates.outliers import MomentsBySize
@@ -170,7 +171,9 @@ class Summary:
     trend: Trend = field(default_factory=Trend)
     interactions: Interactions = field(default_factory=dict)
     catalogues: dict[str, Catalogue] = field(default_factory=dict)
-    """By `Metric.key`. Only history computes these three."""
+    """By `Metric.key`."""
+    bandit: BanditSums = field(default_factory=BanditSums)
+    """Only history computes these last four."""
 
     def __add__(self, other: "Summary") -> "Summary":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

@@ -26,9 +26,8 @@ def subtitle(report: Report) -> str:
     if report.source == "table":
         return f"by {report.unit_type}"
     place = "holdout" if report.layer is None else f"layer {report.layer}"
-    return (
-        f"phase {report.phase}, {'interleaving in ' if report.interleaving else ''}{place}, {report.status}"
-    )
+    kind = "interleaving in " if report.interleaving else "bandit in " if report.bandit else ""
+    return f"phase {report.phase}, {kind}{place}, {report.status}"
 
 
 def decision(report: Report) -> str:
@@ -57,7 +56,10 @@ def flat_parts(report: Report) -> list[tuple[str, str]]:
 
 
 def by_role(report: Report) -> Iterator[tuple[str, dict[str, MetricResult]]]:
+    """A bandit's reward has a section of its own."""
     for role, title in ROLES.items():
+        if report.bandit and role == "primary":
+            continue
         if results := {name: result for name, result in report.metrics.items() if result.role == role}:
             yield title, results
 
@@ -69,7 +71,9 @@ def arm_table(report: Report) -> list[list[str]]:
     if any(arm.triggered_units is not None for arm in arms):
         columns["Triggered"] = [f"{arm.triggered_units:,}" for arm in arms]
     if report.source == "service":
-        columns["Exposures"] = [f"{arm.exposures:,}" for arm in arms]
+        columns["Requests" if report.bandit else "Exposures"] = [f"{arm.exposures:,}" for arm in arms]
+    if report.bandit:
+        columns["Rewarded"] = [f"{arm.rewarded:,}" for arm in report.bandit.arms.values()]
     for name in ("p50", "p95", "p99") if any(arm.latency.count for arm in arms) else ():
         columns[f"{name} ms"] = [formatting.number(getattr(arm.latency, name)) for arm in arms]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]

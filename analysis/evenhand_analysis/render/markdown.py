@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from evenhand_analysis import formatting
-from evenhand_analysis.render import labels
+from evenhand_analysis.render import bandit_labels, labels
 from evenhand_analysis.report.model import Day, MetricResult, Report
 
 _COLUMNS = ["Arm", "Value", "Change and interval", "Outcome", "Remarks"]
@@ -24,6 +24,13 @@ def render(report: Report) -> str:
     ]
     if merged := report.interleaving:
         blocks += ["## Rankers", table(labels.ranker_table(merged)), escaped(merged.summary)]
+    if bandit := report.bandit:
+        blocks += [f"## {escaped(bandit_labels.title(bandit))}", table(bandit_labels.standings_table(bandit))]
+        blocks.append(escaped(bandit.gain.summary) if bandit.gain else "")
+        blocks += ["## By context", table(bandit_labels.context_table(bandit))] if bandit.contexts else []
+        blocks += (
+            ["## Weights over time", table(bandit_labels.weights_table(bandit))] if bandit.weights else []
+        )
     for title, results in labels.by_role(report):
         rows = [row for name, result in results.items() for row in _rows(report, name, result)]
         blocks += [f"## {title}", table([["Metric", *_COLUMNS], *rows])]

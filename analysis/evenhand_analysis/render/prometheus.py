@@ -22,6 +22,8 @@ HELP = {
     "preference_low": "The lower end of the preference's sequential interval.",
     "preference_high": "The upper end of the preference's sequential interval.",
     "preference_units": "Units that the treatment won, lost or tied.",
+    "bandit_weight": "The arm's latest share of a bandit's requests, by the logged propensities.",
+    "bandit_gain": "The rewarded requests that a bandit has gained over an even split.",
 }
 
 
@@ -76,6 +78,10 @@ def _samples(report: Report) -> _Samples:
         yield "preference_high", {}, high
         for outcome, units in (("won", merged.won), ("lost", merged.lost), ("tied", merged.tied)):
             yield "preference_units", {"outcome": outcome}, units
+    if bandit := report.bandit:
+        yield "bandit_gain", {}, bandit.gain.rewards if bandit.gain else None
+        for name, weight in bandit.weights[-1].weights.items() if bandit.weights else ():
+            yield "bandit_weight", {"arm": name}, 0 if bandit.arms[name].removed else weight
     for metric, result in report.metrics.items():
         for name, value in result.values.items():
             labels = {"arm": name, "metric": metric}

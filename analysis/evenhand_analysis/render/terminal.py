@@ -5,14 +5,15 @@ from operator import attrgetter
 
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.segmenting import DATE, DAYS
-from evenhand_analysis.render import labels
+from evenhand_analysis.render import bandit_labels, labels
 from evenhand_analysis.render.canvas import BOLD, DIM, STYLES, Canvas
-from evenhand_analysis.report.model import Comparison, Day, Lift, MetricResult, Report
+from evenhand_analysis.report.model import BanditResult, Comparison, Day, Lift, MetricResult, Report
 
 _REACHES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 _NAME, _VALUE, _SUMMARY, _OUTCOME = 13, 9, 26, 9
 _RECENT = 6
 _DAYS_SHOWN = 8
+_LEVELS = "▁▂▃▄▅▆▇█"
 
 
 class _Axis:
@@ -73,9 +74,14 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     if merged := report.interleaving:
         _table(canvas, labels.ranker_table(merged))
         canvas.prose(merged.summary)
+    if report.bandit:
+        _bandit(canvas, report.bandit)
 
     bar_width = canvas.width - _NAME - _VALUE - _SUMMARY - _OUTCOME - 3
-    axis = _Axis([report.metrics[report.primary]], bar_width, "difference" if merged else "lift")
+    scaling = [
+        each for each in report.metrics.values() if each.role == ("guardrail" if report.bandit else "primary")
+    ]
+    axis = _Axis(scaling, bar_width, "difference" if merged else "lift")
     for title, results in labels.by_role(report):
         canvas.heading(title, axis.scale)
         for name, result in results.items():
@@ -98,13 +104,13 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
             canvas.prose(entry)
     canvas.lines.append("")
     legend = "● preference, ─ its interval." if merged else "● lift, ─ its interval, ¦ a guardrail's margin."
-    canvas.prose(" ".join([legend, *labels.footnotes(report)]), 0, "", DIM)
+    canvas.prose(" ".join([legend] * any(labels.by_role(report)) + labels.footnotes(report)), 0, "", DIM)
     return "\n".join(line.rstrip() for line in canvas.lines)
 
 
 def _health(canvas: Canvas, report: Report) -> None:
     canvas.heading("Health")
-    always = [report.health.get(name) for name in ("srm", "coin")]
+    always = [report.health.get(name) for name in ("srm", "coin", "propensities")]
     shown = [c for c in report.health.values() if c in always or c.status in ("warn", "fail") or c.delays]
     for check in shown:
         text = f"{check.title}: {check.detail} {check.advice or ''}"
@@ -123,6 +129,24 @@ def _table(canvas: Canvas, rows: list[list[str]]) -> None:
             canvas.lines.append(f"  {name.ljust(widths[0])}{figures}")
         else:
             canvas.heading(f"{name.ljust(widths[0] + 2)}{figures}")
+
+
+def _bandit(canvas: Canvas, found: BanditResult) -> None:
+    (_, *columns), *rows = bandit_labels.standings_table(found)
+    _table(canvas, [[f"With a {found.reward}", *columns], *rows])
+    canvas.prose(found.gain.summary if found.gain else "")
+    if found.contexts:
+        _table(canvas, bandit_labels.context_table(found))
+    if len(found.weights) < 2:
+        return
+    first, last = (f"{each.time:%Y-%m-%d %H:%M:%S}" for each in (found.weights[0], found.weights[-1]))
+    canvas.heading("Weights over time", f"{first} to {last} UTC")
+    name_width = max(map(len, found.arms))
+    step = -(-len(found.weights) // max(canvas.width - name_width - 4, 10))
+    for arm in found.arms:
+        weights = [each.weights[arm] for each in found.weights[::-step][::-1]]
+        line = "".join(_LEVELS[round(each * (len(_LEVELS) - 1))] if each else " " for each in weights)
+        canvas.lines.append(f"  {arm:<{name_width}}  {line}")
 
 
 def _over_time(canvas: Canvas, report: Report, bar_width: int) -> None:

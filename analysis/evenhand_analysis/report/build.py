@@ -13,9 +13,11 @@ from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.histogram import OVERFLOW, Histogram, upper_bound
+from evenhand_analysis.aggregates.measures import BanditSpec
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report import halting, health_checks, model
+from evenhand_analysis.report.bandit_verdict import decide_bandit
 from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.kinds.strategy import Analysis
 from evenhand_analysis.report.monitor_state import MonitorState
@@ -29,10 +31,12 @@ from evenhand_analysis.stats.quantiles import quantile_of
 def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
     experiment = phase.definition
     shares = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
+    shown = {arm.name: share for arm, share in zip(experiment.arms, shares, strict=True)}
     return AnalysisPlan(
         name=phase.experiment,
         unit_type=phase.unit_type,
-        shares={arm.name: share for arm, share in zip(experiment.arms, shares, strict=True)},
+        # A bandit's control is its first arm that is still drawn.
+        shares={arm: shown[arm] for arm in phase.open_arms[:1]} | shown,
         metrics=metrics,
         primary=STRATEGIES[experiment.kind].primary or experiment.lead_metric,
         guardrails=experiment.guardrails,
@@ -50,6 +54,7 @@ def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
         holdout=phase.layer is None,
         # A holdout keeps its units from phase to phase, whereas an experiment draws its arms afresh.
         history_is_treated=phase.layer is None and phase.phase > 1,
+        bandit=BanditSpec.of(phase),
     )
 
 
@@ -70,7 +75,8 @@ def build_report(
     # The primary metric shows its sums from the start, so it needs none from after the warm-up.
     plan = replace(plan, pending=sources.pending | (sources.pending_guardrails - {plan.primary}))
     pending = [name for name in metrics if name in sources.pending | sources.pending_guardrails]
-    counted = summary.events + sum(arm.exposures for arm in summary.exposed.arms.values())
+    exposures = sum(arm.exposures for arm in summary.exposed.arms.values())
+    counted = summary.events + max(exposures, round(summary.bandit.draws.decisions.sum()))
     required = health_checks.completeness_checks(completeness, counted, now_ms, phase.ended_ms)
     if required["lag"].status != "fail" and strategy.needs_refresh(plan):
         required["lag"] = (
@@ -91,7 +97,11 @@ def build_report(
     health |= health_checks.loss_checks(summary, completeness, counted) | required
     may_halt = not incomplete or halting.fit_to_halt(completeness, counted)
     judged_ms = max(0, min(until_ms, sources.judged_until_ms or until_ms) - phase.started_ms)
-    verdict = overruling(phase, incomplete) or decide(plan, analysis.results, health, judged_ms, state.points)
+    verdict = overruling(phase, incomplete) or (
+        decide_bandit(plan, analysis.bandit, analysis.results, health, judged_ms)
+        if analysis.bandit
+        else decide(plan, analysis.results, health, judged_ms, state.points)
+    )
     awaited = [name for name in pending if name == plan.primary or name in plan.guardrails]
     if awaited and verdict.decision == "inconclusive":
         verdict = model.Verdict(decision="keep_running", reason=_being_computed(awaited))
@@ -156,6 +166,7 @@ def analysis_fields(
         "arms": {name: _arm_result(analysis, name) for name in analysis.arms},
         "metrics": analysis.results,
         "interleaving": analysis.interleaving,
+        "bandit": analysis.bandit,
         "breakdown": STRATEGIES[plan.kind].breakdown(plan, summary, by, By("column", by)) if by else None,
         "notes": _notes(plan, analysis.results, verdict.decision == "ship", halted),
     }
@@ -205,11 +216,11 @@ def _kept(plan: AnalysisPlan, name: str, by: By, sources: Sources) -> Dated | No
             each for key, each in dated.summary.interactions.items() if key.rpartition(":")[0] == by.name
         ]
         found = phases[0] if len(phases) == 1 else None
+    if not (dated and found):
+        return None
     key = plan.metrics[plan.primary].key
-    arms = (
-        arm for population in (found.values.values() if found else ()) for arm in population.arms.values()
-    )
-    if dated and found and any(key in arm.moments for arm in arms):
+    arms = (arm for population in found.values.values() for arm in population.arms.values())
+    if any(key in arm.moments for arm in arms):
         return Dated(Summary(breakdowns={name: found}), dated.as_of_ms)
     return None
 
@@ -276,7 +287,8 @@ def _age(completeness: Completeness) -> str:
 def _notes(
     plan: AnalysisPlan, results: dict[str, model.MetricResult], ships: bool, halted: bool
 ) -> list[str]:
-    notes = ["Intervals are safe to look at any time. Fixed-horizon p-values hold for one planned look only."]
+    one_look = "" if plan.bandit else " Fixed-horizon p-values hold for one planned look only."
+    notes = [f"Intervals are safe to look at any time.{one_look}"]
     notes += STRATEGIES[plan.kind].caveats
     if plan.goal == "no_harm":
         notes.append("The goal is no harm, so the guardrails alone decide. Harm within a margin can ship.")

@@ -11,6 +11,7 @@ Interval = tuple[float, float]
 Status = Literal["pass", "warn", "fail", "pending"]
 Decision = Literal["ship", "hold", "keep_running", "inconclusive"]
 Outcome = Literal["better", "worse", "unclear", "too_early", "no_estimate"]
+Standing = Literal["best", "contending", "behind", "too_early", "removed"]
 Role = Literal["primary", "guardrail", "exploratory"]
 
 
@@ -151,6 +152,52 @@ class InterleavingResult(Part):
     short_lists: dict[str, int] = {}
     """The pages for which each ranker gave nothing; and fewer items than the other, or nothing."""
     summary: str
+
+
+class BanditArm(Part):
+    standing: Standing
+    decisions: int
+    rewarded: int
+    rate: float | None
+    """The share of all requests that it would have earned a reward on. It is not `rewarded / decisions`."""
+    interval: Interval | None
+    """Safe to look at any time."""
+    removed: datetime | None = None
+
+
+class BanditContext(Part):
+    decisions: int
+    arms: dict[str, BanditArm]
+    beaten_by: dict[str, list[str]]
+    """For each arm that is behind: the arms that are clearly ahead of it, the highest first."""
+
+
+class Gain(Part):
+    """What the bandit earned beyond an even split among the arms that it could draw."""
+
+    rate: float
+    even_rate: float
+    rewards: float
+    interval: Interval
+    summary: str
+
+
+class WeightsPoint(Part):
+    """The logged propensities in the period that began at `time`, over all contexts."""
+
+    time: datetime
+    decisions: int
+    weights: dict[str, float]
+
+
+class BanditResult(BanditContext):
+    reward: str
+    units: int
+    """Each counted once, however many arms it saw."""
+    gain: Gain | None
+    weights: list[WeightsPoint]
+    contexts: dict[str, BanditContext]
+    """The largest ones, in order of size."""
 
 
 class EventTotal(Part):
@@ -404,6 +451,8 @@ class Report(Part):
     metrics: dict[str, MetricResult]
     interleaving: InterleavingResult | None = None
     """Where it is set, `arms` has one entry for all units, and the one metric is the preference."""
+    bandit: BanditResult | None = None
+    """Where it is set, the metrics are the reward's rate and the guardrails, each for one request."""
     halts: list[Harm]
     """The guardrails that show clear harm now."""
     halt: Halted | None
@@ -414,3 +463,7 @@ class Report(Part):
     """Each concurrent experiment that could be tested, for each arm."""
     timeline: Timeline
     notes: list[str]
+
+    @property
+    def units(self) -> int:
+        return self.bandit.units if self.bandit else sum(arm.units for arm in self.arms.values())

@@ -8,7 +8,7 @@ from evenhand_analysis import formatting
 from evenhand_analysis.report.model import Check, Figures, Part, Point, Report, VerdictChange
 
 FORMAT = 1
-LATCHED = ("srm", "triggered_srm", "trigger_balance", "coin")
+LATCHED = ("srm", "triggered_srm", "trigger_balance", "coin", "propensities")
 """Sequential tests: one alarm stands, even if later data dilutes its evidence."""
 MAX_POINTS = 120
 MAX_DECISIONS = 20

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from evenhand.config.fields import duration_ms
 from evenhand.config.metrics import Guardrail, Metric
 from evenhand.config.model import Goal, Kind
+from evenhand_analysis.aggregates.measures import BanditSpec
 from evenhand_analysis.aggregates.summary import ArmSummary, Population
 from evenhand_analysis.report.model import Role
 from evenhand_analysis.stats.samples import Arms
@@ -74,6 +76,12 @@ class AnalysisPlan:
     """Whether the arms were treated differently before the start, which rules out CUPED."""
     pending: frozenset[str] = frozenset()
     """The metrics that are still being computed. No check reads their sums."""
+    bandit: BanditSpec | None = None
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Each arm's index in a bandit's sums."""
+        return {arm: sorted(self.shares).index(arm) for arm in self.shares}
 
     @property
     def control(self) -> str:

@@ -28,7 +28,8 @@ def export(
     ] = None,
     units: Annotated[bool, typer.Option("--units", help="A row for each unit, with its metrics.")] = False,
     ope: Annotated[
-        bool, typer.Option("--ope", help="A row for each event with a propensity, with its reward.")
+        bool,
+        typer.Option("--ope", help="A row for each logged choice or bandit's decision, with its reward."),
     ] = False,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 7d, 2027-01-02 or 2027-01-02T10:00:00Z.")
@@ -37,7 +38,12 @@ def export(
     triggered: Annotated[
         bool, typer.Option("--triggered", help="Only units that fired the trigger, from then on.")
     ] = False,
-    reward: Annotated[str, typer.Option(metavar="TYPE", help="With --ope, the rewarding event.")] = "click",
+    reward: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE", help="With --ope, the rewarding event.", show_default="a bandit's own, or click"
+        ),
+    ] = None,
     unit_type: Annotated[str, typer.Option(help="With --ope and no experiment.")] = "user",
     wait: archive_options.Wait = archive_options.WAIT_S,
     data_dir: archive_options.ServerDir = None,
@@ -69,18 +75,26 @@ def export(
         found = None if experiment is None else find_phase(opened.version, experiment, phase)
         if found and triggered and not found.definition.trigger:
             raise InvalidInput(f"{experiment} has no trigger. Leave out --triggered.")
+        bandit = found.definition if found and found.draws_per_request else None
+        if bandit and not ope:
+            raise InvalidInput(
+                f"{experiment} is a bandit, so a unit belongs to no one arm. For a row for each "
+                f"request, use `evenhand export {experiment} --ope`."
+            )
         request = Request(
-            "units" if units else "choices" if ope else "events",
+            "decisions" if bandit else "units" if units else "choices" if ope else "events",
             found,
             triggered,
             since_ms,
-            reward,
+            reward or (bandit.credited_event if bandit else "click"),
             unit_type,
         )
         with closing(tables(*opened, request, now_ms())) as exported:
             rows = write_file(exported, out) if out else write_standard_output(exported)
     hint = (
-        f" --ope needs events of a {unit_type} with request, item and propensity." if ope and not rows else ""
+        f" --ope needs events of a {unit_type} with request, item and propensity."
+        if ope and not (rows or bandit)
+        else ""
     )
     say(f"Wrote {count(rows, 'row')}{f' to {out}' if out else ''}.{hint}", err=True)
     if found and found.definition.trigger and not triggered:

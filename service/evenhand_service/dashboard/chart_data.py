@@ -17,7 +17,15 @@ from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import BUCKETS, OVERFLOW, bucket_of, upper_bound
 from evenhand_analysis.aggregates.segmenting import DATE
 from evenhand_analysis.render import labels
-from evenhand_analysis.report.model import BreakdownResult, Day, Figures, Latency, MetricResult, Report
+from evenhand_analysis.report.model import (
+    BanditResult,
+    BreakdownResult,
+    Day,
+    Figures,
+    Latency,
+    MetricResult,
+    Report,
+)
 from evenhand_service.dashboard import chart_geometry
 from evenhand_service.dashboard.chart_geometry import Annotation, Pair, Plot, Scale, Series
 
@@ -61,6 +69,11 @@ def shared_axis(results: Iterable[MetricResult]) -> Scale:
     return lift_scale([*margins, *(end for interval in intervals for end in interval)])
 
 
+def rate_scale(found: BanditResult) -> Scale:
+    ends = [arm.interval[1] for arm in found.arms.values() if arm.interval] or [0.1]
+    return chart_geometry.linear(ends, chart_geometry.share_label, steps=5)
+
+
 def segment_results(breakdown: BreakdownResult, metric: str) -> dict[str, MetricResult]:
     return {
         value: each.metrics[metric] for value, each in breakdown.segments.items() if metric in each.metrics
@@ -74,15 +87,42 @@ def event_table(report: Report) -> list[list[str]]:
         [kind, *(f"{arm.events[kind].count if kind in arm.events else 0:,}" for arm in report.arms.values())]
         for kind in kinds
     ]
-    return [["Event", *report.arms], *rows] if rows else []
+    return [["Event", *report.arms], *rows] if rows and not report.bandit else []
 
 
 def over_time(report: Report) -> list[Plot]:
     """In event time, once there are days to compare. Until then, the running figures are all there is."""
+    if report.bandit:
+        return list(filter(None, [_weights(report, report.bandit)]))
     series = labels.days(report)
     lifts = [plot for name, days in series.items() if (plot := _daily_lifts(report, name, days))]
     units = _units_by_date(report, series[DATE]) if DATE in series else _running_exposures(report)
     return [*lifts, *filter(None, [None if lifts else _running_estimate(report), units])]
+
+
+def _weights(report: Report, found: BanditResult) -> Plot | None:
+    if len(points := found.weights) < 2:
+        return None
+    series = [
+        Series(arm, colour, [(each.time.timestamp(), each.weights[arm]) for each in points])
+        for colour, arm in enumerate(found.arms)
+    ]
+    x = chart_geometry.times(each.time for each in points)
+    y = chart_geometry.linear(
+        (share for each in series for _, share in each.line), chart_geometry.share_label
+    )
+    changes = [
+        Annotation(each.time.timestamp(), f"v{each.version}", each.summary)
+        for each in report.timeline.changes
+    ]
+    tooltips = {
+        each.time: [f"{arm}: {formatting.percent(share)}" for arm, share in each.weights.items()]
+        for each in points
+    }
+    caption = "Each arm's chance of being drawn, as logged (UTC). Dashed lines are config changes."
+    return Plot(
+        "Weights", caption, x, y, series, [each for each in changes if x.holds(each.x)], _tooltips(tooltips)
+    )
 
 
 def _day_numbers(name: str, days: Mapping[str, Day]) -> tuple[list[int], Scale]:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from evenhand.formatting import percent
 from evenhand_analysis import formatting
-from evenhand_analysis.render import labels
+from evenhand_analysis.render import bandit_labels, labels
 from evenhand_service.dashboard import chart_data
 
 _ENVIRONMENT = Environment(
@@ -24,6 +24,7 @@ _ENVIRONMENT = Environment(
 )
 _ENVIRONMENT.globals |= {
     "labels": labels,
+    "bandit_labels": bandit_labels,
     "formatting": formatting,
     "chart_data": chart_data,
     "release": version("evenhand"),

@@ -15,6 +15,7 @@ from evenhand_analysis.aggregates.unit_variables import unit_variables
 from evenhand_service.history import filters, property_cells, queries
 from evenhand_service.history.adjustments import read_totals
 from evenhand_service.history.cohorts import NEVER, VALUE, Cohort, enrol, only_triggered
+from evenhand_service.history.decisions import Decisions
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_sums import closed
 from evenhand_service.history.sql import text
@@ -28,15 +29,17 @@ _CARRIED = (
 )
 _EVENT_COLUMNS = ("time", "type", "unit_type", "unit", "value", "id", "request", "item", "propensity", "arms")
 _CHOICE_COLUMNS = ("unit", "request", "item", "arm", "time", "propensity")
+_DECISION_COLUMNS = ("unit", "request", "arm", "time", "propensity")
 _TYPES = {"time": SCHEMA.field("time").type, "mixed": pa.bool_()} | dict.fromkeys(
-    ("value", "propensity", "reward"), pa.float64()
+    ("value", "propensity", "reward", "reward_value"), pa.float64()
 )
 """The other columns are text, apart from the metrics."""
 
 
 @dataclass(frozen=True)
 class Request:
-    shape: Literal["events", "units", "choices"] = "events"
+    shape: Literal["events", "units", "choices", "decisions"] = "events"
+    """`decisions` are a bandit's."""
     phase: Phase | None = None
     """Required for an export of units."""
     triggered: bool = False
@@ -54,24 +57,31 @@ def tables(
     # A choice that was logged before `since_ms` hides its repeats, so only plain events can skip files.
     since_ms = request.since_ms if request.shape == "events" else 0
 
+    decisions = Decisions(snapshot, spec, request.since_ms) if spec and request.shape == "decisions" else None
+
     def shards() -> Iterator[object]:
+        if decisions:
+            return each_shard(engine, decisions.shards())
         return each_shard(
             engine,
             phase_shards(snapshot, spec, covariates=False) if spec else snapshot.shards(since_ms, NEVER),
         )
 
-    types = {} if request.shape == "units" else _property_types(engine, shards(), request.since_ms)
+    source = f"events where time_ms >= {request.since_ms:d}"
+    if decisions:
+        source = f"({decisions.query(['properties'])})"
+    types = {} if request.shape == "units" else _property_types(engine, shards(), source)
     has_bandits = any(phase.draws_per_request for phase in version.phases)
     export = _Export(request, spec, tuple(version.config.dimensions), types, now_ms, has_bandits)
     yield export.schema.empty_table()
     for _ in shards():
-        for table in export.rows(engine):
+        for table in export.rows(engine, decisions):
             yield table.filter(pc.greater_equal(table["time"].cast(pa.int64()), request.since_ms))
 
 
-def _property_types(engine: Engine, shards: Iterator[object], since_ms: int) -> dict[str, pa.DataType] | None:
+def _property_types(engine: Engine, shards: Iterator[object], source: str) -> dict[str, pa.DataType] | None:
     """By name, in order. None if there are too many names for each to have a column."""
-    distinct = f"select distinct properties from events where time_ms >= {since_ms:d}"
+    distinct = f"select distinct properties from {source}"
     query = f"""
         select name, array_to_string(array_agg(distinct kind), ',') as kinds
         from ({filters.entries(distinct)}) group by name limit {property_cells.MAX_COLUMNS + 1}"""
@@ -109,6 +119,7 @@ class _Export:
             "events": ("arm", *_EVENT_COLUMNS, *["propensities"] * has_bandits, *self._dimensions),
             "units": ("unit", "arm", "time", "mixed", *self._dimensions),
             "choices": (*_CHOICE_COLUMNS, *self._dimensions, "reward"),
+            "decisions": (*_DECISION_COLUMNS, *self._dimensions, "reward", "reward_value"),
         }[request.shape]
         self._columns = [name for name in columns if spec or name != "arm"]
         titles = {column: f"dimension:{name}" for column, name in self._dimensions.items()}
@@ -125,23 +136,27 @@ class _Export:
             fields += [(property_cells.PREFIX + name, kind) for name, kind in properties.items()]
         self.schema = pa.schema(fields)
 
-    def rows(self, engine: Engine) -> Iterator[pa.Table]:
+    def rows(self, engine: Engine, decisions: Decisions | None) -> Iterator[pa.Table]:
         """Those of the shard that the engine is reading."""
         request, cohort = self._request, None
-        if self._spec:
+        if decisions:
+            engine.store("decisions", decisions.query(("unit", "time", *filters.COLUMNS)))
+        elif self._spec:
             carried = ("unit", "dimensions") if request.shape == "units" else _CARRIED
             cohort = queries.reading(Cohort.of(self._spec, columns=carried), self._measures.values())
             if not (cohort := enrol(engine, cohort)):
                 return
             cohort = only_triggered(engine, cohort) if request.triggered else cohort
-        if cohort and request.shape == "units":
+        if decisions:
+            query = f"select *{self._dimension_columns} from {decisions.rewarded(request.reward)}"
+        elif cohort and request.shape == "units":
             query = self._units(cohort)
         else:
             query = self._choices(cohort) if request.shape == "choices" else self._events(cohort)
         for batch in engine.batches(query, large=True):
             columns = {name: batch[name] for name in self._columns}
-            if cohort:
-                columns["arm"] = pa.array(cohort.arms).take(batch["arm"])
+            if self._spec:
+                columns["arm"] = pa.array(sorted(self._spec.labels)).take(batch["arm"])
             arrays = [*columns.values(), *self._metrics(batch)]
             if self._properties is None:
                 arrays.append(batch["properties"])

@@ -12,6 +12,7 @@ from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.measures import Measure
 from evenhand_analysis.aggregates.summary import ArmSummary, Population, Summary
 from evenhand_analysis.report import metric_notes
+from evenhand_analysis.report.bandit_checks import results_pending
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.report.catalogue_results import catalogue_results
 from evenhand_analysis.report.health_checks import MAX_AGE_MS, final_results_lost, final_results_pending
@@ -139,12 +140,16 @@ def assemble(
             checked_ms = as_of_ms
         elif as_of_ms > (phase.ended_ms or 0) + MAX_AGE_MS and consumers.as_of_ms is not None:
             checked_ms = as_of_ms + now_ms - consumers.as_of_ms
+    elif query.spec.bandit and not query.whole:
+        live = add_up(inputs.published, phase, ())
+        summary, completeness = live.summary, assessed(live.statuses)
+        summary, sources = _with_bandit(summary, sources, parts.get("deciding"))
     else:
         live = add_up(inputs.published, phase, query.spec.live)
         live, sources = _with_deciding(live, sources, query, others.get("deciding"), parts.get("deciding"))
         summary, completeness = live.summary, assessed(live.statuses)
         sources = _with_live_pending(sources, query, live)
-        if query.whole and all(live.statuses):
+        if query.whole and all(live.statuses) and not query.spec.bandit:
             sources = replace(sources, provisional=final_results_pending(stand_in=True))
         elif query.whole and frozen:
             summary, completeness = Summary(), consumers
@@ -218,6 +223,17 @@ def _with_deciding(
             replace(live.summary, **populations), live.statuses, live.lacking | lacking - asked.part.measures
         ),
         replace(sources, judged_until_ms=part.as_of_ms, notes=(*sources.notes, note)),
+    )
+
+
+def _with_bandit(live: Summary, sources: Sources, part: Dated | None) -> tuple[Summary, Sources]:
+    """The live tier cannot credit events to requests, so all of a bandit's results come from history."""
+    if part is None:
+        return live, replace(sources, provisional=results_pending())
+    time = formatting.clock(formatting.instant(part.as_of_ms))
+    notes = (*sources.notes, f"A bandit's results are computed from the archive, and are as of {time}.")
+    return replace(live, bandit=part.summary.bandit), replace(
+        sources, judged_until_ms=part.as_of_ms, notes=notes
     )
 
 

@@ -105,7 +105,7 @@ def store_digest(store: Store, version: Version, phase: Phase, report: Report) -
         as_of=report.as_of,
         decision=report.verdict.decision,
         reason=report.verdict.reason,
-        units=sum(arm.units for arm in report.arms.values()),
+        units=report.units,
         progress=labels.progress(report),
         headline=labels.decision(report),
         lead=_lead(report),

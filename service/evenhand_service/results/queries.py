@@ -14,6 +14,7 @@ from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
 from evenhand.errors import InvalidInput, NotFound
 from evenhand.versions.model import Phase, Version
+from evenhand_analysis.aggregates.decisions import REWARD
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.segmenting import DATE, DAYS
 from evenhand_service.results.breakdown_names import concurrent, other_phase
@@ -118,15 +119,19 @@ class Query:
         units = [spec.unit_type, spec.labels, spec.trigger, sorted(spec.overridden), sorted(spec.excluded)]
         if self.other or (self.by in (DATE, DAYS) and self.by not in self.version.config.dimensions):
             units.append(self.other.key if self.other else self.by)
+        if spec.bandit:
+            units += [spec.credited_event, list(spec.bandit.context)]
         return hashlib.sha256(orjson.dumps([spec.started_ms, spec.ended_ms, *units])).hexdigest()[:32]
 
     @cached_property
     def deciding(self) -> dict[str, Measure]:
-        return self.spec.deciding
+        return self.spec.per_request if self.spec.bandit else self.spec.deciding
 
     @cached_property
     def metrics(self) -> dict[str, dict[str, Measure]]:
         """The measures of each metric that the topic covers."""
+        if self.spec.bandit and self.topic == "deciding" and self.phase.ended_ms is None:
+            return {REWARD: self.deciding}
         found = {name: self._measures_of(name, metric) for name, metric in self.defined.items()}
         return {name: measures for name, measures in found.items() if measures}
 
@@ -161,7 +166,9 @@ class Query:
     @property
     def ages(self) -> bool:
         """Whether time alone changes the answer, as units' windows close."""
-        return self.phase.ended_ms is None and any(self.defined[name].window for name in self.metrics)
+        return self.phase.ended_ms is None and any(
+            each.metric.window for each in self.measures(self.metrics).values()
+        )
 
     @property
     def all_measures(self) -> dict[str, Measure]:

@@ -90,6 +90,8 @@ class Results:
     def summary_with(self, version: Version, phase: Phase, key: str) -> Summary | None:
         """A summary of all the phase's units that holds this measure, if either tier has one in time."""
         query = Query(version, phase)
+        if query.spec.bandit:
+            return None
         if phase.ended_ms is None and key in query.spec.live:
             live = add_up(self.published(phase), phase, [key])
             return live.summary if all(live.statuses) and not live.lacking else None
@@ -138,7 +140,8 @@ def _other_queries(version: Version, phase: Phase, by: str | None, tried: dict[s
     found = {each.topic: each for each in Query.standing(version, phase) if each.single}
     experiment, defined = phase.definition, version.metrics_of(phase)
     if tried and not kind_of(experiment).uses_metrics:
-        raise InvalidInput(f"{phase.experiment} gives every unit both rankers, so it has no metrics to try.")
+        shared = "several arms" if phase.draws_per_request else "both rankers"
+        raise InvalidInput(f"{phase.experiment} gives every unit {shared}, so it has no metrics to try.")
     for name in tried.keys() & {experiment.lead_metric, *experiment.guardrails}:
         raise InvalidInput(f"{name} decides {phase.experiment}'s verdict. Try the metric under another name.")
     found["tried"] = Query(version, phase, topic="tried", tried=tried)

@@ -11,7 +11,7 @@ import orjson
 from evenhand_analysis.aggregates.summary import Summary
 
 FORMAT = 3
-_HISTORY_ONLY = ("trend", "interactions", "catalogues")
+_HISTORY_ONLY = ("trend", "interactions", "catalogues", "bandit")
 
 
 class Keyed(Protocol):

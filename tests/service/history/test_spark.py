@@ -17,7 +17,13 @@ from evenhand_service.history.summaries import summarize
 from evenhand_service.history.trends import trend
 from evenhand_service.history.unit_ids import look_up
 from evenhand_service.runtime.settings import Settings
-from tests.service.history import shoppers, test_arriving_events, test_export_properties, test_filters
+from tests.service.history import (
+    shoppers,
+    test_arriving_events,
+    test_bandits,
+    test_export_properties,
+    test_filters,
+)
 from tests.service.history.archives import (
     AWKWARD,
     archived,
@@ -136,3 +142,7 @@ def test_segments_of_events_trends_and_interactions_are_equal(engines, tmp_path)
     found, due = map(answers, engines)
     assert all(each.values for each in found[:2]) and found[2].periods and len(found[3]) == 4
     assert_close(found, due)
+
+
+def test_a_bandits_counts_sums_and_decisions_are_equal(engines, tmp_path):
+    test_bandits.check_engines_agree(engines, tmp_path)

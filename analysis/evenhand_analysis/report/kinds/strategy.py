@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report.model import (
+    BanditResult,
     BreakdownResult,
     Check,
     Figures,
@@ -31,6 +32,7 @@ class Analysis(NamedTuple):
     interleaving: InterleavingResult | None = None
     trend: TrendResult | None = None
     interactions: Sequence[Interaction] = ()
+    bandit: BanditResult | None = None
 
 
 class Strategy(Protocol):

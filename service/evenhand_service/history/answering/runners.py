@@ -9,6 +9,7 @@ from typing import cast
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_service.history.answering.engines import OnDemand
+from evenhand_service.history.bandit_summaries import summarize_bandit
 from evenhand_service.history.breakdowns import breakdown
 from evenhand_service.history.catalogues import catalogue
 from evenhand_service.history.engine import Engine
@@ -49,6 +50,8 @@ class Runner:
     ) -> Summary:
         with self.running(snapshot) as (engine, pausing):
             spec, members, version = query.spec, self._members, query.version
+            if spec.bandit:
+                return summarize_bandit(engine, pausing, spec, clock_ms)
             if by := query.by:
                 other = PhaseSpec.of(query.other, version) if query.other else None
                 found = breakdown(
