@@ -92,8 +92,9 @@ def test_traffic_through_the_one_port_reaches_both_nodes_and_the_results(up, enr
 
 
 def test_the_port_wants_the_secrets(up):
-    assert up.admin.post("/v1/assign", json={"unit": "u"}).status_code == 401
-    assert up.client.get("/v1/config").status_code == 401
+    assert up.admin.post("/v1/assign", json={"unit": "u"}).status_code == 403
+    assert up.client.get("/v1/config").status_code == 403
+    assert up.client.get("/v1/config", headers={"Authorization": "Bearer wrong"}).status_code == 401
 
 
 @pytest.mark.usefixtures("enrolled")

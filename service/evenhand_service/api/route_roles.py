@@ -26,6 +26,9 @@ def _declared(app: FastAPI) -> Iterator[tuple[tuple[str, str], Role | None]]:
             continue
         declared = [each.dependency for each in getattr(route, "dependencies", ())]
         if not (roles := [each.role for each in declared if isinstance(each, LeastRole)]):
-            raise TypeError(f"The route {route.path} declares no least role. Add one to its `dependencies`.")
+            raise TypeError(
+                f"The route {route.path} declares no least role. Add ANYONE, CALLER, VIEWER, EDITOR or ADMIN "
+                "to its `dependencies`. A page goes on an `authenticated_router`, with WRITES if it posts."
+            )
         for method in route.methods or ():
             yield (method, route.path_format or ""), max(roles, key=_LEAST_FIRST.index)

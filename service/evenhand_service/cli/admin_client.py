@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 _TIMEOUT_S = 60
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_WHICH_TOKEN = (
+    "Set EVENHAND_TOKEN to a token of your own, or EVENHAND_ADMIN_TOKEN to the server's, "
+    "or leave both unset and give a local server's --data-dir."
+)
 
 Url = Annotated[
     str | None,
@@ -24,13 +28,17 @@ Url = Annotated[
 DataDir = Annotated[
     Path | None,
     typer.Option(
-        help="Where a local server keeps its admin token, unless EVENHAND_ADMIN_TOKEN is set.",
+        help="Where a local server keeps its admin token, unless a variable gives a token.",
         show_default=".evenhand",
     ),
 ]
 Author = Annotated[
     str | None,
-    typer.Option(envvar="EVENHAND_AUTHOR", help="Who the history names.", show_default="your login"),
+    typer.Option(
+        envvar="EVENHAND_AUTHOR",
+        help="Who the history names, as self-declared. A named token gives its own name.",
+        show_default="your login",
+    ),
 ]
 
 
@@ -57,9 +65,13 @@ class Admin:
         settings = Settings.load(data_dir=data_dir)
         self._url = _parsed(url or f"http://127.0.0.1:{settings.port}")
         self._local = self._url.host in _LOOPBACK
-        self._headers = {b"evenhand-author": quote(author or _login(), errors="replace").encode()}
+        self._headers = {b"evenhand-author": quote(author or login(), errors="replace").encode()}
+        self._named = settings.token is not None
+        if settings.token:
+            self._headers[b"authorization"] = f"Bearer {settings.token.get_secret_value()}".encode()
+            self._unauthorized = "does not take the token in EVENHAND_TOKEN"
         # A token that a local server generated is never sent to another machine.
-        if (self._local or settings.admin_token) and (token := settings.find_admin_token()):
+        elif (self._local or settings.admin_token) and (token := settings.find_admin_token()):
             if not token.isprintable():
                 raise InvalidInput("The admin token holds a line break or a control character. Remove it.")
             self._headers[b"authorization"] = f"Bearer {token.strip()}".encode()
@@ -98,10 +110,8 @@ class Admin:
             return response.json()
         if kind == "application/problem+json":
             if response.status_code == 401:
-                raise InvalidInput(
-                    f"{server} {self._unauthorized}. Set EVENHAND_ADMIN_TOKEN to the server's, "
-                    "or leave it unset and give a local server's --data-dir."
-                )
+                advice = response.json()["detail"] if self._named else _WHICH_TOKEN
+                raise InvalidInput(f"{server} {self._unauthorized}. {advice}")
             raise ErrorResponse(response.json())
         raise InvalidInput(
             f"{server} answered {response.status_code}, but not as Evenhand does. Check --url."
@@ -121,7 +131,7 @@ def _parsed(text: str) -> "httpx.URL":
     raise InvalidInput("--url must look like http://HOST:PORT or https://HOST.")
 
 
-def _login() -> str:
+def login() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

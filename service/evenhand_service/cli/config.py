@@ -10,7 +10,7 @@ import typer
 from evenhand.errors import InvalidConfig, InvalidInput
 from evenhand_analysis.formatting import instant
 from evenhand_service.cli.admin_client import Admin, Author, DataDir, ErrorResponse, Url
-from evenhand_service.cli.output import Json, print_json, print_table, say
+from evenhand_service.cli.output import Json, author_of, print_json, print_table, say
 from evenhand_service.cli.plan_output import (
     plan_as_markdown,
     print_plan,
@@ -168,7 +168,7 @@ def history(url: Url = None, data_dir: DataDir = None, as_json: Json = False) ->
     for each in reply["versions"]:
         time = f"{instant(each['time_ms']):%Y-%m-%d %H:%M:%S}"
         action = "ship" if each["action"] == "apply" and SHIP_NOTE.match(each["note"]) else each["action"]
-        rows.append([each["version"], time, each["author"], action, each["note"]])
+        rows.append([each["version"], time, author_of(each), action, each["note"]])
     print_table(["Version", "Time (UTC)", "Author", "Action", "Note"], rows)
 
 

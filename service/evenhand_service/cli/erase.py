@@ -11,7 +11,7 @@ import typer
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_service.cli.admin_client import Admin, DataDir, ErrorResponse, Url
+from evenhand_service.cli.admin_client import Admin, Author, DataDir, ErrorResponse, Url
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
 
@@ -37,6 +37,7 @@ def erase(
     ] = None,
     url: Url = None,
     data_dir: DataDir = None,
+    author: Author = None,
     as_json: Json = False,
 ) -> None:
     """Remove units' events from the archive, the journals and running results. This cannot be undone."""
@@ -45,7 +46,7 @@ def erase(
     if column and not files:
         raise InvalidInput("--column names a column of the file in --from. Give that too.")
     ids = _gather(units or [], files or [], unit_type, column)
-    admin = Admin(url, data_dir)
+    admin = Admin(url, data_dir, author)
     forgotten = [admin.call("DELETE", f"/v1/nodes/{quote(name, safe='')}") for name in forget_node or []]
     for each in forgotten:
         say(f"Erasures no longer wait for node {each['node']} on {each['host']}.", err=as_json)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from evenhand_service.cli import archive_options
-from evenhand_service.cli.admin_client import Url
+from evenhand_service.cli.admin_client import Author, Url, login
 from evenhand_service.cli.installation_options import opening_installation, storage_errors
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
@@ -27,6 +27,7 @@ def import_events(
     namespace: archive_options.Namespace = None,
     redis: archive_options.Redis = None,
     kafka: archive_options.Kafka = None,
+    author: Author = None,
     as_json: Json = False,
 ) -> None:
     """Add events of any age from files, all or none. Repeating it adds nothing."""
@@ -40,7 +41,7 @@ def import_events(
     )
     with (
         storage_errors(),
-        opening_installation(url, settings, create=True) as installation,
+        opening_installation(url, settings, create=True, author=author or login()) as installation,
         progress_bar() as show,
     ):
         counts = import_files(installation, paths, ignore or (), wait, show)

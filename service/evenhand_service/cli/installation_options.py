@@ -10,6 +10,7 @@ from evenhand_service.cli.admin_client import Admin
 
 if TYPE_CHECKING:
     from evenhand_service.history.installation import Installation
+    from evenhand_service.people.audit import ImportNotice
     from evenhand_service.results.lasting_notes import LastingNotes
     from evenhand_service.runtime.settings import Settings
     from evenhand_service.state.archive_location import ServerState
@@ -30,6 +31,9 @@ class OverHttp:
 
         return LastingNotes.model_validate(self._admin.call("GET", "/v1/archive/notes"))
 
+    def record_import(self, notice: "ImportNotice") -> None:
+        self._admin.call("POST", "/v1/archive/imports", json=notice.model_dump())
+
     def _server_state(self, method: str, path: str) -> "ServerState":
         from evenhand_service.state.archive_location import ServerState
 
@@ -38,7 +42,7 @@ class OverHttp:
 
 @contextmanager
 def opening_installation(
-    url: str | None, settings: "Settings", *, create: bool = False
+    url: str | None, settings: "Settings", *, create: bool = False, author: str = ""
 ) -> Iterator["Installation"]:
     """The first of: `url`, a cluster's Redis, the data directory's server, and the default server.
 
@@ -56,12 +60,12 @@ def opening_installation(
     if embedded and url is None and not settings.cluster:
         _require_namespace(settings)
     if url is None and (settings.cluster or (embedded and served)):
-        with closing(ThroughStore(settings)) as server:
+        with closing(ThroughStore(settings, author)) as server:
             yield running_installation(settings, server)
     elif url or served or ("data_dir" not in settings.model_fields_set and _listens(settings.port)):
-        yield running_installation(settings, OverHttp(Admin(url, settings.data_dir)))
+        yield running_installation(settings, OverHttp(Admin(url, settings.data_dir, author)))
     elif embedded or (create and not any(settings.data_dir.glob("versions/cluster-*"))):
-        with stopped_installation(settings) as installation:
+        with stopped_installation(settings, author) as installation:
             yield installation
     else:
         raise InvalidInput(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenhand.errors import InvalidInput, Unavailable
-from evenhand_service.cli import config, offline
+from evenhand_service.cli import config, offline, people
 from evenhand_service.cli.analyze import analyze
 from evenhand_service.cli.backup import backup
 from evenhand_service.cli.consume import consume
@@ -59,6 +59,8 @@ app.command()(backup)
 app.command()(restore)
 app.command()(erase)
 app.command()(status)
+app.add_typer(people.tokens, name="token")
+app.command()(people.audit)
 app.add_typer(offline.app, name="offline")
 app.command()(ope)
 

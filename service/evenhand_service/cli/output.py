@@ -4,9 +4,9 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,10 @@ def say(text: str = "", *, err: bool = False) -> None:
 def screen() -> tuple[int, bool]:
     """Standard output's width, and whether it takes colour."""
     return shutil.get_terminal_size().columns, sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def author_of(entry: Mapping[str, Any]) -> str:
+    return f"{entry['author']} (self-declared)" if entry.get("self_declared") else str(entry["author"])
 
 
 def print_json(value: object) -> None:

@@ -26,12 +26,16 @@ def restore(
     url: Annotated[
         str | None,
         typer.Option(
-            envvar="EVENHAND_URL", help="A running server, whose erasures are applied, or which is repaired."
+            envvar="EVENHAND_URL",
+            help="A running server, whose erasures and revocations apply, or to repair.",
         ),
     ] = None,
     erasures_from: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH_OR_URL", help="An archive or a later backup, whose erasures are applied."),
+        typer.Option(
+            metavar="PATH_OR_URL",
+            help="An archive, data directory or later backup, whose erasures and revocations apply.",
+        ),
     ] = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="Put back only the damaged or missing files of a live archive.")
@@ -71,7 +75,7 @@ def _restore(
     settings: "Settings",
     as_json: bool,
 ) -> None:
-    from evenhand_service.history import erasure_sources
+    from evenhand_service.history import erasure_sources, revocation_sources
     from evenhand_service.history.installation import ArchiveElsewhere, running_installation, unserved
     from evenhand_service.history.restore import restore
     from evenhand_service.runtime.settings import Settings
@@ -81,6 +85,7 @@ def _restore(
     # A running server warns when it has to fill an empty store. Here that is the task.
     logging.getLogger("evenhand_service.state.config_sync").setLevel(logging.ERROR)
     later = [each for place in places for each in erasure_sources.of_place(place, settings, index.namespace)]
+    people = [notes for place in places if (notes := revocation_sources.of_place(place, index.namespace))]
     if url:
         # The options describe the target, so they say nothing about this server.
         try:
@@ -89,6 +94,8 @@ def _restore(
             hint = "Since --archive is the target here, give that as --erasures-from, in place of --url."
             raise InvalidInput(f"{error} {hint}") from None
         later += erasure_sources.of_installation(source)
+        people.append(source.server.notes())
+    index = index.model_copy(update={"notes": index.notes.with_people_of(people)})
     with nullcontext() if settings.cluster else unserved(settings), progress_bar() as show:
         done = restore(backup, index, settings, later, show)
     begun = f"{datetime.fromtimestamp(index.begun_ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
@@ -103,6 +110,12 @@ def _restore(
         say(
             f"No later erasures were given, so any unit erased since {begun} is back. To apply them, restore "
             "with --url or --erasures-from, or else erase those units again.",
+            err=True,
+        )
+    if not people and (tokens := index.notes.valid_tokens):
+        say(
+            f"No later revocations were given. These tokens are valid, as they were at {begun}, unless a "
+            f"node remembers otherwise: {', '.join(tokens)}. Revoke again any that was revoked since.",
             err=True,
         )
     if index.cluster and not settings.cluster:

@@ -21,6 +21,7 @@ from evenhand_service.history.import_rows import EventTable
 from evenhand_service.history.imports import apply, apply_staged
 from evenhand_service.history.installation import Installation, Show
 from evenhand_service.history.staging import Outcome, Staging
+from evenhand_service.people.audit import ImportNotice
 from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.horizon import horizon_ms
@@ -53,6 +54,12 @@ def import_files(
     staging = Staging.new(installation.archive)
     try:
         files = _stage(_rows(tables, oldest_ms, counts, show), staging, installation.partitions)
+        if files:
+            # First, so that no import can happen without its entry.
+            name = paths[0].name.encode(errors="replace").decode()
+            installation.server.record_import(
+                ImportNotice(rows=counts.read, files=len(paths), first_file=name)
+            )
     except BaseException:
         staging.remove()
         raise

@@ -12,6 +12,8 @@ from evenhand.errors import InvalidInput
 from evenhand.versions.model import Version
 from evenhand_service.history.catch_up import AS_IS, POLL_S, wait_until_archived
 from evenhand_service.history.location import holds_token, without_credentials
+from evenhand_service.people.audit import AuditLog, ImportNotice
+from evenhand_service.people.principal import SHARED_ADMIN
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.results.lasting_notes import LastingNotes, read_lasting_notes
 from evenhand_service.runtime.disk import Claim, claimable
@@ -49,12 +51,14 @@ class Server(Protocol):
 
     def notes(self) -> LastingNotes: ...
 
+    def record_import(self, notice: ImportNotice) -> None: ...
+
 
 class ThroughStore:
     """A server that is reached through its SQLite file or its Redis."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._store = settings, open_store(settings)
+    def __init__(self, settings: Settings, author: str = "") -> None:
+        self._settings, self._store, self._author = settings, open_store(settings), author
         self.config_sync = ConfigSync(settings, self._store)
 
     def state(self) -> ServerState:
@@ -70,6 +74,11 @@ class ThroughStore:
 
     def notes(self) -> LastingNotes:
         return read_lasting_notes(self._settings, self._store)
+
+    def record_import(self, notice: ImportNotice) -> None:
+        """Whoever can write to the store is an admin, and has only their own word for their name."""
+        author = SHARED_ADMIN.author(self._author)
+        AuditLog(self._settings, self._store).record_now(author, "import", "import", notice.detail)
 
     def close(self) -> None:
         self._store.close()
@@ -134,7 +143,7 @@ def running_installation(settings: Settings, server: Server) -> Installation:
 
 
 @contextmanager
-def stopped_installation(settings: Settings) -> Iterator[Installation]:
+def stopped_installation(settings: Settings, author: str = "") -> Iterator[Installation]:
     """An embedded server's, which need never have run. One that starts meanwhile waits for its journal."""
     if is_embedded(settings) and settings.archive is None and Archive(settings).partitions() is None:
         with closing(open_store(settings)) as store:
@@ -150,7 +159,7 @@ def stopped_installation(settings: Settings) -> Iterator[Installation]:
     if (claim := Claim.attempt(settings.journal_root)) is None:
         raise InvalidInput(f"Another command is using {settings.data_dir}. Run this again when it is done.")
     try:
-        with closing(ThroughStore(settings)) as server:
+        with closing(ThroughStore(settings, author)) as server:
             archive.pin(partitions := server.config_sync.partitions())
             # A server that stopped at once may not have archived its last config.
             if (current := server.config_sync.refresh()) and current != archive.latest_version():

@@ -5,10 +5,12 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from evenhand.config.fields import Model
+from evenhand.versions.ramp_and_ship import SHIP_NOTE
 from evenhand_service.people.principal import split_author
 from evenhand_service.people.replicated_set import ReplicatedSet
 from evenhand_service.runtime.clock import now_ms
@@ -40,6 +42,19 @@ class AuditPage(BaseModel):
     next: str | None = Field(description="Give it as `before` for older entries. Null if there are none.")
 
 
+class ImportNotice(Model):
+    """What an import is about to add. Its rows go straight to the archive, so the server sees only this."""
+
+    rows: Annotated[int, Field(ge=0, lt=2**63)]
+    files: Annotated[int, Field(ge=1, lt=2**63)]
+    first_file: Annotated[str, Field(max_length=255)]
+
+    @property
+    def detail(self) -> str:
+        more = f" and {self.files - 1:,} more" if self.files > 1 else ""
+        return f"{self.rows:,} {'row' if self.rows == 1 else 'rows'} from {self.first_file}{more}"
+
+
 class _Stored(BaseModel):
     format: int = FORMAT
     entry: AuditEntry
@@ -51,6 +66,11 @@ class AuditLog:
 
     def record(self, author: str, topic: Topic, action: str, detail: str) -> None:
         """`detail` must hold no unit id and no secret. If the store is down, the entry reaches it later."""
+        with suppress(StoreUnavailable):
+            self.record_now(author, topic, action, detail)
+
+    def record_now(self, author: str, topic: Topic, action: str, detail: str) -> None:
+        """For a process that will not be there to pass the entry on. Raises `StoreUnavailable`."""
         time_ms, (name, self_declared) = now_ms(), split_author(author)
         entry = AuditEntry(
             id=f"{time_ms:013}-{topic}-{secrets.token_hex(6)}",
@@ -61,8 +81,7 @@ class AuditLog:
             action=action,
             detail=detail,
         )
-        with suppress(StoreUnavailable):
-            self._records.add({entry.id: _Stored(entry=entry).model_dump_json().encode()})
+        self._records.add({entry.id: _Stored(entry=entry).model_dump_json().encode()})
 
     def poll(self) -> None:
         self._records.refresh()
@@ -103,7 +122,7 @@ def _of_revision(revision: Revision) -> AuditEntry:
         author=name,
         self_declared=self_declared,
         topic="config",
-        action=revision.action,
+        action="ship" if revision.action == "apply" and SHIP_NOTE.match(revision.note) else revision.action,
         detail=revision.note,
         version=revision.version,
     )

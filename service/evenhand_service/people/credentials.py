@@ -1,14 +1,15 @@
 """Named tokens and dashboard sessions. Only hashes of their secrets are stored.
 
 A credential is valid while its record is present and its revocation is not. Neither is ever changed, so
-merging any two copies keeps every valid credential and revives none. A backup holds no credentials.
+merging any two copies keeps every valid credential and revives none.
 """
 
 import hashlib
 import logging
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
@@ -51,6 +52,9 @@ class Credential(BaseModel, frozen=True):
     def key(self) -> str:
         return self.hash if self.kind == "token" else f"{_SESSION}{self.expires_ms}-{self.hash}"
 
+    def has_expired(self) -> bool:
+        return self.expires_ms is not None and now_ms() >= self.expires_ms
+
     @field_validator("format")
     @classmethod
     def _is_readable(cls, number: int) -> int:
@@ -88,7 +92,7 @@ class Credentials:
     def status(self, credential: Credential) -> Status:
         if credential.key + _REVOKED in self._records.keys:
             return "revoked"
-        if credential.expires_ms is not None and now_ms() >= credential.expires_ms:
+        if credential.has_expired():
             return "expired"
         if credential.token_hash is not None:
             return self.status(token) if (token := self.find(credential.token_hash)) else "revoked"
@@ -129,6 +133,22 @@ class Credentials:
                     except (ValidationError, NewerFormat) as error:
                         log.error("The credential %s cannot be read, so it is refused: %s", key, error)
             self._by_hash, self._parsed_keys = by_hash, keys
+
+
+def is_lasting(key: str) -> bool:
+    """A backup holds the tokens and their revocations, but no sessions."""
+    return not key.startswith(_SESSION)
+
+
+def valid_names(records: Mapping[str, str]) -> list[str]:
+    """The names of those tokens among the records that are neither revoked nor expired."""
+    names = set()
+    for key, record in records.items():
+        with suppress(ValidationError, NewerFormat):
+            token = Credential.model_validate_json(record)
+            if key + _REVOKED not in records and not token.has_expired():
+                names.add(token.principal.name)
+    return sorted(names)
 
 
 def _is_obsolete(key: str) -> bool:

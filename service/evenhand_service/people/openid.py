@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evenhand.formatting import show
-from evenhand_service.people.principal import Principal, Role
+from evenhand_service.people.principal import Principal, Role, is_reserved
 from evenhand_service.runtime.settings import Settings, variable
 
 CALLBACK_PATH = "/sign-in/callback"
@@ -51,6 +51,8 @@ def principal_of(settings: Settings, claims: Mapping[str, Any]) -> Principal:
             f"The provider sent no usable `{claim}` claim, so the history could not name you. An admin "
             f"should check {variable('oidc_scopes')} and {variable('oidc_name_claim')}.",
         )
+    if is_reserved(name):
+        raise SignInFailed(403, f"The history uses the name {name} for Evenhand itself. Use another account.")
     if claim == "email" and claims.get("email_verified") in (False, "false"):
         raise SignInFailed(403, f"The provider has not verified the address {name}. Verify it there first.")
     given = claims.get(settings.oidc_groups_claim)
@@ -117,7 +119,14 @@ class RelyingParty:
                     "timeout": _TIMEOUT_S,
                 },
             )
-            client.load_server_metadata()
+            # Authlib checks a token's issuer against this one, and not at all if there is none.
+            stated = client.load_server_metadata().get("issuer")
+            if str(stated).rstrip("/") != issuer.rstrip("/"):
+                raise SignInFailed(
+                    502,
+                    f"The provider at {issuer} says that its issuer is {show(stated)}. "
+                    f"An admin should check {variable('oidc_issuer')}.",
+                )
             self._cached, self._cached_until = client, time.monotonic() + _DISCOVERY_S
         return self._cached
 
@@ -135,7 +144,7 @@ class RelyingParty:
                 f"The provider's answer was refused, so you are not signed in: {str(error).rstrip(': .')}. "
                 "Try again, and tell an admin if it goes on.",
             ) from error
-        except (HTTPError, ValueError, KeyError, RuntimeError) as error:
+        except (HTTPError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             raise SignInFailed(
                 502,
                 f"The provider at {self._settings.oidc_issuer} cannot be reached, or does not answer as "

@@ -33,8 +33,7 @@ class Principal(BaseModel, frozen=True):
         return role in _INCLUDES[self.role]
 
     def is_among(self, owners: Collection[str]) -> bool:
-        """A name is often an email address, whose case the provider and the config may not agree on."""
-        return any(owner in self.groups or owner.lower() == self.name.lower() for owner in owners)
+        return any(owner in self.groups or same_name(owner, self.name) for owner in owners)
 
     def author(self, declared: str = "") -> str:
         """The name that the history records. Only the holder of a shared secret can declare one."""
@@ -44,6 +43,20 @@ class Principal(BaseModel, frozen=True):
 
 SHARED_ADMIN = Principal(name="admin", role="admin", verified=False)
 SHARED_CALLER = Principal(name="api-key", role="caller", verified=False)
+
+
+def same_name(one: str, other: str) -> bool:
+    """A provider and a config may not agree on the case of an address.
+
+    Only ASCII is folded, since Unicode's rules would let the Kelvin sign pass for a k.
+    """
+    return one.encode(errors="replace").lower() == other.encode(errors="replace").lower()
+
+
+def is_reserved(name: str) -> bool:
+    """Whether the history would show this name as someone else's."""
+    others = (SHARED_ADMIN.name, SHARED_CALLER.name, "guardrail", "ramp", "dashboard", "evenhand")
+    return name.strip().lower() in others or name.endswith(_SELF_DECLARED)
 
 
 def split_author(author: str) -> tuple[str, bool]:

@@ -8,8 +8,9 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from evenhand_service.runtime.disk import write_atomically
 from evenhand_service.runtime.settings import Settings
@@ -24,6 +25,24 @@ _EXCHANGE_EVERY_S = 30
 _KEY = re.compile(r"[0-9a-z][0-9a-z.-]*")
 
 
+def merge_into(store: Store, kind: str, records: Mapping[str, bytes]) -> None:
+    # Descending, so that a key that extends another, as a revocation's does, is always there first.
+    for key in sorted(records, reverse=True):
+        store.put_note(kind, key, records[key])
+    store.put_note(STAMPS, kind, secrets.token_hex(8).encode())
+
+
+def copies_in(data_dir: Path, kind: str, namespace: str) -> dict[str, bytes]:
+    """What a node has kept on its disk."""
+    folders = (_directory(data_dir, cluster, namespace) / kind for cluster in (False, True))
+    paths = (path for folder in folders for path in folder.glob("*") if _KEY.fullmatch(path.name))
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def _directory(data_dir: Path, cluster: bool, namespace: str) -> Path:
+    return data_dir / "people" / (f"cluster-{namespace}" if cluster else "embedded")
+
+
 class ReplicatedSet:
     """Safe from any thread. `keys` never blocks, and is a new object whenever it has changed."""
 
@@ -34,8 +53,7 @@ class ReplicatedSet:
         kind: str,
         is_obsolete: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        owner = f"cluster-{settings.namespace}" if settings.cluster else "embedded"
-        self._directory = settings.data_dir / "people" / owner / kind
+        self._directory = _directory(settings.data_dir, settings.cluster, settings.namespace) / kind
         self._store, self._kind, self._is_obsolete = store, kind, is_obsolete
         self._lock = threading.Lock()
         self._unsaved: dict[str, bytes] = {}
@@ -55,9 +73,7 @@ class ReplicatedSet:
             self._keep(key, record)
         with self._lock:
             self.keys, self._exchanged = self.keys.union(records), None
-        for key, record in records.items():
-            self._store.put_note(self._kind, key, record)
-        self._stamp()
+        merge_into(self._store, self._kind, records)
 
     def refresh(self) -> float:
         """Returns how long other nodes may still need to restore what the store has just lost."""
@@ -87,15 +103,13 @@ class ReplicatedSet:
         stored = set(filter(_KEY.fullmatch, self._store.note_keys(self._kind)))
         local = self._local_keys()
         obsolete = set(filter(self._is_obsolete, stored | local))
-        # Descending, so that a key that extends another, as a revocation's does, is always there first.
+        # Revocations first, as in `merge_into`.
         for key in sorted(stored - local - obsolete, reverse=True):
             if record := self._store.note(self._kind, key):
                 self._keep(key, record)
         self.keys = (self.keys | self._local_keys()) - obsolete
-        if lost := sorted(local - stored - obsolete, reverse=True):
-            for key in lost:
-                self._store.put_note(self._kind, key, self.read(key) or b"{}")
-            self._stamp()
+        if lost := local - stored - obsolete:
+            merge_into(self._store, self._kind, {key: self.read(key) or b"{}" for key in lost})
         for key in sorted(obsolete):
             self._store.drop_note(self._kind, key)
             self._unsaved.pop(key, None)
@@ -103,9 +117,6 @@ class ReplicatedSet:
                 (self._directory / key).unlink()
         for key, record in list(self._unsaved.items()):
             self._keep(key, record)
-
-    def _stamp(self) -> None:
-        self._store.put_note(STAMPS, self._kind, secrets.token_hex(8).encode())
 
     def _keep(self, key: str, record: bytes) -> None:
         """A full disk must not stop a revocation."""

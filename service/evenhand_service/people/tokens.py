@@ -11,11 +11,10 @@ from evenhand.errors import InvalidInput, NotFound
 from evenhand.formatting import show
 from evenhand_service.people.audit import AuditLog
 from evenhand_service.people.credentials import Credential, Credentials, Status, hash_of, new_token
-from evenhand_service.people.principal import SHARED_ADMIN, SHARED_CALLER, Principal, Role
+from evenhand_service.people.principal import Principal, Role, is_reserved, same_name
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import StoreUnavailable
 
-_RESERVED = (SHARED_ADMIN.name, SHARED_CALLER.name, "guardrail", "dashboard", "evenhand")
 _Group = Annotated[StrictStr, Field(min_length=1, max_length=256)]
 
 
@@ -52,11 +51,11 @@ class Tokens:
     audit: AuditLog
 
     def create(self, asked: TokenRequest, author: str) -> NewToken:
-        if asked.name.lower() in _RESERVED:
+        if is_reserved(asked.name):
             raise InvalidInput(f"The history uses the name {asked.name} for Evenhand itself. Choose another.")
         if asked.expires and not duration_ms(asked.expires):
             raise InvalidInput("That token would expire at once. Give a longer time, such as 90d, or none.")
-        if any(each.name.lower() == asked.name.lower() and each.status == "active" for each in self.all()):
+        if any(same_name(each.name, asked.name) and each.status == "active" for each in self.all()):
             raise InvalidInput(f"There is already a token {asked.name}. Revoke it, or choose another name.")
         secret, created_ms = new_token(), now_ms()
         credential = Credential(
@@ -81,7 +80,7 @@ class Tokens:
         """Also ends the sessions of that name, so that someone who has left can be signed out."""
         with suppress(StoreUnavailable):
             self.credentials.confirm()
-        named = [each for each in self.credentials.all() if each.principal.name.lower() == name.lower()]
+        named = [each for each in self.credentials.all() if same_name(each.principal.name, name)]
         if not named:
             self.credentials.confirm()
             raise NotFound(f"No token or session has the name {show(name)}. `evenhand token list` has them.")

@@ -30,6 +30,7 @@ _SECRETS = (
     "redis_password",
     "api_key",
     "admin_token",
+    "token",
     "webhook_url",
     "webhook_secret",
     "webhooks",
@@ -67,6 +68,7 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = None
     admin_token: SecretStr | None = None
+    token: SecretStr | None = None
     webhook_url: SecretStr | None = None
     webhook_secret: SigningSecret | None = None
     webhooks: SecretStr | None = None
@@ -211,7 +213,7 @@ class Settings(BaseSettings):
                 raise ValueError("the Redis client does not take the options after `?` in the URL") from None
         return url
 
-    @field_validator("api_key", "admin_token")
+    @field_validator("api_key", "admin_token", "token")
     @classmethod
     def _check_token(cls, token: SecretStr | None) -> SecretStr | None:
         if token is not None and not re.fullmatch("[!-~]+", token.get_secret_value()):

@@ -65,7 +65,13 @@ def create_app(worker: WorkerState) -> FastAPI:
     add_error_handlers(app)
     app.exception_handler(ofrep.OfrepError)(openfeature.error_response)
     openapi.document(
-        app, callers.BODIES | openfeature.BODIES | config.BODIES | erasures.BODIES | people.BODIES
+        app,
+        callers.BODIES
+        | openfeature.BODIES
+        | config.BODIES
+        | archive.BODIES
+        | erasures.BODIES
+        | people.BODIES,
     )
     openapi.add_roles(app, least_roles(app))
     app.add_middleware(_CountRequests, counters=worker.counters)

@@ -95,7 +95,7 @@ def test_a_halt_outlasts_an_apply_and_a_rollback_and_the_history_tells_it(run, w
     assert "99" in run("config", "rollback", 99, status=1)
 
     _, *rows = run("config", "history").splitlines()
-    assert [row.split()[4] for row in rows] == ["apply", "halt", "apply", "rollback"]
+    assert [row.split()[5] for row in rows] == ["apply", "halt", "apply", "rollback"]
     assert "Zoë" in rows[0]
     assert rows[1].endswith(r"tower: [red]slow\x1b[2J\nagain")
 
@@ -182,7 +182,8 @@ def test_a_ship_stands_through_plan_and_apply_until_an_edited_copy_undoes_it(run
     run("config", "apply", write())
     run("ship", "tower", "--arm", "treatment", "--author", "Zoë")
     stopped = write("traffic: 0.5", "traffic: 0.5\n        status: stopped")
-    stands = 'layers.ranking.defaults.model: version 2, by Zoë, set it to "[bold]new". The file has "old".'
+    stands = 'model: version 2, by Zoë (self-declared), set it to "[bold]new". The file has "old".'
+    stands = f"layers.ranking.defaults.{stands}"
     assert stands in run("config", "plan", stopped)
     assert stands in run("config", "apply", stopped)
     other = write("model: old", "model: other")

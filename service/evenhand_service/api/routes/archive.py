@@ -1,13 +1,20 @@
 """The admin routes that `import`, `backup` and `restore` use. The data goes straight to the archive."""
 
 from fastapi import APIRouter
+from pydantic import TypeAdapter
 
-from evenhand_service.api.dependencies import ADMIN, Worker
+from evenhand.protocol.parsing import Parser
+from evenhand_service.api.dependencies import ADMIN, Author, Body, Worker
+from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.worker_state import WorkerState
+from evenhand_service.people.audit import ImportNotice
 from evenhand_service.results.lasting_notes import LastingNotes, read_lasting_notes
 from evenhand_service.state.archive_location import ServerState, read_server_state, request_flush
 
 router = APIRouter(tags=["Data"], dependencies=[ADMIN])
+
+_NOTICE = Parser(TypeAdapter(ImportNotice))
+BODIES = {"record_import": RequestBody(_NOTICE.adapter)}
 
 
 @router.get("/v1/archive/location")
@@ -28,6 +35,14 @@ def flush_archive(worker: Worker) -> ServerState:
 def get_lasting_notes(worker: Worker) -> LastingNotes:
     """What the store holds that cannot be recomputed from the archive, for a backup."""
     return read_lasting_notes(worker.settings, worker.store)
+
+
+@router.post("/v1/archive/imports")
+def record_import(worker: Worker, author: Author, body: Body) -> ImportNotice:
+    """Enter an import in the audit log. `evenhand import` does so before any of its rows count."""
+    notice = _NOTICE.parse(body)
+    worker.audit.record(author, "import", "import", notice.detail)
+    return notice
 
 
 def _server_state(worker: WorkerState) -> ServerState:

@@ -41,7 +41,7 @@ def list_tokens(worker: Worker) -> TokenList:
     return TokenList(tokens=worker.tokens.all())
 
 
-@router.delete("/v1/tokens/{name}", dependencies=[ADMIN])
+@router.delete("/v1/tokens/{name:path}", dependencies=[ADMIN])
 def revoke_token(worker: Worker, author: Author, name: str) -> Revoked:
     """End the token and the dashboard sessions of this name, on every node within a second."""
     return worker.tokens.revoke(name, author)

@@ -69,7 +69,9 @@ async def sign_in(request: Request, worker: Worker, form: Form) -> Response:
         principal = worker.access.active(await worker.access.confirmed(token_hash))
     else:
         principal = SHARED_ADMIN
-    session = await _open_session(worker, require_role(principal, "viewer"), token_hash=token_hash or None)
+    session = await _open_session(
+        request, worker, require_role(principal, "viewer"), token_hash=token_hash or None
+    )
     # A proxy ends TLS, so only the browser knows the scheme.
     secure = request.headers.get("origin", "").startswith("https:")
     response = JSONResponse({"key": tokens.write_key(session)})
@@ -113,7 +115,7 @@ async def finish_single_sign_on(
     except SignInFailed as failure:
         response = _failed(request, failure)
     else:
-        session = await _open_session(worker, principal, state=state)
+        session = await _open_session(request, worker, principal, state=state)
         response = page("signed_in", key=tokens.write_key(session))
         _set_cookie(response, cookie_name(request), session, LIFE_S["session"], _is_https(worker))
     response.delete_cookie(_flow_cookie(state), CALLBACK_PATH, httponly=True)
@@ -130,8 +132,14 @@ async def sign_out(request: Request, worker: Worker, _: Form) -> Response:
 
 
 async def _open_session(
-    worker: WorkerState, principal: Principal, *, token_hash: str | None = None, state: str | None = None
+    request: Request,
+    worker: WorkerState,
+    principal: Principal,
+    *,
+    token_hash: str | None = None,
+    state: str | None = None,
 ) -> str:
+    """It ends the browser's earlier session, which signing out would otherwise leave valid."""
     session = tokens_of(worker).new_session()
     credential = Credential(
         kind="session",
@@ -143,6 +151,8 @@ async def _open_session(
         state=state,
     )
     await run_in_threadpool(worker.credentials.add, credential)
+    if earlier := session_of(request, worker):
+        await run_in_threadpool(_end_session, worker, hash_of(earlier.encode()))
     return session
 
 
