@@ -25,8 +25,8 @@ def compose_config(variables, *options):
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
 
 
-def services(*profiles):
-    done = compose_config(SECRETS, *(f"--profile={profile}" for profile in profiles))
+def services(*profiles, **variables):
+    done = compose_config(SECRETS | variables, *(f"--profile={profile}" for profile in profiles))
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)["services"]
 
@@ -38,8 +38,8 @@ def instructions(keyword):
 
 
 class LocalCompose:
-    def __init__(self, directory):
-        self.services = services("*")
+    def __init__(self, directory, **variables):
+        self.services = services("*", **variables)
         self._directory = directory
         self._ports = defaultdict(free_port)
 

@@ -26,11 +26,14 @@ debian() {
 
 # conda PROGRAM PACKAGE
 conda() {
-    has "$1" && return
+    has "$1" || from_conda "$2"
+}
+
+from_conda() {
     has micromamba || return
-    echo "Installing $2 into .cache/tools"
+    echo "Installing $1 into .cache/tools"
     if [ -d .cache/tools/conda-meta ]; then verb=install; else verb=create; fi
-    micromamba "$verb" --quiet --yes --prefix "$PWD/.cache/tools" --override-channels --channel conda-forge "$2"
+    micromamba "$verb" --quiet --yes --prefix "$PWD/.cache/tools" --override-channels --channel conda-forge "$1"
 }
 
 kafka() {
@@ -42,6 +45,20 @@ kafka() {
     mvn --quiet --batch-mode --file tests/support/pom.xml dependency:copy-dependencies \
         -DoutputDirectory="$PWD/.cache/kafka.partial" &&
         cp tests/support/pom.xml .cache/kafka.partial && mv .cache/kafka.partial .cache/kafka
+}
+
+recent_node() { has npm && node -e 'process.exit(Number(parseInt(process.versions.node) < 20))'; }
+
+openid_provider() {
+    recent_node || from_conda nodejs=22 || debian npm npm
+    hash -r
+    recent_node || return
+    cmp -s tests/support/openid/package.json .cache/openid/package.json && return
+    echo "Fetching oidc-provider into .cache/openid"
+    rm -rf .cache/openid .cache/openid.partial
+    mkdir -p .cache/openid.partial && cp tests/support/openid/package.json .cache/openid.partial &&
+        (cd .cache/openid.partial && npm install --silent --no-audit --no-fund --ignore-scripts) &&
+        mv .cache/openid.partial .cache/openid
 }
 
 oldest_python() {
@@ -74,6 +91,7 @@ for need in "$@"; do
     kafka) kafka || skip "the tests on Kafka" "Java 17 or later, and Maven" ;;
     wrk) debian wrk wrk || skip "the HTTP benchmarks" wrk ;;
     chromium) debian chromium chromium || skip "the tests in a browser" Chromium ;;
+    openid) openid_provider || skip "the tests of single sign-on" "Node.js 20 or later with npm, or micromamba" ;;
     s3) conda weed seaweedfs || skip "the tests on S3" "SeaweedFS or micromamba" ;;
     compose) conda docker-compose docker-compose || skip "the tests of docker-compose.yml" "docker-compose or micromamba" ;;
     traefik) conda traefik traefik || skip "the test that runs docker-compose.yml" "Traefik or micromamba" ;;
