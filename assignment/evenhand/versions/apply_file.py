@@ -12,7 +12,17 @@ from evenhand.config.model import Config
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
 from evenhand.formatting import printable, show, suggest
 from evenhand.versions import drift, edits
-from evenhand.versions.merge import ABSENT, ValuePath, differing, merge, same, tree, value_at, with_layers
+from evenhand.versions.merge import (
+    ABSENT,
+    ValuePath,
+    differing,
+    is_definition,
+    merge,
+    same,
+    tree,
+    value_at,
+    with_layers,
+)
 from evenhand.versions.model import AppliedFile, OutsideChange, Version
 from evenhand.versions.ramp_and_ship import SHIPPED
 
@@ -208,11 +218,14 @@ def describe_conflicts(
     changes, now, wanted = drift.by_path(base), tree(current.config), tree(config)
     for path in paths:
         theirs, ours = value_at(now, path), value_at(wanted, path)
-        keep = "Remove it from the file" if theirs is ABSENT else f"Write {show(theirs)} in the file"
+        keep = (
+            "Remove it from the file" if theirs is ABSENT else f"Write {show_value(path, theirs)} in the file"
+        )
         remedy = advice or f"{keep} to keep that. Once that is applied, the file can change it again."
         made = _by(drift.origin(changes, path) or current)
         yield ErrorDetail(
-            path, f"{made} {_setting(theirs)}, and this file would have {_setting(ours)}. {remedy}"
+            path,
+            f"{made} {_setting(path, theirs)}, and this file would have {_setting(path, ours)}. {remedy}",
         )
 
 
@@ -221,8 +234,8 @@ def _describe_drift(file: AppliedFile, version: Version, layers: Collection[str]
         return []
     now, stated = tree(version.config), tree(drift.config_of(file, version))
     return [
-        f"{_field(change.path)}: {_by(change)} {_setting(value_at(now, change.path))}. The file "
-        + ("lacks it." if (value := value_at(stated, change.path)) is ABSENT else f"has {show(value)}.")
+        f"{_field(change.path)}: {_by(change)} "
+        + _difference(change.path, value_at(now, change.path), value_at(stated, change.path))
         for change in file.outside_changes
         if not layers or change.path[:2] in [("layers", name) for name in layers]
     ]
@@ -246,8 +259,23 @@ def _by(change: OutsideChange | Version) -> str:
     return f"version {change.version}, by {printable(change.author)},"
 
 
-def _setting(value: object) -> str:
-    return "removed it" if value is ABSENT else f"set it to {show(value)}"
+def _difference(path: ValuePath, now: object, stated: object) -> str:
+    if stated is ABSENT:
+        return f"{'added it' if is_definition(path) else _setting(path, now)}. The file lacks it."
+    if now is ABSENT and is_definition(path):
+        return "removed it. The file still has it."
+    return f"{_setting(path, now)}. The file has {show_value(path, stated)}."
+
+
+def _setting(path: ValuePath, value: object) -> str:
+    return "removed it" if value is ABSENT else f"set it to {show_value(path, value)}"
+
+
+def show_value(path: ValuePath, value: object) -> str:
+    """A definition is shown without the keys that it does not use."""
+    if is_definition(path) and isinstance(value, dict):
+        return show({key: each for key, each in value.items() if each is not None})
+    return show(value)
 
 
 def _field(path: ValuePath) -> str:

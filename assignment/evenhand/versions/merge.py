@@ -80,6 +80,11 @@ def with_layers(config: Config, source: Config, layers: Collection[str], known: 
     return config.model_copy(update={"layers": kept | taken, "metrics": config.metrics | added})
 
 
+def is_definition(path: ValuePath) -> bool:
+    """Whether the value is a whole layer, experiment, metric or holdout."""
+    return _shape(path) in (_LAYER, _EXPERIMENT, ("holdout",)) or path[:-1] == ("metrics",)
+
+
 def _shape(path: ValuePath) -> tuple[str | None, ...]:
     named = path[:1] == ("layers",)
     return tuple(None if named and index % 2 else key for index, key in enumerate(path))

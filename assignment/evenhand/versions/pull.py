@@ -11,7 +11,7 @@ from evenhand.config.model import Config
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
 from evenhand.formatting import show, suggest
 from evenhand.versions import drift
-from evenhand.versions.apply_file import History, describe_conflicts, merge_base
+from evenhand.versions.apply_file import History, describe_conflicts, merge_base, show_value
 from evenhand.versions.merge import ABSENT, ValuePath, differing, merge, same, tree, value_at, with_layers
 from evenhand.versions.model import Version
 
@@ -116,4 +116,4 @@ def _change(path: ValuePath, old: object, new: object) -> str:
     field = ErrorDetail(path, "").field
     if old is ABSENT or new is ABSENT:
         return f"{field}: {'added' if old is ABSENT else 'removed'}"
-    return f"{field}: {show(old)} → {show(new)}"
+    return f"{field}: {show_value(path, old)} → {show_value(path, new)}"

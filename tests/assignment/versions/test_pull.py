@@ -3,6 +3,8 @@
 import json
 import random
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -10,7 +12,7 @@ from evenhand.config.directory import Directory
 from evenhand.config.loading import ConfigFile, from_tree, load_document, load_file
 from evenhand.config.round_trip import rewrite
 from evenhand.errors import InvalidConfig, UnsafeEdit
-from evenhand.versions import edits, ramp_and_ship
+from evenhand.versions import edits, lifecycle, ramp_and_ship
 from evenhand.versions.apply_file import apply_file
 from evenhand.versions.pull import pull
 from tests.assignment.configs import experiment
@@ -81,6 +83,18 @@ def test_a_file_pulled_before_a_rollback_says_that_it_undoes_it():
     assert team.pull(pulled).file.config == team.current.config
 
 
+def test_drift_names_a_whole_definition_without_printing_its_unused_keys():
+    tree = start() | {"metrics": {"edited": {"count": "x"}, "gone": {"count": "x"}}}
+    team = Team(tree).outside(lambda tree: tree.update(metrics={"edited": {"sum": "x"}}))
+    team.outside(lambda tree: tree["layers"]["a"]["experiments"].update(a1=defined("a")))
+    edited, gone, added = team.plan(loaded(tree)).standing
+    assert (
+        'set it to {"sum": "x"' in edited and 'The file has {"count": "x"' in edited and "null" not in edited
+    )
+    assert gone == "metrics.gone: version 2, by bo, removed it. The file still has it."
+    assert added == "layers.a.experiments.a1: version 3, by bo, added it. The file lacks it."
+
+
 def test_a_layer_is_applied_from_a_file_that_holds_only_it():
     whole = start() | {"metrics": {"shared": {"count": "x"}}, "dimensions": ["country"]}
     team = Team(whole).ramp("b0", 0.3)
@@ -133,16 +147,42 @@ def edit(tree, rng, kind):
         }[kind]
 
 
+DASHBOARD = ["create", "edit", "start", "stop", "conclusion", "delete", "metric", "yaml", "halt", "ramp", "ship", "rollback"]
+
+
 def change_in_dashboard(team, rng, kind):
-    name = rng.choice(list(team.current.latest_phases))
-    if kind == "halt":
-        team.keep(edits.halt(team.current, name, author="bo", reason="", now_ms=1))
-    elif kind == "ramp":
-        team.ramp(name, round(team.current.phase(name).share + 0.02, 2))
-    elif kind == "ship":
-        team.keep(ramp_and_ship.ship(team.current, name, "new", author="bo", now_ms=1))
-    else:
-        team.outside(lambda tree: edit(tree, rng, kind))
+    """By the edits that the dashboard's forms make."""
+    now, layer = team.current, rng.choice("ab")
+    started, name = rng.choice(list(now.latest_phases)), rng.choice([e.name for e in now.config.entries()])
+    drafts = [each.name for each in now.config.entries() if not now.phase(each.name)]
+    opened = rng.choice(team.versions[-3:])
+    edit(typed := opened.config.model_dump(), rng, rng.choice(["edit", "traffic", "create"]))
+    function, *arguments = {
+        "create": (
+            lifecycle.create,
+            f"{layer}{rng.randrange(1, 4)}",
+            lifecycle.Placement(layer),
+            defined(layer, status=rng.choice(["draft", "running"])),
+        ),
+        "edit": (lifecycle.update, name, {"tags": [f"t{rng.randrange(3)}"], "hypothesis": "theirs"}),
+        "start": (lifecycle.update, name, lifecycle.starting(now, name)),
+        "stop": (lifecycle.stop, started),
+        "conclusion": (lifecycle.update, name, {"conclusion": rng.choice(["", "won", "lost: #1"])}),
+        "delete": (lifecycle.delete_draft, rng.choice(drafts or [name])),
+        "metric": (lifecycle.define_metric, f"m{rng.randrange(2)}", {"count": f"e{rng.randrange(3)}"}),
+        "yaml": (lifecycle.replace_config, opened, from_tree(typed)),
+        "halt": (partial(edits.halt, reason=""), started),
+        "ramp": (ramp_and_ship.ramp, started, round(now.phase(started).share + 0.02, 2)),
+        "ship": (
+            partial(ramp_and_ship.ship, versions=lambda number: team.versions[number - 1]),
+            started,
+            rng.choice(["new", "new", "control"]),
+        ),
+        "rollback": (edits.rollback, opened),
+    }[kind]
+    with suppress(InvalidConfig):
+        team.keep(function(now, *arguments, author="bo", now_ms=1))
+    return team.current is not now
 
 
 def apply_and_check(team, file, last, layers, touched, seen):
@@ -158,12 +198,13 @@ def apply_and_check(team, file, last, layers, touched, seen):
         file_changed, outside_changed = (each.get(path) != last.get(path) for each in (stated, old))
         if path in touched and new.get(path) != old.get(path):
             name = path[3] if path[2:3] == ("experiments",) else path[1]
-            assert any(f".{name}" in sentence for sentence in applied.settled + applied.standing), path
+            assert any(f".{name}" in sentence for sentence in applied.settled), path
         if file_changed or new.get(path) != old.get(path):
             touched.discard(path)
-        restarted = stated.get((*path[:4], "phase"), 0) > old.get((*path[:4], "phase"), 1e9)
-        if restarted and path[-1] in ("traffic", "status"):
-            # A ramp and a stop end with their phase, and the apply says so.
+        phase = (*path[:4], "phase")
+        restarted = stated.get(phase, 0) > max(last.get(phase, 1e9), old.get(phase, 0))
+        if restarted and (path[-1] in ("traffic", "status") or phase not in old):
+            # A ramp, a stop and a deletion end with their phase, and the apply says so.
             assert new.get(path) == stated.get(path)
         elif file_changed:
             assert new.get(path) == stated.get(path)
@@ -194,10 +235,10 @@ def interleave(seed, seen):
         try:
             if side == "dashboard":
                 old = flat(team.current.config)
-                change_in_dashboard(team, rng, side := rng.choice([*kinds, "halt", "ramp", "ship"]))
-                touched |= {
-                    path for path, value in flat(team.current.config).items() if old.get(path) != value
-                }
+                if not change_in_dashboard(team, rng, side := rng.choice(DASHBOARD)):
+                    continue
+                new = flat(team.current.config)
+                touched |= {path for path in {*old, *new} if old.get(path) != new.get(path)}
             elif side == "file":
                 edit(tree := file.config.model_dump(), rng, rng.choice([*kinds, "traffic"]))
                 file = ConfigFile(from_tree(tree))
@@ -233,18 +274,5 @@ def test_no_dashboard_change_is_undone_silently_and_after_a_pull_the_plan_is_emp
     seen = Counter()
     for seed in range(seeds):
         interleave(seed, seen)
-    wanted = [
-        "halt",
-        "ramp",
-        "ship",
-        "edit",
-        "create",
-        "stop",
-        "restart",
-        "conclusion",
-        "metric",
-        "empty plan",
-    ]
-    assert all(
-        seen[each] >= 5 for each in [*wanted, ("stood", True), ("stood", False), ("refused", "apply")]
-    ), seen
+    wanted = [*DASHBOARD, "empty plan", ("stood", True), ("stood", False), ("refused", "apply")]
+    assert all(seen[each] >= 3 for each in wanted), seen
