@@ -147,7 +147,20 @@ def edit(tree, rng, kind):
         }[kind]
 
 
-DASHBOARD = ["create", "edit", "start", "stop", "conclusion", "delete", "metric", "yaml", "halt", "ramp", "ship", "rollback"]
+DASHBOARD = [
+    "create",
+    "edit",
+    "start",
+    "stop",
+    "conclusion",
+    "delete",
+    "metric",
+    "yaml",
+    "halt",
+    "ramp",
+    "ship",
+    "rollback",
+]
 
 
 def change_in_dashboard(team, rng, kind):
