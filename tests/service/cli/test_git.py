@@ -52,7 +52,7 @@ def ship(worker):
     worker.admin.post("/v1/experiments/tower/ship", json={"arm": "treatment"}).raise_for_status()
 
 
-def test_the_how_tos_commands_promote_a_ship_from_staging_to_production(start):
+def test_the_how_tos_commands_promote_a_ship_from_staging_to_production(start, monkeypatch):
     staging, production = start("staging", "dimensions: [country]\n" + RANKING), start("production")
     text = HOW_TO.read_text().replace("$STAGING", f"http://127.0.0.1:{staging.port}")
     text = text.replace("$PRODUCTION", f"http://127.0.0.1:{production.port}")
@@ -64,18 +64,29 @@ def test_the_how_tos_commands_promote_a_ship_from_staging_to_production(start):
             Path(*arguments).mkdir() if program == "mkdir" else run(*arguments)
         return run(*last[1:], status=status)
 
+    def use(token):
+        monkeypatch.setenv("EVENHAND_TOKEN", token)
+
+    viewer, editor = (
+        staging.admin.post("/v1/tokens", json={"name": f"ci-{role}", "role": role}).json()["token"]
+        for role in ("viewer", "editor")
+    )
+    use(viewer)
     follow(first)
     file = Path("experiments/ranking.yaml")
     assert {path.name for path in file.parent.iterdir()} == {"ranking.yaml", "shared.yaml"}
     file.write_text(RANKING.replace("0.2", "0.3"))
     assert "| ranking | tower | 1 | 20% → 30% |" in follow(check)
+    use(editor)
     assert "Applied version 2" in follow(merge)
+    use(viewer)
     ship(staging)
     assert "Changes made outside the file" in follow(check, status=1)
     assert follow(pull) == "Nothing to change: version 3 stands.\n"
     assert (
         file.read_text() == RANKING.replace("0.2", "0.3").replace("old", "new") + "        status: stopped\n"
     )
+    use(TOKEN)
     follow(promote)
     assert production.client.post("/v1/assign", json={"unit": "u"}).json()["layers"]["ranking"]["params"] == {
         "model": "new"
