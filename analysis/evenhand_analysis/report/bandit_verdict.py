@@ -24,8 +24,9 @@ def decide_bandit(
         return Verdict(decision="hold", reason=f"Every arm but {rivals[0]} has been removed.")
 
     best = next((name for name in rivals if found.arms[name].standing == "best"), None)
-    state, ready = _no_winner(found, rivals), False
-    if best:
+    if best is None:
+        state, ready = _no_winner(found, rivals), False
+    else:
         state = f"{best} is ahead of every other arm, with {_rate(found, best)}."
         if beyond := _guardrails(results, best, ("fail", "halt")):
             return Verdict(decision="hold", reason=f"{state} But {beyond}.")
