@@ -27,6 +27,8 @@ MODULES = (
     "client",
     "dashboard",
     "interleaving",
+    "bandit",
+    "regret",
     "analyze",
     "ope",
     "paired",

@@ -1,4 +1,4 @@
-"""Polls the server for the config snapshot that a local client decides from."""
+"""Polls the server for the config snapshot that a local client decides from, and for bandits' weights."""
 
 import threading
 from contextlib import closing
@@ -7,6 +7,7 @@ from time import monotonic
 from pydantic import ValidationError
 
 from evenhand.assign.engine import Snapshot
+from evenhand.assign.weights import NO_WEIGHTS, Weights, newest
 from evenhand.client.error_counts import ErrorCount
 from evenhand.client.http import Connection, Endpoint
 from evenhand.errors import Unavailable
@@ -16,7 +17,7 @@ from evenhand.versions.model import Version
 
 
 class Poller:
-    """Keeps the last good snapshot when a poll fails."""
+    """Keeps the last good snapshot and weights when a poll fails."""
 
     def __init__(self, endpoint: Endpoint, interval_s: float, parent: "Poller | None") -> None:
         self.snapshot: Snapshot | None = parent.snapshot if parent else None
@@ -24,7 +25,9 @@ class Poller:
         self.ready = threading.Event()
         if self.snapshot:
             self.ready.set()
+        self._weights: Weights = parent._weights if parent else NO_WEIGHTS
         self._etag: str | None = None
+        self._weights_etag: str | None = None
         self._connection = Connection(endpoint)
         self._interval_s = interval_s
         self._failures = ErrorCount("failed to refresh its config")
@@ -50,11 +53,27 @@ class Poller:
             version = _read(reply.body)
             if self.snapshot and _is_older(version, self.snapshot.version):
                 return
-            self.snapshot, self._etag = Snapshot(version), reply.etag
+            self.snapshot, self._etag = Snapshot(version, self._weights), reply.etag
+            self._weights_etag = None
         elif reply.status != 304 or not self._etag:
             raise reply.error()
         self.confirmed_at = monotonic()
-        self.ready.set()
+        try:
+            if self.snapshot and self.snapshot.bandits:
+                self._poll_weights(self.snapshot)
+        finally:
+            self.ready.set()
+
+    def _poll_weights(self, snapshot: Snapshot) -> None:
+        headers = {"If-None-Match": self._weights_etag} if self._weights_etag else None
+        reply = self._connection.request("GET", "/v1/weights", headers=headers)
+        if reply.status == 200:
+            sent = Weights.model_validate_json(reply.body)
+            self._weights = newest(snapshot.version, (self._weights.phases, sent.phases))
+            snapshot.reweigh(self._weights)
+            self._weights_etag = reply.etag
+        elif reply.status != 304:
+            raise reply.error()
 
 
 def _read(body: bytes) -> Version:

@@ -165,6 +165,8 @@ def _warnings(version: Version) -> Iterator[str]:
                 f"Set `phase: {phase.phase + 1}` to start afresh."
             )
         elif entry.layer is not None:
+            for arm in phase.removed_arms:
+                yield f"{entry.name} no longer draws {arm}. Set `phase: {phase.phase + 1}` to start afresh."
             defaults = version.config.layers[entry.layer].defaults
             for name in entry.definition.parameters:
                 if name not in defaults:

@@ -79,6 +79,10 @@ def plan_shipping(current: Version, experiment: str, arm: str, versions: Version
     shipped = ship(current, experiment, arm, author="", now_ms=0, versions=versions)
     planned, phase = plan_edit(current, shipped), current.latest_phases[experiment]
     warnings = list(planned.warnings)
+    if removed := phase.removed_arms.get(arm):
+        warnings.append(f"{arm} was removed from {experiment} by {removed.author}. {removed.reason}".strip())
+    if context := phase.definition.context:
+        warnings.append(f"{experiment} chose arms by {', '.join(context)}, but every unit gets the defaults.")
     if targeting := phase.definition.targeting:
         warnings.append(
             f"{experiment} was targeted by {', '.join(targeting)}, but defaults reach every unit."

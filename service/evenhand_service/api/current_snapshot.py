@@ -1,4 +1,4 @@
-"""The config snapshot that this worker assigns from, which a background thread refreshes."""
+"""The config snapshot and the weights that this worker assigns from, which a background thread refreshes."""
 
 import asyncio
 import threading
@@ -6,6 +6,7 @@ from time import monotonic
 
 from evenhand.assign.engine import Snapshot
 from evenhand_service.api.errors import RETRY_SOON, HttpProblem
+from evenhand_service.state.bandit_weights import KnownWeights
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 
 REFRESH_S = 0.25
@@ -14,8 +15,9 @@ NO_CONFIG = "There is no config yet. Apply one with `evenhand config apply FILE`
 
 
 class CurrentSnapshot:
-    def __init__(self, config_sync: ConfigSync) -> None:
+    def __init__(self, config_sync: ConfigSync, weights: KnownWeights) -> None:
         self.snapshot: Snapshot | None = None
+        self.weights = weights
         self._config_sync = config_sync
         self._compiling = threading.Lock()
         self._confirmed_at = float("-inf")
@@ -34,13 +36,19 @@ class CurrentSnapshot:
         finally:
             self.compile()
         self._confirmed_at = max(self._confirmed_at, asked_at)
+        if self.snapshot and self.snapshot.bandits:
+            fetched = self.weights.fetch()
+            with self._compiling:
+                self.weights.adopt(self.snapshot.version, fetched)
+                self.snapshot.reweigh(self.weights.current)
 
     def compile(self) -> None:
         """Blocks. Compiles the config sync's current version if it is new, and swaps it in atomically."""
         with self._compiling:
             current = self._config_sync.current
             if current is not None and (self.snapshot is None or self.snapshot.version is not current):
-                self.snapshot = Snapshot(current)
+                self.snapshot = Snapshot(current, self.weights.current)
+                self.weights.adopt(current, {})
 
     async def catch_up(self) -> None:
         """Wait until the snapshot includes every version that was applied before this call.

@@ -75,6 +75,9 @@ class NodeStatus(BaseModel):
 
 class HaltRequest(Model):
     reason: Annotated[str, Field(max_length=MAX_REASON)] = ""
+    arm: Name | None = Field(
+        None, description="Of a bandit: remove only this arm, and leave the rest running."
+    )
 
 
 class ShipRequest(Model):

@@ -20,6 +20,7 @@ from evenhand_service.pipeline.journal.writer import Journal
 from evenhand_service.results.reports import Results
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.threads import PeriodicTask
+from evenhand_service.state.bandit_weights import KnownWeights
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import StoreUnavailable, open_store
 
@@ -41,7 +42,7 @@ class WorkerState:
         self.tokens = Tokens(self.credentials, self.audit)
         self.access = Access(settings, self.credentials)
         self.config_sync = ConfigSync(settings, self.store)
-        self.current = CurrentSnapshot(self.config_sync)
+        self.current = CurrentSnapshot(self.config_sync, KnownWeights(settings, self.store))
         self.results = Results(self.store, self.config_sync.partitions)
         self.journal = Journal(settings)
         self.recorder = Recorder(self.journal, counters)

@@ -26,6 +26,7 @@ def explain(
     also: Annotated[
         list[str] | None, typer.Option(metavar="TYPE=UNIT", help="Another unit of the same request.")
     ] = None,
+    id: Annotated[str | None, typer.Option(help="The request's id, which a bandit draws by.")] = None,
     url: Url = None,
     data_dir: DataDir = None,
     as_json: Json = False,
@@ -37,6 +38,8 @@ def explain(
     }
     if layer:
         request["layers"] = layer
+    if id is not None:
+        request["id"] = id
     reply = Admin(url, data_dir).call("POST", "/v1/explain", json=request)
     if as_json:
         print_json(reply)

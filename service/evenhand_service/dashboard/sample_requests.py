@@ -35,6 +35,13 @@ def sample_commands(version: Version, phase: Phase, origin: str, *, needs_key: b
             ("interleave", asker | merge),
             [{"type": experiment.credited_event, **unit, "request": "r1", "item": "a"}],
         )
+    elif phase.draws_per_request:
+        first = ("assign", asker | {"layers": [phase.layer], "id": "r1"})
+        reward = experiment.credited_event
+        events = [
+            {"type": reward, **unit, "request": "r1"}
+            | ({"value": 1} if reward in version.valued_events else {})
+        ]
     else:
         first = ("assign", asker | ({"layers": [phase.layer]} if phase.layer else {}))
         primary = version.config.metrics[experiment.primary].events

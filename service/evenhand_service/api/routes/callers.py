@@ -1,4 +1,5 @@
-"""The routes that a recommender calls: the fast path's routes as FastAPI serves them, and the snapshot."""
+"""The routes that a recommender calls: the fast path's routes as FastAPI serves them, the snapshot and
+the weights."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -8,6 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request, Response
 
 from evenhand.assign.engine import Snapshot
+from evenhand.assign.weights import Weights
 from evenhand.errors import InvalidMessage
 from evenhand.versions.model import Version
 from evenhand.versions.public_snapshot import for_callers
@@ -60,6 +62,13 @@ for _route in FAST_ROUTES:
 def get_snapshot(worker: Worker, if_none_match: Annotated[str, Header()] = "") -> Response:
     """All that deciding locally needs."""
     return unless_unchanged(*_etag_and_body(worker.current.require()), if_none_match)
+
+
+@router.get("/v1/weights", response_model=Weights, responses={304: {"description": "The same as before."}})
+def get_weights(worker: Worker, if_none_match: Annotated[str, Header()] = "") -> Response:
+    """The running bandits' weights, which deciding locally also needs."""
+    body = worker.current.weights.current.model_dump_json().encode()
+    return unless_unchanged(f'"{hashlib.sha256(body).hexdigest()[:16]}"', body, if_none_match)
 
 
 def unless_unchanged(etag: str, body: bytes, if_none_match: str) -> Response:

@@ -223,8 +223,10 @@ def roll_back(editor: Editing, _: Newest, body: Body) -> Committed:
 
 @router.post("/v1/experiments/{name}/halt", dependencies=[EDITOR])
 def halt(editor: Editing, name: str, body: Body) -> Committed:
-    """End the running phase at once, and serve its units the defaults."""
-    return editor.edit(partial(edits.halt, experiment=name, reason=_HALT.parse(body or b"{}").reason))
+    """End the running phase at once, and serve its units the defaults. Or remove one arm of a bandit."""
+    request = _HALT.parse(body or b"{}")
+    edit = partial(edits.remove_arm, arm=request.arm) if request.arm else partial(edits.halt)
+    return editor.edit(partial(edit, experiment=name, reason=request.reason))
 
 
 @router.post("/v1/experiments/{name}/ship", dependencies=[EDITOR])
@@ -243,7 +245,8 @@ def plan_ship(worker: Worker, snapshot: Newest, name: str, body: Body) -> Plan:
 def plan_shipping(worker: Worker, version: Version, name: str, arm: str) -> Plan:
     planned = ramp_and_ship.plan_shipping(version, name, arm, worker.config_sync.version)
     report = worker.results.report(version, name, now_ms=now_ms())
-    if arm in (report.control, report.verdict.arm):
+    is_status_quo = arm == report.control and not version.latest_phases[name].draws_per_request
+    if is_status_quo or arm == report.verdict.arm:
         return planned
     warning = f"The verdict is not to ship {arm}. {report.verdict.reason}"
     return planned.model_copy(update={"warnings": [warning, *planned.warnings]})

@@ -18,6 +18,7 @@ from evenhand_service.runtime.subscribers import Kind
 from evenhand_service.state.config_sync.version_chain import Revision
 
 _RAMP = re.compile(r"(?:\w+ edited, )*traffic ([\d.]+)% → ([\d.]+)%")
+_REMOVAL = re.compile(r"arm (\S+) removed")
 
 
 class Notification(BaseModel, frozen=True):
@@ -65,6 +66,15 @@ def halt_of(phase: Phase) -> Notification:
     )
 
 
+def removal_of(phase: Phase, arm: str) -> Notification:
+    """It is a halt of one arm, so it goes to those who ask for halts."""
+    removed = phase.removed_arms[arm]
+    who = "Evenhand" if removed.evidence else removed.author
+    text = f"{who} removed arm {arm} from {phase.experiment}, whose other arms keep running. {removed.reason}"
+    fields = {"arm": arm, "author": removed.author, "reason": removed.reason, "evidence": removed.evidence}
+    return _notification("halt", phase, arm, removed.time_ms, text.strip(), **fields)
+
+
 def of_changes(version: Version, revisions: Iterable[Revision], after: int) -> list[Notification]:
     """Each start, ramp, halt and ship since version `after`, oldest first. `revisions` is newest first."""
     found = [each for phase in version.phases for each in _of_phase(phase, after)]
@@ -100,6 +110,8 @@ def _of_phase(phase: Phase, after: int) -> Iterator[tuple[int, Notification]]:
             )
         elif phase.halt and change.summary.startswith("halted"):
             yield number, halt_of(phase)
+        elif (removal := _REMOVAL.match(change.summary)) and removal[1] in phase.removed_arms:
+            yield number, removal_of(phase, removal[1])
 
 
 def of_results(phase: Phase, digest: ResultDigest, now_ms: int) -> Iterator[Notification]:

@@ -1,8 +1,8 @@
 """Merges two config histories that diverged because the store lost one of them.
 
 The longer history is kept, so that version numbers only rise. One more version then carries over what matters
-of the other: its phases stay readable, what it ended stays ended, a ramp that it paused stays paused, and no
-unit changes arm.
+of the other: its phases stay readable, what it ended or removed stays so, a ramp that it paused stays paused,
+and no unit changes arm.
 """
 
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ def join(kept: Version, lost: Version, set_aside: Sequence[Version], *, now_ms: 
         updates: dict[str, object] = {}
         if other:
             updates["overridden"] = tuple(sorted({*phase.overridden, *other.overridden}))
+            updates["removed_arms"] = other.removed_arms | phase.removed_arms
         if other and other.ramp and other.ramp.pause and phase.ramp:
             updates["ramp"] = phase.ramp.model_copy(update={"pause": other.ramp.pause})
         if phase.status == "running" and (why := _why_it_ends(phase, kept, lost)):
@@ -71,6 +72,8 @@ def _why_it_ends(phase: Phase, kept: Version, lost: Version) -> str | None:
         return None
     if other.status != "running":
         return f"the versions set aside had {other.status} it"
+    if other.removed_arms.keys() >= set(phase.open_arms):
+        return "the versions set aside had removed its other arms"
     entry = next(entry for entry in kept.config.entries() if entry.name == name)
     released = _buckets(lost, other) - _buckets(kept, phase)
     if released or any(unsafe_changes(other, lost.config, entry, kept.config)):
