@@ -85,6 +85,7 @@ services:
       EVENHAND_WEBHOOK_URL: ${EVENHAND_WEBHOOK_URL:-}
       EVENHAND_WEBHOOK_SECRET: ${EVENHAND_WEBHOOK_SECRET:-}
       EVENHAND_WEBHOOKS: ${EVENHAND_WEBHOOKS:-}
+      EVENHAND_PUBLIC_URL: ${EVENHAND_PUBLIC_URL:-}
     volumes: ["consumer:/data", "archive:/archive"]
     # The image's check is of an HTTP port, and a consumer has none.
     healthcheck: {disable: true}

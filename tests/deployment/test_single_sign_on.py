@@ -109,6 +109,11 @@ def statuses(up, headers, path="/history"):
     return {up.http.get(node + path, headers=headers).status_code for node in up.nodes}
 
 
+def create(up, name, role):
+    made = up.http.post(f"{up.nodes[0]}/v1/tokens", json={"name": name, "role": role}, headers=up.admin)
+    return bearer(made.raise_for_status().json()["token"])
+
+
 def assert_refused(up, page, words):
     expect(page.locator("#sign-in")).to_contain_text(words)
     assert statuses(up, cookies_of(up, page)) == {401}
@@ -119,6 +124,22 @@ def test_a_session_has_its_groups_highest_role_on_both_nodes_and_returns_to_its_
     assert page.url == f"{up.url}/history/1#layers"
     assert statuses(up, session, "/audit") == {200}
     assert statuses(up, session, "/v1/config") == {401}
+
+
+def test_a_double_click_makes_one_token_and_shows_its_secret_once(up, page):
+    signed_in(up, page, "admin", "/tokens")
+    page.fill("[name=name]", "clicked")
+    page.eval_on_selector("#new-token button", "it => { it.click(); setTimeout(() => it.click(), 5) }")
+    token = bearer(page.input_value("#secret"))
+    assert statuses(up, token) == {200}
+    page.reload()
+    assert "evh_" not in page.content() and "already a token" not in page.content()
+    page.click("[aria-label='Revoke clicked']")
+    page.click("#revoke button")
+    expect(page.locator("#tokens")).to_contain_text("Revoked")
+    assert statuses(up, token) == {401}
+    page.click("text=Audit log")
+    expect(page.locator("#audit tbody tr", has_text="clicked")).to_contain_text(["admin@example.com"] * 2)
 
 
 def test_a_viewer_reads_and_does_no_more(up, page):
@@ -215,10 +236,6 @@ def test_a_new_key_works_at_once_and_the_withdrawn_one_does_not(up, page):
 
 
 def test_signing_out_and_revoking_hold_on_both_nodes_whatever_redis_forgets(up, page, show):
-    def create(name, role):
-        made = up.http.post(f"{up.nodes[0]}/v1/tokens", json={"name": name, "role": role}, headers=up.admin)
-        return bearer(made.raise_for_status().json()["token"])
-
     def assigns(headers):
         return {
             up.http.post(f"{n}/v1/assign", json={"unit": "u"}, headers=headers).status_code for n in up.nodes
@@ -228,7 +245,8 @@ def test_signing_out_and_revoking_hold_on_both_nodes_whatever_redis_forgets(up, 
         return statuses(up, session), statuses(up, reader), assigns(caller)
 
     session = signed_in(up, page, "viewer")
-    reader, caller, kept = create("reader", "viewer"), create("caller", "caller"), create("kept", "viewer")
+    reader, kept = (create(up, name, "viewer") for name in ("reader", "kept"))
+    caller = create(up, "caller", "caller")
     assert answers() == ({200}, {200}, {200})
     redis, volume, copy = up.running["redis"], up.directory / "volumes/redis", up.directory / "redis-copy"
     shutil.copytree(volume, copy)
@@ -258,8 +276,20 @@ def test_signing_out_and_revoking_hold_on_both_nodes_whatever_redis_forgets(up, 
 
         eventually(is_back, ignoring=[httpx.HTTPError])
         assert (set(seen), answers()) == ({401}, ({401}, {401}, {401}))
-    entries = up.http.get(f"{up.nodes[1]}/v1/audit?topic=token", headers=up.admin).json()["entries"]
+    entries = up.http.get(f"{up.nodes[1]}/v1/audit?topic=token&limit=5", headers=up.admin).json()["entries"]
     assert [each["action"] for each in entries] == ["revoke"] * 2 + ["create"] * 3
+
+
+def test_while_redis_is_down_callers_go_on_and_a_revocation_waits_to_spread(up):
+    caller, reader = create(up, "ranker", "caller"), create(up, "cut-off", "viewer")
+    assert (statuses(up, caller, "/v1/snapshot"), statuses(up, reader)) == ({200}, {200})
+    up.running["redis"].kill()
+    assert (statuses(up, caller, "/v1/snapshot"), statuses(up, reader)) == ({200}, {503})
+    revoked = up.http.delete(f"{up.nodes[0]}/v1/tokens/ranker", headers=up.admin)
+    assert (revoked.status_code, "on this node only" in revoked.text) == (503, True)
+    assert statuses(up, caller, "/v1/snapshot") == {401, 200}
+    up.running["redis"].start()
+    eventually(lambda: statuses(up, caller, "/v1/snapshot") == {401})
 
 
 def test_no_secret_is_logged(up):
