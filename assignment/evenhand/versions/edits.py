@@ -30,6 +30,9 @@ from evenhand.versions.model import (
 )
 from evenhand.versions.unsafe_edits import holds_out_more, unsafe_changes
 
+PAUSED, RESUMED = "ramp paused", "ramp resumed"
+"""How the summaries of those changes begin."""
+
 
 def latest_phase(current: Version, experiment: str) -> Phase:
     if (latest := current.phase(experiment)) is None:
@@ -100,12 +103,12 @@ def halt(
 def pause_ramp(current: Version, experiment: str, *, author: str, reason: str, now_ms: int) -> Version:
     """The experiment goes on at its present traffic, and its guardrails can still halt it."""
     pause = Pause(author=author, reason=reason, time_ms=max(now_ms, current.time_ms))
-    summary = f"ramp paused: {reason}" if reason else "ramp paused"
+    summary = f"{PAUSED}: {reason}" if reason else PAUSED
     return _with_pause(current, experiment, pause, summary, author, now_ms)
 
 
 def resume_ramp(current: Version, experiment: str, *, author: str, now_ms: int) -> Version:
-    return _with_pause(current, experiment, None, "ramp resumed", author, now_ms)
+    return _with_pause(current, experiment, None, RESUMED, author, now_ms)
 
 
 def _with_pause(
@@ -118,7 +121,7 @@ def _with_pause(
         )
     if phase.status != "running":
         raise UnsafeEdit.of(f"{experiment} is {phase.status}, so its ramp is over.")
-    if bool(phase.ramp.pause) == bool(pause):
+    if phase.paused == bool(pause):
         return current
     edit = _Edit(current, current.config, author, now_ms)
     edit.record(phase, summary, ramp=phase.ramp.model_copy(update={"pause": pause}))

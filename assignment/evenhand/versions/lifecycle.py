@@ -90,7 +90,12 @@ def update(
 
 def starting(current: Version, name: str) -> dict[str, Any]:
     """The changes that start a draft, or begin a new phase of an experiment that has run."""
-    return {"status": "running", "phase": next_phase(current, name)}
+    changes: dict[str, Any] = {"status": "running", "phase": next_phase(current, name)}
+    latest, experiment = current.phase(name), find(current, name).definition
+    # A ramp's steps were earned by the last phase's data, so it begins at the bottom again.
+    if latest and latest.ramp and experiment.ramp and experiment.traffic == latest.definition.traffic:
+        changes["traffic"] = latest.ramp.first_traffic
+    return changes
 
 
 def stop(current: Version, name: str, *, author: str, now_ms: int) -> Version:

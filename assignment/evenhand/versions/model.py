@@ -98,6 +98,10 @@ class Phase(Model):
     def open_arms(self) -> list[str]:
         return [arm.name for arm in self.definition.arms if arm.name not in self.removed_arms]
 
+    @property
+    def paused(self) -> bool:
+        return bool(self.ramp and self.ramp.pause)
+
     def label(self, arm: str) -> str:
         return f"{self.experiment}:{self.phase}:{arm}"
 

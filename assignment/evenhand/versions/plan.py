@@ -119,14 +119,14 @@ def _settings(before: Version, after: Version) -> Iterator[str]:
                 yield f"The owners of layer {name} go from {show(was.owners)} to {show(layer.owners)}."
             for key, first, second in change_notes.changed_values(was.defaults, layer.defaults):
                 yield f"Default {key} of layer {name} goes from {first} to {second}."
-    yield from _ramps(before, after)
+    yield from describe_ramps(before, after)
     for name, verb in _differences(_definitions(old), _definitions(new)):
         phases = (version.phase(name) for version in (before, after))
         if not any(phase and phase.status == "running" for phase in phases):
             yield f"Experiment {name} {verb}, and is not running."
 
 
-def _ramps(before: Version, after: Version) -> Iterator[str]:
+def describe_ramps(before: Version, after: Version) -> Iterator[str]:
     """What each new or edited ramp is going to do."""
     for phase in after.running_phases:
         experiment, earlier = phase.definition, before.phase(phase.experiment, phase.phase)

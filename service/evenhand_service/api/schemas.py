@@ -80,6 +80,10 @@ class HaltRequest(Model):
     )
 
 
+class PauseRequest(HaltRequest):
+    pass
+
+
 class ShipRequest(Model):
     arm: Name
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenhand.errors import InvalidInput, Unavailable
-from evenhand_service.cli import config, offline, people
+from evenhand_service.cli import config, offline, people, ramp
 from evenhand_service.cli.analyze import analyze
 from evenhand_service.cli.backup import backup
 from evenhand_service.cli.consume import consume
@@ -49,6 +49,7 @@ app.command()(results)
 app.command()(events)
 app.command()(dashboard)
 app.command()(halt)
+app.add_typer(ramp.app, name="ramp")
 app.command()(ship)
 app.command()(explain)
 app.command()(size)

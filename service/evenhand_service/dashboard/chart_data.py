@@ -40,15 +40,18 @@ class LayerShare:
     start: float
     share: float
     colour: str
+    reserved: float
+    """For its ramp's later steps."""
 
 
 def layer_shares(version: Version, layer: str) -> dict[str, LayerShare]:
     """Each experiment's share of the layer. A halted one keeps its share until the config stops it."""
-    shares, start = {}, 0.0
-    for index, (name, ranges) in enumerate(version.allocations[layer].held.items()):
+    shares, start, allocation = {}, 0.0, version.allocations[layer]
+    for index, (name, ranges) in enumerate(allocation.held.items()):
         colour = f"c{1 + index % 7}" if version.latest_phases[name].status == "running" else "idle"
-        shares[name] = LayerShare(start, size(ranges) / LAYER_BUCKETS, colour)
-        start += shares[name].share
+        reserved = size(allocation.reserved.get(name, ())) / LAYER_BUCKETS
+        shares[name] = LayerShare(start, size(ranges) / LAYER_BUCKETS, colour, reserved)
+        start += shares[name].share + reserved
     return shares
 
 

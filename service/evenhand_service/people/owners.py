@@ -66,7 +66,9 @@ def _touched_layers(before: Version, after: Version) -> set[str | None]:
     # A phase can start, end or be shipped while its layer's config stays the same.
     for name, phase in after.latest_phases.items():
         was = before.phase(name)
-        if was is None or (was.key, was.status, was.ship) != (phase.key, phase.status, phase.ship):
+        # Like a halt, a pause is open to every editor. Resuming is not.
+        resumed = was and was.paused and not phase.paused
+        if not was or resumed or (was.key, was.status, was.ship) != (phase.key, phase.status, phase.ship):
             touched.add(phase.layer)
     # Results are found by name, so whoever reuses a deleted experiment's name takes over its page.
     homes = {entry.name: entry.layer for entry in old.entries()}

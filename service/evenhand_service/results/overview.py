@@ -19,7 +19,7 @@ from evenhand_analysis.formatting import instant
 from evenhand_analysis.render import labels
 from evenhand_analysis.render.prometheus import Gauge, gauges, status_gauges
 from evenhand_analysis.report import health_checks
-from evenhand_analysis.report.model import Check, Decision, Outcome, Report, Verdict
+from evenhand_analysis.report.model import Check, Decision, Outcome, RampProgress, Report, Verdict
 from evenhand_analysis.report.monitor_state import without_unit_ids
 from evenhand_analysis.report.verdict import overruling
 from evenhand_service.results.ships import phases_with_ships
@@ -54,6 +54,7 @@ class ResultDigest(BaseModel):
     headline: str = ""
     """The decision, as a report words it."""
     lead: Lead | None = None
+    ramp: RampProgress | None = None
     failed_checks: dict[str, str] | None = None
     """What each failed health check found. Null unless the data was complete."""
 
@@ -109,6 +110,7 @@ def store_digest(store: Store, version: Version, phase: Phase, report: Report) -
         progress=labels.progress(report),
         headline=labels.decision(report),
         lead=_lead(report),
+        ramp=report.ramp,
         failed_checks=_failed_checks(report) if report.complete else None,
     )
     samples = _Gauges(gauges=list(gauges(report))).model_dump_json().encode()

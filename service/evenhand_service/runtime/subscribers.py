@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationEr
 from evenhand.config.fields import Model, Name
 from evenhand.errors import InvalidConfig
 
-Kind = Literal["verdict", "health", "start", "ramp", "halt", "ship"]
+Kind = Literal["verdict", "health", "start", "ramp", "pause", "halt", "ship"]
 _MIN_KEY_BYTES = 24
 _EXPECTED = {
     "name": "a name of letters, digits, `_`, `.` and `-`",

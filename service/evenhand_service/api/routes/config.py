@@ -1,4 +1,4 @@
-"""The routes for the config: apply, plan, pull, history, rollback, halt, ship and explain.
+"""The routes for the config: apply, plan, pull, history, rollback, halt, pause, ship and explain.
 
 They block, so FastAPI runs them in threads.
 """
@@ -34,6 +34,7 @@ from evenhand_service.api.schemas import (
     Committed,
     HaltRequest,
     History,
+    PauseRequest,
     Pulled,
     Revision,
     RollbackRequest,
@@ -47,7 +48,7 @@ from evenhand_service.state.stores import StoreUnavailable
 router = APIRouter(tags=["Config"], dependencies=[VIEWER])
 
 _HALT, _ROLLBACK = Parser(TypeAdapter(HaltRequest)), Parser(TypeAdapter(RollbackRequest))
-_SHIP = Parser(TypeAdapter(ShipRequest))
+_SHIP, _PAUSE = Parser(TypeAdapter(ShipRequest)), Parser(TypeAdapter(PauseRequest))
 _FILE = RequestBody(TypeAdapter(Config), ("application/json", "application/yaml"))
 BODIES = {
     "apply_config": _FILE,
@@ -55,6 +56,7 @@ BODIES = {
     "pull_config": replace(_FILE, required=False),
     "roll_back": RequestBody(_ROLLBACK.adapter),
     "halt": RequestBody(_HALT.adapter, required=False),
+    "pause_ramp": RequestBody(_PAUSE.adapter, required=False),
     "ship": RequestBody(_SHIP.adapter),
     "plan_ship": RequestBody(_SHIP.adapter),
     "explain": RequestBody(ASSIGN_REQUEST.adapter),
@@ -227,6 +229,18 @@ def halt(editor: Editing, name: str, body: Body) -> Committed:
     request = _HALT.parse(body or b"{}")
     edit = partial(edits.remove_arm, arm=request.arm) if request.arm else partial(edits.halt)
     return editor.edit(partial(edit, experiment=name, reason=request.reason))
+
+
+@router.post("/v1/experiments/{name}/ramp/pause", dependencies=[EDITOR])
+def pause_ramp(editor: Editing, name: str, body: Body) -> Committed:
+    """Keep a ramp at its present traffic. Guardrails can still halt the experiment."""
+    return editor.edit(partial(edits.pause_ramp, experiment=name, reason=_PAUSE.parse(body or b"{}").reason))
+
+
+@router.post("/v1/experiments/{name}/ramp/resume", dependencies=[EDITOR])
+def resume_ramp(editor: Editing, name: str) -> Committed:
+    """Let a paused ramp go on. A step that fell due meanwhile is taken at once."""
+    return editor.edit(partial(edits.resume_ramp, experiment=name))
 
 
 @router.post("/v1/experiments/{name}/ship", dependencies=[EDITOR])

@@ -26,8 +26,10 @@ LABELS = {
     "unit_type": "Randomise by",
     "defaults": "Defaults to add",
     "traffic": "Traffic",
+    "ramp": "Ramp",
     "targeting": "Targeting",
     "arms": "Arms",
+    "goal": "Goal",
     "primary": "Primary metric",
     "reward": "Credited event",
     "mde": "Smallest effect",
@@ -43,6 +45,8 @@ LABELS = {
     "phase": "Phase",
 }
 KINDS = {"ab": "A/B test", "interleaving": "Interleaving"}
+GOALS = {"improve": "Improve the primary metric", "no_harm": "Do no harm: the guardrails alone decide"}
+ENDINGS = {"": "A person ships it", "ship": "Ship it, once the verdict is to ship"}
 EFFECTS = {"block": "Halt it; pass before shipping", "halt": "Only halt it"}
 BLANK_ROWS = {"arms": {"weight": "1"}, "targeting": rules.BLANK_ROW, "guardrails": {"effect": "block"}}
 NEW_LAYER = "+"
@@ -52,6 +56,8 @@ _NOT_IN: dict[str, dict[str, Any]] = {
     "ab": {"reward": None},
     "interleaving": {"trigger": None, "primary": "ctr", "metrics": None, "guardrails": {}},
 }
+_ONLY_AB = {"goal": "improve", "ramp": None}
+_NOT_IN_NO_HARM = {"mde": None, "primary": "ctr"}
 
 
 def blank(current: Version, layer: str) -> Fields:
@@ -71,6 +77,7 @@ def to_fields(entry: Entry) -> Fields:
         "owner": experiment.owner or "",
         "tags": values.list_text(experiment.tags),
         "traffic": values.percent_text(experiment.traffic),
+        "goal": experiment.goal,
         "primary": experiment.primary,
         "reward": experiment.reward or "",
         "mde": values.percent_text(experiment.mde) if experiment.mde else "",
@@ -82,6 +89,13 @@ def to_fields(entry: Entry) -> Fields:
             f"{values.value_text(unit)}: {arm}" for unit, arm in experiment.overrides.items()
         ),
     }
+    if ramp := experiment.ramp:
+        steps = ", ".join(map(values.percent_text, ramp.to))
+        typed |= {
+            "ramp.to": steps,
+            "ramp.every": values.duration_text(ramp.every),
+            "ramp.then": ramp.then or "",
+        }
     for index, arm in enumerate(experiment.arms):
         row = {"name": arm.name, "weight": str(arm.weight), "params": values.params_text(arm.params)}
         typed |= {f"arms.{index}.{part}": text for part, text in row.items()}
@@ -107,7 +121,7 @@ def update(current: Version, name: str, fields: Fields, *, author: str, now_ms: 
     placement, changes = _placement(reader, current, entry), _changes(reader, changed)
     reader.finish()
     if fields["then"] == "start":
-        changes |= lifecycle.starting(current, name)
+        changes = lifecycle.starting(current, name) | changes
     return lifecycle.update(current, name, changes, placement, author=author, now_ms=now_ms)
 
 
@@ -115,6 +129,10 @@ def read_traffic(text: str) -> float:
     """A layer is divided into hundredths of a percent, so a smaller share is none."""
     share = values.read_percent(text)
     return share and values.read_percent(text, low=0.01)
+
+
+def read_steps(text: str) -> list[float]:
+    return [values.read_percent(each, low=0.01) for each in values.read_list(text)]
 
 
 def _placement(reader: Reader, current: Version, entry: Entry | None = None) -> lifecycle.Placement:
@@ -132,12 +150,16 @@ def _placement(reader: Reader, current: Version, entry: Entry | None = None) -> 
 
 
 def _changes(reader: Reader, keys: Iterable[str]) -> dict[str, Any]:
-    """The fields that the chosen kind does not have are hidden, so they are reset and not read."""
+    """The fields that the chosen kind or goal lacks are hidden, so they are reset and not read."""
     unused = _NOT_IN.get(reader.fields["kind"], {})
+    if reader.fields["kind"] != "ab":
+        unused = unused | _ONLY_AB
+    elif reader.fields["goal"] == "no_harm":
+        unused = unused | _NOT_IN_NO_HARM
     changes = {key: _READERS[key](reader, key, LABELS[key]) for key in keys if key not in unused}
     for key in [key for key, value in changes.items() if value is None]:
         changes[key] = Experiment.model_fields[key].get_default(call_default_factory=True)
-    return changes | unused if "kind" in changes else changes
+    return changes | unused if changes.keys() & {"kind", "goal"} else changes
 
 
 def _arms(reader: Reader, group: str, _: str) -> list[dict[str, Any]]:
@@ -167,6 +189,16 @@ def _guardrails(reader: Reader, group: str, _: str) -> dict[str, Any]:
     return guardrails
 
 
+def _ramp(reader: Reader, group: str, label: str) -> dict[str, Any] | None:
+    if not reader.fields.group(group):
+        return None
+    return {
+        "to": reader.required(f"{group}.to", f"{label}, later steps", read_steps),
+        "every": reader.required(f"{group}.every", f"{label}, time at each step", values.read_duration),
+        "then": reader.fields[f"{group}.then"] or None,
+    }
+
+
 def _read_tags(text: str) -> list[str]:
     tags = (values.read_value(tag) if tag.startswith('"') else tag for tag in values.read_list(text))
     return list(dict.fromkeys(tags))
@@ -187,8 +219,10 @@ _READERS: dict[str, Callable[[Reader, str, str], Any]] = {
     "owner": _optional(str),
     "tags": _optional(_read_tags),
     "traffic": _required(read_traffic),
+    "ramp": _ramp,
     "targeting": rules.read,
     "arms": _arms,
+    "goal": _optional(str),
     "primary": _required(values.read_name),
     "reward": _optional(values.read_name),
     "mde": _optional(partial(values.read_percent, low=0.001, high=100_000)),

@@ -5,18 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from evenhand.config.fields import canonical
-from evenhand.config.model import Config, Entry, Holdout, Layer
+from evenhand.config.model import Config, Entry, Holdout, Layer, Ramp
 from evenhand.formatting import percent
+from evenhand.versions.edits import PAUSED, RESUMED
 from evenhand.versions.model import Phase, Version
-from evenhand.versions.plan import PhasePlan, Plan
+from evenhand.versions.plan import PhasePlan, Plan, describe_ramps
 from evenhand_service.dashboard.config_diff import Difference
 from evenhand_service.dashboard.forms import metric, rules, values
-from evenhand_service.dashboard.forms.experiment import KINDS, LABELS
+from evenhand_service.dashboard.forms.experiment import GOALS, KINDS, LABELS
 
 Facts = dict[str, str]
 """Text by label. A field that is not set is left out."""
 
 _KEYS = {
+    "Raise `traffic`, the margin or `max_duration`, or see `evenhand size --from-metric`.": (
+        "Give it more traffic, a wider margin or a longer run."
+    ),
     "its max_duration of": "its longest run of",
     "Raise `traffic`, `mde` or `max_duration`, or see `evenhand size --from-metric`.": (
         "Give it more traffic, a larger smallest effect or a longer run."
@@ -44,6 +48,7 @@ def word(before: Version, after: Version, plan: Plan) -> Wording:
     phases = sorted(plan.phases, key=lambda each: _ORDER.index(each.action))
     steps = [step for each in phases if (step := _step(each, after))]
     steps += _ships(before, after)
+    steps += (each.replace("`traffic`", "traffic") for each in describe_ramps(before, after))
     steps += [
         f"Free traffic in layer {each.layer} goes from {percent(each.free_before)} "
         f"to {percent(each.free_after)}."
@@ -71,7 +76,9 @@ def experiment_facts(entry: Entry) -> Facts:
         "overrides": _params(experiment.overrides),
         "trigger": experiment.trigger,
         "reward": experiment.credited_event if experiment.kind == "interleaving" else "",
-        "primary": experiment.primary if experiment.kind == "ab" else "",
+        "ramp": experiment.ramp and _ramp(experiment.ramp),
+        "goal": GOALS[experiment.goal] if experiment.goal != "improve" else "",
+        "primary": experiment.primary if (experiment.kind, experiment.goal) == ("ab", "improve") else "",
         "metrics": "" if experiment.metrics is None else ", ".join(experiment.metrics) or "None",
         "mde": experiment.mde and percent(experiment.mde),
         "min_duration": time(experiment.min_duration),
@@ -85,6 +92,12 @@ def experiment_facts(entry: Entry) -> Facts:
         "phase": str(experiment.phase) if experiment.phase > 1 else "",
     }
     return {LABELS.get(key, key): text for key, text in facts.items() if text}
+
+
+def _ramp(ramp: Ramp) -> str:
+    steps = ", ".join(map(percent, ramp.to))
+    ending = "it ships, once the verdict is to ship" if ramp.then else "a person ships it"
+    return f"To {steps}, with {values.duration_text(ramp.every)} a step. Then {ending}"
 
 
 def _params(params: Mapping[str, object]) -> str:
@@ -106,6 +119,10 @@ def _step(planned: PhasePlan, after: Version) -> str:
         again = f" Phase {planned.phase} draws units again and begins with no data." * (planned.phase > 1)
         merging = " Your servers must run both rankers and merge them." * (planned.kind == "interleaving")
         return f"This starts {name} at once, on {now} of {whom}.{again}{merging}"
+    if planned.summary.startswith(PAUSED):
+        return f"{name} stays at {now} until someone resumes its ramp. Its guardrails can still halt it."
+    if planned.summary == RESUMED:
+        return f"{name} ramps on from {now}. A step that fell due meanwhile is taken at once."
     if was != now:
         return (
             f"This raises the traffic of {name} from {was} to {now}. Units already in it keep their arms. "

@@ -16,6 +16,11 @@ _REPLACEMENTS = {
     "tolerates losing all of": "tolerating 100% or more would allow losing all of it. Use less than 100.",
     "is not a preference": "use less than 100. For example, 4 means 52% of the clicks against 48%.",
     "is measured for a whole arm, so it cannot": "coverage cannot decide. Choose another metric.",
+    "A ramp only rises": "each step must be above the one before, as in 10, 50, 100.",
+    "a ramp needs units": "a ramp needs units to judge its first step by. Start above 0, as in 2.",
+    "a ship reaches every unit": "a ship would also reach those outside the targeting. Let a person ship it.",
+    "nothing chooses among them": "several arms may do no harm. Keep two arms, or let a person ship it.",
+    "none here can pass": "with no harm as the goal, add a guardrail that must pass before shipping.",
     "Remove the weights": "an interleaving gives both arms equal parts. Make the weights equal.",
     "both sides are the same": "both sides are the same, so it is always 1. Change one of them.",
     "Make `to` later": "it must end later than it begins.",
@@ -29,8 +34,8 @@ def free_share(version: Version, layer: str) -> float:
 
 
 def room_for(version: Version, layer: str, name: str) -> float:
-    """The most traffic that the experiment can have: its own, and what is free."""
-    held = size(version.buckets(layer, name)) if layer in version.allocations else 0
+    """The most traffic that the experiment can have: its own, its reserve, and what is free."""
+    held = version.allocations[layer].taken_by(name) if layer in version.allocations else 0
     return round(free_share(version, layer) + held / BUCKETS, 4)
 
 
@@ -47,6 +52,10 @@ def _reword(detail: ErrorDetail, current: Version, unsafe: bool) -> ErrorDetail:
     match detail.path:
         case ("layers", str(layer), "experiments", str(name), "traffic") if unsafe:
             return ErrorDetail(("traffic",), f"Traffic: {_traffic(detail, current, layer, name)}")
+        case ("layers", str(layer), "experiments", str(name), "ramp", "to") if unsafe:
+            return ErrorDetail(("ramp.to",), f"Ramp, later steps: {_traffic(detail, current, layer, name)}")
+        case ("layers", _, "experiments", _, "ramp", str(part), *_):
+            return ErrorDetail((f"ramp.{part}",), f"Ramp: {message}")
         case ("layers", _, "experiments", name, *rest):
             key = str(rest[0]) if rest else "layer" if unsafe else "name"
             message = f"this cannot change while {name} runs. {_RESTART}" if unsafe else message
@@ -87,6 +96,9 @@ def _traffic(detail: ErrorDetail, current: Version, layer: str, name: str) -> st
     holders = current.allocations[layer].held if layer in current.allocations else {}
     halted = [each for each in holders if each != name and current.latest_phases[each].status == "halted"]
     hint = f" A halted one keeps its share until it is stopped: {', '.join(halted)}." if halted else ""
+    reserved = current.allocations[layer].reserved if layer in current.allocations else {}
+    if ramping := [each for each in reserved if each != name]:
+        hint += f" A ramp reserves its last step's share from the start: {', '.join(ramping)}."
     room = room_for(current, layer, name)
     advice = f"Use at most {percent(room)}, or stop" if room else "It is full, so stop"
     return f"layer {layer} has no room for that much. {advice} another experiment there.{hint}"

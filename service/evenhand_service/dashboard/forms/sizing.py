@@ -1,12 +1,19 @@
 """Sizing from fields as people type them, for the calculator and beside the experiment form."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from evenhand.config.fields import duration_ms
+from evenhand.config.metrics import Metric
 from evenhand.errors import InvalidInput
 from evenhand.formatting import percent
-from evenhand_analysis.sizing.sample_size import Baseline, Design, Size, size_for_effect
+from evenhand_analysis.formatting import DAY_MS
+from evenhand_analysis.report.plan import Limit
+from evenhand_analysis.sizing.duration import days_on_ramp
+from evenhand_analysis.sizing.sample_size import Baseline, Design, Size, size_for_effect, size_for_no_harm
 from evenhand_service.dashboard.forms import values
+from evenhand_service.dashboard.forms.experiment import read_steps
 from evenhand_service.dashboard.forms.fields import Fields, InvalidFields, Reader
 
 DEFAULTS = {"baseline": "10%", "effect": "5", "arms": "2", "triggered": "100", "power": "80"}
@@ -65,18 +72,39 @@ class Outlook:
     size: Size | None = None
 
 
-def outlook(fields: Fields) -> Outlook:
+def outlook(fields: Fields, metrics: Mapping[str, Metric]) -> Outlook:
     """For the experiment form, whose `daily` units are those of the whole layer."""
-    if not (fields["baseline"] and fields["mde"]):
-        return Outlook("Give the baseline and the smallest effect to see how many units it needs.")
+    no_harm = fields["goal"] == "no_harm"
+    deciding = (row for row in fields.rows("guardrails") if fields[f"{row}.effect"] != "halt")
+    row = next(deciding, "")
+    guarded, effect = metrics.get(fields[f"{row}.metric"]), fields[f"{row}.margin" if no_harm else "mde"]
+    if not (fields["baseline"] and effect and (guarded or not no_harm)):
+        missing = "a guardrail" if no_harm else "the smallest effect"
+        return Outlook(f"Give the baseline and {missing} to see how many units it needs.")
     try:
-        question = read(fields | DEFAULTS | {"baseline": fields["baseline"], "effect": fields["mde"]})
+        # A margin can be a fall, so it is not read as a rise.
+        typed = {"baseline": fields["baseline"], "effect": "0.001" if no_harm else effect}
+        question = read(fields | DEFAULTS | typed)
         weights = tuple(values.read_count(fields[f"{row}.weight"] or "1") for row in fields.rows("arms"))
-        daily = (question.design.units_per_day or 0) * values.read_percent(fields["traffic"])
         if len(weights) < 2:
             return Outlook("It needs two arms.")
-        design = replace(question.design, weights=weights, units_per_day=daily or None)
-        return Outlook(question.restated, replace(question, design=design).size())
+        traffic, steps = values.read_percent(fields["traffic"]), read_steps(fields["ramp.to"])
+        shares = sorted({traffic, *(share for share in steps if share > traffic)})
+        daily = (question.design.units_per_day or 0) * shares[-1]
+        design = replace(question.design, weights=weights, units_per_day=daily or None, ramped=bool(steps))
+        if guarded and no_harm:
+            limit = Limit(values.read_percent(effect, high=100_000), guarded.higher_is_better)
+            name = fields[f"{row}.metric"]
+            size = size_for_no_harm(
+                replace(design, guardrails={name: (question.baseline, limit.tolerated_lift)})
+            )
+            note = f"To show {name} within {percent(limit.margin)}. Other guardrails can need more."
+        else:
+            size, note = replace(question, design=design).size(), question.restated
+        if steps and size.days is not None:
+            step_days = duration_ms(values.read_duration(fields["ramp.every"] or "1d")) / DAY_MS
+            size = size.model_copy(update={"days": days_on_ramp(size.days, shares, step_days)})
+        return Outlook(note, size)
     except InvalidFields as error:
         return Outlook(error.details[0].message.replace(FIELDS["effect"][0], "Smallest effect"))
     except InvalidInput as error:

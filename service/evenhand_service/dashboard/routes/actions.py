@@ -43,6 +43,17 @@ def _ramp(_: WorkerState, name: str, current: Version, fields: Fields) -> Change
     return Change("ramp", {"phase": phase, "most": most, "fields": fields}, edit, f"/experiments/{name}")
 
 
+def _pause(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    context = {"phase": edits.latest_phase(current, name), "max_reason": MAX_REASON}
+    edit = partial(edits.pause_ramp, current, name, reason=fields["reason"][:MAX_REASON])
+    return Change("pause", context, edit, f"/experiments/{name}", f"/experiments/{name}")
+
+
+def _resume(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
+    context, edit = {"phase": edits.latest_phase(current, name)}, partial(edits.resume_ramp, current, name)
+    return Change("resume", context, edit, f"/experiments/{name}", f"/experiments/{name}")
+
+
 def _ship(worker: WorkerState, name: str, current: Version, fields: Fields) -> Change:
     phase = edits.latest_phase(current, name)
     arm = fields["arm"] or phase.definition.arms[1].name
@@ -86,6 +97,8 @@ def _delete_if_present(current: Version, name: str, **who: Any) -> Version:
 _VERBS: dict[str, Callable[[WorkerState, str, Version, Fields], Change]] = {
     "start": _start,
     "ramp": _ramp,
+    "pause": _pause,
+    "resume": _resume,
     "halt": _halt,
     "stop": _stop,
     "restart": partial(_start, again=True),

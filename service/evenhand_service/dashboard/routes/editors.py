@@ -68,7 +68,7 @@ def _experiment(changes: Changes, name: str | None, current: Version, fields: Fi
         "tests": rules.TESTS,
         "described": metric.described,
         "room": room_for(current, fields["layer"], name or ""),
-        "outlook": sizing.outlook(fields),
+        "outlook": sizing.outlook(fields, current.config.metrics),
     }
     if name is None:
         edit = partial(experiment.create, current, fields)

@@ -32,7 +32,9 @@ function prepare() {
   const kind = entries(byId("choice"));
   for (const part of document.querySelectorAll("[data-when]")) {
     const [name, ...values] = part.dataset.when.split(" ");
-    part.hidden = !values.includes(kind[name]);
+    const [other, value] = (part.dataset.unless ?? "").split(" ");
+    const excluded = kind.kind === "ab" && value !== undefined && kind[other] === value;
+    part.hidden = excluded || !values.includes(kind[name]);
   }
 }
 

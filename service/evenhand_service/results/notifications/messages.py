@@ -9,8 +9,10 @@ from itertools import takewhile
 from pydantic import BaseModel, JsonValue
 
 from evenhand.formatting import printable
+from evenhand.versions.edits import PAUSED, RESUMED
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.formatting import instant
+from evenhand_service.results import ramping
 from evenhand_service.results.halt_wording import halt_reasons
 from evenhand_service.results.overview import ResultDigest
 from evenhand_service.results.ships import ship_in
@@ -76,14 +78,14 @@ def removal_of(phase: Phase, arm: str) -> Notification:
 
 
 def of_changes(version: Version, revisions: Iterable[Revision], after: int) -> list[Notification]:
-    """Each start, ramp, halt and ship since version `after`, oldest first. `revisions` is newest first."""
+    """What has happened to phases since version `after`, oldest first. `revisions` is newest first."""
     found = [each for phase in version.phases for each in _of_phase(phase, after)]
     for revision in takewhile(lambda each: each.version > after, revisions):
         if revision.version <= version.version and (shipped := ship_in(revision)):
             name, ship = shipped
             phases = (each for each in reversed(version.phases) if each.experiment == name)
             if phase := next((each for each in phases if each.changes[0].version < ship.version), None):
-                text = f"{ship.author} shipped arm {ship.arm} of {name}."
+                text = f"{_who(ship.author)} shipped arm {ship.arm} of {name}."
                 fields = {"author": ship.author, "arm": ship.arm}
                 found.append(
                     (ship.version, _notification("ship", phase, ship.version, ship.time_ms, text, **fields))
@@ -100,7 +102,7 @@ def _of_phase(phase: Phase, after: int) -> Iterator[tuple[int, Notification]]:
             text = f"{author} {change.summary.replace('started', f'started {phase.experiment}')} of traffic."
             yield number, _notification("start", phase, "", time_ms, text, author=author)
         elif ramp := _RAMP.match(change.summary):
-            text = f"{author} ramped {phase.experiment} from {ramp[1]}% to {ramp[2]}% of traffic."
+            text = f"{_who(author)} ramped {phase.experiment} from {ramp[1]}% to {ramp[2]}% of traffic."
             before, now = (round(float(share) / 100, 8) for share in ramp.groups())
             yield (
                 number,
@@ -108,10 +110,19 @@ def _of_phase(phase: Phase, after: int) -> Iterator[tuple[int, Notification]]:
                     "ramp", phase, number, time_ms, text, author=author, traffic_before=before, traffic=now
                 ),
             )
+        elif change.summary.startswith((PAUSED, RESUMED)):
+            paused, reason = change.summary.startswith(PAUSED), change.summary.partition(": ")[2]
+            text = f"{author} {'paused' if paused else 'resumed'} the ramp of {phase.experiment}. {reason}"
+            fields: dict[str, JsonValue] = {"author": author, "paused": paused, "reason": reason}
+            yield number, _notification("pause", phase, number, time_ms, text.strip(), **fields)
         elif phase.halt and change.summary.startswith("halted"):
             yield number, halt_of(phase)
         elif (removal := _REMOVAL.match(change.summary)) and removal[1] in phase.removed_arms:
             yield number, removal_of(phase, removal[1])
+
+
+def _who(author: str) -> str:
+    return "Evenhand" if author == ramping.AUTHOR else author
 
 
 def of_results(phase: Phase, digest: ResultDigest, now_ms: int) -> Iterator[Notification]:
