@@ -35,6 +35,10 @@ def config(**tower):
                 "experiments": {
                     "merged": experiment(0.5, "ranker", kind="interleaving"),
                     "halted": experiment(0.2, "ranker"),
+                    "rolling": experiment(
+                        0.01, "ranker", ramp={"to": [0.1, 0.3], "every": "1d", "then": "ship"}
+                    )
+                    | {"goal": "no_harm", "guardrails": {"latency_p95": 0.1}},
                 },
             },
             "layout": {
@@ -57,6 +61,7 @@ def populated(data_dir):
         server.admin.post(
             "/v1/experiments/halted/halt", json={"reason": MARKUP}, headers=author
         ).raise_for_status()
+        server.admin.post("/v1/experiments/rolling/ramp/pause", json={"reason": MARKUP}).raise_for_status()
         rng, enrolled = random.Random(1), 0
         for start in (0, UNITS // 2):
             enrolled += _visit(server, rng, [f"u{number}" for number in range(start, start + UNITS // 2)])

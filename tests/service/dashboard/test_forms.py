@@ -206,3 +206,17 @@ def test_the_sample_passes_any_rule_and_avoids_the_holdout(rule):
 def test_there_is_no_sample_where_no_unit_can_join(asked, why):
     with pytest.raises(InvalidInput, match=why):
         sampled(**asked)
+
+
+def test_a_ramp_reads_back_from_the_form_and_a_restart_begins_it_at_the_bottom():
+    typed = {"ramp.to": "40, 60", "ramp.every": "12 hours"}
+    version = experiment.update(before := applied(), "tower", form_of(before, **typed), **WHO)
+    assert experiment.update(version, "tower", form_of(version), **WHO) is version
+    version = ramp_and_ship.ramp(version, "tower", 0.4, **WHO)
+    for more, share in (({}, 0.27), ({"traffic": "5"}, 0.05)):
+        restarted = experiment.update(version, "tower", form_of(version, then="start", **more), **WHO)
+        assert restarted.phase("tower", 2).share == share
+    with pytest.raises(InvalidConfig) as refused:
+        experiment.update(version, "tower", form_of(version, **{"ramp.to": "90"}), **WHO)
+    (detail,) = refusal_wording.reword(refused.value, version)
+    assert (detail.path, "Use at most 70%" in detail.message) == (("ramp.to",), True)

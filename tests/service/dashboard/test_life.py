@@ -286,3 +286,30 @@ def test_a_live_page_says_that_selected_text_pauses_it(page, visit, worker):
     expect(page.locator("#live")).to_have_text("Paused while text is selected")
     page.locator("#live").click()
     expect(page.locator("#live")).to_have_text("Live")
+
+
+def test_a_guarded_ramp_is_created_paused_and_resumed_in_the_browser(page, visit, worker):
+    visit("/new")
+    page.get_by_label("Layer", exact=True).select_option("+")
+    page.get_by_label("Goal").select_option("no_harm")
+    expect(page.get_by_label("Smallest effect")).to_be_hidden()
+    page.get_by_role("button", name="Add a guardrail").click()
+    page.locator('[name="guardrails.0.metric"]').select_option("ctr")
+    page.get_by_text("Raise the traffic by itself").click()
+    page.get_by_label("After the last step").select_option("ship")
+    fill(page, {"name": "roll", "new_layer": "roll", "traffic": "2", "guardrails.0.margin": "2"})
+    fill(page, {"ramp.to": "10, 50%, 100", "ramp.every": "1 day", "baseline": "10", "daily": "50k"})
+    expect(page.locator("#outlook")).to_contain_text("To show ctr within 2%")
+    page.get_by_label("Start it now").check()
+    plan(page)
+    expect(page.locator("#plan")).to_contain_text("roll ramps by itself, 2% → 10% → 50% → 100%")
+    confirm(page)
+    saved = config_of(worker)["layers"]["roll"]["experiments"]["roll"]
+    assert (saved["goal"], saved["ramp"]) == ("no_harm", {"to": [0.1, 0.5, 1], "every": "1d", "then": "ship"})
+
+    visit("/experiments/roll")
+    expect(page.locator("#ramp-progress")).to_contain_text("Step 1 of 4, at 2% of the layer")
+    for link, status in (("Pause the ramp", "Paused"), ("Resume the ramp", "Waiting")):
+        page.get_by_role("link", name=link).click()
+        confirm(page)
+        expect(page.locator("#ramp-progress h3")).to_contain_text(status)

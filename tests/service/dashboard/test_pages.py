@@ -19,6 +19,7 @@ WITH_MARKUP = [
     "/experiments/tower?by=country",
     "/experiments/halted",
     "/experiments/drafted",
+    "/experiments/rolling",
     "/experiments/tower/ship",
     "/experiments/tower/edit?" + urlencode({"opened": 1, "primary": MARKUP}),
     "/experiments",

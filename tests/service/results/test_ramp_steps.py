@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import pytest
 
+from evenhand.config.loading import from_tree
 from evenhand.versions import edits, ramp_and_ship
 from evenhand_analysis.formatting import DAY_MS, instant
 from evenhand_analysis.render import markdown, terminal
 from evenhand_analysis.report.sources import Sources
+from evenhand_service.people.owners import refusals
+from evenhand_service.people.principal import Principal
 from evenhand_service.results import ramping
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
 from tests.analysis.builders import START_MS
-from tests.service.results.ramped import MARGINS, Run, users
+from tests.service.results.ramped import MARGINS, Run, config, users
 
 
 @pytest.fixture
@@ -136,3 +139,14 @@ def test_two_monitors_take_a_step_once_and_neither_overrides_a_pause(run, tmp_pa
         first.commit(lambda now: edits.pause_ramp(now, "index", author="bo", reason="", now_ms=0))
         ramping.commit_step(second, run.version, report)
         assert second.refresh().phase("index").share == 0.1
+
+
+def test_any_editor_may_pause_a_ramp_and_only_an_owner_may_resume_it():
+    owned = config().model_dump()
+    owned["layers"]["search"]["owners"] = ["ada"]
+    version = edits.apply(None, from_tree(owned), author="ada", now_ms=0)
+    paused = edits.pause_ramp(version, "index", author="bo", reason="", now_ms=0)
+    resumed = edits.resume_ramp(paused, "index", author="bo", now_ms=0)
+    ada, bo = (Principal(name=name, role="editor") for name in ("ada", "bo"))
+    assert refusals(bo, version, paused) == refusals(ada, paused, resumed) == []
+    assert "bo is not an owner" in refusals(bo, paused, resumed)[0]
