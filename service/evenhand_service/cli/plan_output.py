@@ -5,6 +5,8 @@ from typing import Any
 
 from evenhand_service.cli.output import print_table, say
 
+_HOW_TO_SETTLE = "`evenhand config pull` writes them into the file. To undo one, roll back."
+
 
 def print_plan(plan: Mapping[str, Any]) -> None:
     say(_headline(plan))
@@ -21,8 +23,14 @@ def plan_as_markdown(plan: Mapping[str, Any]) -> str:
     from evenhand_analysis.render.markdown import bullets, table
 
     blocks = ["### Evenhand plan", _headline(plan), *map(table, _tables(plan)), bullets(plan["settings"])]
-    for title, key in (("Changes made outside the file, which stand", "standing"), ("Warnings", "warnings")):
-        blocks += [f"**{title}**", bullets(plan[key])] if plan[key] else []
+    if plan["standing"]:
+        blocks += [
+            "**Changes made outside the file, which stand**",
+            bullets(plan["standing"]),
+            _HOW_TO_SETTLE,
+        ]
+    if plan["warnings"]:
+        blocks += ["**Warnings**", bullets(plan["warnings"])]
     return _document(blocks)
 
 
@@ -57,7 +65,7 @@ def print_standing(standing: Sequence[str]) -> None:
         say("\nThese changes were made outside the file, and stand:")
         for sentence in standing:
             say(f"  {sentence}")
-        say("`evenhand config pull` writes them into the file. To undo one, roll back.")
+        say(_HOW_TO_SETTLE)
 
 
 def print_warnings(warnings: Sequence[str]) -> None:

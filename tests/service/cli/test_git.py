@@ -81,7 +81,7 @@ def test_the_how_tos_commands_promote_a_ship_from_staging_to_production(start, m
     assert "Applied version 2" in follow(merge)
     use(viewer)
     ship(staging)
-    assert "Changes made outside the file" in follow(check, status=1)
+    assert re.search("(?s)Changes made outside the file.*`evenhand config pull`", follow(check, status=1))
     assert follow(pull) == "Nothing to change: version 3 stands.\n"
     assert (
         file.read_text() == RANKING.replace("0.2", "0.3").replace("old", "new") + "        status: stopped\n"
