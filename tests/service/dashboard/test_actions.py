@@ -56,7 +56,7 @@ def test_the_keyboard_alone_signs_in_and_halts(page, worker):
     page.keyboard.type(TOKEN + "\n")
     tab_to(page, page.get_by_role("link", name="Halt"))
     page.keyboard.press("Enter")
-    expect(page.locator("#plan")).to_contain_text("20% → 0%")
+    expect(page.locator("#plan .finding")).to_contain_text("This halts tower at once (traffic 20% → 0%)")
     assert latest(worker)["version"] == 1
     tab_to(page, page.get_by_label("Reason"))
     page.keyboard.type("too slow")
@@ -75,6 +75,7 @@ def test_a_ramp_is_confirmed_only_for_the_share_that_was_planned(page, visit, wo
     expect(page.locator("#confirm")).to_have_count(0)
     page.get_by_label("Traffic").fill("57")
     page.keyboard.press("Enter")
+    expect(page.locator("#plan .finding")).to_contain_text("A ramp cannot be undone")
     page.get_by_role("button", name="Ramp to 57%").click()
     expect(page.locator("ins")).to_have_text("0.57")
     assert ranking(worker)["experiments"]["tower"]["traffic"] == 0.57
@@ -86,7 +87,7 @@ def test_a_plan_that_the_config_has_outrun_is_shown_again_and_not_applied(page, 
     worker.admin.put("/v1/config", content=CONFIG.replace("0.2", "0.3")).raise_for_status()
     page.get_by_role("button", name="Ship treatment").click()
     expect(page.locator("main")).to_contain_text("nothing was done")
-    expect(page.locator("#plan")).to_contain_text("30% → 0%")
+    expect(page.locator("#plan")).to_contain_text("goes from 70% to 100%")
     assert ranking(worker)["defaults"] == {"model": "old"}
     page.get_by_role("button", name="Ship treatment").click()
     expect(page.locator("h1")).to_contain_text("Version 3")
@@ -98,7 +99,7 @@ def test_a_rollback_undoes_a_launch(page, visit, worker):
     visit("/history")
     page.get_by_role("link", name="Version 1").click()
     page.get_by_role("link", name="Roll back").click()
-    expect(page.locator("#plan ins")).to_have_text(["old", "Running"])
+    expect(page.locator("#plan ins")).to_have_text(["old", "Stopped"])
     page.get_by_role("button", name="Roll back to version 1").click()
     expect(page.locator("h1")).to_contain_text("Version 3")
     assert ranking(worker)["defaults"] == {"model": "old"}

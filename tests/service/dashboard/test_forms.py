@@ -14,6 +14,7 @@ from evenhand.versions.apply_file import apply_file
 from evenhand_service.dashboard.forms import experiment, metric, plan_wording, refusal_wording, sizing, values
 from evenhand_service.dashboard.forms.fields import Fields
 from evenhand_service.dashboard.sample_requests import sample_commands
+from tests.support.programs import ROOT
 
 WHO = {"author": "di", "now_ms": 1}
 FILE = """
@@ -138,8 +139,42 @@ def test_a_rollback_of_a_ramp_says_first_that_it_halts():
     first = applied()
     ramped = ramp_and_ship.ramp(first, "tower", 0.5, **WHO)
     back = edits.rollback(ramped, first, **WHO)
-    wording = plan_wording.word(ramped, back, ramp_and_ship.plan_edit(ramped, back))
+    wording = worded(ramped, back)
     assert wording.steps[0].startswith("This halts tower") and not wording.warnings
+
+
+def worded(before, after):
+    return plan_wording.word(before, after, ramp_and_ship.plan_edit(before, after))
+
+
+def test_a_ship_says_first_what_everyone_gets():
+    before = applied()
+    wording = worded(before, ramp_and_ship.ship(before, "tower", "new", **WHO))
+    assert wording.steps[0].startswith("This gives all units of layer ranking what new got")
+    assert [each.after for each in wording.sections[-1].differences] == ["Shipped"]
+
+
+def test_stopping_a_halted_experiment_does_not_call_it_running():
+    halted = edits.halt(applied(), "tower", reason="", **WHO)
+    wording = worded(halted, lifecycle.stop(halted, "tower", **WHO))
+    assert wording.steps[0].startswith("tower is halted already. It gives up its traffic")
+    assert "Running" not in str(wording)
+
+
+def test_a_draft_that_replaces_a_default_says_first_that_this_reaches_everyone():
+    before = applied(FILE.replace("{model: old}", "{model: old, size: 1}"))
+    fields = experiment.blank(before, "ranking") | {"name": "mine", "defaults": "size: 2"}
+    assert worded(before, experiment.create(before, fields, **WHO)).steps == [
+        "This changes size at once, for every unit of layer ranking that gets the defaults."
+    ]
+
+
+def test_an_edit_keeps_the_keys_that_were_set_in_a_file():
+    planned = "goal: no_harm\n        ramp: {to: [0.4, 0.5], every: 90m}\n        conclusion:"
+    before = applied(FILE.replace("conclusion:", planned).replace(", halt_only: true", ""))
+    after = experiment.update(before, "tower", form_of(before, hypothesis="New"), **WHO)
+    was, now = (lifecycle.find(each, "tower").definition.model_dump() for each in (before, after))
+    assert now == was | {"hypothesis": "New"} and {"goal", "ramp", "metrics"} <= set(now)
 
 
 def test_an_experiment_made_before_any_file_outlasts_the_first_file():
@@ -198,6 +233,14 @@ def test_the_sample_passes_any_rule_and_avoids_the_holdout(rule):
     request = ASSIGN_REQUEST.parse(shlex.split(commands.split("\n")[0])[-1].encode(), Arrival(1, version))
     assert Snapshot(version).decide(request["units"], request["attributes"])[0].reason == "assigned"
     assert json.loads(shlex.split(commands)[-1])["events"][0]["units"] == request["units"]
+
+
+def test_the_sample_enrols_a_unit_in_the_starter_config():
+    version = applied((ROOT / "service/evenhand_service/cli/starter.yaml").read_text())
+    (phase,) = version.running_phases
+    first = sample_commands(version, phase, "http://localhost", needs_key=False).split("\n")[0]
+    request = ASSIGN_REQUEST.parse(shlex.split(first)[-1].encode(), Arrival(1, version))
+    assert Snapshot(version).decide(request["units"], {})[0].reason == "assigned"
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,7 @@ def test_a_write_needs_its_own_sessions_key_and_its_own_origin(stranger, path):
         ("/experiments/gird/halt", 404, "Did you mean"),
         ("/experiments/grid?phase=7", 404, "has no phase 7"),
         ("/experiments/grid?phase=x", 422, "There is no phase"),
+        ("/sign-in", 200, "Sign in"),
         ("/nowhere", 404, "There is no page at"),
         ("/experiments/grid/", 200, "Layer layout"),
         ("/experiments/gird/edit", 404, "Did you mean"),

@@ -47,7 +47,7 @@ LABELS = {
 KINDS = {"ab": "A/B test", "interleaving": "Interleaving"}
 GOALS = {"improve": "Improve the primary metric", "no_harm": "Do no harm: the guardrails alone decide"}
 ENDINGS = {"": "A person ships it", "ship": "Ship it, once the verdict is to ship"}
-EFFECTS = {"block": "Halt it; pass before shipping", "halt": "Only halt it"}
+EFFECTS = {"block": "Must pass to ship", "halt": "Only halts it"}
 BLANK_ROWS = {"arms": {"weight": "1"}, "targeting": rules.BLANK_ROW, "guardrails": {"effect": "block"}}
 NEW_LAYER = "+"
 """The choice of a new layer. No layer can have this name."""

@@ -46,8 +46,15 @@ class Wording:
 
 def word(before: Version, after: Version, plan: Plan) -> Wording:
     phases = sorted(plan.phases, key=lambda each: _ORDER.index(each.action))
-    steps = [step for each in phases if (step := _step(each, after))]
-    steps += _ships(before, after)
+    ships = dict(_ships(before, after))
+    # The holdout's update is the params that it keeps, which has its own section.
+    told = [
+        each for each in phases if each.experiment not in ships and (each.layer or each.action != "update")
+    ]
+    steps = [*ships.values(), *(_step(each, after) for each in told if each.action != "update")]
+    steps += () if ships else _new_defaults(before.config, after.config)
+    steps += [_step(each, after) for each in told if each.action == "update"]
+    steps += _after_the_end(before, after)
     steps += (each.replace("`traffic`", "traffic") for each in describe_ramps(before, after))
     steps += [
         f"Free traffic in layer {each.layer} goes from {percent(each.free_before)} "
@@ -55,7 +62,7 @@ def word(before: Version, after: Version, plan: Plan) -> Wording:
         for each in plan.layers
         if each.free_before != each.free_after
     ]
-    return Wording(steps, list(_warnings(after, plan)), list(_sections(before.config, after.config)))
+    return Wording(steps, list(_warnings(after, plan)), list(_sections(before, after)))
 
 
 def experiment_facts(entry: Entry) -> Facts:
@@ -89,7 +96,7 @@ def experiment_facts(entry: Entry) -> Facts:
         ),
         "warmup": time(experiment.warmup),
         "status": experiment.status.capitalize(),
-        "phase": str(experiment.phase) if experiment.phase > 1 else "",
+        "phase": str(experiment.phase),
     }
     return {LABELS.get(key, key): text for key, text in facts.items() if text}
 
@@ -131,14 +138,39 @@ def _step(planned: PhasePlan, after: Version) -> str:
     return f"{name} keeps running, with the same units and results."
 
 
-def _ships(before: Version, after: Version) -> Iterator[str]:
+def _ships(before: Version, after: Version) -> Iterator[tuple[str, str]]:
     for name, phase in after.latest_phases.items():
-        earlier = before.phase(name, phase.phase)
         if phase.ship and phase.ship.version == after.version:
             held = ", except those in the holdout" if after.holdout else ""
-            yield f"All units of layer {phase.layer} get what {phase.ship.arm} got{held}."
-        elif earlier and earlier.ship and not phase.ship:
+            step = f"This gives all units of layer {phase.layer} what {phase.ship.arm} got, at once{held}."
+            ends = f" {name} ends, and its results stay." * (before.latest_phases[name].status == "running")
+            yield name, step + ends
+
+
+def _new_defaults(old: Config, new: Config) -> Iterator[str]:
+    """These reach units even if all that is saved with them is a draft."""
+    for name in (name for name in new.layers if name in old.layers):
+        was, now = old.layers[name].defaults, new.layers[name].defaults
+        changed = [key for key in was if key not in now or canonical(was[key]) != canonical(now[key])]
+        if changed:
+            yield (
+                f"This changes {', '.join(changed)} at once, for every unit of layer {name} "
+                "that gets the defaults."
+            )
+
+
+def _after_the_end(before: Version, after: Version) -> Iterator[str]:
+    released = _holders(before) - _holders(after)
+    for name, earlier in before.latest_phases.items():
+        phase = after.phase(name, earlier.phase)
+        if earlier.ship and phase and not phase.ship:
             yield f"{name} no longer counts as shipped."
+        if earlier.halt and name in released:
+            yield f"{name} is halted already. It gives up its traffic, which other experiments can then use."
+
+
+def _holders(version: Version) -> set[str]:
+    return {name for allocation in version.allocations.values() for name in allocation.held}
 
 
 def _warnings(after: Version, plan: Plan) -> Iterator[str]:
@@ -154,7 +186,8 @@ def _warnings(after: Version, plan: Plan) -> Iterator[str]:
             continue
         for key, words in _KEYS.items():
             warning = warning.replace(key, words)
-        yield warning
+        hint = f" Give it one in the experiment's “{LABELS['defaults']}”, or your code must supply it."
+        yield warning + hint * ("which has no default in layer" in warning)
     for each in plan.phases:
         if each.action == "start" and _arms_are_alike(after, after.latest_phases[each.experiment]):
             yield (
@@ -170,14 +203,25 @@ def _arms_are_alike(version: Version, phase: Phase) -> bool:
     return len({canonical(defaults | arm.params) for arm in phase.definition.arms}) == 1
 
 
-def _sections(old: Config, new: Config) -> Iterator[Section]:
+def _standing(version: Version, entry: Entry) -> Facts:
+    """With the status of its latest phase, which the config's own does not override."""
+    facts, phase = experiment_facts(entry), version.phase(entry.name)
+    if phase is None:
+        return facts
+    holding = ", and keeps its traffic" * (phase.status == "halted" and entry.definition.status == "running")
+    return facts | {LABELS["status"]: "Shipped" if phase.ship else phase.status.capitalize() + holding}
+
+
+def _sections(before: Version, after: Version) -> Iterator[Section]:
+    old, new = before.config, after.config
     layers = ({name: _layer_facts(each) for name, each in config.layers.items()} for config in (old, new))
     yield from _compared("layer", *layers)
     was, now = ({entry.name: entry for entry in config.entries() if entry.layer} for config in (old, new))
     changed = [name for name in was | now if canonical(was.get(name)) != canonical(now.get(name))]
     yield from _compared(
         "experiment",
-        *({name: experiment_facts(each[name]) for name in changed if name in each} for each in (was, now)),
+        {name: _standing(before, was[name]) for name in changed if name in was},
+        {name: _standing(after, now[name]) for name in changed if name in now},
     )
     yield from _compared(
         "metric",

@@ -9,7 +9,7 @@ import orjson
 from fastapi import Path, Query, Request, Response
 
 from evenhand.assign.explanation import explain
-from evenhand.config.model import DEFAULT_UNIT_TYPE, Config
+from evenhand.config.model import DEFAULT_UNIT_TYPE, Config, Entry
 from evenhand.errors import InvalidInput, InvalidMessage, NotFound
 from evenhand.protocol.messages import ASSIGN_REQUEST, Arrival
 from evenhand.versions.lifecycle import next_phase
@@ -71,6 +71,7 @@ def experiment(
         shown=shown,
         halt_reasons=halt_reasons(shown) if shown.halt else [],
         trying=trying,
+        facts=experiment_facts(Entry(name, shown.layer, shown.unit_type, shown.definition)),
         next_phase=None if report.status == "running" else next_phase(version, name),
         sample=_sample(request, worker, version, phases[-1]) if waits else None,
     )
