@@ -32,7 +32,8 @@ chaos: .venv/.dev ## Break a cluster under load, then check every count
 soak: .venv/.dev ## Serve new units for 20 minutes, then check memory and counts
 	$(BIN)/python -m loadtest.soak $(ARGS)
 
-calibrate: .venv/.dev ## Run the long simulations of the statistics, and the long stress tests
+calibrate: .venv/.dev ## Run the long simulations of the statistics, and the long stress and browser tests
+	@sh tests/support/install.sh chromium
 	$(BIN)/python -m pytest -m calibrate $(ARGS)
 
 lock: $(BIN)/pip ## Pin the dependencies again (ARGS=--upgrade moves to the newest)

@@ -95,6 +95,8 @@ def test_an_experiment_lives_its_whole_life_in_the_browser(page, visit, worker):
         visit("/experiments/button")
         expect(page.locator("h1")).to_contain_text(status)
         expect(page.get_by_role("link", name=link, exact=True)).to_have_count(0)
+    page.get_by_role("heading", name="Set-up").click()
+    expect(page.get_by_text("treatment (50%): size: large")).to_be_visible()
     step("Write a conclusion")
     fill(page, {"conclusion": MARKUP})
     plan(page)
@@ -146,69 +148,28 @@ ACTIONS = {
 }
 
 
-def _back(page, planned):
-    """Leaves the plan and returns to it, and after confirming finds nothing more to confirm."""
-    page.get_by_role("link", name="Sizing").click()
-    page.go_back()
-    confirm(page)
-    page.go_back(wait_until="networkidle")
-    expect(page.locator("#confirm")).to_have_count(0)
-
-
-def _reload(page, planned):
-    page.reload()
-    confirm(page)
-    page.reload()
-
-
-def _double_click(page, planned):
-    confirm(page, click_count=2)
-
-
-def _two_tabs(page, planned):
-    other = planned(page.context.new_page())
-    confirm(other)
-    confirm(page)
-    assert page.url == other.url
-
-
-def _expired_session(page, planned):
-    page.context.clear_cookies()
-    confirm(page)
+def sign_in_again(page):
     expect(page.locator("main")).to_contain_text("nothing was changed")
     with page.expect_navigation():
         page.locator("[name=secret]").fill(TOKEN)
         page.keyboard.press("Enter")
-    expect(page.locator("#confirm")).to_be_visible()
-    confirm(page)
 
 
-MISHAPS = {each.__name__[1:]: each for each in (_back, _reload, _double_click, _two_tabs, _expired_session)}
-ALWAYS = {
-    ("ramp", "back"),
-    ("create", "reload"),
-    ("ship", "double_click"),
-    ("edit", "two_tabs"),
-    ("halt", "expired_session"),
-    ("config", "expired_session"),
-}
+# One of each kind of page. The others share their script and their route's code.
+ALWAYS = ("create", "ramp", "halt", "ship", "config")
 
 
 @pytest.mark.parametrize(
-    ("verb", "mishap"),
-    [
-        pytest.param(*pair, marks=() if pair in ALWAYS else pytest.mark.calibrate)
-        for pair in itertools.product(ACTIONS, MISHAPS)
-    ],
+    "verb", [pytest.param(each, marks=() if each in ALWAYS else pytest.mark.calibrate) for each in ACTIONS]
 )
-def test_what_is_shown_is_applied_once(page, visit, worker, verb, mishap):
+def test_what_is_shown_is_applied_once(page, visit, worker, verb):
+    """Through Back, Reload, an expired session, a double click and a second tab, in that order."""
     action = ACTIONS[verb]
     if "layers" not in config_of(worker):
         add_experiment(worker)
     name = add_experiment(worker, status=action.status)
-    version = config_of(worker)["version"]
-
-    def planned(tab):
+    version, other = config_of(worker)["version"], page.context.new_page()
+    for tab in (other, page):
         visit(action.path.format(name, before=version - 1), tab)
         typed = {key: text.format(name) for key, text in action.typed.items()}
         if "text" in typed:
@@ -217,12 +178,55 @@ def test_what_is_shown_is_applied_once(page, visit, worker, verb, mishap):
         fill(tab, typed)
         if tab.locator("#choice").count():
             plan(tab)
-        return tab
+    shown = page.text_content("#plan")
 
-    MISHAPS[mishap](planned(page), planned)
+    def is_as_it_was():
+        assert page.text_content("#plan") == shown
+        assert {key: page.input_value(f'[name="{key}"]') for key in typed} == typed
+        assert config_of(worker)["version"] == version
+
+    page.click("nav a[href='/units']")
+    page.go_back()
+    is_as_it_was()
+    page.reload()
+    is_as_it_was()
+    page.context.clear_cookies()
+    confirm(page)
+    sign_in_again(page)
+    is_as_it_was()
+
+    confirm(page, click_count=2)
+    assert "nothing was done" not in page.text_content("main")
+    confirm(other)
+    assert page.url == other.url
+    page.reload()
+    page.go_back()
+    assert page.locator("#confirm").count() == 0
     config = config_of(worker) | {"note": _last_note(worker)}
     assert config["version"] == version + 1
     assert action.applied(config, config["layers"].get(name, {}).get("experiments", {}).get(name), name)
+
+
+def test_a_halt_resumes_with_its_reason_after_signing_out_in_another_tab(page, visit, worker):
+    name, other = add_experiment(worker), page.context.new_page()
+    visit(f"/experiments/{name}/halt")
+    fill(page, {"reason": "slow"})
+    visit("/units", other)
+    with other.expect_navigation():
+        other.get_by_role("button", name="Sign out").click()
+    confirm(page)
+    sign_in_again(page)
+    confirm(page)
+    assert _last_note(worker) == f"{name}: slow"
+
+
+def test_a_shared_link_keeps_its_place_through_signing_in(page, worker):
+    link = f"{worker.admin.base_url}/experiments/{add_experiment(worker)}?phase=1#breakdown"
+    page.goto(link)
+    page.locator("[name=secret]").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.locator("#breakdown")).to_be_in_viewport()
+    assert page.url == link
 
 
 def test_a_field_that_differs_from_its_plan_is_planned_again(page, visit, worker):

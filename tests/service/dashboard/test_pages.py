@@ -6,9 +6,14 @@ import subprocess
 from urllib.parse import urlencode
 
 import pytest
+from axe_playwright_python.base import AXE_SCRIPT
+from fastapi import FastAPI
 from playwright.sync_api import expect
+from starlette.routing import compile_path
 
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect
+from evenhand_service.api.route_roles import least_roles
+from evenhand_service.dashboard.routes import add_dashboard
 from tests.service.dashboard.site import MARKUP, report_of
 from tests.support.browser import sign_in
 from tests.support.evenhand import ADMIN_TOKEN, EVENHAND
@@ -35,6 +40,18 @@ WITH_MARKUP = [
 ]
 OTHERS = [QUIET, f"{QUIET}/halt", "/experiments/merged", "/experiments/held", "/history/1/rollback", "/size"]
 OTHERS += ["/new", "/config/metrics", "/config/metrics/ctr"]
+SCANNED = ["/", "/experiments", "/events", "/history", "/history/2", "/history/1/rollback", "/nowhere"]
+SCANNED += [f"/experiments/{each}" for each in ("tower?by=country", "merged", "halted", "drafted")]
+SCANNED += [f"/experiments/tower/{each}" for each in ("edit", "ramp", "halt", "ship", "stop", "conclude")]
+SCANNED += [
+    QUIET,
+    "/experiments/drafted/start",
+    "/experiments/drafted/delete",
+    "/units?unit.user=u7",
+    "/size",
+]
+SCANNED += ["/new", "/config", "/config/metrics", "/config/metrics/ctr", "/config/new-metric"]
+SCANNED += ["/tokens", "/tokens?revoke=scanned", "/audit"]
 
 
 @pytest.fixture
@@ -135,27 +152,46 @@ def test_every_page_fits_a_phone_and_keeps_users_text_as_text(page, visit):
         assert ("<img id=injected src=x>{{7*7}}" in page.inner_text("main")) == (path in WITH_MARKUP), path
 
 
-def test_text_has_enough_contrast_in_light_and_in_dark(page, visit):
-    weakest = """() => {
-        const pen = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
-        const light = (colour) => {
-            pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1);
-            const { data } = pen.getImageData(0, 0, 1, 1);
-            const [r, g, b] = [...data].map((c) => ((c / 255 + .055) / 1.055) ** 2.4);
-            return .2126 * r + .7152 * g + .0722 * b + .05;
-        };
-        const behind = (node, colour = getComputedStyle(node).backgroundColor) =>
-            colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : colour;
-        const ratios = [...document.querySelectorAll("body *:not(svg *)")].filter((node) => node.innerText)
-            .map((node) => light(getComputedStyle(node).color) / light(behind(node)));
-        return [light(behind(document.body)), Math.min(...ratios.map((r) => Math.max(r, 1 / r)))];
-    }"""
-    for scheme in ("light", "dark"):
+def serious_violations(page):
+    """At desktop width in the light theme, and at phone width in the dark one."""
+    page.evaluate(AXE_SCRIPT)
+    found = []
+    for width, scheme in ((1280, "light"), (360, "dark")):
+        page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(color_scheme=scheme)
-        for path in ("/", "/experiments/tower", "/experiments/halted", "/experiments/tower/halt"):
-            visit(path)
-            background, contrast = page.evaluate(weakest)
-            assert (background > 0.5, contrast >= 4.5) == (scheme == "light", True), (scheme, path, contrast)
+        found += [
+            (page.url, width, each["id"], node["html"][:200], node["failureSummary"])
+            for each in page.evaluate("axe.run({resultTypes: ['violations']}).then((all) => all.violations)")
+            for node in each["nodes"]
+            if node["impact"] in ("serious", "critical")
+        ]
+    return found
+
+
+def test_axe_finds_nothing_serious_on_any_page(page, site):
+    site.admin.post("/v1/tokens", json={"name": "scanned", "role": "viewer"}).raise_for_status()
+    page.goto(site.url)
+    found = serious_violations(page)
+    sign_in(page, site.admin)
+    for path in SCANNED:
+        assert page.goto(site.url + path).status == (404 if path == "/nowhere" else 200), path
+        found += serious_violations(page)
+    page.goto(f"{site.url}/new")
+    for row in ("a rule", "a guardrail"):
+        page.get_by_role("button", name=f"Add {row}").click()
+        expect(page.get_by_role("group", name=f"{row[2:].capitalize()} 1")).to_be_visible()
+    page.get_by_role("button", name="Show the plan").click()
+    expect(page.locator("#plan .notice").first).to_be_visible()
+    assert found + serious_violations(page) == []
+    page.locator("label[for=field-owner]").evaluate("(label) => label.remove()")
+    assert {each[2] for each in serious_violations(page)} == {"label"}
+
+
+def test_the_scan_leaves_out_no_page():
+    add_dashboard(app := FastAPI(openapi_url=None))
+    paths = [each.partition("?")[0] for each in SCANNED]
+    pages = [path for method, path in least_roles(app) if method == "GET" and not path.startswith("/sign-in")]
+    assert [each for each in pages if not any(map(compile_path(each)[0].match, paths))] == []
 
 
 def test_a_look_up_gives_the_answer_of_assign(page, visit, site):
