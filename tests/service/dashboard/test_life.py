@@ -119,12 +119,14 @@ class Action:
     """Takes the config, the experiment and its name."""
     typed: dict = field(default_factory=dict)
     status: str = "running"
+    ramp: dict | None = None
 
 
 def _last_note(worker):
     return worker.admin.get("/v1/config/history").json()["versions"][-1]["note"]
 
 
+RAMP = {"to": [0.5], "every": "1d"}
 ACTIONS = {
     "create": Action(
         "/new?layer={}", lambda c, e, n: f"{n}-b" in c["layers"][n]["experiments"], {"name": "{}-b"}
@@ -134,6 +136,10 @@ ACTIONS = {
     "delete": Action("/experiments/{}/delete", lambda c, e, n: e is None, status="draft"),
     "ramp": Action("/experiments/{}/ramp", lambda c, e, n: e["traffic"] == 0.3, {"traffic": "30"}),
     "halt": Action("/experiments/{}/halt", lambda c, e, n: c["note"] == f"{n}: slow", {"reason": "slow"}),
+    "pause": Action(
+        "/experiments/{}/pause", lambda c, e, n: "paused" in c["note"], {"reason": "wait"}, ramp=RAMP
+    ),
+    "resume": Action("/experiments/{}/resume", lambda c, e, n: "resumed" in c["note"], ramp=RAMP),
     "stop": Action("/experiments/{}/stop", lambda c, e, n: e["status"] == "stopped"),
     "restart": Action("/experiments/{}/restart?phase=2", lambda c, e, n: e["phase"] == 2),
     "ship": Action("/experiments/{}/ship", lambda c, e, n: c["layers"][n]["defaults"] == {n: "new"}),
@@ -167,7 +173,9 @@ def test_what_is_shown_is_applied_once(page, visit, worker, verb):
     action = ACTIONS[verb]
     if "layers" not in config_of(worker):
         add_experiment(worker)
-    name = add_experiment(worker, status=action.status)
+    name = add_experiment(worker, status=action.status, ramp=action.ramp)
+    if verb == "resume":
+        worker.admin.post(f"/v1/experiments/{name}/ramp/pause", json={"reason": "wait"}).raise_for_status()
     version, other = config_of(worker)["version"], page.context.new_page()
     for tab in (other, page):
         visit(action.path.format(name, before=version - 1), tab)

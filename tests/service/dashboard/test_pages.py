@@ -41,7 +41,8 @@ WITH_MARKUP = [
 OTHERS = [QUIET, f"{QUIET}/halt", "/experiments/merged", "/experiments/held", "/history/1/rollback", "/size"]
 OTHERS += ["/new", "/config/metrics", "/config/metrics/ctr"]
 SCANNED = ["/", "/experiments", "/events", "/history", "/history/2", "/history/1/rollback", "/nowhere"]
-SCANNED += [f"/experiments/{each}" for each in ("tower?by=country", "merged", "halted", "drafted")]
+SCANNED += [f"/experiments/{each}" for each in ("tower?by=country", "merged", "halted", "drafted", "rolling")]
+SCANNED += ["/experiments/rolling/resume"]
 SCANNED += [f"/experiments/tower/{each}" for each in ("edit", "ramp", "halt", "ship", "stop", "conclude")]
 SCANNED += [
     QUIET,
