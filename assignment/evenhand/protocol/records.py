@@ -44,6 +44,7 @@ def exposure(
     labels: Sequence[str],
     dimensions: Sequence[str],
     properties: str | None = None,
+    propensities: Sequence[str] = (),
 ) -> bytes:
     """The body of the record that logs an assignment."""
     fields = {"type": EXPOSURE, "unit_type": unit_type, "unit": unit, "time": time_ms}
@@ -55,6 +56,8 @@ def exposure(
         fields["arms"] = labels
     if properties:
         fields["properties"] = properties
+    if propensities:
+        fields["propensities"] = propensities
     return orjson.dumps(fields)[1:]
 
 
@@ -66,10 +69,6 @@ def with_linked_arms(body: bytes, labels: Sequence[str]) -> bytes:
 def propensity(label: str, chance: float) -> str:
     """An entry of `propensities`. It names its arm, because compaction may remove some of a record's arms."""
     return f"{label}={chance!r}"
-
-
-def with_propensities(body: bytes, entries: Sequence[str]) -> bytes:
-    return b'%b,"propensities":%b}' % (body[:-1], orjson.dumps(entries)) if entries else body
 
 
 def properties(values: Mapping[str, bool | int | float | str]) -> str:

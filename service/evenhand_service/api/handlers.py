@@ -190,7 +190,7 @@ def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Ans
     """Returns the request's result, and adds its exposures to the answer."""
     id = (request.get("id") or new_id()) if snapshot.bandits else ""
     decisions = snapshot.decide(request["units"], request.get("attributes", {}), request.get("layers"), id)
-    drawn = [each for each in decisions if each.propensity] if id else ()
+    drawn = [each.logged_propensity for each in decisions if each.propensity] if id else ()
     if drawn:
         request["id"] = id
     if request.get("expose", True):
@@ -214,9 +214,9 @@ def expose(
     decisions: list[Decision],
     now_ms: int,
     answer: Answer,
-    drawn: Sequence[Decision],
+    drawn: Sequence[str],
 ) -> None:
-    """Adds to the answer one record for each unit type, enrolled or not. `drawn` are bandits' decisions."""
+    """Adds to the answer a record for each unit type, enrolled or not. `drawn` is logged propensities."""
     units, time_ms = request["units"], request.get("time", now_ms)
     attributes = request.get("attributes")
     dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
@@ -233,11 +233,12 @@ def expose(
         labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
         if unit_type == holdout_unit_type:
             labels.append(snapshot.holdout_label(units))
+        own = drawn
+        if drawn and (len(units) > 1 or "time" in request):
+            own = [entry for entry in drawn if entry.partition("=")[0] in labels]
         body = records.exposure(
-            unit_type, unit, time_ms, request.get("id"), labels, dimensions, request.get("properties")
+            unit_type, unit, time_ms, request.get("id"), labels, dimensions, request.get("properties"), own
         )
-        if drawn:
-            body = records.with_propensities(body, [x.logged_propensity for x in drawn if x.label in labels])
         if len(units) > 1:
             linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
             if unit_type != holdout_unit_type and holdout_unit_type in units:

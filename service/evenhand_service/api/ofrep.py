@@ -92,7 +92,8 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
                 [],
             )
     answer = Answer(orjson.dumps(_evaluation(key, flag, decision, id)), 1, [], [])
-    expose(snapshot, request, decisions, now_ms, answer, decisions if decision.propensity else ())
+    drawn = [decision.logged_propensity] if decision.propensity else []
+    expose(snapshot, request, decisions, now_ms, answer, drawn)
     return answer
 
 

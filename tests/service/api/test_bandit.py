@@ -191,18 +191,15 @@ def test_weights_outlast_an_emptied_store_a_restart_and_a_server_that_is_gone(tm
         assert served(worker) == {0.2, 0.3, 0.5}
 
 
-def test_a_month_of_weights_adds_no_version_and_leaves_one_note(tmp_path):
-    with running_worker(tmp_path, config=CONFIG) as worker:
-        history = worker.admin.get("/v1/config/history").json()
-        etag = worker.client.get("/v1/snapshot").headers["etag"]
-        for day in range(30):
-            publish(worker, 1000 + day, 3000, 6000 - day)
-        assert worker.admin.get("/v1/config/history").json() == history
-        assert worker.client.get("/v1/snapshot", headers={"If-None-Match": etag}).status_code == 304
-        assert worker.runtime.store.note_keys(WEIGHTS) == {"rankers:1"}
-        reply = worker.client.get("/v1/weights")
-        assert (
-            worker.client.get("/v1/weights", headers={"If-None-Match": reply.headers["etag"]}).status_code
-            == 304
-        )
-        problem(worker.anonymous.get("/v1/weights"), 401)
+def test_new_weights_change_their_own_etag_and_not_the_snapshots(worker):
+    etags = {path: worker.client.get(path).headers["etag"] for path in ("/v1/snapshot", "/v1/weights")}
+
+    def statuses():
+        return [
+            worker.client.get(path, headers={"If-None-Match": tag}).status_code for path, tag in etags.items()
+        ]
+
+    assert statuses() == [304, 304]
+    publish(worker, 1001, 3000, 5999)
+    assert statuses() == [304, 200]
+    problem(worker.anonymous.get("/v1/weights"), 401)

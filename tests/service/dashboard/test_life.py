@@ -325,3 +325,26 @@ def test_a_guarded_ramp_is_created_paused_and_resumed_in_the_browser(page, visit
         page.get_by_role("link", name=link).click()
         confirm(page)
         expect(page.locator("#ramp-progress h3")).to_contain_text(status)
+
+
+def test_a_bandit_is_created_and_loses_an_arm_in_the_browser(page, visit, worker):
+    visit("/new")
+    page.get_by_label("Layer", exact=True).select_option("+")
+    expect(page.get_by_label("Floor")).to_be_hidden()
+    page.get_by_label("Kind").select_option("bandit")
+    expect(page.get_by_label("Primary metric", exact=True)).to_be_hidden()
+    fill(
+        page, {"name": "picks", "new_layer": "picks", "reward": "like", "every": "5 minutes", "floor": "2.5"}
+    )
+    page.get_by_label("Start it now").check()
+    plan(page)
+    expect(page.locator("#plan")).to_contain_text("2.5% for each arm")
+    confirm(page)
+    saved = config_of(worker)["layers"]["picks"]["experiments"]["picks"]
+    assert [saved[key] for key in ("kind", "reward", "every", "floor")] == ["bandit", "like", "5m", 0.025]
+
+    visit("/experiments/picks/halt")
+    page.get_by_role("link", name="Only treatment").click()
+    expect(page.locator("#plan")).to_contain_text("This removes treatment from picks at once")
+    confirm(page)
+    assert worker.runtime.config_sync.current.running_bandits[-1].open_arms == ["control"]

@@ -285,3 +285,21 @@ def test_a_column_that_cannot_be_a_property_is_refused(read):
         read(table | {"property:a": [[1]]})
     with pytest.raises(InvalidInput, match="properties that are not text"):
         read(table | {"property:a": [b"\xff"]})
+
+
+def test_a_bandits_propensities_are_read_and_checked(read):
+    config = load_file(CONFIG.replace("tower: {", "tower: {kind: bandit, "))
+    version = apply_file(None, config, lambda *_: iter(()), author="test", now_ms=AT_MS).version
+
+    def exposure(entry, id="r1", **options):
+        text = f"time,type,unit,id,arms,propensities\n{AT_MS},click,u1,,,\n"
+        text += f"{AT_MS},exposure,u1,{id},tower:1:new,{entry}"
+        return read(text, version=version, **options)[1]
+
+    assert exposure("tower:1:new=0.125")["propensities"] == ["tower:1:new=0.125"]
+    assert "propensities" not in exposure("tower:1:new=0.125", ignored=["arms"])
+    for entry in ("tower:1:new=0", "tower:1:new=1.5", "tower:1:new=x", "0.5", "grid:1:a=0.5"):
+        with pytest.raises(InvalidInput, match=r"line 3.*experiment:phase:arm=chance"):
+            exposure(entry)
+    with pytest.raises(InvalidInput, match="needs an id"):
+        exposure("tower:1:new=1", id="")

@@ -32,6 +32,9 @@ LABELS = {
     "goal": "Goal",
     "primary": "Primary metric",
     "reward": "Credited event",
+    "every": "Update the weights every",
+    "context": "Context",
+    "floor": "Floor",
     "mde": "Smallest effect",
     "guardrails": "Guardrails",
     "min_duration": "Shortest run",
@@ -44,7 +47,7 @@ LABELS = {
     "status": "Status",
     "phase": "Phase",
 }
-KINDS = {"ab": "A/B test", "interleaving": "Interleaving"}
+KINDS = {"ab": "A/B test", "interleaving": "Interleaving", "bandit": "Bandit"}
 GOALS = {"improve": "Improve the primary metric", "no_harm": "Do no harm: the guardrails alone decide"}
 ENDINGS = {"": "A person ships it", "ship": "Ship it, once the verdict is to ship"}
 EFFECTS = {"block": "Must pass to ship", "halt": "Only halts it"}
@@ -52,9 +55,11 @@ BLANK_ROWS = {"arms": {"weight": "1"}, "targeting": rules.BLANK_ROW, "guardrails
 NEW_LAYER = "+"
 """The choice of a new layer. No layer can have this name."""
 
+_BANDIT_FIELDS: dict[str, Any] = {"every": None, "context": (), "floor": None}
 _NOT_IN: dict[str, dict[str, Any]] = {
-    "ab": {"reward": None},
-    "interleaving": {"trigger": None, "primary": "ctr", "metrics": None, "guardrails": {}},
+    "ab": {"reward": None} | _BANDIT_FIELDS,
+    "interleaving": {"trigger": None, "primary": "ctr", "metrics": None, "guardrails": {}} | _BANDIT_FIELDS,
+    "bandit": {"trigger": None, "primary": "ctr", "metrics": None},
 }
 _ONLY_AB = {"goal": "improve", "ramp": None}
 _NOT_IN_NO_HARM = {"mde": None, "primary": "ctr"}
@@ -80,6 +85,9 @@ def to_fields(entry: Entry) -> Fields:
         "goal": experiment.goal,
         "primary": experiment.primary,
         "reward": experiment.reward or "",
+        "every": values.duration_text(experiment.every),
+        "context": ", ".join(experiment.context),
+        "floor": values.percent_text(experiment.floor) if experiment.floor else "",
         "mde": values.percent_text(experiment.mde) if experiment.mde else "",
         "min_duration": values.duration_text(experiment.min_duration),
         "max_duration": values.duration_text(experiment.max_duration),
@@ -225,6 +233,9 @@ _READERS: dict[str, Callable[[Reader, str, str], Any]] = {
     "goal": _optional(str),
     "primary": _required(values.read_name),
     "reward": _optional(values.read_name),
+    "every": _optional(values.read_duration),
+    "context": _optional(lambda text: list(map(values.read_name, values.read_list(text)))),
+    "floor": _optional(partial(values.read_percent, low=0.01, high=50)),
     "mde": _optional(partial(values.read_percent, low=0.001, high=100_000)),
     "guardrails": _guardrails,
     "min_duration": _required(values.read_duration),

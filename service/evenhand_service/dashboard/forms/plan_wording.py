@@ -82,7 +82,10 @@ def experiment_facts(entry: Entry) -> Facts:
         "targeting": rules.described(experiment.targeting) or "Everyone",
         "overrides": _params(experiment.overrides),
         "trigger": experiment.trigger,
-        "reward": experiment.credited_event if experiment.kind == "interleaving" else "",
+        "reward": experiment.credited_event if experiment.kind != "ab" else "",
+        "every": time(experiment.every),
+        "context": ", ".join(experiment.context),
+        "floor": experiment.floor and f"{percent(experiment.floor)} for each arm",
         "ramp": experiment.ramp and _ramp(experiment.ramp),
         "goal": GOALS[experiment.goal] if experiment.goal != "improve" else "",
         "primary": experiment.primary if (experiment.kind, experiment.goal) == ("ab", "improve") else "",
@@ -125,7 +128,11 @@ def _step(planned: PhasePlan, after: Version) -> str:
     if planned.action == "start":
         again = f" Phase {planned.phase} draws units again and begins with no data." * (planned.phase > 1)
         merging = " Your servers must run both rankers and merge them." * (planned.kind == "interleaving")
-        return f"This starts {name} at once, on {now} of {whom}.{again}{merging}"
+        drawing = " Your servers must send each reward with its request's id." * (planned.kind == "bandit")
+        return f"This starts {name} at once, on {now} of {whom}.{again}{merging}{drawing}"
+    for arm, removed in after.latest_phases[name].removed_arms.items():
+        if removed.version == after.version:
+            return f"This removes {arm} from {name} at once, until a restart. The other arms keep running."
     if planned.summary.startswith(PAUSED):
         return f"{name} stays at {now} until someone resumes its ramp. Its guardrails can still halt it."
     if planned.summary == RESUMED:

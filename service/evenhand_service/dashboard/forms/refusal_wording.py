@@ -16,6 +16,8 @@ _REPLACEMENTS = {
     "tolerates losing all of": "tolerating 100% or more would allow losing all of it. Use less than 100.",
     "is not a preference": "use less than 100. For example, 4 means 52% of the clicks against 48%.",
     "is measured for a whole arm, so it cannot": "coverage cannot decide. Choose another metric.",
+    "a bandit sets its own weights": "a bandit sets its own weights. Give every arm a weight of 1.",
+    "cannot each keep": "the arms' floors come to over 100%. Lower it.",
     "A ramp only rises": "each step must be above the one before, as in 10, 50, 100.",
     "a ramp needs units": "a ramp needs units to judge its first step by. Start above 0, as in 2.",
     "a ship reaches every unit": "a ship would also reach those outside the targeting. Let a person ship it.",

@@ -24,8 +24,10 @@ router = authenticated_router()
 
 
 def _halt(_: WorkerState, name: str, current: Version, fields: Fields) -> Change:
-    context = {"phase": edits.latest_phase(current, name), "max_reason": MAX_REASON}
-    edit = partial(edits.halt, current, name, reason=fields["reason"][:MAX_REASON])
+    arm = fields["arm"]
+    context = {"phase": edits.latest_phase(current, name), "arm": arm, "max_reason": MAX_REASON}
+    halt = partial(edits.remove_arm, arm=arm) if arm else partial(edits.halt)
+    edit = partial(halt, current, name, reason=fields["reason"][:MAX_REASON])
     return Change("halt", context, edit, f"/experiments/{name}")
 
 
