@@ -38,6 +38,13 @@ class Horizon:
     def baseline(self) -> Baseline:
         return replace(self.unadjusted, variance=self.unadjusted.variance_at(0) * self.left_by_adjustment)
 
+    def as_guardrail(self) -> "Horizon":
+        """A guardrail has no automatic cap, and is not adjusted where that would have cut."""
+        if self.left_by_cap == 1:
+            return self
+        variance = self.unadjusted.variance_at(0) / self.left_by_cap
+        return Horizon(self.days, self.units, replace(self.unadjusted, variance=variance))
+
     @classmethod
     def of(cls, days: float, everyone: ArmSummary, metric: Metric) -> "Horizon":
         if not metric.quantile:

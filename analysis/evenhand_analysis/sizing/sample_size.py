@@ -153,8 +153,8 @@ def days_needed(
     guardrails: Mapping[str, tuple[Metric, Moments]] | None = None,
     trigger_rate: float = 1.0,
 ) -> Size:
-    """Size an experiment's `mde` from its primary's past moments. `units_per_day` enter the experiment."""
-    if experiment.mde is None or units_per_day <= 0:
+    """Size an experiment for its goal, from past moments. `units_per_day` enter the experiment."""
+    if (experiment.mde is None and experiment.goal == "improve") or units_per_day <= 0:
         raise InvalidInput("Sizing in days needs an `mde` and some traffic.")
     limits = {
         name: (Baseline.adjusted(past), Limit(guardrail.margin, metric.higher_is_better).tolerated_lift)
@@ -163,6 +163,9 @@ def days_needed(
     }
     weights = tuple(arm.weight for arm in experiment.arms)
     design = Design(weights, trigger_rate, limits, units_per_day, experiment.min_duration_ms / DAY_MS)
+    design = replace(design, ramped=experiment.ramp is not None)
+    if experiment.mde is None:
+        return size_for_no_harm(design)
     return size_for_effect(Baseline.adjusted(moments), experiment.mde, design)
 
 

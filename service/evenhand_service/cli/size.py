@@ -152,6 +152,7 @@ def size(
             )
         if margin is not None:
             lift = _within("--margin", margin, 1e-6, MAX_MDE) * (-1 if metric.higher_is_better else 1)
+            horizons = [each.as_guardrail() for each in horizons]
             size_for = partial(_size_as_guardrail, name=from_metric, tolerated=lift, design=design)
         result = _on_ramp(forecast(horizons, size_for, share), shares, every)
         print_size(result, as_json, goal)

@@ -29,7 +29,8 @@ _UNCHANGED_MS = 10_000
 @dataclass
 class _Look:
     time_ms: int = 0
-    reported_ms: int = 0
+    repeat_ms: int = 0
+    """When to report again, even if the inputs stay the same."""
     inputs_hash: int | None = None
     """A hash of what the last complete report was made from."""
     monitor_state: MonitorState | None = None
@@ -86,7 +87,7 @@ class Monitor:
         inputs_hash = hash((version.version, *notes, *summaries))
         for query in (each for each in look.queries if each.topic == "deciding"):
             self._results.freshness.keep_up(query)
-        if inputs_hash == look.inputs_hash and look.time_ms < look.reported_ms + _UNCHANGED_MS:
+        if inputs_hash == look.inputs_hash and look.time_ms < look.repeat_ms:
             return
         inputs = self._results.inputs(Query(version, phase), [q for q in look.queries if q.single], published)
         stored = inputs.monitor_state
@@ -104,4 +105,9 @@ class Monitor:
         if look.monitor_state != stored:
             self._store.put_note(MONITOR_STATE, phase.key, look.monitor_state.model_dump_json().encode())
         store_digest(self._store, version, phase, report)
-        look.reported_ms, look.inputs_hash = look.time_ms, inputs_hash if report.complete else None
+        look.repeat_ms, look.inputs_hash = (
+            look.time_ms + _UNCHANGED_MS,
+            inputs_hash if report.complete else None,
+        )
+        if report.ramp and report.ramp.due and report.as_of and report.as_of < report.ramp.due:
+            look.repeat_ms = min(look.repeat_ms, round(1000 * report.ramp.due.timestamp()))

@@ -1,4 +1,4 @@
-"""Warnings of underpowered experiments, which earlier results suggest will not detect their `mde` in time."""
+"""Warnings of underpowered experiments, which earlier results suggest will not reach their goal in time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -7,10 +7,12 @@ from itertools import pairwise
 
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
+from evenhand.config.metrics import Metric
 from evenhand.errors import InvalidInput
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.summary import ArmSummary, Summary
+from evenhand_analysis.sizing.duration import days_on_ramp
 from evenhand_analysis.sizing.sample_size import days_needed
 from evenhand_analysis.stats.estimates import MIN_UNITS, NO_UNITS
 from evenhand_service.results.reports import Results
@@ -30,11 +32,13 @@ def power_warnings(
 
     for phase in proposed.latest_phases.values():
         experiment, touched = phase.definition, phase.changes[-1].version > current.version
-        if not (touched and phase.status == "running" and experiment.mde and experiment.max_duration_ms):
+        sized = experiment.mde or experiment.goal == "no_harm"
+        if not (touched and phase.status == "running" and sized and experiment.max_duration_ms):
             continue
         if not kind_of(experiment).uses_metrics:
             continue
-        key = proposed.metrics_of(phase)[experiment.primary].key
+        metric = proposed.metrics_of(phase)[experiment.lead_metric]
+        key = metric.key
         alike = [index for index, other in enumerate(current.phases) if _alike(phase, other, key, current)]
         # Those that gathered most come first.
         alike.sort(key=lambda i: -current.phases[i].share * _duration_ms(current.phases[i], now_ms))
@@ -43,7 +47,7 @@ def power_warnings(
                 continue
             with suppress(InvalidInput):
                 precedent = current.phases[index]
-                days = _days(phase, key, summary, _traffic_days(precedent, version, now_ms))
+                days = _days(phase, metric, summary, _traffic_days(precedent, version, now_ms))
                 if days * formatting.DAY_MS > experiment.max_duration_ms:
                     yield _warning(phase, days, precedent, now_ms)
                 break
@@ -76,18 +80,36 @@ def _traffic_days(phase: Phase, version: Callable[[int], Version], now_ms: int) 
     return sum(share * span for share, span in zip(shares, spans, strict=True)) / formatting.DAY_MS
 
 
-def _days(phase: Phase, key: str, summary: Summary, traffic_days: float) -> float:
+def _days(phase: Phase, metric: Metric, summary: Summary, traffic_days: float) -> float:
     analysed = summary.triggered if phase.definition.trigger else summary.exposed
     everyone = sum(analysed.arms.values(), ArmSummary())
-    moments = everyone.moments.get(key, NO_UNITS)
+    moments = everyone.moments.get(metric.key, NO_UNITS)
     if moments.units < MIN_UNITS or traffic_days <= 0:
         raise InvalidInput("It has too little data.")
-    return days_needed(phase.definition, moments, everyone.units / traffic_days * phase.share).days or 0.0
+    experiment, guardrails = phase.definition, {}
+    if experiment.goal == "no_harm":
+        automatic = moments.cap and not metric.cap
+        guardrails[experiment.lead_metric] = (metric, moments.uncapped() if automatic else moments)
+    share = experiment.final_traffic if experiment.ramp else phase.share
+    daily = everyone.units / traffic_days * share
+    days = days_needed(experiment, moments, daily, guardrails).sequential_total / daily
+    if ramp := experiment.ramp:
+        shares = [experiment.traffic, *ramp.steps_above(experiment.traffic)]
+        return days_on_ramp(days, shares, ramp.every_ms / formatting.DAY_MS)
+    return days
 
 
 def _warning(phase: Phase, days: float, precedent: Phase, now_ms: int) -> str:
     experiment, seen = phase.definition, formatting.span(_duration_ms(precedent, now_ms))
     needed = formatting.span(days * formatting.DAY_MS)
+    if experiment.goal == "no_harm":
+        margin = formatting.percent(experiment.guardrails[experiment.lead_metric].margin)
+        return (
+            f"{phase.experiment} is unlikely to show {experiment.lead_metric} within {margin} in its "
+            f"max_duration of {experiment.max_duration}. Going by {seen} of {precedent.experiment}, phase "
+            f"{precedent.phase}, it needs about {needed}. "
+            "Raise `traffic`, the margin or `max_duration`, or see `evenhand size --from-metric`."
+        )
     return (
         f"{phase.experiment} is unlikely to detect {formatting.percent(experiment.mde or 0)} in "
         f"{experiment.primary} within its max_duration of {experiment.max_duration}. Going by {seen} of "

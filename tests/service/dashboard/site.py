@@ -36,7 +36,7 @@ def config(**tower):
                     "merged": experiment(0.5, "ranker", kind="interleaving"),
                     "halted": experiment(0.2, "ranker"),
                     "rolling": experiment(
-                        0.01, "ranker", ramp={"to": [0.1, 0.3], "every": "1d", "then": "ship"}
+                        0.01, "ranker", ramp={"to": [0.1, 0.2], "every": "1d", "then": "ship"}
                     )
                     | {"goal": "no_harm", "guardrails": {"latency_p95": 0.1}},
                 },

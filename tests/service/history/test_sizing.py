@@ -9,7 +9,7 @@ import pytest
 from evenhand.config.metrics import Metric
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.sizing.duration import Horizon, forecast
-from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect
+from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect, size_for_no_harm
 from evenhand_service.history.sizing import horizons
 from evenhand_service.runtime.clock import now_ms
 from tests.service.history.archives import archived
@@ -79,6 +79,12 @@ def test_size_takes_variance_and_traffic_from_the_archive(server):
     assert (found["baseline"], found["days"]) == pytest.approx((0.25, needed / 500), rel=0.01)
     latency = json.loads(size("latency_p95", "--json").stdout)
     assert latency["baseline"] == pytest.approx(np.exp(4 + 0.5 * 1.645), rel=0.05)
+    guarded = ("size", "--goal", "no_harm", "--from-metric", "ctr", "--margin", 0.1, "--ramp", "0.1,0.5")
+    ramped = json.loads(evenhand(*guarded, "--data-dir", server.data_dir, "--json").stdout)
+    needed = size_for_no_harm(
+        Design(guardrails={"ctr": (Baseline(0.25), -0.1)}, ramped=True)
+    ).sequential_total
+    assert ramped["days"] == pytest.approx(1 + (needed - 100) / 500, rel=0.01)
     assert 'Did you mean "ctr"' in size("ctrr", status=1).stderr
 
 
@@ -93,4 +99,7 @@ def test_a_plan_warns_of_an_mde_that_is_out_of_reach(server):
     [warning] = warnings(mde=0.001, max_duration="1h")
     assert "next is unlikely to detect 0.1% in ctr within its max_duration of 1h" in warning
     assert warnings(mde=0.1, max_duration="1h") == []
+    [warning] = warnings(goal="no_harm", guardrails={"ctr": 0.001}, max_duration="1h")
+    assert "next is unlikely to show ctr within 0.1% in its max_duration of 1h" in warning
+    assert warnings(goal="no_harm", guardrails={"ctr": 0.1}, max_duration="1h") == []
     assert warnings(mde=0.001, max_duration="1h", targeting={"country": "DE"}) == []

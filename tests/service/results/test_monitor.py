@@ -65,7 +65,9 @@ def fleet(tmp_path_factory, redis_server, kafka_server):
         with (
             Server(folder / "a", **cluster) as first,
             Server(folder / "b", **cluster) as second,
-            Consumer(folder / "consumer", webhook_url=hook.url, webhooks=webhooks, **cluster) as consumer,
+            Consumer(
+                folder / "consumer", webhook_url=hook.url, webhooks=webhooks, kafka_session_s=1.5, **cluster
+            ) as consumer,
         ):
             yield first, second, consumer, hook, subscriber.accepted
 
