@@ -36,13 +36,19 @@ def context_table(found: BanditResult) -> list[list[str]]:
     """Each context's leader; empty if there are none."""
     rows = []
     for name, own in found.contexts.items():
-        rates = {key: arm.rate or 0 for key, arm in own.arms.items() if arm.interval and not arm.removed}
-        leader = ["", "n/a", "too early"]
-        if rates:
-            key = max(rates, key=rates.__getitem__)
-            leader = [key, rate(own.arms[key]), standing(own.arms[key])]
-        rows.append([name, f"{own.decisions:,}", *leader])
-    return [["Context", "Requests", "Leader", "Rate and interval", "Standing"], *rows] if rows else []
+        served = max(own.arms, key=lambda key: own.arms[key].decisions)
+        share = formatting.percent(own.arms[served].decisions / own.decisions)
+        lead = f"{own.leader}, {standing(own.arms[own.leader])}" if own.leader else "too early"
+        rows.append(
+            [
+                name,
+                f"{own.decisions:,}",
+                f"{served}, {share}",
+                lead,
+                rate(own.arms[own.leader]) if own.leader else "",
+            ]
+        )
+    return [["Context", "Requests", "Most drawn", "Leader", "Its rate"], *rows] if rows else []
 
 
 def weights_table(found: BanditResult) -> list[list[str]]:

@@ -47,20 +47,12 @@ def bandit_result(plan: AnalysisPlan, sums: BanditSums) -> BanditResult:
 
 def _arms(
     plan: AnalysisPlan, means: Means | None, draws: Draws, families: int
-) -> tuple[dict[str, BanditArm], dict[str, list[str]]]:
-    """Also, for each arm that is clearly behind, the arms that it is behind. `families` share α."""
+) -> tuple[dict[str, BanditArm], dict[str, str]]:
+    """With `_beaten_by`. So many `families` of comparisons share α."""
     assert plan.bandit
     places, removed = plan.places, plan.bandit.removed_ms
-    beaten_by: dict[str, list[str]] = {}
     rivals = [arm for arm in places if arm not in removed]
-    if means:
-        ranked = sorted(rivals, key=lambda arm: -means.values[places[arm]])
-        for rank, arm in enumerate(ranked):
-            pairs = {other: means.pair(places[arm], places[other]) for other in ranked[:rank]}
-            if ahead := [
-                other for other, pair in pairs.items() if pair.side(1, pair_alpha(plan) / families) > 0
-            ]:
-                beaten_by[arm] = ahead
+    beaten_by = _beaten_by(plan, means, rivals, pair_alpha(plan) / families) if means else {}
     arms = {}
     for arm, place in places.items():
         rate, interval = means.value(place) if means else None, None
@@ -68,7 +60,7 @@ def _arms(
             low, high = means.interval(place, ALPHA / len(places) / families)
             interval = (max(low, 0.0), min(high, 1.0)) if low < high else None
         standing: Standing = "behind" if arm in beaten_by else "contending" if interval else "too_early"
-        if len(rivals) > 1 and all(arm in beaten_by.get(other, ()) for other in rivals if other != arm):
+        if len(rivals) > 1 and all(beaten_by.get(other) == arm for other in rivals if other != arm):
             standing = "best"
         arms[arm] = BanditArm(
             standing="removed" if arm in removed else standing,
@@ -79,6 +71,21 @@ def _arms(
             removed=formatting.instant(removed[arm]) if arm in removed else None,
         )
     return arms, beaten_by
+
+
+def _beaten_by(plan: AnalysisPlan, means: Means, rivals: list[str], alpha: float) -> dict[str, str]:
+    """For each arm that is clearly behind another, the highest such other."""
+    places, found = plan.places, {}
+    ranked, possible = sorted(rivals, key=lambda arm: -means.values[places[arm]]), means.may_exceed(alpha)
+    for arm in ranked:
+        for other in ranked:
+            if (
+                possible[places[other], places[arm]]
+                and means.pair(places[arm], places[other]).side(1, alpha) > 0
+            ):
+                found[arm] = other
+                break
+    return found
 
 
 def _gain(plan: AnalysisPlan, means: Means, decisions: float) -> Gain | None:

@@ -57,10 +57,9 @@ def _rate(found: BanditResult, name: str) -> str:
 
 
 def _no_winner(found: BanditResult, rivals: list[str]) -> str:
-    if not (rates := {name: found.arms[name].rate or 0 for name in rivals if found.arms[name].interval}):
+    if not (leader := found.leader):
         return "There are too few units or rewards to compare the arms."
-    leader = max(rates, key=rates.__getitem__)
-    close = [name for name in rivals if name != leader and leader not in found.beaten_by.get(name, ())]
+    close = [name for name in rivals if name != leader and found.beaten_by.get(name) != leader]
     others = formatting.listed(close) if len(close) <= 5 else formatting.count(len(close), "other arm")
     lead = f"{leader} leads, with {_rate(found, leader)}"
     return f"No arm is shown to be the best. {lead}, but is not clear of {others}."
@@ -79,9 +78,7 @@ def _guardrails(results: dict[str, MetricResult], arm: str, statuses: tuple[str,
 def _contexts(found: BanditResult, best: str) -> str:
     """Shipping one arm would give up what the bandit earns by telling contexts apart."""
     better = [
-        f"{own.beaten_by[best][0]} for {name}"
-        for name, own in found.contexts.items()
-        if best in own.beaten_by
+        f"{own.beaten_by[best]} for {name}" for name, own in found.contexts.items() if best in own.beaten_by
     ]
     return (
         f"it is behind {formatting.listed(better[:3])}, so the bandit can earn more than it" if better else ""

@@ -168,8 +168,14 @@ class BanditArm(Part):
 class BanditContext(Part):
     decisions: int
     arms: dict[str, BanditArm]
-    beaten_by: dict[str, list[str]]
-    """For each arm that is behind: the arms that are clearly ahead of it, the highest first."""
+    beaten_by: dict[str, str]
+    """For each arm that is behind, the highest arm that is clearly ahead of it."""
+
+    @property
+    def leader(self) -> str | None:
+        """The open arm with the highest rate, among those that have an interval."""
+        rates = {name: arm.rate or 0 for name, arm in self.arms.items() if arm.interval and not arm.removed}
+        return max(rates, key=rates.__getitem__, default=None)
 
 
 class Gain(Part):

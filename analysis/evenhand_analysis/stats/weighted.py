@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evenhand_analysis.aggregates.arrays import Floats
+from evenhand_analysis.aggregates.arrays import Flags, Floats
 from evenhand_analysis.aggregates.decisions import SERVED, WeightedQuantile, WeightedSums
 from evenhand_analysis.aggregates.histogram import bucket_of
 from evenhand_analysis.stats.estimates import MIN_UNITS, Effect
@@ -54,6 +54,13 @@ class Means:
     def pair(self, reference: int, other: int) -> "MeanPair":
         policies = [reference, other]
         return MeanPair(self, policies, policies if min(policies) >= 0 else None)
+
+    def may_exceed(self, alpha: float) -> Flags:
+        """For all pairs at once, whether the row's lead over the column could cross a boundary."""
+        own = self._covariance.diagonal()
+        se = np.sqrt(np.maximum(own[:, None] + own - 2 * self._covariance, 0))
+        found: Flags = self.values[:, None] - self.values > se * math.sqrt(-2 * math.log(alpha))
+        return found
 
     def interval(self, policy: int, alpha: float) -> Interval:
         covariance, even_variance, size = self.variances([policy], None)

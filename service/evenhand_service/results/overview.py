@@ -16,7 +16,7 @@ from evenhand.config.model import Entry, Experiment
 from evenhand.versions.model import Phase, Ship, Version
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.formatting import instant
-from evenhand_analysis.render import labels
+from evenhand_analysis.render import bandit_labels, labels
 from evenhand_analysis.render.prometheus import Gauge, gauges, status_gauges
 from evenhand_analysis.report import health_checks
 from evenhand_analysis.report.model import Check, Decision, Outcome, RampProgress, Report, Verdict
@@ -241,6 +241,16 @@ def _failed_checks(report: Report) -> dict[str, str]:
 
 
 def _lead(report: Report) -> Lead | None:
+    if bandit := report.bandit:
+        if not (leader := bandit.leader):
+            return None
+        outcome: Outcome = "better" if bandit.arms[leader].standing == "best" else "unclear"
+        return Lead(
+            metric=report.primary,
+            arm=leader,
+            outcome=outcome,
+            summary=bandit_labels.rate(bandit.arms[leader]),
+        )
     primary = report.metrics[report.primary]
     sign = 1 if primary.better == "higher" else -1
     gains = {arm: sign * c.difference for arm, c in primary.comparisons.items() if c.difference is not None}

@@ -47,7 +47,9 @@ class Fit(BaseModel, frozen=True):
 
 
 def fitted_measures(spec: PhaseSpec) -> frozenset[str]:
-    return frozenset(key for key, each in spec.live.items() if each.adjusted and not spec.merges_rankings)
+    if spec.merges_rankings or spec.bandit:
+        return frozenset()
+    return frozenset(key for key, each in spec.live.items() if each.adjusted)
 
 
 def read_fit(store: Store, phase_key: str) -> Fit | None:
