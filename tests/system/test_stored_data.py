@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -161,6 +162,34 @@ def test_a_format_4_store_archive_and_journal_open_with_their_properties(tmp_pat
 
     assert sent("click", "query", "score", "new") == {(f'"é" {n}', n / 4, n % 5 != 0) for n in range(30)}
     assert sent("refund", "reason", "days") == {("late", n) for n in range(3)}
+
+
+def test_a_format_5_store_archive_and_journal_open_with_a_bandits_draws_and_weights(tmp_path):
+    """Units 0 to 59 drew evenly, and are compacted. Then c was removed. Each draw of b was clicked.
+
+    Units 60 to 69 are in the inbox, and 60 to 79 in the journal.
+    """
+    shutil.copytree(STORED / "format-5", tmp_path / "data")
+    stored = json.loads((tmp_path / "data/weights/evenhand.json").read_text())["phases"]["kept:1"]
+
+    def weights():
+        found = server.client.get("/v1/weights").json()["phases"]["kept:1"]
+        assert found["buckets"] == [1000, 9000, 0]
+        return found
+
+    with Server(tmp_path / "data") as server:
+        first_ms = weights()["time_ms"]
+        assert first_ms >= stored["time_ms"]
+        eventually(lambda: weights()["time_ms"] > first_ms)
+        evenhand("export", "--data-dir", server.data_dir, "-o", tmp_path / "events.parquet")
+    rows = pq.read_table(tmp_path / "events.parquet").to_pylist()
+    assert Counter(row["propensities"] for row in rows if row["type"] == "exposure") == {
+        "kept:1:a=0.3333": 28,
+        "kept:1:b=0.3333": 14,
+        "kept:1:c=0.3334": 18,
+        "kept:1:a=0.1": 4,
+        "kept:1:b=0.9": 16,
+    }
 
 
 def test_files_with_and_without_properties_are_queried_together(tmp_path):
