@@ -52,7 +52,9 @@ def test_a_client_decides_and_logs_what_assign_does(worker, connect, kind, local
     answers = call_all(connect(kind, local=local), "assign", VISITS[:150])
 
     for answer, reply in zip(answers, replies, strict=True):
-        layers = {name: {"rankers": None} | layer for name, layer in reply["layers"].items()}
+        layers = {
+            name: {"rankers": None, "propensity": None} | layer for name, layer in reply["layers"].items()
+        }
         assert {name: asdict(layer) for name, layer in answer.layers.items()} == layers
         assert answer == DEFAULTS | {k: v for layer in layers.values() for k, v in layer["params"].items()}
         assert (answer.config_version, answer.fallback) == (1, None)
