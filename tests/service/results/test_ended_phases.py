@@ -133,3 +133,26 @@ def test_settled_phases_leave_only_digests_which_return_after_the_store_loses_th
         site.store.drop_note(ENDED_DIGESTS, key)
     eventually(lambda: site.store.drop_note(*HEARTBEAT) or site.listed() == listed, interval_s=1)
     assert [path.stat().st_mtime_ns for path in site.stored_files()] == written
+
+
+def test_a_bandit_counts_rewards_after_its_end_and_its_results_are_stored(site):
+    started_ms, bandit = now_ms() - 11 * DAY_MS, {"kind": "bandit", "guardrails": {"latency_p95": 0.1}}
+    site.apply(config(**bandit), started_ms)
+    site.apply(config(status="stopped", **bandit), started_ms + DAY_MS)
+    records = []
+    for number in range(400):
+        unit, label = f"u{number}", f"trial:1:{('treatment', 'control')[number % 2]}"
+        drawn = {"id": "r", "arms": [label], "propensities": [f"{label}=0.5"]}
+        records.append(("exposure", unit, started_ms + number, drawn))
+        records += [("click", unit, started_ms + 2 * DAY_MS, {"request": "r"})] * (
+            number % 4 < 2 or number % 2
+        )
+    site.log(records)
+    site.start()
+    eventually(site.stored_files)
+    assert site.values("reward rate") == (1, 0.5)
+    assert (
+        site.report()["verdict"]["arm"]
+        == eventually(lambda: site.listed()["trial"])["lead"]["arm"]
+        == "control"
+    )
