@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 from gbstats.frequentist.tests import SequentialConfig, SequentialTwoSidedTTest
-from gbstats.models.statistics import ProportionStatistic
+from gbstats.models.statistics import ProportionStatistic, RegressionAdjustedStatistic, SampleMeanStatistic
 
 
 def looks_needed(step, control, treatment, two_sided):
@@ -20,6 +20,27 @@ def looks_needed(step, control, treatment, two_sided):
     return np.inf
 
 
+def looks_needed_with_cuped(step, control, treatment, two_sided):
+    """Each arm has the running sums of y, y², the earlier x, x² and xy."""
+
+    def statistic(n, y, yy, x, xx, xy):
+        return RegressionAdjustedStatistic(
+            n=n,
+            post_statistic=SampleMeanStatistic(n=n, sum=y, sum_squares=yy),
+            pre_statistic=SampleMeanStatistic(n=n, sum=x, sum_squares=xx),
+            post_pre_sum_of_products=xy,
+            theta=0,
+        )
+
+    for look in range(control.shape[1]):
+        arms = (statistic(int(step) * (look + 1), *arm[:, look].tolist()) for arm in (control, treatment))
+        low, high = SequentialTwoSidedTTest(*arms, SequentialConfig()).confidence_interval
+        if low > 0 or (two_sided and high < 0):
+            return look + 1
+    return np.inf
+
+
 if __name__ == "__main__":
     given = dict(np.load(sys.argv[1]))
-    np.save(sys.argv[2], [looks_needed(given["step"], *run, given["two_sided"]) for run in given["runs"]])
+    needed = looks_needed if given["runs"].ndim == 3 else looks_needed_with_cuped
+    np.save(sys.argv[2], [needed(given["step"], *run, given["two_sided"]) for run in given["runs"]])
