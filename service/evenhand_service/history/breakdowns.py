@@ -11,7 +11,7 @@ from evenhand.formatting import show
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import NO_VALUE, OTHER, ArmSummary, Breakdown, Population
-from evenhand_service.history import filters, queries
+from evenhand_service.history import filters
 from evenhand_service.history.cohorts import Cohort, only_triggered, split_by
 from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_segments import EventSegments
@@ -88,7 +88,7 @@ class _Phase:
     members: MemberCache | None
 
     def by_dimension(self, name: str) -> Breakdown:
-        value = f"coalesce({queries.dimension(name)}, {text(NO_VALUE)})"
+        value = f"coalesce({filters.dimension(name)}, {text(NO_VALUE)})"
         sums, values = self._member_sums(), _Values()
         for cohort in self._by_first_exposure(value):
             values.add(self.engine, cohort.members, "segment")

@@ -195,7 +195,7 @@ class _Export:
     @property
     def _dimension_columns(self) -> str:
         return "".join(
-            f", {queries.dimension(name)} as {column}" for column, name in self._dimensions.items()
+            f", {filters.dimension(name)} as {column}" for column, name in self._dimensions.items()
         )
 
     def _metrics(self, batch: pa.RecordBatch) -> Iterator[pa.Array]:

@@ -32,12 +32,6 @@ _BUCKET = f"""cast(least({OVERFLOW}, greatest({UNDERFLOW}, {bucket_of(np.ones(1)
 """`bucket_of`, in SQL."""
 
 
-def dimension(name: str) -> str:
-    """A record's value of a dimension, or null."""
-    own = f"list_filter(dimensions, lambda pair: starts_with(pair, {text(f'{name}=')}))"
-    return f"substring(list_min({own}), {len(name) + 2})"
-
-
 def reading(cohort: Cohort, measures: Iterable[Measure]) -> Cohort:
     """The cohort, carrying the columns that these measures read. Call it before enrolment."""
     needed, with_dimensions = list(cohort.columns), cohort.with_dimensions

@@ -4,12 +4,14 @@ import random
 
 import pytest
 
+from evenhand.config.metrics import Metric
 from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.completeness import Completeness
-from evenhand_analysis.aggregates.measures import PhaseSpec
+from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.summary import NO_VALUE
 from evenhand_analysis.report.build import build_report
 from evenhand_service.history.breakdowns import breakdown
+from evenhand_service.history.catalogues import catalogue
 from evenhand_service.history.engine import open_engine
 from evenhand_service.history.export import Request
 from evenhand_service.history.interactions import interactions
@@ -23,6 +25,7 @@ from tests.service.history import (
     test_bandits,
     test_export_properties,
     test_filters,
+    test_metric_kinds,
 )
 from tests.service.history.archives import (
     AWKWARD,
@@ -86,6 +89,23 @@ def test_a_triggered_test_and_an_interleaving_have_equal_summaries_and_reports(e
         for each in summaries
     )
     assert_close(*(each.model_dump() for each in reports), "report")
+
+
+@pytest.mark.calibrate
+def test_every_kind_of_metric_is_equal(engines, tmp_path):
+    snapshot = archived(tmp_path, test_metric_kinds.records_with_properties(random.Random(0), 1200, 25))
+    spec, _ = test_metric_kinds.with_kinds(PhaseSpec.of(PHASES["plain:1"], VERSION))
+    measures = {each.key: Measure.all_for(each)[each.key] for each in spec.metrics.values()}
+    breadth = Metric(coverage="item", of="click")
+    found, due = (
+        (
+            summarize(each, snapshot, spec, measures, world.NOW_MS, whole=False),
+            catalogue(each, snapshot, spec, breadth, world.NOW_MS, None),
+        )
+        for each in engines
+    )
+    assert found[0].exposed.arms["a"].moments.keys() == measures.keys() and found[1].items
+    assert_close(found, due)
 
 
 def test_a_breakdown_is_equal(engines, snapshot):
