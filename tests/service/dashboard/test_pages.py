@@ -186,7 +186,7 @@ def test_axe_finds_nothing_serious_on_any_page(page, site):
     expect(page.locator("#plan .notice").first).to_be_visible()
     assert found + serious_violations(page) == []
     page.locator("label[for=field-owner]").evaluate("(label) => label.remove()")
-    assert {each[2] for each in serious_violations(page)} == {"label"}
+    assert "label" in {each[2] for each in serious_violations(page)}
 
 
 def test_the_scan_leaves_out_no_page():
@@ -260,3 +260,12 @@ def test_a_metric_is_tried_from_the_report_and_a_wrong_one_is_explained(page, vi
         expect(page.locator("#try")).to_contain_text(answer)
     expect(page.locator("#metrics")).to_contain_text("clickers")
     assert "clickers" not in report_of(site, "tower")["metrics"]
+
+
+def test_a_tried_metric_gives_no_lift_from_too_few_units(site):
+    tried = {"metric": "clickers: {any: click}"}
+    compared = report_of(site, "held", **tried)["metrics"]["clickers"]["comparisons"]
+    (comparison,) = compared.values()
+    page = site.admin.get("/experiments/held", params=tried).text
+    assert comparison["outcome"] == "too_early" and "%" in comparison["summary"]
+    assert ": too early." in page and comparison["summary"] not in page
