@@ -14,6 +14,7 @@ from evenhand_analysis.report.model import (
     Role,
     Tail,
 )
+from evenhand_analysis.stats.estimates import MIN_UNITS
 
 ROLES: dict[Role, str] = {
     "primary": "Primary metric",
@@ -96,7 +97,12 @@ def ranker_table(merged: InterleavingResult) -> list[list[str]]:
 
 def is_premature(report: Report, comparison: Comparison) -> bool:
     """A running count of a few units has an estimate, but one that only misleads. A table's is asked for."""
-    return comparison.outcome == "too_early" and report.source == "service"
+    if report.source != "service":
+        return False
+    fails = comparison.guardrail is not None and comparison.guardrail.status == "fail"
+    if comparison.outcome == "no_estimate" and comparison.lift is not None and not fails:
+        return min(arm.units for arm in report.arms.values()) < MIN_UNITS
+    return comparison.outcome == "too_early"
 
 
 def days(report: Report) -> dict[str, dict[str, Day]]:
@@ -110,7 +116,9 @@ def courses(report: Report) -> list[str]:
     return [each.summary for each in report.trend.courses.values()] if report.trend else []
 
 
-def outcome(comparison: Comparison | Lift) -> str:
+def outcome(comparison: Comparison | Lift, premature: bool = False) -> str:
+    if premature:
+        return "too early"
     return "" if comparison.outcome == "no_estimate" else comparison.outcome.replace("_", " ")
 
 

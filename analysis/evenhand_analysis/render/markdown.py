@@ -63,7 +63,11 @@ def _rows(report: Report, name: str, result: MetricResult) -> Iterable[list[str]
         if comparison := result.comparisons.get(arm):
             premature = labels.is_premature(report, comparison)
             remarks = " ".join(labels.remarks(result, comparison, premature))
-            compared = ["" if premature else comparison.summary, labels.outcome(comparison), remarks]
+            compared = [
+                "" if premature else comparison.summary,
+                labels.outcome(comparison, premature),
+                remarks,
+            ]
         yield [name, arm, formatting.number(value), *compared]
 
 

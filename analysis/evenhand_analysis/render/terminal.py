@@ -182,7 +182,7 @@ def _metric(canvas: Canvas, report: Report, axis: _Axis, title: str, result: Met
             canvas.lines.append(row)
             continue
         if premature := labels.is_premature(report, comparison):
-            _compared(canvas, axis, row, comparison, "")
+            _compared(canvas, axis, row, comparison.model_copy(update={"outcome": "too_early"}), "")
         else:
             bar = axis.bar(comparison, result.tolerated_lift)
             _compared(canvas, axis, f"{row}  {comparison.summary} ", comparison, bar)

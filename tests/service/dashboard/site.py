@@ -46,6 +46,10 @@ def config(**tower):
                 "defaults": {"grid": 2},
                 "experiments": {"quiet-" + "long" * 25: experiment(0.3, "grid")},
             },
+            "offers": {
+                "defaults": {"offer": "none"},
+                "experiments": {"picks": experiment(0.2, "offer", kind="bandit")},
+            },
             "unused": {},
         },
     }

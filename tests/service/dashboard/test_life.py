@@ -268,7 +268,9 @@ def test_a_form_that_was_open_for_long_keeps_what_others_changed(page, visit, wo
 
 
 @pytest.mark.parametrize(
-    "fields", [{"trigger": "opened"}, {"kind": "interleaving"}], ids=["ab", "interleaving"]
+    "fields",
+    [{"trigger": "opened"}, {"kind": "interleaving"}, {"kind": "bandit"}],
+    ids=["ab", "interleaving", "bandit"],
 )
 def test_the_empty_states_sample_enrols_a_unit_when_pasted(page, visit, worker, fields):
     targeting = {"shop": ["o'neil $HOME"], "build": {"gt": 412}}

@@ -42,7 +42,7 @@ OTHERS = [QUIET, f"{QUIET}/halt", "/experiments/merged", "/experiments/held", "/
 OTHERS += ["/new", "/config/metrics", "/config/metrics/ctr"]
 SCANNED = ["/", "/experiments", "/events", "/history", "/history/2", "/history/1/rollback", "/nowhere"]
 SCANNED += [f"/experiments/{each}" for each in ("tower?by=country", "merged", "halted", "drafted", "rolling")]
-SCANNED += ["/experiments/rolling/resume"]
+SCANNED += ["/experiments/rolling/resume", "/experiments/picks", "/experiments/picks/halt"]
 SCANNED += [f"/experiments/tower/{each}" for each in ("edit", "ramp", "halt", "ship", "stop", "conclude")]
 SCANNED += [
     QUIET,
@@ -269,3 +269,9 @@ def test_a_tried_metric_gives_no_lift_from_too_few_units(site):
     page = site.admin.get("/experiments/held", params=tried).text
     assert comparison["outcome"] == "too_early" and "%" in comparison["summary"]
     assert ": too early." in page and comparison["summary"] not in page
+
+
+def test_a_quantile_of_a_few_units_is_too_early_as_well(page, visit):
+    visit("/experiments/rolling")
+    guardrail = page.locator("#metrics .metric", has_text="latency_p95")
+    expect(guardrail.locator(".change")).to_have_text("Pending Too early")
