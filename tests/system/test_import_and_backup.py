@@ -115,6 +115,11 @@ def test_import_while_serving(tmp_path, mode, rng):
         # Without a config there were no results for the command to wait for.
         partitions = partial(server.admin.get, "/v1/archive/location")
         eventually(lambda: all(each and each["imports"] for each in partitions().json()["partitions"]))
+        settled_report(server, "tower")
+        # A reader waits only a few seconds for the regression.
+        eventually(
+            lambda: service.report()["metrics"]["revenue"]["comparisons"]["new"]["cuped"], timeout_s=60
+        )
         report = settled_report(server, "tower")
         assert report["metrics"]["revenue"]["comparisons"]["new"]["cuped"]["variance_removed"] > 0.9
 

@@ -120,7 +120,7 @@ def test_an_export_made_at_once_gives_the_live_report_when_analysed(server, tmp_
 
     def settled():
         revenue = settled_report(server, "tower")["metrics"]["revenue"]
-        return revenue["comparisons"].get("new", {}).get("lift_interval") and revenue["comparisons"]["new"]
+        return revenue["comparisons"].get("new", {}).get("cuped") and revenue["comparisons"]["new"]
 
     live = eventually(settled, timeout_s=60)
     options = {
