@@ -93,7 +93,7 @@ class Bandit:
         self._context = phase.definition.context
         self.salt = draw_salt(phase.experiment, phase.phase).encode()
         self._weights: PhaseWeights | None = None
-        self._tables: tuple[_Draws, dict[Context, _Draws | Buckets]] = self._draws((1,) * len(arms)), {}
+        self._tables: tuple[_Draws, dict[Context | str, _Draws | Buckets]] = self._draws((1,) * len(arms)), {}
 
     def reweigh(self, weights: PhaseWeights | None) -> None:
         if weights and weights != self._weights and weights.fit(self.phase):
@@ -107,10 +107,17 @@ class Bandit:
         overall, by_context = self._tables
         if not by_context:
             return overall
+        # A context of one text value is also listed by that value. Spelling it out costs 3% of a request.
+        value = attributes.get(self._context[0]) if len(self._context) == 1 else None
+        if type(value) is str and type(found := by_context.get(value)) is _Draws:
+            return found
         context = tuple(records.dimensions(self._context, attributes))
-        found = by_context.get(context, overall)
+        if (found := by_context.get(context)) is None:
+            return overall
         if not isinstance(found, _Draws):
             found = by_context[context] = self._draws(found)
+        if type(value) is str and len(value) <= records.MAX_DIMENSION_CHARACTERS:
+            by_context[value] = found
         return found
 
     def _draws(self, buckets: Buckets) -> _Draws:
@@ -179,7 +186,7 @@ class Snapshot:
     """A compiled config version. Threads can share it."""
 
     def __init__(self, version: Version, weights: Weights = NO_WEIGHTS) -> None:
-        self.version = version
+        self.version, self.dimensions = version, version.config.dimensions
         holdout = version.holdout
         self.holdout_unit_type = holdout.unit_type if holdout else None
         held_params: Params = {}

@@ -190,9 +190,12 @@ def _assign(snapshot: Snapshot, request: AssignRequest, now_ms: int, answer: Ans
     """Returns the request's result, and adds its exposures to the answer."""
     id = (request.get("id") or new_id()) if snapshot.bandits else ""
     decisions = snapshot.decide(request["units"], request.get("attributes", {}), request.get("layers"), id)
-    drawn = [each.logged_propensity for each in decisions if each.propensity] if id else ()
-    if drawn:
-        request["id"] = id
+    drawn = []
+    if id:
+        for decision in decisions:
+            if decision.propensity:
+                drawn.append(decision.logged_propensity)
+                request["id"] = id
     if request.get("expose", True):
         expose(snapshot, request, decisions, now_ms, answer, drawn)
     # Prebuilt JSON: calling orjson instead makes a request 10% slower, and a batch 26%.
@@ -219,7 +222,7 @@ def expose(
     """Adds to the answer a record for each unit type, enrolled or not. `drawn` is logged propensities."""
     units, time_ms = request["units"], request.get("time", now_ms)
     attributes = request.get("attributes")
-    dimensions = records.dimensions(snapshot.version.config.dimensions, attributes) if attributes else ()
+    dimensions = records.dimensions(snapshot.dimensions, attributes) if attributes else ()
     holdout_unit_type = snapshot.holdout_unit_type
     if "time" in request:
         # A request that is dated before a phase began does not enrol the unit in that phase.
@@ -230,7 +233,10 @@ def expose(
         if (holdout := snapshot.version.holdout) and time_ms < holdout.started_ms:
             holdout_unit_type = None
     for unit_type, unit in units.items():
-        labels = [each.label for each in decisions if each.label and each.unit_type == unit_type]
+        labels = []
+        for decision in decisions:  # A comprehension's call would cost 1% of a request.
+            if decision.label and decision.unit_type == unit_type:
+                labels.append(decision.label)
         if unit_type == holdout_unit_type:
             labels.append(snapshot.holdout_label(units))
         own = drawn
