@@ -142,7 +142,7 @@ def build_report(
     )
     refreshed_ms = completeness.quantiles_as_of_ms if strategy.needs_refresh(plan) else None
     data_until_ms = min(phase.started_ms + judged_ms, refreshed_ms or until_ms)
-    ramp = ramp_progress(phase, report, data_until_ms=data_until_ms, now_ms=now_ms)
+    ramp = ramp_progress(phase, report, state.step, data_until_ms=data_until_ms, now_ms=now_ms)
     return report.model_copy(update={"ramp": ramp}) if ramp else report
 
 

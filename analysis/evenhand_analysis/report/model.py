@@ -410,6 +410,8 @@ class RampProgress(Part):
     step: int
     """The one that it is in, counted from 1."""
     traffic: float
+    since: datetime
+    """When it reached that traffic."""
     next_traffic: float | None
     then: Literal["ship"] | None
     due: datetime | None

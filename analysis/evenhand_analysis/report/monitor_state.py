@@ -1,6 +1,7 @@
 """The monitor's state of a phase, kept between looks: alarms, changes of verdict, and a thinned timeline."""
 
 import re
+from datetime import datetime
 
 from pydantic import Field, field_validator
 
@@ -22,6 +23,13 @@ def without_unit_ids(text: str) -> str:
     return _NAMED_UNITS.sub("", text)
 
 
+class StepStart(Part):
+    """Each arm's exposures at the first look in a ramp's step."""
+
+    since: datetime
+    exposures: dict[str, int]
+
+
 class MonitorState(Part):
     format: int = FORMAT
     alarms: dict[str, Check] = Field(default_factory=dict)
@@ -30,6 +38,7 @@ class MonitorState(Part):
     spacing_s: int = 1
     guardrail: str | None = None
     """The one that the points show, where guardrails alone decide. An edit can put another first."""
+    step: StepStart | None = None
 
     @field_validator("format")
     @classmethod
@@ -96,12 +105,16 @@ def update_monitor_state(monitor_state: MonitorState, report: Report) -> Monitor
         points = [*points, point]
     if len(points) > MAX_POINTS:
         points, spacing_s = points[::2], 2 * spacing_s
+    step = monitor_state.step
+    if report.ramp and not (step and step.since == report.ramp.since):
+        step = StepStart(since=report.ramp.since, exposures=exposures)
     return MonitorState(
         alarms=alarms | monitor_state.alarms,
         decisions=decisions,
         points=points,
         spacing_s=spacing_s,
         guardrail=guardrail,
+        step=step,
     )
 
 

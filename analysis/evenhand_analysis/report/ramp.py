@@ -9,10 +9,13 @@ from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.report.health_checks import MAX_AGE_MS, MAX_LAG_SHARE
 from evenhand_analysis.report.model import MetricResult, RampPause, RampProgress, Report
+from evenhand_analysis.report.monitor_state import StepStart
 from evenhand_analysis.stats.estimates import MIN_UNITS
 
 
-def ramp_progress(phase: Phase, report: Report, *, data_until_ms: int, now_ms: int) -> RampProgress | None:
+def ramp_progress(
+    phase: Phase, report: Report, start: StepStart | None, *, data_until_ms: int, now_ms: int
+) -> RampProgress | None:
     """`data_until_ms` is the time of the oldest data that decides, so lag cannot make a step fall due."""
     experiment, state = phase.definition, phase.ramp
     if not (state and (ramp := experiment.ramp)):
@@ -29,6 +32,12 @@ def ramp_progress(phase: Phase, report: Report, *, data_until_ms: int, now_ms: i
         status = "finished"
     else:
         obstacles = list(_obstacles(report, ships=next_traffic is None))
+        if (
+            not obstacles
+            and state.since_ms > phase.started_ms
+            and not _has_seen(report, start, state.since_ms)
+        ):
+            obstacles.append(f"{MIN_UNITS} exposures in each arm during this step")
         recent_ms = now_ms - max(MAX_AGE_MS, MAX_LAG_SHARE * (now_ms - since_ms))
         if report.complete and now_ms >= due_ms and data_until_ms < max(due_ms, recent_ms):
             obstacles.append(f"newer data than that of {formatting.clock(formatting.instant(data_until_ms))}")
@@ -41,6 +50,7 @@ def ramp_progress(phase: Phase, report: Report, *, data_until_ms: int, now_ms: i
             shares=shares,
             step=sum(bucket_count(share) <= bucket_count(experiment.traffic) for share in shares),
             traffic=experiment.traffic,
+            since=formatting.instant(state.since_ms),
             next_traffic=next_traffic if going else None,
             then=ramp.then,
             due=formatting.instant(due_ms) if going else None,
@@ -81,6 +91,13 @@ def _obstacles(report: Report, *, ships: bool) -> Iterator[str]:
         yield "the verdict to be other than hold"
     elif ships and report.verdict.decision != "ship":
         yield "a verdict of ship"
+
+
+def _has_seen(report: Report, start: StepStart | None, since_ms: int) -> bool:
+    """If callers stop sending events, the pipeline is up to date, yet all the data is of earlier steps."""
+    if not start or start.since != formatting.instant(since_ms):
+        return False
+    return all(arm.exposures - start.exposures.get(name, 0) >= MIN_UNITS for name, arm in report.arms.items())
 
 
 def _guardrail_obstacles(name: str, result: MetricResult) -> Iterator[str]:

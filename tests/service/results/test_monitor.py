@@ -3,6 +3,7 @@
 import json
 import random
 import secrets
+import time
 
 import pytest
 
@@ -172,9 +173,12 @@ def test_a_harmless_ramp_reaches_everyone_through_a_pause_and_a_crash_and_a_harm
     eventually(lambda: ramp()["step"] > 1)
     consumer.restart()
     assert not first.apply(RAMPS)["changed"]
-    eventually(lambda: ramp()["step"] == 4)
-    assert had < visit("search", "user")
-    eventually(lambda: ramp()["shipped"] == "new")
+    deadline = time.monotonic() + 120
+    while not ramp()["shipped"]:
+        has = visit("search", "user")
+        assert had <= has and time.monotonic() < deadline, ramp()
+        had = has
+        time.sleep(0.5)
 
     history = first.admin.get("/v1/config/history").json()["versions"]
     steps = [each["note"] for each in history if each["author"] == "ramp" and "harmless" in each["note"]]

@@ -25,13 +25,19 @@ def run(rng):
     return Run.of().add(rng, 4000)
 
 
-def test_it_takes_one_step_at_a_time_however_long_nobody_looked(run):
+def test_it_takes_one_step_at_a_time_however_long_nobody_looked(run, rng):
     early = run.report(0.5).ramp
     assert (early.status, early.step, early.due) == ("waiting", 1, instant(START_MS + DAY_MS))
     assert early.summary == (
         "Step 1 of 4, at 2% of the layer. The step to 10% is due at 2027-01-16 08:00:00 UTC."
     )
-    assert [run.look(days).phase.share for days in (0.99, 9, 9.99, 10, 10)] == [0.02, 0.1, 0.1, 0.5, 0.5]
+    assert [run.add(rng, 400).look(days).phase.share for days in (0.99, 9, 9.99, 10, 10)] == [
+        0.02,
+        0.1,
+        0.1,
+        0.5,
+        0.5,
+    ]
     assert (run.version.author, run.version.note) == ("ramp", "index traffic 10% → 50%")
     report = run.report(10)
     assert "Step 3 of 4" in terminal.render(report) and "Step 3 of 4" in markdown.render(report)
@@ -39,7 +45,7 @@ def test_it_takes_one_step_at_a_time_however_long_nobody_looked(run):
 
 def test_a_rise_by_hand_starts_a_step_and_the_warm_up_is_not_part_of_one(run, rng):
     run.version = ramp_and_ship.ramp(run.version, "index", 0.3, author="bo", now_ms=START_MS + DAY_MS // 2)
-    assert [run.look(days).phase.share for days in (1.4, 1.5)] == [0.3, 0.5]
+    assert [run.add(rng, 400).look(days).phase.share for days in (1.4, 1.5)] == [0.3, 0.5]
     warming = Run.of(warmup="2d").add(rng, 4000)
     assert warming.report(2.5).ramp.due == instant(START_MS + 3 * DAY_MS)
 
@@ -66,6 +72,12 @@ def test_it_never_steps_on_stale_or_partial_data(run, inputs, waits_for):
 
 def test_the_data_must_reach_the_due_time_itself(run):
     assert run.report(1, as_of_ms=START_MS + DAY_MS - 5000).ramp.status == "waiting"
+
+
+def test_it_does_not_step_on_the_data_of_earlier_steps_alone(run, rng):
+    assert [run.look(days).phase.share for days in (1, 1.1, 5)] == [0.1] * 3
+    assert run.report(5).ramp.waiting_for == ["100 exposures in each arm during this step"]
+    assert run.add(rng, 400).look(5).phase.share == 0.5
 
 
 def test_it_does_not_step_blind(rng):
@@ -123,7 +135,8 @@ def test_a_ship_that_would_alter_another_experiment_waits_and_says_so(rng):
     assert "while phase 1 of other is running" in run.report(1).ramp.summary
 
 
-def test_two_monitors_take_a_step_once_and_neither_overrides_a_pause(run, tmp_path):
+def test_two_monitors_take_a_step_once_and_neither_overrides_a_pause(run, rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(ramping, "now_ms", lambda: START_MS + DAY_MS)
     settings = Settings(data_dir=tmp_path)
     with closing(open_store(settings)) as store:
         first, second = ConfigSync(settings, store), ConfigSync(settings, store)
@@ -134,7 +147,7 @@ def test_two_monitors_take_a_step_once_and_neither_overrides_a_pause(run, tmp_pa
         run.version = second.refresh()
         assert (run.version.version, run.phase.share) == (2, 0.1)
 
-        report = run.report(2)
+        report = run.look(1).add(rng, 400).report(2)
         assert report.ramp.status == "ready"
         first.commit(lambda now: edits.pause_ramp(now, "index", author="bo", reason="", now_ms=0))
         ramping.commit_step(second, run.version, report)
