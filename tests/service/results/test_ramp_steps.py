@@ -14,6 +14,7 @@ from evenhand_service.people.owners import refusals
 from evenhand_service.people.principal import Principal
 from evenhand_service.results import ramping
 from evenhand_service.runtime.settings import Settings
+from evenhand_service.state.config_sync import merge_histories
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
 from tests.analysis.builders import START_MS
@@ -163,3 +164,9 @@ def test_any_editor_may_pause_a_ramp_and_only_an_owner_may_resume_it():
     ada, bo = (Principal(name=name, role="editor") for name in ("ada", "bo"))
     assert refusals(bo, version, paused) == refusals(ada, paused, resumed) == []
     assert "bo is not an owner" in refusals(bo, paused, resumed)[0]
+
+
+def test_a_pause_survives_a_history_that_diverged(run):
+    paused = edits.pause_ramp(run.version, "index", author="bo", reason="", now_ms=0)
+    stepped = run.look(1).version
+    assert merge_histories.join(stepped, paused, [paused], now_ms=0).phase("index").paused
