@@ -16,6 +16,7 @@ from evenhand_service.history.bandit_counts import RewardCounts
 from evenhand_service.pipeline.archive.files import VanishedFile
 from evenhand_service.pipeline.archive.parquet import DamagedFile
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.runtime.threads import RetryLog
 from evenhand_service.state.bandit_weights import WEIGHTS, put_weights, read_weights
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import Store, StoreUnavailable
@@ -27,6 +28,7 @@ _RETRY_S = 5.0
 
 @dataclass
 class _Progress:
+    retry_log: RetryLog
     counts: RewardCounts = field(default_factory=RewardCounts)
     updated_s: float = -math.inf
     failed_s: float = -math.inf
@@ -58,7 +60,10 @@ class Reweigher:
 
     def _follow(self, version: Version) -> None:
         keys = [phase.key for phase in version.running_bandits]
-        self._progress = {key: self._progress.get(key) or _Progress() for key in keys}
+        self._progress = {
+            key: self._progress.get(key) or _Progress(RetryLog(f"Moving the weights of {key}"))
+            for key in keys
+        }
         for key in self._store.note_keys(WEIGHTS).difference(keys):
             self._store.drop_note(WEIGHTS, key)
         self._version = version
@@ -74,10 +79,13 @@ class Reweigher:
             self._update(version, phase, progress.counts)
         except (VanishedFile, DamagedFile):
             self._views.forget()
-        except Exception:
+        except (StoreUnavailable, Unavailable):
             progress.failed_s = time.monotonic()
-            raise
+        except Exception as error:
+            progress.failed_s = time.monotonic()
+            progress.retry_log.failed(error)
         else:
+            progress.retry_log.succeeded()
             progress.updated_s, progress.rules = started_s, _rules(phase)
         self._resume_s = started_s + (time.monotonic() - started_s) / MAX_SHARE
 
