@@ -7,7 +7,7 @@ records arrived does not matter.
 from collections.abc import Iterable, Iterator, Sequence
 
 from evenhand_analysis.aggregates.measures import CREDIT_MS, MAX_SKEW_MS, PhaseSpec
-from evenhand_service.history import queries
+from evenhand_service.history import filters
 from evenhand_service.history.cohorts import NEVER, VALUE, Cohort
 from evenhand_service.history.sql import before, one_of, since, text
 from evenhand_service.pipeline.archive.horizon import first_ms
@@ -76,7 +76,7 @@ class Decisions:
 def context_columns(names: Sequence[str]) -> dict[str, str]:
     """Expressions by their columns' names. Each gives a record's `name=value`, or the empty text."""
     return {
-        f"context_{index}": f"coalesce({text(f'{name}=')} || {queries.dimension(name)}, '')"
+        f"context_{index}": f"coalesce({text(f'{name}=')} || {filters.dimension(name)}, '')"
         for index, name in enumerate(names)
     }
 
