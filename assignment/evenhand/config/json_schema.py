@@ -91,6 +91,8 @@ def config_schema() -> dict[str, Any]:
         for key, field in model.get("properties", {}).items():
             if text := _HELP.get(f"{name}.{key}", _HELP.get(key)):
                 field["description"] = text
+            if key in ("description", "hypothesis", "conclusion"):
+                field["type"] = ["string", "null"]
     models["Guardrail"] = {"anyOf": [models["Guardrail"]["properties"]["margin"], models["Guardrail"]]}
     # pydantic does not translate bounds that follow a validator.
     held = models["Holdout"]["properties"]["traffic"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, StrictStr, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictStr, field_validator
 
 from evenhand.bucketing import BUCKETS, arm_limits, bucket_count
 from evenhand.config.fields import (
@@ -56,7 +56,8 @@ Retention = Annotated[Duration, AfterValidator(_retention)]
 Share = Annotated[Number, AfterValidator(_share), Field(json_schema_extra={"minimum": 0, "maximum": 1})]
 Effect = Annotated[Number, Field(gt=0, le=1000)]
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000_000)]
-Prose = Annotated[StrictStr, Field(max_length=10_000)]
+Prose = Annotated[StrictStr, Field(max_length=10_000), BeforeValidator(lambda x: "" if x is None else x)]
+"""YAML reads a key with nothing after it as null."""
 Person = Annotated[StrictStr, Field(min_length=1, max_length=256)]
 """A person's, a token's or a group's name."""
 Params = dict[Key, JsonValue]

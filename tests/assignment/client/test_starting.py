@@ -58,7 +58,8 @@ def test_the_schema_is_valid_and_takes_real_configs_as_written_and_as_shown():
     documented = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/config.md").read_text(), re.DOTALL)[1]
     files = [ROOT / "config/experiments.yaml", ROOT / "service/evenhand_service/demo/experiments.yaml"]
     assert "\n        phase: 2" in uncommented
-    for text in [STARTER, uncommented, documented, CONFIG, *(file.read_text() for file in files)]:
+    blank = re.sub(r"hypothesis: .*", "hypothesis:", STARTER)
+    for text in [STARTER, uncommented, blank, documented, CONFIG, *(file.read_text() for file in files)]:
         VALIDATOR.validate(yaml.safe_load(text))
         VALIDATOR.validate(edits.apply(None, load_config(text), author="", now_ms=0).as_file())
 

@@ -178,6 +178,11 @@ def test_keys_and_text_are_taken_as_written():
     assert [arm.name for arm in loaded("arms: [{name: 01}, {name: false}]").arms] == ["01", "false"]
 
 
+@pytest.mark.parametrize("key", ["description", "hypothesis", "conclusion"])
+def test_free_text_may_be_left_empty(key):
+    assert load_config(with_field(f"{key}:")) == load_config(BASE)
+
+
 def test_scalars_follow_yaml_1_2():
     scalars = "[NO, on, 2027-01-02, 12:30, s3://a, 010, 0x10, 1e3, 1_000, ~, True, '1']"
     text = "layers: {a: {defaults: {p: " + scalars + "}}}"

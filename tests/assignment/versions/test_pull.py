@@ -65,6 +65,13 @@ def test_pull_keeps_the_files_own_edits_and_refuses_a_conflict_unless_forced():
     assert team.pull(loaded(tree), force=True).file == pulled.file
 
 
+def test_a_pull_fills_in_a_key_that_was_left_empty():
+    text = "layers:\n  a:\n    experiments:\n      a0:\n        hypothesis:\n        description:\n"
+    text += "        traffic: 0.5\n        arms: [{name: control}, {name: new}]\n"
+    filled = text.replace("hypothesis:", "hypothesis: It helps")
+    assert rewrite({"f.yaml": text}, load_file(filled), split=False) == {"f.yaml": filled}
+
+
 def test_a_value_from_an_earlier_pull_is_no_edit_of_the_files_own():
     team = Team(start()).ramp("a0", 0.3).outside(lambda tree: tree.update(retention="9d"))
     first = team.pull(loaded(start())).file
