@@ -77,7 +77,8 @@ def with_layers(config: Config, source: Config, layers: Collection[str], known: 
         if name in used and name not in known and name not in config.metrics
     }
     kept = {name: layer for name, layer in config.layers.items() if name in taken or name not in layers}
-    return config.model_copy(update={"layers": kept | taken, "metrics": config.metrics | added})
+    # Validated, since the parts together may pass a limit, and such a version could not be read back.
+    return from_tree(dict(config) | {"layers": kept | taken, "metrics": config.metrics | added})
 
 
 def is_definition(path: ValuePath) -> bool:

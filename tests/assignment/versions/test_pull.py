@@ -10,6 +10,7 @@ import pytest
 
 from evenhand.config.directory import Directory
 from evenhand.config.loading import ConfigFile, from_tree, load_document, load_file
+from evenhand.config.model import MAX_LAYERS
 from evenhand.config.round_trip import rewrite
 from evenhand.errors import InvalidConfig, UnsafeEdit
 from evenhand.versions import edits, lifecycle, ramp_and_ship
@@ -121,6 +122,12 @@ def test_a_layer_is_applied_from_a_file_that_holds_only_it():
         team.plan(loaded(part), ["b"])
     assert team.pull(loaded(part), layers=["a"]).file == loaded(part)
     assert list(team.pull(loaded(part), layers=["b"]).file.config.layers) == ["a", "b"]
+
+
+def test_one_more_layer_cannot_pass_the_limit_on_layers():
+    team = Team({"layers": {f"l{number}": {} for number in range(MAX_LAYERS)}})
+    with pytest.raises(InvalidConfig, match=f"at most {MAX_LAYERS}"):
+        team.plan(loaded({"layers": {"more": {}}}), ["more"])
 
 
 def flat(config):
