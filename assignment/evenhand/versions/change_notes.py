@@ -1,4 +1,4 @@
-"""Describes changes to layer defaults, excluded units and retention, for the config history and the plan."""
+"""Describes changes to layer defaults, owners, excluded units and retention, for the history and the plan."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,8 @@ def clauses(old: Config, new: Config) -> Iterator[str]:
         defaults = new.layers[name].defaults if name in new.layers else {}
         for key, before, after in changed_values(layer.defaults, defaults):
             yield f"default {key} of layer {name} {before} → {after}"
+        if name in new.layers and (owners := new.layers[name].owners) != layer.owners:
+            yield f"owners of layer {name} {show(layer.owners)} → {show(owners)}"
     for units, verb in changed_exclusions(old, new):
         yield f"results {verb} {units}"
     if old.retention != new.retention:

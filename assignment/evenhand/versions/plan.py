@@ -40,6 +40,7 @@ class Plan(Model):
     settings: list[str]  # every other change, a sentence each
     warnings: list[str]
     standing: list[str] = Field(default_factory=list)  # changes made outside the file, which it leaves alone
+    refusals: list[str] = Field(default_factory=list)  # why the editor who asked may not apply it
 
 
 def plan(current: Version | None, proposed: Version) -> Plan:

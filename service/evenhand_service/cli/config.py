@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evenhand.errors import InvalidConfig, InvalidInput
+from evenhand.errors import ErrorDetail, InvalidConfig, InvalidInput
 from evenhand_analysis.formatting import instant
 from evenhand_service.cli.admin_client import Admin, Author, DataDir, ErrorResponse, Url
 from evenhand_service.cli.output import Json, author_of, print_json, print_table, say
@@ -78,6 +78,8 @@ def plan(
         raise InvalidInput("--markdown and --json contradict each other. Give one of them.")
     with _printing_errors(file, "would be refused", as_json, markdown):
         planned = _send(Admin(url, data_dir, author), "POST", "/v1/config/plan", _read(file), layers)
+        if planned["refusals"]:
+            raise InvalidConfig(ErrorDetail((), reason) for reason in planned["refusals"])
     if as_json:
         print_json({"refused": False, **planned})
     elif markdown:

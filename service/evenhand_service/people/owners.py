@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from evenhand.config.fields import canonical
 from evenhand.config.model import Config, Layer
+from evenhand.errors import ErrorDetail
+from evenhand.versions import drift
+from evenhand.versions.merge import differing, tree
 from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand_service.people.principal import Forbidden, Principal, lacking_role
 
@@ -37,9 +40,9 @@ def refusals(principal: Principal, before: Version | None, after: Version) -> li
         name, layer = next(iter(foreign.items()))
         reasons += [
             f"`{field}` affects every layer, and {_belongs(name, layer)}. Ask an admin."
-            for field in _shared_fields(before, after, foreign)
+            for field in _shared_fields(old, new, foreign, touched)
         ]
-    return reasons
+    return reasons or list(_settled_for_others(before, after, foreign))
 
 
 def not_owned(principal: Principal, config: Config, name: str) -> str:
@@ -97,15 +100,29 @@ def _shared_metrics(old: Config, new: Config, foreign: dict[str, Layer]) -> Iter
                     yield f"{entry.name} decides on the metric {metric}, and {whose}. Define a new metric."
 
 
-def _shared_fields(before: Version, after: Version, foreign: dict[str, Layer]) -> Iterator[str]:
-    old, new = before.config, after.config
+def _settled_for_others(before: Version, after: Version, foreign: dict[str, Layer]) -> Iterator[str]:
+    """Once a file agrees with a change made outside it, the next file that lacks the change undoes it."""
+    if not (before.file and after.file and before.file.outside_changes):
+        return
+    old, new = tree(drift.config_of(before.file, before)), tree(drift.config_of(after.file, after))
+    for path in dict.fromkeys(path[:2] for path in differing(old, new)):
+        is_shared = path[0] == "retention" or (foreign and path[0] not in _CHECKED_APART)
+        if is_shared or (path[0] == "layers" and path[1] in foreign):
+            yield (
+                f"This file takes over a change to {ErrorDetail(path, '').field} that was made outside it, "
+                "and that is not yours to make. Apply only your own layers, with --layer."
+            )
+
+
+def _shared_fields(
+    old: Config, new: Config, foreign: dict[str, Layer], touched: set[str | None]
+) -> Iterator[str]:
     for field in sorted(Config.model_fields.keys() - _CHECKED_APART):
         if canonical(getattr(old, field)) != canonical(getattr(new, field)):
             yield field
     # A ship pins its layer's old defaults in the holdout, so each param there goes with its layer.
     theirs = set[str]().union(*(layer.parameters for layer in foreign.values()))
-    restarted = (before.holdout and before.holdout.key) != (after.holdout and after.holdout.key)
-    if restarted or _holdout(old, theirs) != _holdout(new, theirs):
+    if None in touched or _holdout(old, theirs) != _holdout(new, theirs):
         yield "holdout"
 
 

@@ -55,7 +55,7 @@ def same_name(one: str, other: str) -> bool:
 
 def is_reserved(name: str) -> bool:
     """Whether the history would show this name as someone else's."""
-    others = (SHARED_ADMIN.name, SHARED_CALLER.name, "guardrail", "ramp", "ramp", "dashboard", "evenhand")
+    others = (SHARED_ADMIN.name, SHARED_CALLER.name, "guardrail", "ramp", "dashboard", "evenhand")
     return name.strip().lower() in others or name.endswith(_SELF_DECLARED)
 
 

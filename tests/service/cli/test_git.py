@@ -93,6 +93,15 @@ def test_the_how_tos_commands_promote_a_ship_from_staging_to_production(start, m
     }
 
 
+def test_a_plan_fails_if_the_editor_may_not_apply_it(start, monkeypatch):
+    owned = RANKING.replace("    defaults", "    owners: [others]\n    defaults")
+    made = start(config=owned).admin.post("/v1/tokens", json={"name": "ci", "role": "editor"})
+    monkeypatch.setenv("EVENHAND_TOKEN", made.json()["token"])
+    Path("f.yaml").write_text(owned.replace("0.2", "0.3"))
+    planned = json.loads(run("config", "plan", "f.yaml", "--json", status=1))
+    assert planned["refused"] and "ci is not an owner" in planned["errors"][0]["detail"]
+
+
 def test_a_directory_is_served_and_the_servers_refusals_name_its_files(start, tmp_path):
     (file := tmp_path / "config/teams/ranking.yml").parent.mkdir(parents=True)
     file.write_text(RANKING)

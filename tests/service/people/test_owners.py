@@ -68,7 +68,7 @@ def edited(worker, path, value):
 def test_an_editor_changes_nothing_that_is_another_teams(worker, editor, path, value, words):
     config = edited(worker, path, value)
     plan = worker.anonymous.post("/v1/config/plan", json=config, headers=editor).raise_for_status().json()
-    assert any(words in warning for warning in plan["warnings"])
+    assert any(words in reason for reason in plan["refusals"])
     assert words in problem(worker.anonymous.put("/v1/config", json=config, headers=editor), 403)["detail"]
     assert worker.admin.get("/v1/config").json()["version"] == config["version"]
 
@@ -100,6 +100,36 @@ def test_neither_a_ship_nor_a_rollback_gets_round_the_owners_but_a_halt_is_anyon
     problem(worker.anonymous.put("/v1/config", json=restarted, headers=editor), 403)
     assert post("/v1/experiments/mine-test/ship", arm="new").json()["changed"]
     assert worker.admin.get("/v1/audit").json()["entries"][0]["action"] == "ship"
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "field"),
+    [("layers.theirs.defaults.added", 1, "layers.theirs"), ("retention", "400d", "retention")],
+)
+def test_an_editors_file_does_not_expose_anothers_change_to_being_undone(worker, editor, path, value, field):
+    worker.admin.put("/v1/config", json=edited(worker, path, value)).raise_for_status()
+    pulled = worker.admin.post("/v1/config/pull").json()["config"]
+    refused = problem(worker.anonymous.put("/v1/config", json=pulled, headers=editor), 403)
+    assert f"takes over a change to {field} " in refused["detail"]
+    worker.anonymous.put("/v1/config?layer=mine", json=pulled, headers=editor).raise_for_status()
+    standing = worker.admin.post("/v1/config/plan?layer=theirs", json=CONFIG).json()["standing"]
+    assert any(each.startswith("layers.theirs.defaults.added") for each in standing)
+
+
+def test_a_past_holdouts_name_is_not_an_editors_to_reuse(worker, editor):
+    worker.admin.put("/v1/config", json=edited(worker, "holdout", None)).raise_for_status()
+    config = edited(
+        worker, "layers.open.experiments.held", layer("open", "draft")["experiments"]["open-test"]
+    )
+    assert (
+        "`holdout`" in problem(worker.anonymous.put("/v1/config", json=config, headers=editor), 403)["detail"]
+    )
+
+
+def test_the_audit_log_names_a_change_of_owners(worker):
+    worker.admin.put("/v1/config", json=edited(worker, "layers.later.owners", ["all"])).raise_for_status()
+    detail = worker.admin.get("/v1/audit").json()["entries"][0]["detail"]
+    assert detail == 'owners of layer later ["their-team"] → ["all"]'
 
 
 def test_a_name_matches_an_owner_in_any_ascii_case_and_no_other_way():

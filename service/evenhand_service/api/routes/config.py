@@ -174,8 +174,7 @@ def plan_config(worker: Worker, editor: Editing, body: Body, layers: Layers) -> 
     planned.warnings.extend(applied.skipped)
     planned.standing.extend(applied.standing)
     if editor.principal.has("editor"):
-        reasons = refusals(editor.principal, current, applied.version)
-        planned.warnings.extend(f"This would be refused. {reason}" for reason in reasons)
+        planned.refusals.extend(refusals(editor.principal, current, applied.version))
     if current:
         planned.warnings.extend(
             power_warnings(current, applied.version, worker.results, worker.config_sync.version, now_ms())
