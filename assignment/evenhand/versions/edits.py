@@ -191,6 +191,9 @@ def rollback(current: Version, earlier: Version, *, author: str, now_ms: int) ->
 def _annotated(phase: Phase, experiment: Experiment) -> Phase:
     """An ended phase takes these fields from the config, so that they outlive its experiment's deletion."""
     notes = {name: getattr(experiment, name) for name in ("owner", "tags", "conclusion")}
+    if experiment.status == "draft" or experiment.phase > phase.phase:
+        # The config describes the next phase, so what it leaves out is not withdrawn from this one.
+        notes = {name: value for name, value in notes.items() if value}
     if all(getattr(phase.definition, name) == value for name, value in notes.items()):
         return phase
     return phase.model_copy(update={"definition": phase.definition.model_copy(update=notes)})

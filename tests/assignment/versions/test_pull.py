@@ -124,6 +124,19 @@ def test_a_layer_is_applied_from_a_file_that_holds_only_it():
     assert list(team.pull(loaded(part), layers=["b"]).file.config.layers) == ["a", "b"]
 
 
+@pytest.mark.parametrize("fields", [{"status": "draft"}, {"status": "stopped", "phase": 2}])
+def test_reusing_a_deleted_experiments_name_keeps_its_conclusion(fields):
+    team = Team(file := start())
+    for experiments in (
+        {"a0": defined("a", status="stopped", conclusion="It helped.")},
+        {},
+        {"a0": defined("a", **fields)},
+    ):
+        file["layers"]["a"]["experiments"] = experiments
+        team.apply(file)
+    assert team.current.phase("a0").definition.conclusion == "It helped."
+
+
 def test_one_more_layer_cannot_pass_the_limit_on_layers():
     team = Team({"layers": {f"l{number}": {} for number in range(MAX_LAYERS)}})
     with pytest.raises(InvalidConfig, match=f"at most {MAX_LAYERS}"):
