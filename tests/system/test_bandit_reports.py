@@ -133,7 +133,18 @@ def test_ope_finds_the_value_of_a_policy_that_never_ran(site, tmp_path):
         log.append_column("unrun", pa.array(map(UNRUN.get, log["dimension:country"].to_pylist()))), path
     )
     found = json.loads(
-        cli(server, "ope", path, "--action", "arm", "--target-action", "unrun", "--json").stdout
+        cli(
+            server,
+            "ope",
+            path,
+            "--action",
+            "arm",
+            "--target-action",
+            "unrun",
+            "--context",
+            "dimension:country",
+            "--json",
+        ).stdout
     )
     estimate, truth = (
         found["estimates"][found["estimator"]],
