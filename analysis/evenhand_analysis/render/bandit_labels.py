@@ -39,16 +39,8 @@ def context_table(found: BanditResult) -> list[list[str]]:
         served = max(own.arms, key=lambda key: own.arms[key].decisions)
         share = formatting.percent(own.arms[served].decisions / own.decisions)
         lead = f"{own.leader}, {standing(own.arms[own.leader])}" if own.leader else "too early"
-        rows.append(
-            [
-                name,
-                f"{own.decisions:,}",
-                f"{served}, {share}",
-                lead,
-                rate(own.arms[own.leader]) if own.leader else "",
-            ]
-        )
-    return [["Context", "Requests", "Most drawn", "Leader", "Its rate"], *rows] if rows else []
+        rows.append([name, f"{served}, {share}", lead, rate(own.arms[own.leader]) if own.leader else ""])
+    return [["Context", "Most drawn", "Leader", "Its rate"], *rows] if rows else []
 
 
 def weights_table(found: BanditResult) -> list[list[str]]:
