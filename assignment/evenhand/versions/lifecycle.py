@@ -95,6 +95,9 @@ def starting(current: Version, name: str) -> dict[str, Any]:
     # A ramp's steps were earned by the last phase's data, so it begins at the bottom again.
     if latest and latest.ramp and experiment.ramp and experiment.traffic == latest.definition.traffic:
         changes["traffic"] = latest.ramp.first_traffic
+    # The last phase keeps its conclusion, which would be read as the new one's.
+    if latest and experiment.conclusion == latest.definition.conclusion != "":
+        changes["conclusion"] = ""
     return changes
 
 

@@ -137,6 +137,13 @@ def test_reusing_a_deleted_experiments_name_keeps_its_conclusion(fields):
     assert team.current.phase("a0").definition.conclusion == "It helped."
 
 
+def test_a_restart_leaves_the_conclusion_with_the_phase_that_it_is_about():
+    who = {"author": "bo", "now_ms": 1}
+    ended = lifecycle.update(Team(start()).current, "a0", {"status": "stopped", "conclusion": "No."}, **who)
+    again = lifecycle.update(ended, "a0", lifecycle.starting(ended, "a0"), **who)
+    assert [again.phase("a0", number).definition.conclusion for number in (1, 2)] == ["No.", ""]
+
+
 def test_one_more_layer_cannot_pass_the_limit_on_layers():
     team = Team({"layers": {f"l{number}": {} for number in range(MAX_LAYERS)}})
     with pytest.raises(InvalidConfig, match=f"at most {MAX_LAYERS}"):
