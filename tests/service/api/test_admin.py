@@ -126,7 +126,7 @@ def test_the_openapi_document_gives_every_body_a_schema_that_resolves(worker):
     assert set(re.findall(r'"\$ref": "([^"]+)"', json.dumps(spec))) <= {
         f"#/components/schemas/{n}" for n in schemas
     }
-    bodiless = ("/v1/sign-in-code", "/v1/archive/flush")
+    bodiless = ("/v1/sign-in-code", "/v1/archive/flush", "/v1/experiments/{name}/ramp/resume")
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
             assert "application/problem+json" in operation["responses"]["default"]["content"]
