@@ -41,7 +41,7 @@ def pair(control, treatment):
     return Pair(sample(control), sample(treatment))
 
 
-def measured(metric, *totals, earlier=None, cap=None):
+def measured(metric, *totals, earlier=None, cap=None, tail=0.0):
     """An arm with one metric, from each of its events' totals by unit."""
     totals = [np.asarray(each, float) for each in totals]
     zeros = np.zeros(len(totals[0]))
@@ -52,7 +52,7 @@ def measured(metric, *totals, earlier=None, cap=None):
     order = np.argsort(groups, kind="stable")
     sums = sum_moments(groups[order], len(bands), *variables.take(order))
     return ArmSummary(
-        moments={metric.key: Moments(sums.sum(0), cap=cap or 0.0)},
+        moments={metric.key: Moments(sums.sum(0), cap=cap or 0.0, tail=tail)},
         moments_by_size={metric.key: MomentsBySize(bands.astype(float), sums)},
         events={
             e: EventTotals(np.count_nonzero(t), t.sum())

@@ -53,6 +53,7 @@ class Look(NamedTuple):
     spend: np.ndarray
     covariates: list
     cap: float
+    tail: float
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +113,7 @@ def looks(imported, households):
                     each[predictions.rows_of(keys)].astype(float)
                     for each in predictions.covariates[REVENUE.key]
                 ]
-                daily.append(Look(households.spend(start_ms, now_ms), own, caps[REVENUE.key]))
+                daily.append(Look(households.spend(start_ms, now_ms), own, *caps[REVENUE.key]))
             found.append(daily)
     return found
 
@@ -148,11 +149,11 @@ def test_random_splits_that_are_watched_daily_rarely_win(looks, rng, show):
     for split in range(1000):
         daily = looks[split % len(looks)]
         sides, seen = rng.integers(2, size=len(daily[0].spend)), set()
-        for day, (spend, covariates, cap) in enumerate(daily, 1):
+        for day, (spend, covariates, cap, tail) in enumerate(daily, 1):
             arms = [
                 arm(
                     int(own.sum()),
-                    measured(REVENUE, spend[own], earlier=[x[own] for x in covariates], cap=cap),
+                    measured(REVENUE, spend[own], earlier=[x[own] for x in covariates], cap=cap, tail=tail),
                 )
                 for own in (sides == 0, sides == 1)
             ]
@@ -176,7 +177,7 @@ def test_half_the_units_of_gbstats_with_its_cuped(looks, households, gbstats, rn
     step = round(0.6 / mde**2 / 4)
     groups, ours, theirs = np.repeat(np.arange(count), step), [], []
     for run in range(runs):
-        start_ms, (spend, covariates, cap) = STARTS_MS[run % len(looks)], looks[run % len(looks)][-1]
+        start_ms, (spend, covariates, cap, tail) = STARTS_MS[run % len(looks)], looks[run % len(looks)][-1]
         earlier, sums, residuals, peer = households.spend(start_ms - DAYS * DAY_MS, start_ms), [], [], []
         design = np.column_stack(covariates)
         fitted = design @ np.linalg.lstsq(design, np.minimum(spend, cap))[0]
@@ -190,7 +191,7 @@ def test_half_the_units_of_gbstats_with_its_cuped(looks, households, gbstats, rn
         # The report is built only at the looks where a plain z-score puts the boundary within reach.
         gaps = residuals[1] - residuals[0]
         z = np.bincount(groups, gaps).cumsum() / np.sqrt(np.bincount(groups, gaps**2).cumsum())
-        ours.append(first(z > 2, partial(ships, sums, cap, phase)))
+        ours.append(first(z > 2, partial(ships, sums, cap, tail, phase)))
         theirs.append(peer)
     mine, peers = (2 * step * for_80(each) for each in (np.array(ours), gbstats(step, theirs, False)))
     show(f"MDE {mde:.0%}: 80% power at {mine:,.0f} units, and gbstats at {peers:,.0f}: {mine / peers:.2f}")
@@ -198,7 +199,7 @@ def test_half_the_units_of_gbstats_with_its_cuped(looks, households, gbstats, rn
     assert mine / peers <= 0.5
 
 
-def ships(sums, cap, phase, look):
-    moments = [Moments(each[look], cap=cap) for each in sums]
+def ships(sums, cap, tail, phase, look):
+    moments = [Moments(each[look], cap=cap, tail=tail) for each in sums]
     arms = [arm(each.units, ArmSummary(moments={REVENUE.key: each})) for each in moments]
     return report_of(arms, phase).verdict.decision == "ship"

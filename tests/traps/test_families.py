@@ -11,12 +11,6 @@ from tests.traps.site import Site
 SPLITS = [(1, 1), (1, 1), (4, 1), (9, 1), (1, 4)]
 HARMLESS = ("peeking", "ramp_meets_a_sale", "many_arms")
 """The arms are alike and nothing is broken, so these ship as often as α allows."""
-MISSED = {
-    "the_loss_is_above_the_automatic_cap": pytest.mark.xfail(
-        reason="At an early look, the control may hold too few of the big spenders to show the loss",
-        raises=AssertionError,
-    )
-}
 
 
 def ships(name, run, *, as_first_seen=False, most_users=80_000):
@@ -37,7 +31,7 @@ def test_a_trap_does_not_ship(name):
 
 @pytest.mark.calibrate
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=MISSED.get(name, ())) for name in FAMILIES])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_rarely_ships(name, show):
     runs, first_seen_runs = (200, 0) if name in HARMLESS else (60, 15)
     varied = sum(ships(name, run) for run in range(runs))

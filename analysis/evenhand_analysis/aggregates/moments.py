@@ -9,6 +9,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import combinations_with_replacement
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,15 @@ NEGLIGIBLE = 1e-9
 """A smaller total is taken as zero: a purchase and its refund leave rounding error."""
 
 
+class AutomaticCap(NamedTuple):
+    limit: float
+    tail: float
+    """The mean square of what the limit would cut from a unit, going by the units' history."""
+
+
+NO_CAP = AutomaticCap(0.0, 0.0)
+
+
 @dataclass(frozen=True)
 class Moments:
     sums: Floats
@@ -38,10 +48,13 @@ class Moments:
     origin: float = 0.0
     """The sums are of Y − origin·D, which keeps their precision where values lie far from zero."""
     cap: float = 0.0
-    """The automatic cap, if there is one."""
+    """The automatic cap's `limit`, if there is one."""
+    tail: float = 0.0
+    """Its `tail`."""
 
     def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.sums + other.sums, self.origin or other.origin, max(self.cap, other.cap))
+        cap, tail = max((self.cap, self.tail), (other.cap, other.tail))
+        return Moments(self.sums + other.sums, self.origin or other.origin, cap, tail)
 
     @property
     def units(self) -> int:

@@ -67,6 +67,7 @@ def with_checks(plan: MetricPlan, compared: Compared, samples: Samples, arm: str
     reasons = [
         by_denominator(comparison, numerator, denominators, metric) if numerator else None,
         by_cap(comparison, pair, uncapped, metric, plan.boundary) if uncapped else None,
+        by_tail(comparison, pair, samples.tail),
         by_history(compared, metric),
         by_outliers(comparison, samples, arm, metric) if samples.with_outliers else None,
     ]
@@ -135,6 +136,21 @@ def by_cap(
     if estimate > multiplier * se or (estimate > margin and rest.estimate >= -SUSPECT_Z * rest.se):
         return None
     return Withheld(cause="cap", reason=reason, decisive=estimate < -multiplier * se)
+
+
+def by_tail(comparison: Comparison, pair: AnyPair, tail: float) -> Withheld | None:
+    """A few large units may be missing from an arm by chance, so history says how much they could matter."""
+    if not (
+        tail and comparison.difference and comparison.se and (interval := comparison.difference_interval)
+    ):
+        return None
+    multiplier = (interval[1] - interval[0]) / 2 / comparison.se
+    if abs(comparison.difference) > multiplier * math.sqrt(
+        tail / pair.control.units + tail / pair.treatment.units
+    ):
+        return None
+    reason = "history has a few units so far above the automatic cap that they could still reverse it"
+    return Withheld(cause="cap", reason=reason, decisive=False)
 
 
 def by_history(compared: Compared, metric: Metric) -> Withheld | None:

@@ -6,14 +6,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Floats
+from evenhand_analysis.aggregates.moments import AutomaticCap
+from evenhand_analysis.aggregates.outliers import outlying, size_band
 
 PERCENTILE = 0.999
 MIN_UNITS_WITH_SUMS = 200
 MAX_CAPPED_SHARE = 0.01
 
 
-def automatic_cap(earlier: Mapping[int, Floats], elapsed_ms: int, sums: Floats) -> float | None:
-    """`earlier` has the units' sums over spans that end where the phase begins, by the span's length.
+def automatic_cap(
+    earlier: Mapping[int, Floats], units: int, elapsed_ms: int, sums: Floats
+) -> AutomaticCap | None:
+    """`earlier` has the sums of so many `units` over spans that end where the phase begins, by their length.
 
     The shortest span serves that is as long as the phase has run, and that has enough units with a sum. If
     its cap would cut over 1% of the phase's `sums`, history is too short or unlike the present, and the next
@@ -26,5 +30,13 @@ def automatic_cap(earlier: Mapping[int, Floats], elapsed_ms: int, sums: Floats) 
             # A little higher, so that rounding error cannot put a sum that equals it above it.
             cap = float(np.float32(multiple * np.quantile(np.abs(own[own != 0]), PERCENTILE) * (1 + 1e-6)))
             if np.count_nonzero(sizes > cap) <= MAX_CAPPED_SHARE * max(len(sizes), MIN_UNITS_WITH_SUMS):
-                return cap
+                mean = np.minimum(sizes, cap).sum() / max(len(sums), 1)
+                return AutomaticCap(cap, _tail(np.abs(own[own != 0]), units, mean, cap))
     return None
+
+
+def _tail(earlier: Floats, units: int, mean: float, cap: float) -> float:
+    """History is scaled to the phase's capped `mean`, since the phase may be shorter, longer or busier."""
+    kept = earlier[~outlying(size_band(earlier, counts=False), np.ones(len(earlier)), earlier**2)]
+    cut = np.maximum(kept * (mean * units / np.minimum(kept, cap).sum()) - cap, 0)
+    return float(np.float32(cut @ cut / units))

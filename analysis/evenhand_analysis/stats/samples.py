@@ -36,6 +36,8 @@ class Samples:
     """Some of the outliers, the largest first."""
     automatic_cap: float | None = None
     """It is None unless it cuts a unit of `pairs`."""
+    tail: float = 0.0
+    """The automatic cap's `tail`, whether or not it cuts a unit."""
 
     @property
     def raw(self) -> "Samples":
@@ -80,6 +82,7 @@ def _mean_samples(arms: Arms, key: str) -> Samples:
     # An automatic cap leaves the choice of units as it is.
     outliers = pooled.outlying_bands(uncapped=bool(cap := _automatic_cap(arms, key)))
     samples = Samples(_mean_pairs(arms, key, outliers), capped_units)
+    samples.tail = max(arm.moments.get(key, NO_UNITS).tail for arm in arms.values())
     # A cap can hide an outlier, which would then swamp the metric without its cap.
     any_outliers = outliers + pooled.outlying_bands(uncapped=True) if capped_units else outliers
     if capped_units and any(_moments(arm, key, any_outliers).capped_units for arm in arms.values()):

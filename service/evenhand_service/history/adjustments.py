@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.aggregates.measures import HISTORY_SPANS, Measure, Total
+from evenhand_analysis.aggregates.moments import AutomaticCap
 from evenhand_analysis.aggregates.unit_variables import earlier_numerator, unit_variables
 from evenhand_analysis.stats.caps import automatic_cap
 from evenhand_analysis.stats.regression import Covariates, Model, fit, linearised
@@ -56,7 +57,7 @@ class Rows:
 
 
 class _Fitted(NamedTuple):
-    cap: float | None
+    cap: AutomaticCap | None
     model: Model | None
 
 
@@ -73,6 +74,7 @@ class Adjustments:
         """`closed` says which members' windows have closed by `clock_ms`."""
         self._measures = [each for each in measures if each.adjusted]
         self._wanted, self._clock_ms, self._closed = wanted, clock_ms, closed
+        self._members = 0
         self._sample: list[pa.RecordBatch] = []
         self._last_key, self._first_ms = np.iinfo(np.int64).max, NEVER
         self._earlier_sums: dict[tuple[str, int], list[Floats]] = defaultdict(list)
@@ -80,6 +82,7 @@ class Adjustments:
     def add(self, batch: pa.RecordBatch) -> None:
         if not self._measures:
             return
+        self._members += len(batch)
         self._first_ms = min(self._first_ms, pc.min(batch["exposed_ms"]).as_py())
         self._sample.append(batch.filter(pc.less_equal(batch["unit_key"], self._last_key)))
         if sum(map(len, self._sample)) > 2 * SAMPLE_UNITS:
@@ -93,13 +96,13 @@ class Adjustments:
                     self._earlier_sums[measure.key, span_ms].append(own[own != 0])
 
     @property
-    def caps(self) -> dict[str, float]:
+    def caps(self) -> dict[str, AutomaticCap]:
         return {key: each.cap for key, each in self._fitted.items() if each.cap}
 
     def covariates(self, measure: Measure, rows: Rows) -> list[NDArray[Any]]:
         """The last three variables of `Moments`, in the narrow types in which the live tier holds them."""
         cap, model = self._fitted[measure.key]
-        earlier = earlier_numerator(measure.metric, rows.totals[measure.recent_totals[0]], cap)
+        earlier = earlier_numerator(measure.metric, rows.totals[measure.recent_totals[0]], cap and cap.limit)
         if model:
             predicted, known = model.predict(rows.covariates(measure)), np.ones(len(earlier), bool)
         else:
@@ -125,6 +128,7 @@ class Adjustments:
         if measure.capped:
             elapsed_ms, window = self._clock_ms - self._first_ms, measure.metric.window
             earlier = {ms: np.concatenate(self._earlier_sums[measure.key, ms]) for _, ms in HISTORY_SPANS}
-            cap = automatic_cap(earlier, window.to_ms - window.from_ms if window else elapsed_ms, totals[0])
-        y, d, *_ = unit_variables(measure.metric, totals, cap=cap).columns
+            length_ms = window.to_ms - window.from_ms if window else elapsed_ms
+            cap = automatic_cap(earlier, self._members, length_ms, totals[0])
+        y, d, *_ = unit_variables(measure.metric, totals, cap=cap and cap.limit).columns
         return _Fitted(cap, fit(rows.covariates(measure), linearised(y, d), rows.batch["arm"].to_numpy()))

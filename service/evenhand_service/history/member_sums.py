@@ -10,7 +10,7 @@ import pyarrow as pa
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, QuantileSums, quantile_steps
 from evenhand_analysis.aggregates.measures import Measure, Total, early_key
-from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Moments, sum_moments
+from evenhand_analysis.aggregates.moments import NEGLIGIBLE, NO_CAP, WIDTH, AutomaticCap, Moments, sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, NAMING_FENCE, MomentsBySize, size_band, unit_band
 from evenhand_analysis.aggregates.summary import ArmSummary, Population
 from evenhand_analysis.aggregates.unit_variables import Variables, early_variables, unit_variables
@@ -126,11 +126,11 @@ class MemberSums:
             else:
                 narrow = self._adjustments.covariates(measure, rows) if measure.adjusted else []
                 covariates = [each.astype(float) for each in narrow]
-                found = unit_variables(measure.metric, totals, covariates, self._cap(measure))
+                found = unit_variables(measure.metric, totals, covariates, self._cap(measure).limit or None)
             self._add_moments(measure, found, np.flatnonzero(covered), cells, keys)
 
-    def _cap(self, measure: Measure) -> float | None:
-        return self._adjustments.caps.get(measure.key) if measure.capped else None
+    def _cap(self, measure: Measure) -> AutomaticCap:
+        return self._adjustments.caps.get(measure.key, NO_CAP) if measure.capped else NO_CAP
 
     def _cells(self, batch: pa.RecordBatch) -> Ints:
         encoded = batch["segment"].dictionary_encode()
@@ -177,7 +177,7 @@ class MemberSums:
             elif by_band := self._moments[measure.key, cell]:
                 bands = sorted(by_band)
                 sums = np.array([by_band[band] for band in bands])
-                arm.moments[key] = Moments(sums.sum(axis=0), cap=self._cap(measure) or 0.0)
+                arm.moments[key] = Moments(sums.sum(axis=0), 0.0, *self._cap(measure))
                 arm.moments_by_size[key] = MomentsBySize(np.array(bands, float), sums)
         return arm
 

@@ -8,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from evenhand_analysis.aggregates.measures import PhaseSpec
+from evenhand_analysis.aggregates.moments import AutomaticCap
 from evenhand_service.history import queries
 from evenhand_service.history.adjustments import Adjustments, Rows
 from evenhand_service.history.engine import Engine
@@ -25,7 +26,7 @@ ByShard = Iterator[tuple[tuple[int, ...], Predictions]]
 
 def predict(
     engine: Engine, snapshot: Snapshot, spec: PhaseSpec, now_ms: int, members: MemberCache | None = None
-) -> tuple[dict[str, float], ByShard]:
+) -> tuple[dict[str, AutomaticCap], ByShard]:
     """The caps and the predictions: the very ones that a summary of the same snapshot would use."""
     measures = [each for each in spec.live.values() if each.adjusted]
     wanted, spool, shards = inputs(measures), Spool(), []

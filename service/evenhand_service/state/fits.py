@@ -6,6 +6,7 @@ from contextlib import suppress
 from pydantic import BaseModel, ValidationError
 
 from evenhand_analysis.aggregates.measures import PhaseSpec
+from evenhand_analysis.aggregates.moments import AutomaticCap
 from evenhand_service.state.stores import Store
 
 FITS = "fits-1"
@@ -23,7 +24,7 @@ class Published(BaseModel, frozen=True):
 
     files: dict[str, tuple[int, ...]] = {}
     """The files of predictions in the archive, each with the partitions whose members it holds."""
-    caps: dict[str, float] = {}
+    caps: dict[str, AutomaticCap] = {}
     """By measure."""
 
     def file_of(self, partition: int) -> str | None:

@@ -8,6 +8,7 @@ from pytest import approx
 
 from evenhand_analysis.render import markdown, terminal
 from evenhand_analysis.sizing.sample_size import days_needed
+from evenhand_analysis.stats.caps import automatic_cap
 from evenhand_service.dashboard.rendering import standalone
 from tests.analysis.builders import METRICS, arm, measured, phase_of, report_of, sample
 
@@ -38,3 +39,24 @@ def test_a_plans_days_take_credit_for_the_precedents_covariates(rng):
         for each in (None, history)
     )
     assert adjusted == approx(plain / 2, rel=0.03)
+
+
+@pytest.mark.parametrize(("largest", "ships"), [([], True), ([800] * 4, False), ([1e6], True)])
+def test_a_win_waits_while_large_units_that_history_knows_could_reverse_it(rng, largest, ships):
+    """They are not in the control, and in the treatment they stay below the cap. A lone bot is an outlier."""
+    habits = rng.lognormal(3, 0.5, (2, 3000))
+    spend = habits * rng.lognormal(0, 0.1, habits.shape) * [[1], [1.02]]
+    habits[1, : len(largest)], spend[1, : len(largest)] = largest, 90
+    cap = automatic_cap({14: habits.ravel()}, habits.size, 14, spend.ravel())
+    arms = [
+        arm(
+            3000,
+            measured(
+                METRICS["revenue"], own, earlier=[before.clip(0, cap.limit)], cap=cap.limit, tail=cap.tail
+            ),
+        )
+        for own, before in zip(spend, habits, strict=True)
+    ]
+    comparison = report_of(arms, phase_of(primary="revenue")).metrics["revenue"].comparisons["treatment"]
+    assert comparison.lift_interval[0] > 0
+    assert (comparison.withheld is None) == ships

@@ -80,9 +80,9 @@ def test_the_cap_comes_from_the_shortest_span_that_is_long_enough_and_fits_the_p
     earlier, now = {14: np.append(short, np.zeros(9000)), 28: 2 * short, 84: 6 * short}, short[:1000]
     percentile = np.percentile(short, 99.9)
     for elapsed, sums, times in [(1, now, 1), (15, now, 2), (84, now, 6), (85, now, 12), (1, 8 * now, 6)]:
-        assert automatic_cap(earlier, elapsed, sums) == approx(times * percentile, rel=1e-5)
-    assert automatic_cap(earlier, 1, 50 * now) is None
-    assert automatic_cap({14: short[:199]}, 1, now / 9) is None
+        assert automatic_cap(earlier, len(short), elapsed, sums).limit == approx(times * percentile, rel=1e-5)
+    assert automatic_cap(earlier, len(short), 1, 50 * now) is None
+    assert automatic_cap({14: short[:199]}, 199, 1, now / 9) is None
 
 
 @pytest.mark.calibrate

@@ -65,7 +65,8 @@ def fitted_on(oracle, metric):
     y, d = np.array([bought.get(unit, (0, 0)) for unit in units], float).T
     cap = None
     if metric.sum:
-        cap = automatic_cap(dict(zip((14, 28, 84), history[:, :3].cumsum(axis=1).T, strict=True)), 10.5, y)
+        earlier = dict(zip((14, 28, 84), history[:, :3].cumsum(axis=1).T, strict=True))
+        cap = automatic_cap(earlier, len(y), 10.5, y).limit
         y, d = np.minimum(y, cap), np.ones(len(y))
     cities = np.array([int(each[0][-1]) if each else 0 for each in dimensions])
     keys = np.array([unit_key("user", unit) for unit in units])
@@ -126,5 +127,5 @@ def test_what_an_arm_does_changes_neither_the_cap_nor_the_history(tmp_path, engi
     (before, caps), (after, later_caps) = fits
     key = SPEC.metrics["spend"].key
     assert treated != records
-    assert later_caps[key] == caps[key]
+    assert later_caps[key].limit == caps[key].limit
     assert after.covariates[key][0] == pytest.approx(before.covariates[key][0])

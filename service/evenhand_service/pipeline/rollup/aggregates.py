@@ -11,7 +11,7 @@ import numpy as np
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_lengths, run_starts
 from evenhand_analysis.aggregates.histogram import BUCKETS, QUANTILE_STEPS, bucket_of, quantile_steps
 from evenhand_analysis.aggregates.measures import OTHER_ARMS, Measure, Total
-from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, Y, sum_moments
+from evenhand_analysis.aggregates.moments import NEGLIGIBLE, WIDTH, AutomaticCap, Y, sum_moments
 from evenhand_analysis.aggregates.outliers import BANDS, size_band, unit_band
 from evenhand_analysis.aggregates.preference import PREFERENCE_WIDTH, sum_preferences
 from evenhand_analysis.aggregates.unit_variables import Cap, Variables, early_variables, unit_variables
@@ -69,7 +69,7 @@ class Aggregates:
         self.moments: dict[str, Accumulator] = defaultdict(partial(Accumulator, WIDTH))
         """By measure. Each band of size has its own slot, so an outlier costs the others no precision."""
         self.caps: dict[str, Floats] = {}
-        """The automatic caps, by measure and view. The last entry, no cap, stands for all later views."""
+        """Each `AutomaticCap` as a row, by measure and view. The last, no cap, stands for all later views."""
         self.examples: dict[str, Examples] = defaultdict(Examples)
         self.quantiles: dict[str, Accumulator] = defaultdict(partial(Accumulator, QUANTILE_STEPS))
         """By measure, with a slot for each band of size and bucket."""
@@ -134,16 +134,16 @@ class Aggregates:
             if not measure.early or any(total in totals for total in measure.totals):
                 self._apply_measure(everyone, measure, read, scope, sign)
 
-    def start_over(self, cells: PhaseCells, measure: Measure, cap: float | None) -> None:
+    def start_over(self, cells: PhaseCells, measure: Measure, cap: AutomaticCap | None) -> None:
         """Empty a measure's sums for a phase's own units, for `add_moments` to fill again."""
         own = np.array([*cells.exposed, *cells.triggered, *cells.untriggered])
         self.moments[measure.key].clear(own)
         self.examples[measure.key].clear(own)
         self.changed_views.add(cells.view)
         if cap or measure.key in self.caps:
-            caps = self.caps.get(measure.key, np.zeros(0))
-            caps = np.append(caps, np.full(max(0, cells.views.stop - len(caps)), np.inf))
-            caps[cells.views[:-1]] = cap or np.inf
+            caps, none = self.caps.get(measure.key, np.zeros((0, 2))), (np.inf, 0)
+            caps = np.vstack([caps, np.full((max(0, cells.views.stop - len(caps)), 2), none)])
+            caps[cells.views[:-1]] = cap or none
             self.caps[measure.key] = caps
 
     def add_moments(
@@ -151,9 +151,12 @@ class Aggregates:
     ) -> None:
         self._apply_measure(_Groups.of(members, members.grouped), measure, read, scope, 1)
 
-    def cap_of(self, key: str, views: Ints) -> Floats | None:
+    def caps_of(self, key: str, views: Ints) -> Floats | None:
         caps = self.caps.get(key)
-        return None if caps is None else caps.take(views, mode="clip")
+        return None if caps is None else caps.take(views, axis=0, mode="clip")
+
+    def _limits(self, key: str, views: Ints) -> Floats | None:
+        return None if (caps := self.caps_of(key, views)) is None else caps[:, 0]
 
     def _apply_measure(
         self,
@@ -166,7 +169,7 @@ class Aggregates:
         members = groups.members
         rows = _covered(members, groups.rows, measure, scope)
         totals = {total: read(total, rows) for total in (*measure.totals, *measure.published)}
-        found = _Measured.of(measure, rows, totals, self.cap_of(measure.key, members.view[rows]))
+        found = _Measured.of(measure, rows, totals, self._limits(measure.key, members.view[rows]))
         self._apply_moments(members, measure, found, sign, groups if found.rows is groups.rows else None)
 
     def grow_members(
@@ -187,7 +190,7 @@ class Aggregates:
                 rows = _covered(members, rows, measure, scope)
                 old = {total: before(total, rows) for total in (*measure.totals, *measure.published)}
                 new = old | {total: old[total] + added[total][rows] for total in old.keys() & added}
-                cap = self.cap_of(measure.key, members.view[rows])
+                cap = self._limits(measure.key, members.view[rows])
                 self._replace(
                     members, measure, *(_Measured.of(measure, rows, each, cap) for each in (old, new))
                 )

@@ -12,6 +12,7 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, run_starts
 from evenhand_analysis.aggregates.measures import Total
+from evenhand_analysis.aggregates.moments import AutomaticCap
 from evenhand_service.pipeline.archive.predictions import Predictions
 from evenhand_service.pipeline.rollup import clock_skew
 from evenhand_service.pipeline.rollup.aggregates import Aggregates
@@ -109,7 +110,7 @@ class IncrementalView:
         self._recompute(recomputed, None, self.scope)
         return len(recomputed) == len(units)
 
-    def adjust(self, cells: PhaseCells, found: Predictions | None, caps: Mapping[str, float]) -> None:
+    def adjust(self, cells: PhaseCells, found: Predictions | None, caps: Mapping[str, AutomaticCap]) -> None:
         """Give a phase's members other covariates and caps, and sum their moments again from their totals."""
         layout, state = self.scope.layout, self._unit_state
         measures = [layout.measures[key] for key, each in cells.measures.items() if each.adjusted]

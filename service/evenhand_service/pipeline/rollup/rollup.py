@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_analysis.aggregates.measures import PhaseSpec
+from evenhand_analysis.aggregates.moments import AutomaticCap
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive.predictions import Predictions
@@ -102,7 +103,7 @@ class Rollup:
             self._events.append(batch)
 
     def adjust(
-        self, phase_key: str, token: object, predictions: Predictions | None, caps: Mapping[str, float]
+        self, phase_key: str, token: object, predictions: Predictions | None, caps: Mapping[str, AutomaticCap]
     ) -> None:
         """Take history's latest fit of a running phase. A member that it lacks has no covariates."""
         assert self._layout

@@ -8,7 +8,7 @@ import numpy as np
 from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums
 from evenhand_analysis.aggregates.measures import early_key
-from evenhand_analysis.aggregates.moments import Moments
+from evenhand_analysis.aggregates.moments import NO_CAP, AutomaticCap, Moments
 from evenhand_analysis.aggregates.outliers import NAMING_FENCE, MomentsBySize
 from evenhand_analysis.aggregates.preference import Preference
 from evenhand_analysis.aggregates.summary import (
@@ -89,7 +89,7 @@ class Summaries:
                 if len(used := sums[:, 0].nonzero()[0]):
                     by_size[key] = MomentsBySize(slots[used].astype(float), sums.take(used, axis=0))
         moments = {
-            key: Moments(np.add.reduce(each.sums), cap=0.0 if early else self._cap(key, cell))
+            key: Moments(np.add.reduce(each.sums), 0.0, *(NO_CAP if early else self._cap(key, cell)))
             for key, each in by_size.items()
         }
         if early:
@@ -103,9 +103,9 @@ class Summaries:
         latency = Histogram.of(np.bincount(buckets, counted[:, 0]).astype(float))
         return ArmSummary(round(units), round(mixed), self._keep_listed(totals), latency, moments, by_size)
 
-    def _cap(self, key: str, cell: int) -> float:
-        caps = self._aggregates.cap_of(key, self._layout.view_of_cell[cell : cell + 1])
-        return float(caps[0]) if caps is not None and np.isfinite(caps[0]) else 0.0
+    def _cap(self, key: str, cell: int) -> AutomaticCap:
+        caps = self._aggregates.caps_of(key, self._layout.view_of_cell[cell : cell + 1])
+        return AutomaticCap(*caps[0].tolist()) if caps is not None and np.isfinite(caps[0, 0]) else NO_CAP
 
     def _name_outliers(self, population: Population, cells: range) -> None:
         for key in self._mean_keys if cells else ():
