@@ -1,9 +1,9 @@
 """What a report can be broken down by."""
 
-from evenhand.config.fields import MAX_NAME_LENGTH
 from evenhand.config.kinds import kind_of
 from evenhand.errors import InvalidInput, NotFound
 from evenhand.formatting import show, suggest
+from evenhand.protocol.properties import MAX_BYTES
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.segmenting import By
 
@@ -29,12 +29,14 @@ def other_phase(version: Version, phase: Phase, by: str) -> Phase | None:
     Raises `NotFound` or `InvalidInput` if there is no such breakdown.
     """
     parsed = By.parse(by, version.config.dimensions)
-    if parsed is None or len(parsed.name) > MAX_NAME_LENGTH:
+    if parsed is None:
         declared = show(list(version.config.dimensions))
         raise NotFound(
             f"{show(by)} is not a dimension. The config's `dimensions` are {declared}. "
             "Or use property:NAME, date, days_since_exposure or experiment:NAME."
         )
+    if parsed.kind == "property" and (size := len(parsed.name.encode())) > MAX_BYTES:
+        raise InvalidInput(f"A property's name has at most {MAX_BYTES} bytes, not {size:,}.")
     if parsed.kind != "experiment":
         return None
     if (name := parsed.name) not in version.latest_phases:
