@@ -34,7 +34,7 @@ Topic = Literal["metrics", "deciding", "trend", "interactions", "catalogue", "tr
 """`metrics` is a running phase's exploratory metrics, or an ended phase's whole summary. `deciding` is what
 a running phase's verdict reads and the live tier cannot keep."""
 
-TRYING = "/trying/"
+_TRYING = "/trying/"
 _METRICS = TypeAdapter(dict[str, Metric])
 _decode = lru_cache(maxsize=32)(decode)
 
@@ -54,7 +54,7 @@ class Query:
         self.version, self.phase, self.by, self.tried = version, phase, by, dict(tried or {})
         self.topic: Topic = topic if by is None else "by"
         self.whole = phase.ended_ms is not None and self.topic == "metrics"
-        trying = TRYING + quote(_METRICS.dump_json(self.tried, exclude_none=True), safe="") if tried else ""
+        trying = _TRYING + quote(_METRICS.dump_json(self.tried, exclude_none=True), safe="") if tried else ""
         suffix = {"metrics": "", "by": f"/by/{by}"}.get(self.topic, f"/{self.topic}")
         self.key = phase.key + trying + suffix
 
@@ -66,7 +66,7 @@ class Query:
         if (phase := version.phase(experiment, int(number))) is None:
             return None
         tried = None
-        if f"/{rest}".startswith(TRYING):
+        if f"/{rest}".startswith(_TRYING):
             _, encoded, rest = rest.split("/", 2)
             tried = _METRICS.validate_json(unquote(encoded))
         name, _, by = rest.partition("/")
@@ -83,6 +83,11 @@ class Query:
         """What every report of the phase needs, the most urgent first."""
         topics: tuple[Topic, ...] = ("deciding", "trend", "metrics", "catalogue", "interactions")
         return [query for topic in topics if (query := cls(version, phase, topic=topic)).needed]
+
+    @staticmethod
+    def is_ad_hoc(key: str) -> bool:
+        """Whether a reader made it up. There is no end to these, so their answers are not kept for long."""
+        return _TRYING in key or "/by/property:" in key
 
     @property
     def single(self) -> bool:

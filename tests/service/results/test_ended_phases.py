@@ -18,6 +18,7 @@ from evenhand_service.state.history_answers import ANSWERS, SETTLED_ANSWERS
 from evenhand_service.state.history_status import HEARTBEAT
 from tests.service.results.aged import DAY_MS, config, visits
 from tests.service.serving.test_history_process import history_process
+from tests.support.evenhand import ADMIN_TOKEN, evenhand
 from tests.support.waiting import eventually
 
 BUYERS = {"buyers": {"any": "purchase"}}
@@ -103,6 +104,22 @@ def test_stored_results_follow_changes_while_their_events_last_and_then_stand(si
     assert report["breakdown"]["segments"]["DE"]["metrics"]["revenue"]["values"]["treatment"] == 3
     lacking = site.report(by="plan")["breakdown"]
     assert (lacking["segments"], lacking["pending"]) == ({}, []) and "no longer all kept" in lacking["note"]
+
+
+def test_a_settled_phase_keeps_no_property_of_an_erased_unit(site):
+    time_ms = site.ran(days_ago=30)
+    site.log([("purchase", "control-0", time_ms, {"value": 1.0, "properties": '{"query":"my name"}'})])
+    site.start()
+    (path,) = eventually(site.stored_files)
+
+    def segments():
+        return set(site.report(by="property:query")["breakdown"]["segments"])
+
+    assert eventually(segments) == {"(none)", "my name"}
+    assert b"property:query" not in gzip.decompress(path.read_bytes())
+    erased = evenhand("erase", "control-0", "--url", site.server.url, EVENHAND_ADMIN_TOKEN=ADMIN_TOKEN)
+    assert erased.returncode == 0, erased.stderr
+    assert eventually(segments) == {"(none)"}
 
 
 def test_damaged_stored_results_are_computed_again(site):

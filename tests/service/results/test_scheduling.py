@@ -2,7 +2,9 @@
 
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from evenhand.config.loading import load_config
 from evenhand.protocol.records import unit_key
 from evenhand.versions import edits
-from evenhand_service.history.answering import runners, views
+from evenhand_service.history.answering import heartbeats, runners, views
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.scheduler import Scheduler
 from evenhand_service.pipeline.archive.snapshot import Snapshot
@@ -21,7 +23,7 @@ from evenhand_service.state.history_answers import ANSWERS, decode
 from evenhand_service.state.history_status import REQUESTS
 from evenhand_service.state.history_unit_ids import UNIT_IDS, WANTED, read_unit_ids
 from evenhand_service.state.partition_status import MANIFEST_CHANGED
-from tests.service.results.aged import DAY_MS, config, visits
+from tests.service.results.aged import DAY_MS, Site, config, visits
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually
 
@@ -93,6 +95,15 @@ def test_a_query_in_flight_cannot_write_back_what_an_erasure_discarded(
             decode(value)[name] for kind, name, value in written if (kind, name) == (ANSWERS, "trial:1")
         ]
         assert {each.parts[0].summary.exposed.arms["control"].units for each in answers} == {199}
+
+
+def test_a_failed_query_that_nobody_asks_for_again_leaves_the_heartbeat(tmp_path):
+    site, now_s = Site(tmp_path), time.monotonic()
+    beats = heartbeats.Heartbeats(site.archive, site.store, views.Views(site.archive, site.store))
+    beats.failing |= {"recent": now_s - 60, "forgotten": now_s - heartbeats.FORGOTTEN_S - 1}
+    with closing(site.store):
+        beats.step()
+    assert beats.last.failing == ("recent",)
 
 
 def test_a_runner_gives_way_between_shards_to_a_more_urgent_one(archived, monkeypatch):

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from evenhand_service.history.answering.views import Views
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.results.queries import Query
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.arriving_events import discard_listings
-from evenhand_service.state.history_answers import ANSWERS
+from evenhand_service.state.history_answers import ANSWERS, SETTLED_ANSWERS
 from evenhand_service.state.history_status import HEARTBEAT, Heartbeat, read_heartbeat
 from evenhand_service.state.history_unit_ids import UNIT_IDS, UnitIds
 from evenhand_service.state.partition_status import MANIFEST_CHANGED
@@ -18,6 +19,8 @@ from evenhand_service.state.stores import Store
 
 BEAT_S = 1.0
 _SNAPSHOT_S = 10.0
+FORGOTTEN_S = 600.0
+"""A failed query that nobody has tried again for this long is no longer listed."""
 
 
 class Erased(Exception):
@@ -41,6 +44,9 @@ class Heartbeats:
 
     def step(self) -> None:
         """Call it often. It beats when one is due, and at once when there is news."""
+        for name, retry_s in self.failing.copy().items():
+            if time.monotonic() > retry_s + FORGOTTEN_S:
+                self.failing.pop(name, None)
         seen = self._store.note(*MANIFEST_CHANGED), self._views.stalled, tuple(self.failing)
         if seen == self._seen and time.monotonic() < self._due_s:
             return
@@ -102,6 +108,8 @@ class Heartbeats:
                 self._store.drop_note(*UNIT_IDS)
                 for key in self._store.note_keys(ANSWERS):
                     self._store.drop_note(ANSWERS, key)
+                for key in filter(Query.is_ad_hoc, self._store.note_keys(SETTLED_ANSWERS)):
+                    self._store.drop_note(SETTLED_ANSWERS, key)
             self.generation += 1
 
 

@@ -78,18 +78,19 @@ class Settled:
                     answer = answers.get(query.key)
                 if not (answer and query.is_answered(answer)):
                     answer = _completed(query, answer, runner, snapshot)
-                    if not query.tried:
+                    if not Query.is_ad_hoc(query.key):
                         self._save(main, snapshot, answers | {query.key: answer})
         assert answer is not None
-        self._copy(query, answer.model_copy(update=update))
+        with self._heartbeats.writing(snapshot):
+            self._copy(query, answer.model_copy(update=update))
         return True
 
     def evict(self) -> None:
         now_s = time.monotonic()
-        for key in self._store.note_keys(SETTLED_ANSWERS):
-            if now_s > self._copied_s.setdefault(key, now_s) + KEPT_S:
-                self._store.drop_note(SETTLED_ANSWERS, key)
-                del self._copied_s[key]
+        keys = self._store.note_keys(SETTLED_ANSWERS)
+        self._copied_s = {key: self._copied_s.get(key, now_s) for key in keys}
+        for key in (each for each in keys if now_s > self._copied_s[each] + KEPT_S):
+            self._store.drop_note(SETTLED_ANSWERS, key)
 
     def _copy(self, query: Query, answer: Answer) -> None:
         self._copied_s[query.key] = time.monotonic()

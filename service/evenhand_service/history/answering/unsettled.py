@@ -9,7 +9,7 @@ from evenhand_service.history.answering.listings import Listings
 from evenhand_service.history.answering.runners import Runner
 from evenhand_service.history.answering.views import View
 from evenhand_service.history.stored_results import StoredResults
-from evenhand_service.results.queries import TRYING, Query
+from evenhand_service.results.queries import Query
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.history_answers import ANSWERS, Answer, Part, encode
 from evenhand_service.state.stores import Store
@@ -83,7 +83,7 @@ class Unsettled:
     def evict(self) -> None:
         """Answers that only a reader asks for would otherwise stay for as long as their phase runs."""
         now_s = time.monotonic()
-        keys = [key for key in self._store.note_keys(ANSWERS) if TRYING in key or "/by/property:" in key]
+        keys = list(filter(Query.is_ad_hoc, self._store.note_keys(ANSWERS)))
         self._seen_s = {key: self._seen_s.get(key, now_s) for key in keys}
         for key in (each for each in keys if now_s > self._seen_s.get(each, now_s) + _KEPT_S):
             self._store.drop_note(ANSWERS, key)
