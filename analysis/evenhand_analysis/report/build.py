@@ -18,6 +18,7 @@ from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report import halting, health_checks, model
 from evenhand_analysis.report.bandit_verdict import decide_bandit
+from evenhand_analysis.report.history_check import history_checks
 from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.kinds.strategy import Analysis
 from evenhand_analysis.report.monitor_state import MonitorState
@@ -95,6 +96,8 @@ def build_report(
         health = {name: check.model_copy(update=unjudged) for name, check in health.items()}
     health |= state.alarms | analysis.other_checks
     health |= health_checks.loss_checks(summary, completeness, counted) | required
+    if not analysis.bandit:
+        health |= history_checks(plan, analysis.results[plan.primary], sources, elapsed_ms)
     may_halt = not incomplete or halting.fit_to_halt(completeness, counted)
     judged_ms = max(0, min(until_ms, sources.judged_until_ms or until_ms) - phase.started_ms)
     verdict = overruling(phase, incomplete) or (
@@ -111,7 +114,8 @@ def build_report(
     fields = analysis_fields(plan, summary, analysis, verdict, None, halted=bool(phase.halt))
     fields["breakdown"] = _breakdown(plan, summary, by, sources) if by else None
     fields["notes"] += sources.notes
-    exploratory_ms = min((each.as_of_ms for each in sources.separate.values()), default=None)
+    times = [sources.catalogues_as_of_ms, *(each.as_of_ms for each in sources.separate.values())]
+    exploratory_ms = min((each for each in times if each is not None), default=None)
     changes = [
         model.ConfigChange(
             time=formatting.instant(c.time_ms), version=c.version, author=c.author, summary=c.summary

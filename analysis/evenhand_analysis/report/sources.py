@@ -7,6 +7,13 @@ from typing import NamedTuple
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report.model import Check
 
+_FRESH_MS, _STALE_MS, _STALE_SHARE = 5 * 60_000, 6 * 3_600_000, 0.1
+
+
+def is_old(age_ms: int, elapsed_ms: int) -> bool:
+    """Whether figures from history trail the live ones by too much for a ship to rest on them."""
+    return age_ms > min(max(_FRESH_MS, _STALE_SHARE * elapsed_ms), _STALE_MS)
+
 
 class Dated(NamedTuple):
     summary: Summary
@@ -35,9 +42,14 @@ class Sources:
     expects_trend: bool = False
     """Whether a trend will come, so that a ship that it could withhold should wait for it."""
     history_is_up: bool = False
+    history_decides: bool = False
+    """Whether only history can compute the primary metric or a guardrail."""
+    history_fails: bool = False
+    """Whether its last attempt at something that the report needs failed."""
     lists_days: bool = True
     """Whether the report gives the trend's figures for each day. They are slow, and decide nothing."""
     interactions: Dated | None = None
+    catalogues_as_of_ms: int | None = None
     provisional: Check | None = None
     """It says why the summary only stands in for an ended phase's own, and so gives no verdict."""
     notes: tuple[str, ...] = ()

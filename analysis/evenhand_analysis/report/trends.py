@@ -14,7 +14,7 @@ from evenhand_analysis.report import segments
 from evenhand_analysis.report.comparisons import compare_means
 from evenhand_analysis.report.model import Comparison, Course, Day, Lift, MetricResult, TrendResult, Withheld
 from evenhand_analysis.report.plan import AnalysisPlan
-from evenhand_analysis.report.sources import Sources
+from evenhand_analysis.report.sources import Sources, is_old
 from evenhand_analysis.stats.difference_test import SCALE, SUSPECT_Z
 from evenhand_analysis.stats.estimates import Effect, Pair
 from evenhand_analysis.stats.fading import TwoPeriods
@@ -32,7 +32,6 @@ applies in the first week, when few later days have passed."""
 MAX_CATCH_UP = 0.5
 """A share's win is withheld when the control has made up this much of the earlier period's gap."""
 AWAITING_TREND = "its course over time is still being computed, and may show that it fades"
-_FRESH_MS, _STALE_MS, _STALE_SHARE = 5 * 60_000, 6 * 3_600_000, 0.1
 
 
 class _Split(NamedTuple):
@@ -58,7 +57,7 @@ def with_trend(
     obstacles = {arm: each.obstacle for arm, each in splits.items() if each}
     if sources.expects_trend and _spans_days(metric):
         age_ms = plan.started_ms + elapsed_ms - dated.as_of_ms if dated else 0
-        old = age_ms > min(max(_FRESH_MS, _STALE_SHARE * elapsed_ms), _STALE_MS)
+        old = is_old(age_ms, elapsed_ms)
         partial = not trend.key or 2 * trend.units < units
         # A young phase has later days only if its exposures are backdated, which its trend will tell.
         if (old or partial) if trend.periods or elapsed_ms > DAY_MS else (partial and sources.history_is_up):

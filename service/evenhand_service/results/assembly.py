@@ -93,7 +93,7 @@ def assemble(
     def dated(asked: Query, found: Answer | None, part: Part) -> Dated:
         """A part is as fresh as the live tier while nothing has happened since it was computed."""
         assert found is not None
-        unchanged = part.reaches([each.position for each in statuses if each]) and not asked.ages
+        unchanged = part.reaches([each.position if each else 0 for each in statuses]) and not asked.ages
         if found.settled or not unchanged or not found.follows(inputs.heartbeat):
             return Dated(part.summary, part.as_of_ms)
         return Dated(part.summary, max(part.as_of_ms, consumers.as_of_ms or 0))
@@ -124,6 +124,11 @@ def assemble(
         trend=parts.get("trend"),
         expects_trend="trend" in parts or ("trend" in others and not (others["trend"].frozen or frozen)),
         history_is_up=inputs.heartbeat.alive(now_ms),
+        history_decides="deciding" in others,
+        history_fails=any(
+            each.key in inputs.heartbeat.failing for each in (query, *(own.query for own in others.values()))
+        ),
+        catalogues_as_of_ms=parts["catalogue"].as_of_ms if "catalogue" in parts else None,
         interactions=parts.get("interactions"),
         lists_days=lists_days,
     )

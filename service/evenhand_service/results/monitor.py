@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from evenhand.versions.model import Phase, Version
+from evenhand_analysis.report.history_check import HISTORY_PROCESS
 from evenhand_analysis.report.monitor_state import MonitorState, restored, update_monitor_state
 from evenhand_analysis.report.trends import AWAITING_TREND
 from evenhand_service.results.assembly import assemble
@@ -98,6 +99,8 @@ class Monitor:
             and look.time_ms >= phase.started_ms + phase.definition.min_duration_ms
         ):
             self._results.freshness.keep_up(Query(version, phase, topic="trend"), urgent=True)
+        if (history := report.health.get(HISTORY_PROCESS)) and history.delays:
+            self._results.freshness.keep_up(Query(version, phase, topic="deciding"), urgent=True)
         if report.halts:
             commit_halt(self._config_sync, phase, report.halts)
         commit_step(self._config_sync, version, report)

@@ -61,7 +61,10 @@ def test_a_rise_by_hand_starts_a_step_and_the_warm_up_is_not_part_of_one(run, rn
         ({"lost_events": 500}, "the check of lost events to pass"),
         ({"sources": Sources(pending=frozenset({"error_rate"}))}, "error_rate to be computed"),
         ({"sources": Sources(pending_guardrails=frozenset({"error_rate"}))}, "error_rate to be computed"),
-        ({"sources": Sources(judged_until_ms=START_MS + 2 * DAY_MS)}, "newer data than that of 2027-01-17"),
+        (
+            {"sources": Sources(judged_until_ms=START_MS + 2 * DAY_MS)},
+            "the check of history process to settle; and for newer data than that of 2027-01-17",
+        ),
     ],
 )
 def test_it_never_steps_on_stale_or_partial_data(run, inputs, waits_for):

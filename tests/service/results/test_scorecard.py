@@ -1,10 +1,17 @@
 """Metrics that only history computes, on a real server: deciding, tried, of a whole arm, and with grace."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from evenhand_service.results.assembly import assemble
+from evenhand_service.results.monitor import Monitor
+from evenhand_service.results.queries import Query
+from evenhand_service.results.reports import Results
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.history_answers import ANSWERS, encode
+from evenhand_service.state.history_status import HEARTBEAT, REQUESTS, SMALL_RECORDS
 from tests.service.results.aged import ARMS, DAY_MS, config
 from tests.support.evenhand import ADMIN_TOKEN, evenhand
 from tests.support.waiting import eventually
@@ -62,6 +69,10 @@ def test_a_filtered_primary_ships_and_other_metrics_can_be_tried(site):
     assert "rr counts score" not in " ".join(report["notes"])
     assert site.values("rr") == (0.25, 0.5) and "reach" not in site.report()["metrics"]
 
+    assert list(site.report(by="property:" + "p" * 256)["breakdown"]["segments"]) == ["(none)"]
+    refused = site.server.admin.get("/v1/experiments/trial/results", params={"by": "property:" + "é" * 129})
+    assert refused.status_code == 422 and "at most 256 bytes, not 258" in refused.text
+
     options = ("--url", site.server.url, "--metric", "top: {rank: precision@1, of: click}", "--json")
     printed = evenhand("results", "trial", *options, EVENHAND_ADMIN_TOKEN=ADMIN_TOKEN)
     assert json.loads(printed.stdout)["metrics"]["top"]["values"] == {"control": 0, "treatment": 0.5}
@@ -75,6 +86,56 @@ def test_a_filtered_primary_ships_and_other_metrics_can_be_tried(site):
     }.items():
         refused = site.server.admin.get("/v1/experiments/trial/results", params={"metric": text})
         assert refused.status_code == 422 and cause in refused.json()["detail"], refused.text
+
+
+def aged(inputs, topic, age_ms):
+    """The topic's answer is this old, and events have come since."""
+    own = inputs.others[topic]
+    part = own.part.model_copy(update={"as_of_ms": now_ms() - age_ms, "positions": (0, 0)})
+    answer = own.answer.model_copy(update={"parts": (part,)})
+    return replace(inputs, others=inputs.others | {topic: own._replace(answer=answer)})
+
+
+def test_old_figures_from_history_say_so_and_do_not_ship(site):
+    site.apply(config(metrics=METRICS, guardrails={"search_ctr": 0.1}), now_ms() - 3_600_000)
+    site.log(searches(now_ms() - 3_500_000))
+    site.start()
+    assert (
+        "history_process"
+        not in eventually(
+            lambda: (
+                (found := site.report())["verdict"]["decision"] == "ship" and not found["pending"] and found
+            )
+        )["health"]
+    )
+    version = site.config_sync.refresh()
+    inputs = Results(site.store, site.config_sync.partitions).inputs(Query(version, version.phase("trial")))
+    assert site.server.stop() == 0
+
+    def report(inputs, **heartbeat):
+        beat = inputs.heartbeat.model_copy(update={"time_ms": now_ms()} | heartbeat)
+        return assemble(replace(inputs, heartbeat=beat), inputs.heartbeat.time_ms)
+
+    assert report(aged(inputs, "deciding", 240_000)).verdict.decision == "ship"
+    old = aged(inputs, "deciding", 1_200_000)
+    verdict = report(old).verdict
+    assert verdict.decision == "keep_running" and "metrics from the archive are 20 min" in verdict.reason
+    for heartbeat, cause in (({"time_ms": 0}, "not answering"), ({"failing": ("trial:1/trend",)}, "failed")):
+        check = report(inputs, **heartbeat).health["history_process"]
+        assert (check.status, check.delays) == ("warn", []) and cause in check.detail
+    assert "history_process" not in report(inputs, failing=("other:1",)).health
+    coverage_ms = 1000 * report(aged(inputs, "catalogue", 600_000)).exploratory_as_of.timestamp()
+    assert now_ms() - coverage_ms >= 600_000
+
+    # A large archive's deciding metrics wait their turn, until they are too old to ship on.
+    large = inputs.heartbeat.model_copy(update={"records": SMALL_RECORDS + 1})
+    site.store.put_note(*HEARTBEAT, large.model_dump_json().encode())
+    for given, asked in ((inputs, False), (old, True)):
+        query, answer = given.others["deciding"]
+        site.store.put_note(ANSWERS, query.key, encode({query.key: answer}))
+        site.store.drop_note(REQUESTS, query.key)
+        Monitor(site.store, site.config_sync).step()
+        assert (query.key in site.store.note_keys(REQUESTS)) == asked
 
 
 def test_a_filtered_guardrail_halts_with_nobody_looking(site):
