@@ -7,7 +7,7 @@ import secrets
 import pytest
 
 from evenhand_analysis.aggregates.summary import OTHER
-from evenhand_service.history.summaries import LISTED_VALUES
+from evenhand_service.history.breakdowns import LISTED_VALUES
 from evenhand_service.pipeline.rollup.vocabulary import LISTED_TYPES
 from tests.stress.capped import MIB, capped_server, results, send, settle
 from tests.support.waiting import eventually

@@ -13,6 +13,10 @@ from loadtest.bench.rig import Bench
 from tests.support.oracle import Oracle
 
 
+def a_fortnights_cuped(metric, oracle):
+    return None, {unit: (*sides, 1) for unit, sides in oracle.recent_sides(metric).items()}
+
+
 def test_the_generators_counts_and_plain_sql_agree_with_the_oracle(tmp_path):
     shape = Shape(
         "small", events=20_000, days=40, units=400, turnover_days=40, ended_phases=12, hot_share=0.4
@@ -22,7 +26,8 @@ def test_the_generators_counts_and_plain_sql_agree_with_the_oracle(tmp_path):
     assert (version.version, len(version.phases), len(version.running_phases)) == (37, 22, 10)
     assert len(version.metrics_of(version.phases[-1])) == 20
 
-    oracle = Oracle(pa.concat_tables(pq.ParquetFile(path).read() for path in dataset.raw_files))
+    records = pa.concat_tables(pq.ParquetFile(path).read() for path in dataset.raw_files)
+    oracle = Oracle(records, given=a_fortnights_cuped)
     assert oracle.rows("select count(*) from events") == [(dataset.counts().sum(),)]
     assert dataset.counts().sum() < dataset.facts["records"]
     for run in dataset.generator.layers[0]:

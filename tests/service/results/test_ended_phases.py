@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from evenhand.protocol.records import unit_hash
 from evenhand_service.history.stored_results import StoredResults
-from evenhand_service.pipeline.archive.horizon import horizon_ms
+from evenhand_service.pipeline.archive.horizon import history_horizon_ms
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
@@ -59,7 +59,7 @@ def test_late_events_update_a_phase_that_has_not_settled(site):
     assert not site.stored_files()
     version = site.config_sync.refresh()
     needed_ms = StoredResults(site.archive).needed_since_ms(version, Snapshot(site.archive))
-    assert needed_ms == horizon_ms(version.phases[0].started_ms, None)
+    assert needed_ms == history_horizon_ms(version.phases[0].started_ms, None)
 
 
 def test_stored_results_follow_changes_while_their_events_last_and_then_stand(site):

@@ -54,7 +54,7 @@ class Reader:
 
 @pytest.fixture
 def reader(tmp_path, monkeypatch):
-    with Site(tmp_path, CONFIG.replace("metrics: [ctr], ", ""), partitions=1) as site:
+    with Site(tmp_path, CONFIG.replace("metrics: [], ", ""), partitions=1) as site:
         yield Reader(site, monkeypatch)
 
 

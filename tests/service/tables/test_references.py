@@ -54,7 +54,7 @@ def check_welch(result, control, arm, figures, reference):
     assert found == pytest.approx([reference[name] for name in ("mean_c", "mean_t", "diff", "se")], rel=1e-9)
 
 
-def check_hillstrom(report, adjusted, name_of=str):
+def check_hillstrom(report, adjusted, name_of=str, *, predicted=False):
     reference, control = expected("hillstrom"), name_of("No E-Mail")
     units = {name_of(arm): count for arm, count in reference["srm"]["counts"].items()}
     assert (report["health"]["srm"]["observed"], report["health"]["srm"]["status"]) == (units, "pass")
@@ -68,7 +68,12 @@ def check_hillstrom(report, adjusted, name_of=str):
             if proportion := wanted.get("proportion"):
                 assert plain["fixed_horizon"]["p_value"] == pytest.approx(proportion["p"], rel=1e-6, abs=0)
                 assert plain["fixed_horizon"]["interval"] == pytest.approx(proportion["ci_wald"])
-            if metric in adjusted:
+            if metric in adjusted and predicted:
+                # The server has a regression's prediction as a further covariate, which adds nothing here.
+                cuped = wanted["cuped_welch"]
+                assert comparison["difference"] == pytest.approx(cuped["diff"], abs=0.01 * cuped["se"])
+                assert comparison["se"] == pytest.approx(cuped["se"], rel=2e-4)
+            elif metric in adjusted:
                 # The reference pools its slope across arms, and ours weighs each arm's: they differ slightly.
                 cuped, shift = wanted["cuped_welch"], wanted["cuped_welch"]["diff"] - wanted["welch"]["diff"]
                 assert comparison["difference"] == pytest.approx(cuped["diff"], abs=0.02 * abs(shift))
@@ -109,7 +114,9 @@ def test_hillstrom_through_a_server(server):
         if spend := float(row["spend"]):
             events.append({"type": "purchase", "unit": unit, "value": spend})
     send(server, events)
-    check_hillstrom(settled_report(server, "hillstrom"), ["spend"], lambda arm: arm.split()[0])
+    check_hillstrom(
+        settled_report(server, "hillstrom"), ["spend"], lambda arm: arm.split()[0], predicted=True
+    )
 
 
 def test_reddit_from_a_row_a_post_and_from_a_row_a_comment():
