@@ -185,7 +185,8 @@ def _metric(canvas: Canvas, report: Report, axis: _Axis, title: str, result: Met
             _compared(canvas, axis, row, comparison.model_copy(update={"outcome": "too_early"}), "")
         else:
             bar = axis.bar(comparison, result.tolerated_lift)
-            _compared(canvas, axis, f"{row}  {comparison.summary} ", comparison, bar)
+            colon = ":" if comparison.summary.endswith(("adjusted", "capped")) else ""
+            _compared(canvas, axis, f"{row}  {comparison.summary}{colon} ", comparison, bar)
         for remark in labels.remarks(result, comparison, premature):
             canvas.prose(remark, 6, "", DIM)
 

@@ -218,7 +218,7 @@ def print_size(result: "Size", as_json: bool, goal: str = "improve") -> None:
         most = ", more than the primary metric" if name == result.limited_by and goal == "improve" else ""
         say(f"To pass, {name} needs {total:,} units in all{most}.")
     if result.days is not None:
-        say(f"The sequential test takes up to {result.days:,.1f} days.")
+        say(f"The sequential test takes up to {max(result.days, 0.1):,.1f} days.")
 
 
 def _within(option: str, value: float, low: float, high: float) -> float:

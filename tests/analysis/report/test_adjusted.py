@@ -29,6 +29,7 @@ def test_values_stay_raw_and_every_form_says_how_the_lift_differs(rng, cap, word
     assert comparison["summary"].endswith(f"), {words}")
     for text in (terminal.render(report, 200), markdown.render(report), standalone("report", report=report)):
         assert text.count(f"), {words}") == 2, "the verdict and the metric's row"
+    assert f"{words}: better" in terminal.render(report, 200)
 
 
 def test_a_plans_days_take_credit_for_the_precedents_covariates(rng):
