@@ -1,4 +1,4 @@
-"""A bandit's life on real Redis and Kafka: it learns, loses a harmful arm, outlasts Redis, and ships."""
+"""A bandit's life on real Redis and Kafka: it learns, loses an arm, reports, outlasts Redis, and ships."""
 
 import csv
 import random
@@ -117,6 +117,26 @@ def test_a_bandit_learns_from_late_rewards_loses_a_slow_arm_outlasts_redis_and_s
                 (country, f"rankers:1:{arm}={chance}"): n
                 for (country, arm, chance), n in (drawn + later).items()
             }
+
+            log = tmp_path / "log.csv"
+            evenhand("export", "rankers", "--ope", *where, "--data-dir", tmp_path / "reader", "-o", log)
+            with log.open() as file:
+                rows = list(csv.DictReader(file))
+            logged = Counter((row["dimension:country"], row["arm"], float(row["propensity"])) for row in rows)
+            assert logged == drawn + later
+            assert sum(float(row["reward"]) for row in rows) == len(clicks)
+
+            def reported():
+                found = server.admin.get("/v1/experiments/rankers/results").json()["bandit"]
+                return found if found["decisions"] == len(rows) else None
+
+            arms = eventually(reported)["arms"]
+            assert arms["slow"]["standing"] == "removed"
+            for name, arm in arms.items():
+                own = [(float(row["reward"]), float(row["propensity"])) for row in rows if row["arm"] == name]
+                assert arm["decisions"] == len(own)
+                rate = sum(reward / chance for reward, chance in own) / sum(1 / chance for _, chance in own)
+                assert arm["rate"] == pytest.approx(rate)
 
             consumer.kill()
             redis.kill()
