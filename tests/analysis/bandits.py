@@ -32,9 +32,9 @@ def bandit_phase(arms, phase=None, **experiment):
     )
 
 
-def report_of(phase, sums, days=7):
+def report_of(phase, sums, days=7, **options):
     now_ms = START_MS + round(days * DAY_MS)
-    return build_report(phase, GUARDED, Summary(bandit=sums), Completeness(now_ms), now_ms=now_ms)
+    return build_report(phase, GUARDED, Summary(bandit=sums), Completeness(now_ms), now_ms=now_ms, **options)
 
 
 class Week:

@@ -1,15 +1,19 @@
 """A bandit's reward and guardrails as metrics: each arm's weighted value, against the control's."""
 
+from dataclasses import replace
+
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.decisions import REWARD, BanditSums, WeightedQuantile
 from evenhand_analysis.aggregates.unit_variables import warm_key
-from evenhand_analysis.report.halting import halt_alpha
-from evenhand_analysis.report.model import Comparison, GuardrailResult, MetricResult, Outcome
+from evenhand_analysis.report.halting import halt_alpha, harms
+from evenhand_analysis.report.model import Breach, Comparison, GuardrailResult, Harm, MetricResult, Outcome
 from evenhand_analysis.report.plan import AnalysisPlan, Limit
 from evenhand_analysis.stats.estimates import MIN_UNITS
 from evenhand_analysis.stats.sequential import ALPHA, DEFAULT_SCALE
 from evenhand_analysis.stats.weighted import MeanPair, Means, QuantilePair, Quantiles
 
+_WINDOWS_SHARE = 0.1
+"""All the recent windows of a phase together add this much to its false removal rate."""
 _WEIGHTED = "weighted by the inverse propensities and clustered by unit, with a mixture sequential interval"
 
 
@@ -42,9 +46,19 @@ def reward_result(plan: AnalysisPlan, sums: BanditSums) -> MetricResult:
     )
 
 
-def guardrail_result(plan: AnalysisPlan, name: str, sums: BanditSums, elapsed_ms: int) -> MetricResult:
+def recent_harms(plan: AnalysisPlan, sums: BanditSums, elapsed_ms: int, window: int) -> list[Harm]:
+    """From the sums of a phase's nth window alone. The shares 1 / n(n + 1) add up to 1, however many come."""
+    share = _WINDOWS_SHARE / (window * (window + 1))
+    return harms({name: guardrail_result(plan, name, sums, elapsed_ms, share) for name in plan.guardrails})
+
+
+def guardrail_result(
+    plan: AnalysisPlan, name: str, sums: BanditSums, elapsed_ms: int, share: float = 1
+) -> MetricResult:
+    """It spends `share` of the guardrail's false removal rate."""
     metric, limit = plan.metrics[name], plan.for_metric(name).limit
     assert limit and plan.bandit
+    limit = replace(limit, guardrails=limit.guardrails / share)
     key, found = warm_key(metric, plan.warmup_ms), None
     estimates: Means | Quantiles | None = None
     if metric.quantile and key in sums.quantiles:
@@ -79,7 +93,29 @@ def guardrail_result(plan: AnalysisPlan, name: str, sums: BanditSums, elapsed_ms
         units=units,
         capped_units=0,
         comparisons=comparisons,
+        breach=_breach(plan, estimates, limit) if estimates and not waiting else None,
     )
+
+
+def _breach(plan: AnalysisPlan, estimates: Means | Quantiles, limit: Limit) -> Breach | None:
+    """A control that is itself a candidate is judged against the others. It must be beyond the margin of
+    most of them, so that one unusually good arm does not remove it."""
+    assert plan.bandit
+    if plan.control_is_default:
+        return None
+    others = [arm for arm in list(plan.shares)[1:] if arm not in plan.bandit.removed_ms]
+    # Over half of the tests err together at most twice as often as one does.
+    limit, own = replace(limit, guardrails=2 * limit.guardrails), plan.places[plan.control]
+    found = [
+        _judge(estimates.pair(place, own), limit, estimates.value(place), estimates.value(own), arm)
+        for arm in others
+        if estimates.value(place := plan.places[arm]) is not None and estimates.value(own) is not None
+    ]
+    halts, fails = ([each for each in found if each.status == status] for status in ("halt", "fail"))
+    for beyond in (halts, fails + halts):
+        if 2 * len(beyond) > len(others):
+            return Breach(arm=plan.control, guardrail=beyond[0])
+    return None
 
 
 def _values(
@@ -141,7 +177,11 @@ def _compare(
 
 
 def _judge(
-    pair: MeanPair | QuantilePair | None, limit: Limit, control: float | None, value: float | None
+    pair: MeanPair | QuantilePair | None,
+    limit: Limit,
+    control: float | None,
+    value: float | None,
+    reference: str = "the control",
 ) -> GuardrailResult:
     margin = f"its margin of {formatting.percent(limit.margin)}"
 
@@ -157,7 +197,7 @@ def _judge(
         }
         return GuardrailResult(
             status="halt",
-            reason=f"{shown['treatment']} against {shown['control']} in the control, clearly beyond {margin}",
+            reason=f"{shown['treatment']} against {shown['control']} in {reference}, clearly beyond {margin}",
             statistics={name: each for name, each in values.items() if each is not None}
             | {"margin": limit.margin, "alpha": halt_alpha(limit)},
         )

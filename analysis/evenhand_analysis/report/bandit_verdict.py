@@ -66,12 +66,7 @@ def _no_winner(found: BanditResult, rivals: list[str]) -> str:
 
 
 def _guardrails(results: dict[str, MetricResult], arm: str, statuses: tuple[str, ...]) -> str:
-    """The control has no comparisons, and is within every margin."""
-    judged = (
-        (name, result.comparisons[arm].guardrail)
-        for name, result in results.items()
-        if arm in result.comparisons
-    )
+    judged = ((name, result.judged.get(arm)) for name, result in results.items())
     return "; ".join(f"{name} is {each.reason}" for name, each in judged if each and each.status in statuses)
 
 

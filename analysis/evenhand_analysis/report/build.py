@@ -9,6 +9,7 @@ import numpy as np
 
 from evenhand.bucketing import BUCKETS
 from evenhand.config.metrics import Metric
+from evenhand.config.model import Params
 from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.completeness import Completeness
@@ -29,10 +30,12 @@ from evenhand_analysis.report.verdict import decide, overruling
 from evenhand_analysis.stats.quantiles import quantile_of
 
 
-def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
+def plan_of(phase: Phase, metrics: dict[str, Metric], defaults: Params | None = None) -> AnalysisPlan:
     experiment = phase.definition
     shares = (np.diff(experiment.arm_limits, prepend=0) / BUCKETS).tolist()
     shown = {arm.name: share for arm, share in zip(experiment.arms, shares, strict=True)}
+    usual = defaults or {}
+    changing = [arm.name for arm in experiment.arms if usual | arm.params != usual]
     return AnalysisPlan(
         name=phase.experiment,
         unit_type=phase.unit_type,
@@ -56,6 +59,8 @@ def plan_of(phase: Phase, metrics: dict[str, Metric]) -> AnalysisPlan:
         # A holdout keeps its units from phase to phase, whereas an experiment draws its arms afresh.
         history_is_treated=phase.layer is None and phase.phase > 1,
         bandit=BanditSpec.of(phase),
+        # Where no arm changes a parameter, callers go by the arm's name, and any of them may be new.
+        control_is_default=bool(changing) and phase.open_arms[0] not in changing,
     )
 
 
@@ -69,9 +74,13 @@ def build_report(
     by: str | None = None,
     monitor_state: MonitorState | None = None,
     sources: Sources = ONE_SUMMARY,
+    defaults: Params | None = None,
 ) -> model.Report:
-    """`metrics` must hold the primary and the guardrails. `by` names what to break results down by."""
-    plan, state = plan_of(phase, metrics), monitor_state or MonitorState()
+    """`metrics` must hold the primary and the guardrails. `by` names what to break results down by.
+
+    `defaults` are the layer's.
+    """
+    plan, state = plan_of(phase, metrics, defaults), monitor_state or MonitorState()
     strategy = STRATEGIES[plan.kind]
     # The primary metric shows its sums from the start, so it needs none from after the warm-up.
     plan = replace(plan, pending=sources.pending | (sources.pending_guardrails - {plan.primary}))

@@ -45,6 +45,6 @@ def harms(results: dict[str, MetricResult]) -> list[Harm]:
     return [
         Harm(metric=name, arm=arm, reason=f"{name} in {arm} is {found.reason}.", statistics=found.statistics)
         for name, result in results.items()
-        for arm, comparison in result.comparisons.items()
-        if (found := comparison.guardrail) and found.status == "halt"
+        for arm, found in result.judged.items()
+        if found.status == "halt"
     ]

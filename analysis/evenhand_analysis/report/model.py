@@ -114,6 +114,13 @@ class Comparison(Figures):
     guardrail: GuardrailResult | None = None
 
 
+class Breach(Part):
+    """A bandit's control is beyond a margin, against most of the other arms."""
+
+    arm: str
+    guardrail: GuardrailResult
+
+
 class MetricResult(Part):
     role: Role
     better: Literal["higher", "lower"]
@@ -128,6 +135,14 @@ class MetricResult(Part):
     automatic_cap: float | None = None
     """Where it cuts a unit's sum. It applies to the comparisons, and not to `values`."""
     comparisons: dict[str, Comparison]
+    breach: Breach | None = None
+    """Only a bandit's guardrail can have one."""
+
+    @property
+    def judged(self) -> dict[str, GuardrailResult]:
+        """A guardrail's result for each arm that has one."""
+        found = {arm: each.guardrail for arm, each in self.comparisons.items() if each.guardrail}
+        return found | ({self.breach.arm: self.breach.guardrail} if self.breach else {})
 
 
 class InterleavingResult(Part):

@@ -77,6 +77,8 @@ class AnalysisPlan:
     pending: frozenset[str] = frozenset()
     """The metrics that are still being computed. No check reads their sums."""
     bandit: BanditSpec | None = None
+    control_is_default: bool = False
+    """Whether the control serves what the layer would serve anyway, so that it can do no harm."""
 
     @cached_property
     def places(self) -> dict[str, int]:

@@ -37,7 +37,9 @@ SHOWN_CONTEXTS = 20
 _PERIODS_S = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
 
 
-def summarize_bandit(engine: Engine, snapshot: Snapshot, spec: PhaseSpec, now_ms: int) -> Summary:
+def summarize_bandit(
+    engine: Engine, snapshot: Snapshot, spec: PhaseSpec, now_ms: int, since_ms: int = 0
+) -> Summary:
     assert spec.bandit
     latency = BUILT_IN["latency_p95"]
     measures = {latency.key: Measure.all_for(latency)[latency.key]} | spec.per_request
@@ -45,7 +47,7 @@ def summarize_bandit(engine: Engine, snapshot: Snapshot, spec: PhaseSpec, now_ms
     quantiles = [each for each in measures.values() if each.metric.quantile]
     filtered = any(total.term.filters for each in measures.values() for total in each.totals)
     columns = filters.COLUMNS if filtered else ("dimensions",) * bool(spec.bandit.context)
-    decisions = Decisions(snapshot, spec)
+    decisions = Decisions(snapshot, spec, since_ms)
     period_ms = _period_ms(min(now_ms, spec.ended_ms or now_ms) - decisions.since_ms)
     sums = BanditSums(
         measures={key: WeightedSums() for key in (REWARD, *(each.key for each in means))},

@@ -169,7 +169,15 @@ def assemble(
         notes = _metric_notes(metrics, summary, sources, phase, completeness.as_of_ms or 0)
         sources = replace(sources, notes=(*sources.notes, *notes))
     report = build_report(
-        phase, metrics, summary, completeness, now_ms=checked_ms, by=by, monitor_state=state, sources=sources
+        phase,
+        metrics,
+        summary,
+        completeness,
+        now_ms=checked_ms,
+        by=by,
+        monitor_state=state,
+        sources=sources,
+        defaults=query.defaults,
     )
     report = with_refusal(query.version, report)
     return _with_catalogues(report, others["catalogue"]) if "catalogue" in others else report

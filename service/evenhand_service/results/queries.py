@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
+from evenhand.config.model import Params
 from evenhand.errors import InvalidInput, NotFound
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.decisions import REWARD
@@ -99,6 +100,11 @@ class Query:
         """All the metrics that the report shows."""
         uses_metrics = kind_of(self.phase.definition).uses_metrics
         return self.version.metrics_of(self.phase) | self.tried if uses_metrics else {}
+
+    @property
+    def defaults(self) -> Params:
+        layer = self.version.config.layers.get(self.phase.layer or "")
+        return layer.defaults if layer else {}
 
     @cached_property
     def spec(self) -> PhaseSpec:

@@ -7,7 +7,7 @@ from evenhand.versions.model import RemovedArm
 from evenhand_analysis.aggregates.decisions import BanditSums, Rows, decision_sums
 from evenhand_analysis.render import markdown, terminal
 from tests.analysis.bandits import Week, bandit_phase, report_of, watch
-from tests.analysis.builders import START_MS
+from tests.analysis.builders import START_MS, phase_of
 
 EVEN = [1 / 3] * 3
 
@@ -104,6 +104,26 @@ def test_guardrails_name_a_harmful_arm_and_not_one_that_served_the_busy_hours(ha
     busy = [week.swing[week.periods == period][0] > 1 for period in range(6)]
     report = last_report(week, lambda period: [1, 7, 2] if busy[period] else [7, 1, 2])
     assert [(each.metric, each.arm) for each in report.halts] == [(name, "arm2") for name in removed]
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "params", "removed"),
+    [
+        ([2, 1, 1], [{"model": "new"}, {"model": "b"}, {}], ["arm0"]),
+        ([2, 1, 1], [{}, {}, {}], ["arm0"]),
+        ([2, 1, 1], [{"model": "old"}, {"model": "b"}, {"model": "c"}], []),
+        ([2, 1, 1], [{}, {"model": "b"}, {"model": "c"}], []),
+        ([2, 2, 1], [{}, {}, {}], []),
+    ],
+)
+def test_a_control_is_removed_if_it_is_a_change_and_worse_than_most_arms(slowdown, params, removed):
+    week = Week(1, [0.3, 0.1, 0.1], updates=1, guardrails={"latency_p95": 0.1}, slowdown=slowdown)
+    last_report(week, lambda _: EVEN)
+    arms = [{"name": f"arm{n}", "params": own} for n, own in enumerate(params)]
+    phase = phase_of(arms, kind="bandit", min_duration="0s", guardrails={"latency_p95": 0.1})
+    report = report_of(phase, week.sums(), defaults={"model": "old"})
+    assert [each.arm for each in report.halts] == removed
+    assert report.verdict.decision == ("keep_running" if removed else "ship")
 
 
 def test_wrong_propensities_fail_their_check():

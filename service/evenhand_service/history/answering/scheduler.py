@@ -18,6 +18,7 @@ from evenhand_service.history.answering.background import Background
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.heartbeats import Erased, Heartbeats
 from evenhand_service.history.answering.listings import Listings
+from evenhand_service.history.answering.recent_harm import RecentHarm
 from evenhand_service.history.answering.refitting import Refitter
 from evenhand_service.history.answering.reweighing import Reweigher
 from evenhand_service.history.answering.runners import Runner
@@ -97,6 +98,7 @@ class Scheduler:
         self._slow = runner(self._quick)
         self._idle, self._fitting = runner(self._slow, self._quick), runner(self._slow, self._quick)
         self._reweigher = Reweigher(store, config_sync, views, runner())
+        self._recent_harm = RecentHarm(config_sync, views, runner())
         on_demand = shared or OnDemand(settings)
         self._arrivals = Arrivals(store, config_sync, views, heartbeats, on_demand, self._attempt)
         self._queues = {self._quick: _Queue(), self._slow: _Queue()}
@@ -122,6 +124,7 @@ class Scheduler:
         )
         yield PeriodicTask("Refitting the regressions", POLL_S, refitter.step)
         yield PeriodicTask("Moving the bandits' weights", POLL_S, self._reweigher.step)
+        yield PeriodicTask("Judging the bandits' last hours", 1, self._recent_harm.step)
         yield PeriodicTask("Evicting tried metrics", _EVICT_S, self._unsettled.evict)
         if members := self._members:
             yield PeriodicTask("Discarding stale members", 1, partial(members.follow, self._archive))
