@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_no_harm
 from evenhand_service.dashboard.session_tokens import LIFE_S, SessionTokens
 from tests.service.api.harness import KEY, TOKEN, running_worker
 from tests.support.evenhand import Server
@@ -122,6 +123,9 @@ def test_a_write_needs_its_own_sessions_key_and_its_own_origin(stranger, path):
         ("/size?baseline=300", 422, "standard deviation"),
         ("/size?baseline=90&effect=50", 422, "cannot rise"),
         ("/size?baseline=90&effect=11", 200, "Units needed"),
+        ("/size?goal=no_fall&effect=100", 422, "under 100%"),
+        ("/size?goal=no_fall&effect=99", 200, "stays above 0.1%"),
+        ("/size?goal=sideways", 422, "Goal: "),
         ("/size?baseline=inf&arms=1", 422, "Arms: "),
         ("/size?baseline=1e-9&sd=1e15&effect=0.001&triggered=0.001&daily=0.001", 200, "Units needed"),
         ("/size?baseline=1e15&sd=1e-9&effect=1000&power=50", 200, "Units needed"),
@@ -132,6 +136,12 @@ def test_odd_input_gets_a_page_that_explains(worker, path, status, words):
     reply = worker.admin.get(path, headers={"accept": "text/html"}, follow_redirects=True)
     assert (reply.status_code, reply.headers["content-type"]) == (status, "text/html; charset=utf-8")
     assert words in reply.text
+
+
+@pytest.mark.parametrize(("goal", "tolerated"), [("no_fall", -0.05), ("no_rise", 0.05)])
+def test_the_calculator_sizes_for_no_harm(worker, goal, tolerated):
+    size = size_for_no_harm(Design(guardrails={"ctr": (Baseline(0.1), tolerated)}))
+    assert f"{size.sequential_total:,}" in worker.admin.get(f"/size?goal={goal}&baseline=10&effect=5").text
 
 
 def test_a_deployed_server_logs_no_link_that_signs_in(tmp_path):

@@ -16,11 +16,23 @@ from evenhand_service.dashboard.forms import values
 from evenhand_service.dashboard.forms.experiment import read_steps
 from evenhand_service.dashboard.forms.fields import Fields, InvalidFields, Reader
 
-DEFAULTS = {"baseline": "10%", "effect": "5", "arms": "2", "triggered": "100", "power": "80"}
+GOALS = {
+    "improve": "Find an improvement",
+    "no_fall": "No harm: it must not fall",
+    "no_rise": "No harm: it must not rise",
+}
+DEFAULTS = {
+    "goal": "improve",
+    "baseline": "10%",
+    "effect": "5",
+    "arms": "2",
+    "triggered": "100",
+    "power": "80",
+}
 FIELDS = {
     "baseline": ("Baseline", "Today's rate, in percent, or its mean"),
     "sd": ("Standard deviation", "Only for a mean"),
-    "effect": ("Effect to detect, %", "Of the baseline"),
+    "effect": ("Effect to detect, %", "Of the baseline. For no harm, the margin"),
     "arms": ("Arms", "With the control; 2 to 100"),
     "triggered": ("Triggered, %", "That meet the change"),
     "power": ("Power, %", "Chance of finding it"),
@@ -35,8 +47,14 @@ class Question:
     design: Design
     restated: str
     """What the fields were understood to mean."""
+    goal: str = "improve"
 
     def size(self, effect: float | None = None) -> Size:
+        if self.goal != "improve":
+            tolerated = Limit(effect or self.effect, self.goal == "no_fall").tolerated_lift
+            if tolerated <= -1:
+                raise InvalidInput("Nothing can fall by 100% or more.")
+            return size_for_no_harm(replace(self.design, guardrails={"metric": (self.baseline, tolerated)}))
         return size_for_effect(self.baseline, effect or self.effect, self.design)
 
 
@@ -52,18 +70,25 @@ def read(fields: Fields) -> Question:
     triggered = reader.required("triggered", labels["triggered"], share) or 1
     power = reader.required("power", labels["power"], partial(share, low=50, high=99.99)) or 0
     daily = reader.optional("daily", labels["daily"], partial(values.read_number, low=0.001))
-    raised = value * (1 + effect)
+    if (goal := fields["goal"]) not in GOALS:
+        reader.refuse("goal", "Goal", "choose one from the list.")
+    raised = value * (1 - effect if goal == "no_fall" else 1 + effect)
+    if raised <= 0:
+        reader.refuse("effect", labels["effect"], "a margin for a fall must be under 100%.")
     if sd is None and raised >= 1 and value < 1:
         message = f"a rate of {percent(value)} cannot rise by {percent(effect)}, as it would pass 100%."
         reader.refuse("effect", labels["effect"], message)
     reader.finish()
     shown = percent if is_rate else "{:,.6g}".format
-    restated = f"To tell a {'rate' if is_rate else 'mean'} of {shown(value)} from one of {shown(raised)}"
+    today = f"a {'rate' if is_rate else 'mean'} of {shown(value)}"
+    restated = f"To tell {today} from one of {shown(raised)}"
+    if goal != "improve":
+        restated = f"To show that {today} stays {'above' if goal == 'no_fall' else 'below'} {shown(raised)}"
     restated += f", with a standard deviation of {shown(sd)}." if sd else "."
     if is_rate and value < 0.01 and not fields["baseline"].endswith("%"):
         restated += f" The baseline is in percent: for {percent(value * 100)}, type {percent(value * 100)}."
     design = Design(weights=(1,) * arms, trigger_rate=triggered, units_per_day=daily, power=power)
-    return Question(Baseline(value, sd and sd**2), effect, design, restated)
+    return Question(Baseline(value, sd and sd**2), effect, design, restated, goal)
 
 
 @dataclass(frozen=True)
