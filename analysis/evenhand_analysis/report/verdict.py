@@ -9,6 +9,7 @@ from evenhand_analysis.report.inconclusive import flat_result, unproven_guardrai
 from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.model import Check, Comparison, Flat, MetricResult, Point, Verdict
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.stats.estimates import MIN_UNITS
 
 
 def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
@@ -160,10 +161,18 @@ def _rank(comparison: Comparison, sign: int) -> float:
     return math.inf if comparison.difference is None else -sign * comparison.difference
 
 
+def _quoted(result: MetricResult, comparison: Comparison) -> str:
+    """The lift of a few units would be taken for a finding."""
+    unjudged = comparison.guardrail and comparison.guardrail.status == "pending"
+    few = comparison.lift is not None and min(result.units.values()) < MIN_UNITS
+    early = comparison.outcome == "too_early" or (comparison.outcome == "no_estimate" and few)
+    return "too early to judge" if unjudged and early else comparison.summary
+
+
 def _guardrails(results: dict[str, MetricResult], arm: str, status: str) -> str:
     """A clause on the arm's guardrails that have this status; empty if none has."""
     found = [
-        f"{name} is {comparison.guardrail.reason}: {comparison.summary}"
+        f"{name} is {comparison.guardrail.reason}: {_quoted(result, comparison)}"
         for name, result in results.items()
         if (comparison := result.comparisons[arm]).guardrail and comparison.guardrail.status == status
     ]

@@ -1,11 +1,12 @@
 """The verdict where guardrails alone decide."""
 
+import numpy as np
 import pytest
 
 from evenhand_analysis.render import markdown, terminal
 from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_no_harm
-from tests.analysis.builders import METRICS, arm, binary, measured, phase_of, report_of
+from tests.analysis.builders import METRICS, arm, binary, measured, phase_of, report_of, timed
 
 
 def no_harm(guardrails=None, **fields):
@@ -33,6 +34,14 @@ def test_it_ships_only_once_every_guardrail_is_shown_within_its_margin(units, ra
     assert says in report.verdict.reason
     assert report.metrics["bought"].role == "guardrail"
     assert "Primary" not in terminal.render(report) + markdown.render(report)
+
+
+@pytest.mark.parametrize("name", ["bought", "latency_p95"])
+def test_the_lift_of_a_few_units_is_not_quoted(name):
+    units = np.arange(21)
+    arms = [each + timed(units, 40 + n + units) for n, each in enumerate(buyers(21, 0.2, 0.3))]
+    reason = report_of(arms, no_harm({name: 0.05})).verdict.reason
+    assert reason.endswith(f"{name} is not yet shown to be within its margin of 5%: too early to judge.")
 
 
 def test_one_guardrail_without_data_keeps_it_from_shipping_unless_it_only_halts():
