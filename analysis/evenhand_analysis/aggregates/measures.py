@@ -213,8 +213,8 @@ class PhaseSpec(NamedTuple):
 
     @property
     def live(self) -> dict[str, Measure]:
-        """The deciding measures that the live tier keeps. History computes the others."""
-        return {key: each for key, each in self.deciding.items() if each.live}
+        """The deciding measures that the live tier keeps. History computes the others, and a bandit's."""
+        return {} if self.bandit else {key: each for key, each in self.deciding.items() if each.live}
 
     @property
     def exploratory(self) -> dict[str, Measure]:

@@ -130,6 +130,10 @@ def logged(tmp_path_factory):
     return decisions, archived(tmp_path_factory.mktemp("bandit"), records), faults
 
 
+def test_the_live_tier_keeps_no_measure_of_a_bandit():
+    assert SPEC.live == {} and SPEC._replace(bandit=None).live
+
+
 def test_the_report_equals_a_plain_computation(engine, logged, monkeypatch):
     monkeypatch.setattr("evenhand_service.history.duckdb_engine.BATCH_ROWS", 37)
     decisions, snapshot, faults = logged
