@@ -13,7 +13,7 @@ demo: .venv/.runtime ## Run simulated experiments and print their reports (ARGS=
 	@$(BIN)/evenhand demo $(ARGS)
 
 test: .venv/.dev servers ## Run the tests, on real Redis and Kafka too
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check

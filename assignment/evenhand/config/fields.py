@@ -21,7 +21,7 @@ _MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 60
 
 def omitted_if(test: Callable[[Any], bool]) -> Any:
     # `exclude_if` needs pydantic 2.12. The server requires that, and the client never writes a version.
-    return Field(exclude_if=test) if "exclude_if" in dir(FieldInfo) else Field()
+    return Field(exclude_if=test) if "exclude_if" in dir(FieldInfo) else None
 
 
 OMITTED_IF_EMPTY = omitted_if(lambda value: not value)

@@ -54,7 +54,7 @@ def serving(bench: Bench, dataset: Dataset) -> Iterator[Deployment]:
     """A started server, on a copy of a settled dataset."""
     with on_copy(bench, dataset, "settled") as deployment:
         bench.say(f"{dataset.shape.name} started in {deployment.start():.1f} s")
-        deployment.report_only_deciding_metrics(WATCHED)
+        deployment.report_only_deciding_metrics(*range(1, LAYERS) if bench.one_report else [WATCHED])
         deployment.catch_up()
         yield deployment
 

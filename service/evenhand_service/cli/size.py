@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
-from evenhand.config.fields import duration_ms
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show, suggest
 from evenhand_analysis.formatting import DAY_MS, percent
@@ -180,6 +179,7 @@ def _shares(ramp: str) -> list[float]:
 
 
 def _on_ramp(result: _Sized, shares: list[float], every: str) -> _Sized:
+    from evenhand.config.fields import duration_ms
     from evenhand_analysis.sizing.duration import days_on_ramp
 
     if not shares or result.days is None:

@@ -4,7 +4,7 @@ from tests.service.api.harness import CONFIG, KEY, TOKEN, bearer, problem, runni
 
 UNIT = b'{"unit": "u1"}'
 OPEN = {"/healthz", "/readyz", "/metrics"}
-CALLERS = {"/v1/assign", "/v1/assign/batch", "/v1/events", "/v1/interleave", "/v1/snapshot"}
+CALLERS = {"/v1/assign", "/v1/assign/batch", "/v1/events", "/v1/interleave", "/v1/snapshot", "/v1/weights"}
 
 
 @pytest.fixture(scope="module")

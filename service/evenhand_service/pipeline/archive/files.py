@@ -56,9 +56,8 @@ class Archive(Inbox, ConfigVersions):
         except FileNotFoundError:
             raise self._absence(file) from None
         with source:
-            data = source if self.storage.is_local else pa.BufferReader(source.read_buffer())
-            dated.verify(data, file, self.storage.uri(file.name))
-            yield from dated.row_groups(data, columns, coded=coded)
+            dated.verify(source, file, self.storage.uri(file.name))
+            yield from dated.row_groups(source, columns, coded=coded)
 
     def locate(self, files: Iterable[DatedFile], held: Held) -> dict[str, str]:
         """The paths of verified copies in `held`, by name. Raises VanishedFile or DamagedFile."""

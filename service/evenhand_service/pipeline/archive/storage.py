@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,13 +61,26 @@ class Storage:
         )
 
     def open(self, name: str) -> pa.NativeFile:
-        """For reading. Raises FileNotFoundError."""
-        return self._fs.open_input_file(f"{self.root}/{name}")
+        """For reading, even if it is deleted meanwhile. Raises FileNotFoundError."""
+        if self.is_local:
+            return self._fs.open_input_file(f"{self.root}/{name}")
+        return pa.BufferReader(self.read(name))
 
     def read(self, name: str) -> bytes:
-        with self.open(name) as file:
+        with self._streaming(name) as file:
             data: bytes = file.read()
         return data
+
+    @contextmanager
+    def _streaming(self, name: str) -> Iterator[pa.NativeFile]:
+        """An open object in S3 can still be deleted, and Arrow then raises a plain OSError."""
+        with self._fs.open_input_file(path := f"{self.root}/{name}") as file:
+            try:
+                yield file
+            except OSError as error:
+                if self.is_local or self._fs.get_file_info(path).is_file:
+                    raise
+                raise FileNotFoundError(self.uri(name)) from error
 
     def write(self, name: str, data: bytes) -> None:
         path = f"{self.root}/{name}"
@@ -107,7 +120,7 @@ class Storage:
 
     def download(self, name: str, path: Path) -> None:
         """To a local file, which is incomplete if this fails."""
-        with self.open(name) as source, path.open("wb") as target:
+        with self._streaming(name) as source, path.open("wb") as target:
             shutil.copyfileobj(source, target, CHUNK_BYTES)
 
     def copy_to(self, name: str, other: "Storage") -> None:

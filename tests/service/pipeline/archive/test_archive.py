@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.files import Archive, EventFile, chain
 from evenhand_service.pipeline.archive.redeliveries import HighWaterMarks
 from evenhand_service.pipeline.archive.schema import SCHEMA
+from evenhand_service.pipeline.archive.storage import Storage
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
@@ -118,3 +120,20 @@ def test_files_of_both_formats_are_compacted_together_with_every_column(archive)
     ArchiveWriter(archive).compact(force=True)
     [file] = archive.manifest().files
     assert pa.concat_tables(archive.read_dated(file, SCHEMA.names)).equals(whole)
+
+
+@pytest.mark.parametrize("archive_location", ["s3"], indirect=True)
+def test_an_object_that_is_deleted_once_it_is_open_counts_as_gone(archive_location, namespace, tmp_path):
+    storage = Storage(archive_location, namespace)
+    real = storage._fs
+
+    def open_then_delete(path):
+        file = real.open_input_file(path)
+        real.delete_file(path)
+        return file
+
+    storage._fs = SimpleNamespace(open_input_file=open_then_delete, get_file_info=real.get_file_info)
+    for read in (storage.read, storage.open, lambda name: storage.download(name, tmp_path / "copy")):
+        Storage(archive_location, namespace).write("inbox", b"events")
+        with pytest.raises(FileNotFoundError):
+            read("inbox")
