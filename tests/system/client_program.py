@@ -71,7 +71,7 @@ for kind in (evenhand.Client, evenhand.AsyncClient):
 
 with evenhand.Client(URL) as client:
     assert error_of(client.assign, "").startswith("unit must be a string")
-    assert error_of(client.assign, "u1", attributes={"a": [1]}).startswith("attributes.a must be a string, a")
+    assert error_of(client.assign, "u1", attributes={"a": {}}).startswith("attributes.a must be a string, a")
     assert error_of(client.track, "latency", "u1", value="1").startswith("value must be a valid number")
 
 # A newer server may add fields, but a targeting operator that the client does not know must not be ignored.
