@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from itertools import product
 
 import pytest
 from packaging.requirements import Requirement
@@ -72,4 +73,8 @@ def test_the_lock_pins_every_dependency_and_names_no_host_or_path():
     for wanted in map(Requirement, listed):
         found = [pin for pin in pins if canonicalize_name(pin.name) == canonicalize_name(wanted.name)]
         assert found, f"{wanted.name} is not locked: run `make lock`"
-        assert all(str(pin.specifier).removeprefix("==") in wanted.specifier for pin in found)
+        for system, machine in product(("linux", "darwin"), ("x86_64", "aarch64", "arm64")):
+            where = {"sys_platform": system, "platform_machine": machine}
+            if not wanted.marker or wanted.marker.evaluate(where):
+                used = [pin for pin in found if not pin.marker or pin.marker.evaluate(where)]
+                assert all(str(pin.specifier).removeprefix("==") in wanted.specifier for pin in used)

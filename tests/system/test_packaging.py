@@ -131,7 +131,8 @@ def test_the_client_alone_is_small_and_agrees_with_the_server(uv, wheels, tmp_pa
         eventually(lambda: clicks() == len(calls), ignoring=(KeyError, TypeError))
         for call in calls:
             layers = server.client.post("/v1/assign", json=call["assign"]).json()["layers"]
-            assert call["layers"] == {name: {"rankers": None} | layer for name, layer in layers.items()}
+            unset = {"rankers": None, "propensity": None}
+            assert call["layers"] == {name: unset | layer for name, layer in layers.items()}
             items = server.client.post("/v1/interleave", json=call["interleave"]).json()["items"]
             assert call["items"] == [[each["item"], each["arm"]] for each in items]
     assert {arm for call in calls for _, arm in call["items"]} == {None, "sparse", "dense"}

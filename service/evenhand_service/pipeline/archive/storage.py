@@ -74,7 +74,8 @@ class Storage:
     @contextmanager
     def _streaming(self, name: str) -> Iterator[pa.NativeFile]:
         """An open object in S3 can still be deleted, and Arrow then raises a plain OSError."""
-        with self._fs.open_input_file(path := f"{self.root}/{name}") as file:
+        path = f"{self.root}/{name}"
+        with self.open(name) if self.is_local else self._fs.open_input_file(path) as file:
             try:
                 yield file
             except OSError as error:
