@@ -5,6 +5,7 @@ from evenhand_analysis.report.halting import harms
 from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.model import BanditResult, Check, MetricResult, Verdict
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.verdict import hold_for_health
 
 
 def decide_bandit(
@@ -14,9 +15,8 @@ def decide_bandit(
     health: dict[str, Check],
     elapsed_ms: int,
 ) -> Verdict:
-    if failed := [check for check in health.values() if check.status == "fail"]:
-        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
-        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    if held := hold_for_health(health):
+        return held
     if plan.running and (harmful := harms(results)):
         return Verdict(decision="keep_running", reason=f"{harmful[0].reason} The arm is being removed.")
     rivals = [name for name, arm in found.arms.items() if arm.standing != "removed"]

@@ -24,6 +24,13 @@ def overruling(phase: Phase, incomplete: list[Check]) -> Verdict | None:
     return None
 
 
+def hold_for_health(health: dict[str, Check]) -> Verdict | None:
+    if failed := [check for check in health.values() if check.status == "fail"]:
+        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
+        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    return None
+
+
 def decide(
     plan: AnalysisPlan,
     results: dict[str, MetricResult],
@@ -34,9 +41,8 @@ def decide(
     """`elapsed_ms` is how much of the phase the data covers, so lag cannot make a duration pass."""
     if halts := harms(results):
         return Verdict(decision="hold", reason=halts[0].reason)
-    if failed := [check for check in health.values() if check.status == "fail"]:
-        details = " ".join(f"{check.title}: {check.detail}" for check in failed)
-        return Verdict(decision="hold", reason=f"A health check failed. {details}")
+    if held := hold_for_health(health):
+        return held
     if plan.goal == "no_harm":
         return _no_harm(plan, results, health, elapsed_ms, points)
 

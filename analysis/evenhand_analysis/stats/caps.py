@@ -26,12 +26,12 @@ def automatic_cap(
     sizes, longest_ms = np.abs(sums[sums != 0]), max(earlier)
     for span_ms, own in sorted(earlier.items()):
         if span_ms >= min(elapsed_ms, longest_ms) and np.count_nonzero(own) >= MIN_UNITS_WITH_SUMS:
-            multiple = max(1, math.ceil(elapsed_ms / span_ms))
+            before, multiple = np.abs(own[own != 0]), max(1, math.ceil(elapsed_ms / span_ms))
             # A little higher, so that rounding error cannot put a sum that equals it above it.
-            cap = float(np.float32(multiple * np.quantile(np.abs(own[own != 0]), PERCENTILE) * (1 + 1e-6)))
+            cap = float(np.float32(multiple * np.quantile(before, PERCENTILE) * (1 + 1e-6)))
             if np.count_nonzero(sizes > cap) <= MAX_CAPPED_SHARE * max(len(sizes), MIN_UNITS_WITH_SUMS):
                 mean = np.minimum(sizes, cap).sum() / max(len(sums), 1)
-                return AutomaticCap(cap, _tail(np.abs(own[own != 0]), units, mean, cap))
+                return AutomaticCap(cap, _tail(before, units, mean, cap))
     return None
 
 
