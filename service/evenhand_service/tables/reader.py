@@ -23,6 +23,7 @@ from evenhand_service.tables.frames import Frame, InMemory
 from evenhand_service.tables.ids import Ids
 from evenhand_service.tables.json_lines import JsonLines
 from evenhand_service.tables.numbers import Numbers
+from evenhand_service.tables.options import ReadOptions, checked
 from evenhand_service.tables.parquet import Parquet
 from evenhand_service.tables.source import Cells, Source, as_numpy, matches, position, without_empty
 from evenhand_service.tables.times import Times
@@ -84,10 +85,12 @@ class Table:
         self,
         data: Data,
         expected: Sequence[str] = (),
+        options: ReadOptions | None = None,
         *,
         every_key: bool = False,
         exact_header: bytes | None = None,
     ) -> None:
+        self.options = checked(options)
         self.sources: list[Source] = (
             [InMemory(data)]
             if isinstance(data, Frame)
