@@ -1,11 +1,10 @@
-"""Numbers, times, lists and tables as a report words them."""
+"""Numbers, times, lists and tables as a report words them. Measured figures are rounded."""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
+from evenhand.durations import DAY_MS, HOUR_MS
 from evenhand.formatting import printable
-
-DAY_MS = 86_400_000
 
 
 def number(value: float | None) -> str:
@@ -30,7 +29,7 @@ def with_interval(estimate: float, interval: Sequence[float], form: Callable[[fl
 
 
 def span(ms: float) -> str:
-    for unit, size_ms in (("days", DAY_MS), ("hours", 3_600_000), ("minutes", 60_000)):
+    for unit, size_ms in (("days", DAY_MS), ("hours", HOUR_MS), ("minutes", 60_000)):
         if ms >= 2 * size_ms:
             return f"{ms / size_ms:,.0f} {unit}"
     return f"{ms / 1000:.0f} s"

@@ -21,7 +21,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def percent(share: float) -> str:
+def exact_percent(share: float) -> str:
+    """A share that a user wrote, such as an experiment's traffic, with all its digits."""
     return f"{share * 100:.6g}%"
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.decisions import (
     BanditSums,
@@ -15,7 +16,6 @@ from evenhand_analysis.aggregates.decisions import (
 )
 from evenhand_analysis.aggregates.histogram import bucket_of
 from evenhand_analysis.aggregates.summary import Summary
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.stats.thompson import allocate
 from tests.analysis.builders import METRICS, START_MS, phase_of

@@ -4,6 +4,7 @@ import numpy as np
 
 from evenhand.config.metrics import Metric
 from evenhand.config.model import Experiment
+from evenhand.durations import DAY_MS
 from evenhand.versions.model import Phase
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.histogram import BUCKETS, Histogram, QuantileSums, bucket_of, quantile_steps
@@ -11,7 +12,6 @@ from evenhand_analysis.aggregates.moments import Moments, sum_moments
 from evenhand_analysis.aggregates.outliers import MomentsBySize, size_band, unit_band
 from evenhand_analysis.aggregates.summary import ArmSummary, EventTotals, Population, Summary
 from evenhand_analysis.aggregates.unit_variables import unit_variables
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.stats.estimates import Pair, Sample
 from evenhand_analysis.stats.quantiles import NO_OBSERVATIONS

@@ -3,9 +3,9 @@
 import numpy as np
 
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.periods import EARLIER_DAYS, PeriodSums
 from evenhand_analysis.aggregates.summary import Summary, Trend
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.sources import Dated, Sources
 from tests.analysis.builders import METRICS, START_MS, arm, measured, report_of
 

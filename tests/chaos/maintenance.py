@@ -10,13 +10,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from evenhand.durations import DAY_MS
 from evenhand_service.pipeline.archive.horizon import history_horizon_ms
 from evenhand_service.runtime.clock import now_ms
 from loadtest.bench.rig import Row
 from tests.chaos import edits, past
 from tests.chaos.audit import audit, none, some
 from tests.chaos.fleet import PARTITIONS, PATIENCE_S, Fleet, patiently
-from tests.chaos.past import DAY_MS
 from tests.chaos.process_control import down, repeatedly, send, suspended, wait_until_gone, with_its_consumer
 from tests.chaos.traffic import Client, Traffic
 from tests.chaos.tripwire import Moment

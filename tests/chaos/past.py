@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evenhand.config.loading import load_config
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import unit_hash
 from evenhand.versions import edits
 from evenhand_service.pipeline.archive.schema import COLUMNS_BY_FORMAT, SCHEMA
@@ -17,7 +18,6 @@ from evenhand_service.state.stores import open_store
 from tests.chaos.fleet import PARTITIONS
 from tests.chaos.traffic import EVENT_TYPES, UNITS
 
-DAY_MS = 86_400_000
 FORMER = """
 metrics:
   revenue: {sum: purchase}

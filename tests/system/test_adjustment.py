@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import unit_key
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive import predictions
 from evenhand_service.pipeline.archive.storage import Storage
 from evenhand_service.runtime.clock import now_ms

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.moments import Moments, sum_moments
 from evenhand_analysis.aggregates.summary import ArmSummary
 from evenhand_analysis.aggregates.unit_variables import unit_variables
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history.engine import open_engine
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.snapshot import Snapshot

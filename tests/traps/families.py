@@ -8,7 +8,7 @@ import orjson
 import pyarrow as pa
 
 from evenhand.assign.engine import Snapshot
-from evenhand_analysis.formatting import DAY_MS
+from evenhand.durations import DAY_MS
 from evenhand_service.api import handlers
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from tests.traps.site import DAYS, GUARDRAILS, START_MS, Requests

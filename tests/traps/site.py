@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.measures import HISTORY_GAP_MS
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
 from evenhand_service.pipeline.archive.keys import with_keys

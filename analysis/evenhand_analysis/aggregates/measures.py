@@ -7,22 +7,22 @@ from typing import Literal, NamedTuple
 
 from evenhand.bucketing import BUCKETS
 from evenhand.config.metrics import Metric, Term
+from evenhand.durations import DAY_MS, HOUR_MS
 from evenhand.protocol.records import EXPOSURE
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.aggregates.unit_variables import observation_rate, unranked_events, warm_key
 
-_DAY_MS = 86_400_000
-REPEAT_MS = 14 * _DAY_MS
+REPEAT_MS = 14 * DAY_MS
 """An event is a repeat if one with the same unit, type and id is dated at most this much earlier."""
-RECENT_MS = 14 * _DAY_MS
+RECENT_MS = 14 * DAY_MS
 """A unit's recent events are those of the two weeks before its first exposure."""
-HISTORY_SPANS = ((0, 14 * _DAY_MS), (14 * _DAY_MS, 28 * _DAY_MS), (28 * _DAY_MS, 84 * _DAY_MS))
+HISTORY_SPANS = ((0, 14 * DAY_MS), (14 * DAY_MS, 28 * DAY_MS), (28 * DAY_MS, 84 * DAY_MS))
 """How long before the phase's start the covariates lie, or before a first exposure that is earlier still."""
 HISTORY_GAP_MS = 60_000
 """Both end this much sooner, for clocks that disagree."""
-MAX_SKEW_MS = 3_600_000
+MAX_SKEW_MS = HOUR_MS
 """Events up to this long before a first exposure may be outcomes with a wrong time."""
-CREDIT_MS = 7 * _DAY_MS
+CREDIT_MS = 7 * DAY_MS
 """An event is credited to a bandit's decision for this long after it, and from MAX_SKEW_MS before it."""
 
 Span = Literal["counted", "early", "recent", "history", "published"]

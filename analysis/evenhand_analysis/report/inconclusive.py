@@ -2,6 +2,7 @@
 
 import math
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis import formatting
 from evenhand_analysis.report.kinds import STRATEGIES
 from evenhand_analysis.report.model import Comparison, Figures, Flat, Lift, MetricResult, Point
@@ -97,7 +98,7 @@ def _needs(
     return {
         "needed": needed,
         "needed_units": units,
-        "needed_days": needed_ms and needed_ms / formatting.DAY_MS,
+        "needed_days": needed_ms and needed_ms / DAY_MS,
     }
 
 
@@ -116,7 +117,7 @@ def _variance_floor(
         if 0.1 <= (share := (1000 * point.time.timestamp() - plan.started_ms) / max(elapsed_ms, 1)) <= 0.75
         and (variance := variance_of(point.primary[arm]))
     ]
-    if not (elapsed_ms >= formatting.DAY_MS and looks and (latest := variance_of(now))):
+    if not (elapsed_ms >= DAY_MS and looks and (latest := variance_of(now))):
         return None
     share, earlier = min(looks, key=lambda look: abs(look[0] - 0.4))
     return min(max(1 - (earlier / latest - 1) / (1 / share - 1), 0.0), 1.0)

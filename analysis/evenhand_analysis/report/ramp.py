@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from evenhand.bucketing import bucket_count
-from evenhand.formatting import percent
+from evenhand.formatting import exact_percent
 from evenhand.versions.model import Phase
 from evenhand_analysis import formatting
 from evenhand_analysis.report.health_checks import MAX_AGE_MS, MAX_LAG_SHARE
@@ -121,7 +121,9 @@ def _summarised(progress: RampProgress) -> RampProgress:
 
 
 def _sentences(progress: RampProgress) -> Iterator[str]:
-    place = f"tep {progress.step} of {len(progress.shares)}, at {percent(progress.traffic)} of the layer."
+    place = (
+        f"tep {progress.step} of {len(progress.shares)}, at {exact_percent(progress.traffic)} of the layer."
+    )
     if progress.shipped:
         yield f"Shipped {progress.shipped} after s{place}"
     elif progress.status == "ended":
@@ -134,7 +136,9 @@ def _sentences(progress: RampProgress) -> Iterator[str]:
             reason = f": {pause.reason.rstrip('.')}" if pause.reason else ""
             yield f"Paused by {pause.author} at {formatting.clock(pause.time)}{reason}."
         action = (
-            "The ship" if progress.next_traffic is None else f"The step to {percent(progress.next_traffic)}"
+            "The ship"
+            if progress.next_traffic is None
+            else f"The step to {exact_percent(progress.next_traffic)}"
         )
         yield f"{action} is due at {formatting.clock(progress.due)}."
         if waiting_for := ["someone to resume it"] * bool(pause) + progress.waiting_for:

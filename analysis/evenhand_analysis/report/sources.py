@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from evenhand.durations import HOUR_MS
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_analysis.report.model import Check
 
-_FRESH_MS, _STALE_MS, _STALE_SHARE = 5 * 60_000, 6 * 3_600_000, 0.1
+_FRESH_MS, _STALE_MS, _STALE_SHARE = 5 * 60_000, 6 * HOUR_MS, 0.1
 
 
 def is_old(age_ms: int, elapsed_ms: int) -> bool:

@@ -4,12 +4,12 @@ import math
 from typing import Literal, NamedTuple
 
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.moments import D
 from evenhand_analysis.aggregates.periods import EARLIER_DAYS
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Breakdown, Trend
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report import segments
 from evenhand_analysis.report.comparisons import compare_means
 from evenhand_analysis.report.model import Comparison, Course, Day, Lift, MetricResult, TrendResult, Withheld

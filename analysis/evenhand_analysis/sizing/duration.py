@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.summary import ArmSummary
@@ -75,7 +76,7 @@ def forecast(horizons: Sequence[Horizon], size_for: Callable[[Baseline], Size], 
     """For an experiment on `share` of the traffic. `horizons` run from short to long."""
     days = _days_until(horizons, [size_for(each.baseline).sequential_total for each in horizons], share)
     longest = horizons[-1]
-    observed = formatting.span(longest.days * formatting.DAY_MS)
+    observed = formatting.span(longest.days * DAY_MS)
     basis = f"From {longest.units:,} units in the archive's last {observed}."
     shares = [(each.left_by_adjustment, each.left_by_cap) for each in horizons]
     known = [each.days for each in horizons]

@@ -7,9 +7,9 @@ from typing import Self
 
 from evenhand.config.metrics import Metric
 from evenhand.config.model import Experiment, Goal
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.moments import Moments
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.model import Part
 from evenhand_analysis.report.plan import Limit
 from evenhand_analysis.stats.cuped import variance_left

@@ -8,7 +8,7 @@ from evenhand.bucketing import arm_salt, bucket, draw_salt, holdout_salt, layer_
 from evenhand.config.fields import OMITTED_IF_EMPTY, Model
 from evenhand.config.model import Params
 from evenhand.config.targeting import Attributes, compile_rules
-from evenhand.formatting import percent, show
+from evenhand.formatting import exact_percent, show
 from evenhand.versions.model import Phase, Version
 
 
@@ -108,7 +108,9 @@ def _draw(
         return
     bandit = snapshot.bandits[decision.experiment]
     phase, draws = bandit.phase, bandit.draws(attributes)
-    chances = ", ".join(f"{each.arm} {percent(each.propensity)}" for each in draws.arms if each.propensity)
+    chances = ", ".join(
+        f"{each.arm} {exact_percent(each.propensity)}" for each in draws.arms if each.propensity
+    )
     yield f"{phase.experiment} is a bandit, so each request draws an arm. The chances are now {chances}."
     if id is None:
         yield f"The draw is by the request's id, and none was given, so {decision.arm} is only an example."

@@ -26,6 +26,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from evenhand.config.fields import Model, canonical
+from evenhand.durations import DAY_MS
 from evenhand.formatting import show
 
 Attributes = Mapping[str, object]
@@ -40,7 +41,6 @@ TIME = re.compile(
     r"(?:[T ]([01][0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9])(?:\.([0-9]+))?)?"
     r"(?:Z|([-+])([01][0-9]|2[0-3]):?([0-5][0-9]))?)?"
 )
-DAY_MS = 86_400_000
 _EPOCH = date(1970, 1, 1)
 
 

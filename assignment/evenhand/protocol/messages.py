@@ -31,6 +31,7 @@ from typing_extensions import NotRequired, Required, TypedDict, get_type_hints
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import MAX_UNIT_BYTES, Name
 from evenhand.config.model import DEFAULT_UNIT_TYPE, MAX_LAYERS
+from evenhand.durations import DAY_MS
 from evenhand.formatting import show
 from evenhand.protocol import properties
 from evenhand.protocol.parsing import InvalidField, Parser, has_too_many_values
@@ -45,7 +46,7 @@ MAX_ARMS_EXPOSED = MAX_LAYERS + 1  # and the holdout
 MAX_PAIRS_BYTES = 256 * 1024  # so that a record fits a Kafka message
 MAX_RANKING = 10_000
 MAX_VALUE = 1e15
-MAX_AGE_MS = 7 * 86_400_000
+MAX_AGE_MS = 7 * DAY_MS
 MAX_LEAD_MS = 5 * 60_000
 MAX_DROPPED = 10**9
 

@@ -13,7 +13,7 @@ from evenhand.config.fields import canonical
 from evenhand.config.model import Config, Entry, Experiment
 from evenhand.config.validation import check
 from evenhand.errors import ErrorDetail, InvalidConfig, NotFound, UnsafeEdit
-from evenhand.formatting import percent, show, suggest
+from evenhand.formatting import exact_percent, show, suggest
 from evenhand.versions import change_notes, drift
 from evenhand.versions.allocation import Allocation, size
 from evenhand.versions.model import (
@@ -322,7 +322,7 @@ class _Edit:
         return ErrorDetail(
             (*self.entries[name].path, *(("ramp", "to") if final > held else ("traffic",))),
             f"{experiment.final_traffic:g} oversubscribes layer {layer}: "
-            f"{percent(free / BUCKETS)} is still free. "
+            f"{exact_percent(free / BUCKETS)} is still free. "
             f"Use at most {(taken + free) / BUCKETS:g}, or stop another experiment."
             + (f" Halted ones keep their share until stopped: {show(halted)}." if halted else "")
             + (f" Ramps reserve their last step's share from the start: {show(ramping)}." if ramping else ""),
@@ -340,7 +340,9 @@ class _Edit:
             overridden=tuple(sorted(experiment.overrides)),
         )
         self.started.add(entry.name)
-        self.record(phase, f"started at {percent(phase.share)}", ramp=self.ramp_state(phase, experiment))
+        self.record(
+            phase, f"started at {exact_percent(phase.share)}", ramp=self.ramp_state(phase, experiment)
+        )
 
     def ramp_state(self, phase: Phase, definition: Experiment) -> RampState | None:
         """Each rise in traffic begins a step, whoever made it. No edit lifts a pause."""
@@ -357,7 +359,7 @@ class _Edit:
             return
         edited = [name for name, value in definition if canonical(value) != canonical(getattr(before, name))]
         details = {
-            "traffic": f"{percent(before.traffic)} → {percent(definition.traffic)}",
+            "traffic": f"{exact_percent(before.traffic)} → {exact_percent(definition.traffic)}",
             "warmup": f"{before.warmup or 'none'} → {definition.warmup or 'none'}",
         }
         summary = ", ".join(f"{name} {details.get(name, 'edited')}" for name in edited)

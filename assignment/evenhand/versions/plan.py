@@ -8,7 +8,7 @@ from pydantic import Field
 from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import Model, canonical
 from evenhand.config.model import Config, Kind
-from evenhand.formatting import percent, show
+from evenhand.formatting import exact_percent, show
 from evenhand.versions import change_notes
 from evenhand.versions.allocation import size
 from evenhand.versions.model import EMPTY_VERSION, Phase, Version
@@ -134,13 +134,13 @@ def describe_ramps(before: Version, after: Version) -> Iterator[str]:
         if (ramp := experiment.ramp) is None or (earlier and earlier.definition.ramp == ramp):
             continue
         steps = ramp.steps_above(experiment.traffic)
-        shares = " → ".join(map(percent, [experiment.traffic, *steps]))
+        shares = " → ".join(map(exact_percent, [experiment.traffic, *steps]))
         ending = ", and then ships if the verdict is ship" if ramp.then else ""
         yield f"{phase.experiment} ramps by itself, {shares}, at least {ramp.every} a step{ending}."
         if not earlier and (skipped := [share for share in ramp.to if share not in steps]):
             yield (
-                f"{phase.experiment} starts at {percent(experiment.traffic)}, so it skips the ramp up to "
-                f"{percent(skipped[-1])}. Lower its `traffic` to take those steps."
+                f"{phase.experiment} starts at {exact_percent(experiment.traffic)}, so it skips the ramp "
+                f"up to {exact_percent(skipped[-1])}. Lower its `traffic` to take those steps."
             )
 
 

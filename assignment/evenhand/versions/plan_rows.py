@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evenhand.config.kinds import KINDS
-from evenhand.formatting import percent
+from evenhand.formatting import exact_percent
 
 
 def phase_row(phase: Mapping[str, Any]) -> list[object]:
@@ -18,4 +18,4 @@ def phase_row(phase: Mapping[str, Any]) -> list[object]:
 
 
 def shift(before: float, after: float) -> str:
-    return percent(after) if before == after else f"{percent(before)} → {percent(after)}"
+    return exact_percent(after) if before == after else f"{exact_percent(before)} → {exact_percent(after)}"

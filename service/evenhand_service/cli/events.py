@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from evenhand.errors import Unavailable
-from evenhand.formatting import percent
+from evenhand.formatting import exact_percent
 from evenhand_service.cli.admin_client import Admin, DataDir, Url
 from evenhand_service.cli.output import Json, print_json, print_table, say
 
@@ -69,7 +69,7 @@ def _property_row(kind: Mapping[str, Any], each: Mapping[str, Any]) -> tuple[str
         kind["type"],
         each["name"],
         holds,
-        percent(round(each["events"] / kind["events"], 3)),
+        exact_percent(round(each["events"] / kind["events"], 3)),
         ", ".join(values),
     )
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show, suggest
-from evenhand_analysis.formatting import DAY_MS, percent
+from evenhand_analysis.formatting import percent
 from evenhand_service.cli import archive_options
 from evenhand_service.cli.output import Json, print_json, print_table, say
 

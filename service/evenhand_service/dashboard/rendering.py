@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from evenhand.formatting import percent
+from evenhand.formatting import exact_percent
 from evenhand_analysis import formatting
 from evenhand_analysis.render import bandit_labels, labels
 from evenhand_service.dashboard import chart_data
@@ -31,7 +31,7 @@ _ENVIRONMENT.globals |= {
 }
 _ENVIRONMENT.filters |= {
     "thousands": "{:,}".format,
-    "share": percent,
+    "share": exact_percent,
     "json": partial(json.dumps, ensure_ascii=False),
     "sentence": lambda text: text.capitalize().replace("A/b", "A/B"),
     "spaced": lambda name: name.replace("_", " "),

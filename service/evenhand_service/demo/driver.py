@@ -10,6 +10,7 @@ import httpx
 import orjson
 from rich.progress import Progress
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.formatting import instant
 from evenhand_analysis.report.model import Report
 from evenhand_service.demo.simulation import FADING, TRUTH, Visits, fading_events, two_periods
@@ -17,7 +18,7 @@ from evenhand_service.runtime.clock import now_ms
 
 _BATCH = 2_000
 _TIMEOUT_S = 120
-_HISTORY_AGE_MS = 3 * 86_400_000
+_HISTORY_AGE_MS = 3 * DAY_MS
 
 
 class Driver:

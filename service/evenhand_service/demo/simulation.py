@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenhand_analysis.formatting import DAY_MS
+from evenhand.durations import DAY_MS
 
 USERS = 40_000
 _COUNTRIES = ("US", "US", "DE", "JP", "BR")

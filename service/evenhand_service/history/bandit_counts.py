@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from evenhand.config.model import MAX_CONTEXTS
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, PhaseSpec
 from evenhand_analysis.aggregates.summary import OTHER
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history.cohorts import NEVER
 from evenhand_service.history.decisions import Decisions, context_columns, with_contexts
 from evenhand_service.history.engine import Engine

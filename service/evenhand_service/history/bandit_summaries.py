@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenhand.config.metrics import BUILT_IN, DEFAULT_CAP, Term
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.aggregates.decisions import (
@@ -23,7 +24,6 @@ from evenhand_analysis.aggregates.histogram import bucket_of
 from evenhand_analysis.aggregates.measures import MAX_SKEW_MS, Measure, PhaseSpec
 from evenhand_analysis.aggregates.summary import NO_VALUE, Summary
 from evenhand_analysis.aggregates.unit_variables import unit_variables
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history import filters, queries, terms
 from evenhand_service.history.decisions import Decisions, context_columns, with_contexts
 from evenhand_service.history.engine import Engine

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.arrays import Floats, Ints
@@ -18,7 +19,6 @@ from evenhand_analysis.aggregates.measures import Measure, PhaseSpec, Total
 from evenhand_analysis.aggregates.moments import AFFECTED, CAPPED_SLOTS, NEGLIGIBLE, WIDTH, Moments
 from evenhand_analysis.aggregates.segmenting import MAX_TESTED, RANDOM_GROUPS, By, correlations_of
 from evenhand_analysis.aggregates.summary import ArmSummary, Breakdown, Correlations, Population
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history import queries
 from evenhand_service.history.cohorts import NEVER, Cohort
 from evenhand_service.history.engine import Engine

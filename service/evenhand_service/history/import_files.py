@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from evenhand.bucketing import murmur
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput, Unavailable
 from evenhand.versions.model import Version
 from evenhand_service.history.catch_up import POLL_S
@@ -22,7 +23,6 @@ from evenhand_service.history.imports import apply, apply_staged
 from evenhand_service.history.installation import Installation, Show
 from evenhand_service.history.staging import Outcome, Staging
 from evenhand_service.people.audit import ImportNotice
-from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot

@@ -4,10 +4,10 @@ import logging
 import time
 from datetime import UTC, datetime
 
+from evenhand.durations import DAY_MS
 from evenhand.versions.model import Version
 from evenhand_service.history.stored_results import StoredResults
 from evenhand_service.history.trusted_clock import TrustedClock
-from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
 from evenhand_analysis.aggregates.summary import ArmSummary
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.sizing.duration import Horizon
 from evenhand_service.history import queries
 from evenhand_service.history.cohorts import Cohort, enrol

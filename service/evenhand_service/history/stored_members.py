@@ -13,6 +13,7 @@ from pathlib import PurePosixPath
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import EXPOSURE
 from evenhand_analysis.aggregates.measures import (
     EXPOSURES,
@@ -22,7 +23,6 @@ from evenhand_analysis.aggregates.measures import (
     PhaseSpec,
     Total,
 )
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history import queries
 from evenhand_service.history.cohorts import Cohort, enrol, find_members, find_skew
 from evenhand_service.history.engine import Engine

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec, Total
 from evenhand_analysis.aggregates.periods import EARLIER_DAYS, PeriodSums
 from evenhand_analysis.aggregates.segmenting import By
 from evenhand_analysis.aggregates.summary import Trend
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history import queries
 from evenhand_service.history.adjustments import read_totals
 from evenhand_service.history.cohorts import NEVER, Cohort

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
-from evenhand_service.pipeline.archive.dated import DAY_MS
+from evenhand.durations import DAY_MS
 from evenhand_service.state.stores import Store, StoreUnavailable
 
 log = logging.getLogger(__name__)

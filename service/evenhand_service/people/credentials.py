@@ -14,6 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
+from evenhand.durations import DAY_MS
 from evenhand_service.people.principal import Principal
 from evenhand_service.people.replicated_set import ReplicatedSet
 from evenhand_service.runtime.clock import now_ms
@@ -29,7 +30,7 @@ TOKEN_PREFIX = "evh_"
 POLL_S = 0.25
 _REVOKED = ".revoked"
 _SESSION = "session-"
-_KEEP_SESSIONS_MS = 86_400_000
+_KEEP_SESSIONS_MS = DAY_MS
 """After they expire, so that nodes whose clocks differ agree that they have."""
 
 Status = Literal["active", "expired", "revoked"]

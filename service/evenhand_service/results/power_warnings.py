@@ -8,6 +8,7 @@ from itertools import pairwise
 from evenhand.config.fields import canonical
 from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis import formatting
@@ -48,7 +49,7 @@ def power_warnings(
             with suppress(InvalidInput):
                 precedent = current.phases[index]
                 days = _days(phase, metric, summary, _traffic_days(precedent, version, now_ms))
-                if days * formatting.DAY_MS > experiment.max_duration_ms:
+                if days * DAY_MS > experiment.max_duration_ms:
                     yield _warning(phase, days, precedent, now_ms)
                 break
 
@@ -77,7 +78,7 @@ def _traffic_days(phase: Phase, version: Callable[[int], Version], now_ms: int) 
         for change in phase.changes
     )
     spans = (later - earlier for earlier, later in pairwise([*times, end_ms]))
-    return sum(share * span for share, span in zip(shares, spans, strict=True)) / formatting.DAY_MS
+    return sum(share * span for share, span in zip(shares, spans, strict=True)) / DAY_MS
 
 
 def _days(phase: Phase, metric: Metric, summary: Summary, traffic_days: float) -> float:
@@ -95,13 +96,13 @@ def _days(phase: Phase, metric: Metric, summary: Summary, traffic_days: float) -
     days = days_needed(experiment, moments, daily, guardrails).sequential_total / daily
     if ramp := experiment.ramp:
         shares = [experiment.traffic, *ramp.steps_above(experiment.traffic)]
-        return days_on_ramp(days, shares, ramp.every_ms / formatting.DAY_MS)
+        return days_on_ramp(days, shares, ramp.every_ms / DAY_MS)
     return days
 
 
 def _warning(phase: Phase, days: float, precedent: Phase, now_ms: int) -> str:
     experiment, seen = phase.definition, formatting.span(_duration_ms(precedent, now_ms))
-    needed = formatting.span(days * formatting.DAY_MS)
+    needed = formatting.span(days * DAY_MS)
     if experiment.goal == "no_harm":
         margin = formatting.percent(experiment.guardrails[experiment.lead_metric].margin)
         return (

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from evenhand.durations import DAY_MS
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.runtime.disk import write_atomically
 from evenhand_service.runtime.settings import Settings
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 NOTE_KIND = "missing"
 PUBLISH_S = 0.5
 RESTORE_MS = 5_000
-REMEMBER_MS = 7 * 86_400_000
+REMEMBER_MS = 7 * DAY_MS
 """How long a delivered backlog stays on disk, to be deleted again from a store that is rewound."""
 QUIET_MS = 60_000
 """Unlogged exposures this far apart get separate entries, so that phases between them are not blamed."""

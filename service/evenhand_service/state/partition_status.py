@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
+from evenhand.durations import HOUR_MS
 from evenhand.versions.model import Phase
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_service.state.loss_log import Missing, count_once, read_missing
@@ -16,7 +17,7 @@ MANIFEST_CHANGED = ("archive", "manifest")
 """A note that changes with each import, erasure and trim, so that consumers read the manifest at once."""
 REPAIRS = "repairs"
 """Notes by partition. When one changes, its consumer reads the archive again, and refills any gap."""
-SILENT_MS = 3_600_000
+SILENT_MS = HOUR_MS
 """A backlog that no process has reported for this long counts as lost, until its node comes back."""
 
 

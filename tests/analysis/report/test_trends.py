@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.periods import PeriodSums
 from evenhand_analysis.aggregates.summary import Summary
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.sources import Dated, Sources
 from evenhand_analysis.stats.fading import TwoPeriods
 from tests.analysis.builders import METRICS, START_MS, pair, phase_of

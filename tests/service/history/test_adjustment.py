@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import unit_key
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.sizing.duration import forecast
 from evenhand_analysis.stats.caps import automatic_cap
 from evenhand_analysis.stats.regression import Covariates, fit, linearised

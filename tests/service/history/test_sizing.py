@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from evenhand.config.metrics import Metric
-from evenhand_analysis.formatting import DAY_MS
+from evenhand.durations import DAY_MS
 from evenhand_analysis.sizing.duration import Horizon, forecast
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_effect, size_for_no_harm
 from evenhand_service.history.sizing import horizons

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import unit_key
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.history import member_cache, stored_members
 from evenhand_service.history.summaries import summarize
 from tests.service.history.archives import Archived, assert_close, every_measure

@@ -6,11 +6,11 @@ import numpy as np
 
 from evenhand.config.metrics import Metric
 from evenhand.config.model import Config
+from evenhand.durations import DAY_MS
 from evenhand.versions import edits
 from evenhand.versions.model import Version
 from evenhand_analysis.aggregates.completeness import Completeness
 from evenhand_analysis.aggregates.summary import ArmSummary, Population, Summary
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_analysis.report.build import build_report
 from evenhand_analysis.report.monitor_state import MonitorState, update_monitor_state
 from evenhand_analysis.report.sources import ONE_SUMMARY

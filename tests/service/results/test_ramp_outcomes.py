@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from evenhand_analysis.formatting import DAY_MS
+from evenhand.durations import DAY_MS
 from evenhand_analysis.sizing.duration import days_on_ramp
 from evenhand_analysis.sizing.sample_size import Baseline, Design, size_for_no_harm
 from tests.analysis.builders import METRICS, START_MS, at_most

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from evenhand.config.loading import from_tree
+from evenhand.durations import DAY_MS
 from evenhand.versions import edits, ramp_and_ship
-from evenhand_analysis.formatting import DAY_MS, instant
+from evenhand_analysis.formatting import instant
 from evenhand_analysis.render import markdown, terminal
 from evenhand_analysis.report.sources import Sources
 from evenhand_service.people.owners import refusals

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from evenhand.config.fields import canonical
 from evenhand.config.model import Config, Entry, Holdout, Layer, Ramp
-from evenhand.formatting import percent
+from evenhand.formatting import exact_percent
 from evenhand.versions.edits import PAUSED, RESUMED
 from evenhand.versions.model import Phase, Version
 from evenhand.versions.plan import PhasePlan, Plan, describe_ramps
@@ -57,8 +57,8 @@ def word(before: Version, after: Version, plan: Plan) -> Wording:
     steps += _after_the_end(before, after)
     steps += (each.replace("`traffic`", "traffic") for each in describe_ramps(before, after))
     steps += [
-        f"Free traffic in layer {each.layer} goes from {percent(each.free_before)} "
-        f"to {percent(each.free_after)}."
+        f"Free traffic in layer {each.layer} goes from {exact_percent(each.free_before)} "
+        f"to {exact_percent(each.free_after)}."
         for each in plan.layers
         if each.free_before != each.free_after
     ]
@@ -74,7 +74,7 @@ def experiment_facts(entry: Entry) -> Facts:
     facts |= {
         "tags": values.list_text(experiment.tags),
         "kind": KINDS[experiment.kind],
-        "traffic": f"{percent(experiment.traffic)} of layer {entry.layer}",
+        "traffic": f"{exact_percent(experiment.traffic)} of layer {entry.layer}",
         "arms": "\n".join(
             f"{arm.name} ({arm.weight / total * 100:.4g}%): {_params(arm.params) or 'the defaults'}"
             for arm in experiment.arms
@@ -85,16 +85,16 @@ def experiment_facts(entry: Entry) -> Facts:
         "reward": experiment.credited_event if experiment.kind != "ab" else "",
         "every": time(experiment.every),
         "context": ", ".join(experiment.context),
-        "floor": experiment.floor and f"{percent(experiment.floor)} for each arm",
+        "floor": experiment.floor and f"{exact_percent(experiment.floor)} for each arm",
         "ramp": experiment.ramp and _ramp(experiment.ramp),
         "goal": GOALS[experiment.goal] if experiment.goal != "improve" else "",
         "primary": experiment.primary if (experiment.kind, experiment.goal) == ("ab", "improve") else "",
         "metrics": "" if experiment.metrics is None else ", ".join(experiment.metrics) or "None",
-        "mde": experiment.mde and percent(experiment.mde),
+        "mde": experiment.mde and exact_percent(experiment.mde),
         "min_duration": time(experiment.min_duration),
         "max_duration": time(experiment.max_duration),
         "guardrails": "\n".join(
-            f"{name} may get up to {percent(each.margin)} worse" + " (only halts it)" * each.halt_only
+            f"{name} may get up to {exact_percent(each.margin)} worse" + " (only halts it)" * each.halt_only
             for name, each in experiment.guardrails.items()
         ),
         "warmup": time(experiment.warmup),
@@ -105,7 +105,7 @@ def experiment_facts(entry: Entry) -> Facts:
 
 
 def _ramp(ramp: Ramp) -> str:
-    steps = ", ".join(map(percent, ramp.to))
+    steps = ", ".join(map(exact_percent, ramp.to))
     ending = "it ships, once the verdict is to ship" if ramp.then else "a person ships it"
     return f"To {steps}, with {values.duration_text(ramp.every)} a step. Then {ending}"
 
@@ -115,7 +115,11 @@ def _params(params: Mapping[str, object]) -> str:
 
 
 def _step(planned: PhasePlan, after: Version) -> str:
-    name, was, now = planned.experiment, percent(planned.traffic_before), percent(planned.traffic_after)
+    name, was, now = (
+        planned.experiment,
+        exact_percent(planned.traffic_before),
+        exact_percent(planned.traffic_after),
+    )
     whom = f"layer {planned.layer}" if planned.layer else "all units"
     if planned.action in ("halt", "stop"):
         verb = "halts" if planned.action == "halt" else "stops"
@@ -270,7 +274,10 @@ def _holdout_facts(holdout: Holdout | None) -> dict[str, Facts]:
     facts = [
         (LABELS[key], str(getattr(holdout, key))) for key in ("description", "unit_type", "primary", "phase")
     ]
-    facts += [(LABELS["traffic"], percent(holdout.traffic)), ("Held-out units keep", _params(holdout.params))]
+    facts += [
+        (LABELS["traffic"], exact_percent(holdout.traffic)),
+        ("Held-out units keep", _params(holdout.params)),
+    ]
     return {holdout.name: _stated(facts)}
 
 

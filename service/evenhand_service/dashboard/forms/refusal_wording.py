@@ -2,7 +2,7 @@
 
 from evenhand.bucketing import BUCKETS
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
-from evenhand.formatting import percent
+from evenhand.formatting import exact_percent
 from evenhand.versions.allocation import size
 from evenhand.versions.model import Version
 from evenhand_service.dashboard.forms import experiment, metric
@@ -92,8 +92,9 @@ def _setting(current: Version, param: str) -> list[str]:
 def _traffic(detail: ErrorDetail, current: Version, layer: str, name: str) -> str:
     if "oversubscribes" not in detail.message:
         return (
-            f"{name} has {percent(current.latest_phases[name].share)}, and cannot have less while it runs, "
-            "since units would drop out. To lower it, choose Edit and restart it, which begins with no data."
+            f"{name} has {exact_percent(current.latest_phases[name].share)}, and cannot have less while it "
+            "runs, since units would drop out. To lower it, choose Edit and restart it, which begins with no "
+            "data."
         )
     holders = current.allocations[layer].held if layer in current.allocations else {}
     halted = [each for each in holders if each != name and current.latest_phases[each].status == "halted"]
@@ -102,5 +103,5 @@ def _traffic(detail: ErrorDetail, current: Version, layer: str, name: str) -> st
     if ramping := [each for each in reserved if each != name]:
         hint += f" A ramp reserves its last step's share from the start: {', '.join(ramping)}."
     room = room_for(current, layer, name)
-    advice = f"Use at most {percent(room)}, or stop" if room else "It is full, so stop"
+    advice = f"Use at most {exact_percent(room)}, or stop" if room else "It is full, so stop"
     return f"layer {layer} has no room for that much. {advice} another experiment there.{hint}"

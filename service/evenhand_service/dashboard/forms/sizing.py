@@ -6,9 +6,9 @@ from functools import partial
 
 from evenhand.config.fields import duration_ms
 from evenhand.config.metrics import Metric
+from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput
-from evenhand.formatting import percent
-from evenhand_analysis.formatting import DAY_MS
+from evenhand.formatting import exact_percent
 from evenhand_analysis.report.plan import Limit
 from evenhand_analysis.sizing.duration import days_on_ramp
 from evenhand_analysis.sizing.sample_size import Baseline, Design, Size, size_for_effect, size_for_no_harm
@@ -76,17 +76,20 @@ def read(fields: Fields) -> Question:
     if raised <= 0:
         reader.refuse("effect", labels["effect"], "a margin for a fall must be under 100%.")
     if sd is None and raised >= 1 and value < 1:
-        message = f"a rate of {percent(value)} cannot rise by {percent(effect)}, as it would pass 100%."
+        message = (
+            f"a rate of {exact_percent(value)} cannot rise by {exact_percent(effect)}, as it would pass 100%."
+        )
         reader.refuse("effect", labels["effect"], message)
     reader.finish()
-    shown = percent if is_rate else "{:,.6g}".format
+    shown = exact_percent if is_rate else "{:,.6g}".format
     today = f"a {'rate' if is_rate else 'mean'} of {shown(value)}"
     restated = f"To tell {today} from one of {shown(raised)}"
     if goal != "improve":
         restated = f"To show that {today} stays {'above' if goal == 'no_fall' else 'below'} {shown(raised)}"
     restated += f", with a standard deviation of {shown(sd)}." if sd else "."
     if is_rate and value < 0.01 and not fields["baseline"].endswith("%"):
-        restated += f" The baseline is in percent: for {percent(value * 100)}, type {percent(value * 100)}."
+        meant = exact_percent(value * 100)
+        restated += f" The baseline is in percent: for {meant}, type {meant}."
     design = Design(weights=(1,) * arms, trigger_rate=triggered, units_per_day=daily, power=power)
     return Question(Baseline(value, sd and sd**2), effect, design, restated, goal)
 
@@ -123,7 +126,7 @@ def outlook(fields: Fields, metrics: Mapping[str, Metric]) -> Outlook:
             size = size_for_no_harm(
                 replace(design, guardrails={name: (question.baseline, limit.tolerated_lift)})
             )
-            note = f"To show {name} within {percent(limit.margin)}. Other guardrails can need more."
+            note = f"To show {name} within {exact_percent(limit.margin)}. Other guardrails can need more."
         else:
             size, note = replace(question, design=design).size(), question.restated
         if steps and size.days is not None:

@@ -19,7 +19,6 @@ from evenhand_service.pipeline.archive.parquet import DICTIONARY, REPETITIVE, Da
 from evenhand_service.pipeline.archive.schema import DATED
 
 T = TypeVar("T")
-DAY_MS = 86_400_000
 GROUP_RECORDS = 131_072
 LARGE_TYPE_RECORDS = 2_048
 """A type with this many rows in a file has row groups of its own, which a query for another type skips."""

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_service.pipeline.archive import backlog, draft, sorting, sql
-from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
+from evenhand_service.pipeline.archive.dated import times_ms
 from evenhand_service.pipeline.archive.draft import Draft, chunks
 from evenhand_service.pipeline.archive.keys import with_keys
 from evenhand_service.pipeline.archive.manifest import Import

@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_analysis.aggregates.measures import REPEAT_MS
 from evenhand_service.pipeline.archive import sql
-from evenhand_service.pipeline.archive.dated import DAY_MS, completed, open_coded, times_ms
+from evenhand_service.pipeline.archive.dated import completed, open_coded, times_ms
 from evenhand_service.pipeline.archive.keys import KeySet
 from evenhand_service.pipeline.archive.manifest import DatedFile
 from evenhand_service.pipeline.archive.schema import DATED, REPEATS

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.measures import REPEAT_MS
-from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.horizon import SETTLING_MS
 from evenhand_service.pipeline.archive.inbox import EventFile
 from evenhand_service.pipeline.archive.manifest import DatedFile

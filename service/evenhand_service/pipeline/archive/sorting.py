@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.arrays import Ints
-from evenhand_service.pipeline.archive.dated import DAY_MS, times_ms
+from evenhand_service.pipeline.archive.dated import times_ms
 
 
 def by_date(rows: pa.Table) -> Iterator[tuple[int, pa.Table]]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_service.pipeline.archive import backlog, schedule
 from evenhand_service.pipeline.archive.commits import Committer, Fenced
-from evenhand_service.pipeline.archive.dated import DAY_MS
 from evenhand_service.pipeline.archive.draft import THREADS
 from evenhand_service.pipeline.archive.erasing import Eraser, clean_set_aside
 from evenhand_service.pipeline.archive.files import Archive, EventFile, VanishedFile

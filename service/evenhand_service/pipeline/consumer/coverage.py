@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from evenhand.durations import DAY_MS
 from evenhand.protocol.messages import MAX_AGE_MS
 from evenhand_analysis.aggregates.measures import RECENT_MS, REPEAT_MS, PhaseSpec
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.manifest import DatedFile, Manifest
 from evenhand_service.state.loss_log import Missing

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from evenhand.durations import DAY_MS
 from evenhand_analysis.aggregates.arrays import Ints
 from evenhand_analysis.aggregates.measures import PhaseSpec
 from evenhand_analysis.aggregates.moments import AutomaticCap
 from evenhand_analysis.aggregates.summary import Summary
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive.predictions import Predictions
 from evenhand_service.pipeline.rollup import serialization
 from evenhand_service.pipeline.rollup.encoding import encode

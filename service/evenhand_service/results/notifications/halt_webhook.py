@@ -2,6 +2,7 @@
 
 from pydantic import SecretStr
 
+from evenhand.durations import DAY_MS
 from evenhand.versions.model import Version
 from evenhand_service.results.lasting_notes import WEBHOOK_SENT
 from evenhand_service.results.notifications.messages import halt_of
@@ -9,7 +10,7 @@ from evenhand_service.results.notifications.posting import post
 from evenhand_service.runtime.clock import now_ms
 from evenhand_service.state.stores import Store
 
-_MAX_AGE_MS = 86_400_000
+_MAX_AGE_MS = DAY_MS
 _FIELDS = ("event", "text", "experiment", "phase", "time", "reason", "evidence")
 
 

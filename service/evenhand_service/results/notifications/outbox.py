@@ -9,6 +9,7 @@ from typing import Protocol
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
+from evenhand.durations import DAY_MS
 from evenhand.errors import Unavailable
 from evenhand.versions.model import Version
 from evenhand_service.results.notifications.messages import Notification, of_changes, of_results
@@ -23,7 +24,7 @@ from evenhand_service.state.stores import Store
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-MAX_AGE_MS = 7 * 86_400_000
+MAX_AGE_MS = 7 * DAY_MS
 _LONGEST_WAIT_MS = 60_000
 _POSTS_A_STEP = 20
 

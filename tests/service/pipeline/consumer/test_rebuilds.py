@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from evenhand.config.loading import load_config
+from evenhand.durations import DAY_MS
 from evenhand.protocol.records import body, unit_hash, unit_key
 from evenhand.versions import edits
-from evenhand_analysis.formatting import DAY_MS
 from evenhand_service.pipeline.archive import parquet
 from evenhand_service.pipeline.archive.files import Archive
 from evenhand_service.pipeline.archive.schema import SCHEMA
