@@ -3,10 +3,12 @@
 import json
 from collections import defaultdict
 
+import numpy as np
+
 from evenhand.config.fields import duration_ms
 from evenhand.config.metrics import Side
 from evenhand.config.targeting import compile_rules
-from evenhand_analysis.offline import ranking_metrics
+from evenhand_analysis.offline.ranking_metrics import Judgements, Metric, Ranking
 
 NEVER = 2**62
 
@@ -86,19 +88,13 @@ def finishes(steps, within_ms, chain=()):
 
 def list_scores(clicks, name):
     """As `offline score` gives them, with the clicked results as the relevant ones."""
-    lists, (kind, _, cutoff) = defaultdict(set), name.partition("@")
+    lists = defaultdict(set)
     for click in clicks:
         position = click["properties"].get("position")
         if click["request"] and type(position) is int and position >= 1:
             lists[click["request"]].add(position)
     for positions in lists.values():
-        ranked, k = (
-            [int(place in positions) for place in range(1, max(positions) + 1)],
-            int(cutoff or 0) or None,
-        )
-        if kind == "ndcg":
-            yield ranking_metrics.ndcg(ranked, [1] * len(positions), k)
-        else:
-            yield {"mrr": ranking_metrics.reciprocal_rank, "precision": ranking_metrics.precision}[kind](
-                ranked, k
-            )
+        places = np.array(sorted(positions))
+        topics, grades = np.zeros_like(places), np.ones(len(places))
+        ranking = Ranking(places[-1:], topics, places, grades)
+        yield Metric.named(name).of(ranking, Judgements(1, topics, grades)).item()

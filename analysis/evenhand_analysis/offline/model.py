@@ -6,6 +6,7 @@ from evenhand_analysis.report.model import Check, Interval, Part
 
 Estimator = Literal["ips", "clipped", "snips", "dr"]
 PairedOutcome = Literal["better", "worse", "unclear"]
+LabelSource = Literal["model", "clicks"]
 
 
 class PolicyEstimate(Part):
@@ -47,6 +48,17 @@ class PolicyReport(PolicyResult):
     notes: list[str]
 
 
+class Labels(Part):
+    """How judgements were made, as their file says."""
+
+    source: LabelSource
+    detail: str
+
+    def summary(self, file: str) -> str:
+        how = "model-labelled" if self.source == "model" else "from clicks"
+        return f"The labels in {file} are {how}{': ' if self.detail else ''}{self.detail.rstrip('.')}."
+
+
 class ScoreReport(Part):
     run: str
     scores: dict[str, float]
@@ -56,6 +68,7 @@ class ScoreReport(Part):
     """Judged, but absent from the run."""
     unjudged_topics: list[str]
     """In the run, but not judged. They are never scored."""
+    labels: Labels | None = None
     notes: list[str]
 
 
@@ -150,4 +163,5 @@ class PairedReport(Part):
     min_effect: float | None
     draws: int
     seed: int
+    labels: Labels | None = None
     notes: list[str]

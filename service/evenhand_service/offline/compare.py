@@ -4,19 +4,23 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
+from evenhand_analysis.aggregates.arrays import Flags, Ints
 from evenhand_analysis.offline.judges import pool_judges
 from evenhand_analysis.offline.model import PairedReport
 from evenhand_analysis.offline.paired import TIE, Pairs
 from evenhand_analysis.offline.paired_report import paired_report
+from evenhand_analysis.offline.ranking_metrics import Metric
 from evenhand_service.offline import LARGEST, Progress, silent, trec
+from evenhand_service.offline.entries import RUN
 from evenhand_service.offline.score import Scorer
 from evenhand_service.offline.score_table import ScoreTable
+from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Files
 from evenhand_service.tables.source import normalised_name
 
@@ -24,9 +28,9 @@ MAX_METRICS = 100
 
 
 def compare_runs(
-    qrels: trec.File,
-    control: trec.File,
-    treatment: trec.File,
+    qrels: trec.Data,
+    control: trec.Data,
+    treatment: trec.Data,
     metrics: Sequence[str] = ("ndcg@10",),
     *,
     relevance_level: float = 1,
@@ -35,6 +39,7 @@ def compare_runs(
     mechanism: str | None = None,
     seed: int = 0,
     progress: Progress = silent,
+    **options: Unpack[ReadOptions],
 ) -> PairedReport:
     """Compare two runs topic by topic, each scored as by `score.score_run`.
 
@@ -42,16 +47,22 @@ def compare_runs(
     should have helped, and a null result quotes it.
     """
     _check(min_effect, seed)
-    scorer = Scorer(qrels, metrics, relevance_level, progress)
-    arms = [scorer.score(run, skip_missing) for run in (control, treatment)]
-
-    def scores(name: str) -> Floats:
-        return np.array([[arm.per_topic.get(t, {}).get(name, np.nan) for t in scorer.topics] for arm in arms])
-
-    pairs = {name: _require_a_pair(name, Pairs(*scores(name))) for name in metrics}
-    notes = list(dict.fromkeys([*arms[0].notes, *arms[1].notes]))
-    report = partial(paired_report, min_effect=min_effect, mechanism=mechanism, seed=seed, notes=notes)
-    return report(pairs, progress=partial(progress, "Resampling"))
+    named = {name: Metric.named(name, relevance_level) for name in metrics}
+    scorer = Scorer(qrels, relevance_level, options, progress)
+    arms = [
+        scorer.score(trec.read_entries(run, RUN, options, progress)[0], skip_missing)
+        for run in (control, treatment)
+    ]
+    pairs = {
+        name: _require_a_pair(name, Pairs(scorer.values(arms[0], m), scorer.values(arms[1], m)))
+        for name, m in named.items()
+    }
+    report = partial(
+        paired_report, min_effect=min_effect, mechanism=mechanism, seed=seed, notes=scorer.notes(*arms)
+    )
+    return report(pairs, progress=partial(progress, "Resampling")).model_copy(
+        update={"labels": scorer.labels}
+    )
 
 
 def compare_scores(

@@ -1,107 +1,159 @@
 """`evenhand offline score`: a run's ranking metrics against relevance judgements (qrels)."""
 
-import re
-from collections.abc import Callable, Collection, Sequence
-from statistics import fmean
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_analysis import formatting
-from evenhand_analysis.offline import ranking_metrics
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints
 from evenhand_analysis.offline.model import ScoreReport
+from evenhand_analysis.offline.ranking_metrics import Judgements, Metric, Ranking
 from evenhand_service.offline import Progress, silent, trec
+from evenhand_service.offline.entries import MAX_GRADE, QRELS, RUN, Entries
+from evenhand_service.tables.options import ReadOptions
+from evenhand_service.tables.source import as_numpy
 
 DEFAULT_METRICS = ("ndcg@10", "precision@10", "recall@100", "mrr")
 _TOPICS_NAMED = 5
-_LEVELS = f"Give a grade above 0 and at most {trec.MAX_GRADE}."
 
-_Metric = Callable[[Sequence[float], Collection[float]], float]
-"""A topic's value, from the grades of its ranked documents and of all its judged documents."""
+
+@dataclass(frozen=True)
+class Scored:
+    """A run beside one set of judgements, whose topics it numbers as they do."""
+
+    run: Entries
+    ranking: Ranking
+    counted: Flags
+    """The topics that the means include."""
+    rows: Ints
+    """The run's rows by topic and position. The next three fields are in this order."""
+    topics: Ints
+    """-1 for a topic that has no judgements."""
+    positions: Ints
+    judged: Flags
+    missing_topics: list[str]
+    unjudged_topics: list[str]
 
 
 class Scorer:
     """Scores runs against one set of judgements."""
 
-    def __init__(
-        self, qrels: trec.File, metrics: Sequence[str], relevance_level: float, progress: Progress
-    ) -> None:
-        if not 0 < relevance_level <= trec.MAX_GRADE:
-            raise InvalidInput(f"--relevance-level is {relevance_level:g}. {_LEVELS}")
-        self._metrics = {name: _metric(name, relevance_level) for name in metrics}
-        self._qrels, self._level, self._progress = qrels, relevance_level, progress
-        self._grades = trec.read(qrels, trec.QRELS, progress)
-        self.topics = sorted(self._grades)
-
-    def score(self, run: trec.File, skip_missing: bool) -> ScoreReport:
-        ranked = trec.read(run, trec.RUN, self._progress)
-        missing = [topic for topic in self.topics if topic not in ranked]
-        if len(missing) == len(self.topics):
+    def __init__(self, qrels: trec.Data, level: float, options: ReadOptions, progress: Progress) -> None:
+        if not 0 < level <= MAX_GRADE:
             raise InvalidInput(
-                f"{run} and {self._qrels} share no topic: one has {show(min(ranked))}, and the other"
-                f" {show(self.topics[0])}. Give the judgements that were made for this run's topics."
+                f"--relevance-level is {level:g}. Give a grade above 0 and at most {MAX_GRADE}."
             )
-        self._progress("Scoring", None)
-        per_topic = {
-            topic: self._score_topic(self._grades[topic], ranked.get(topic, {}))
-            for topic in self.topics
-            if topic in ranked or not skip_missing
-        }
-        unjudged = sorted(ranked.keys() - self.topics)
-        notes = []
-        if max(max(grades.values()) for grades in self._grades.values()) < self._level:
-            notes.append(f"No grade reaches --relevance-level {self._level:g}, so only nDCG can be above 0.")
-        if missing:
-            fate = "left out" if skip_missing else "scored 0 (--skip-missing leaves them out)"
-            notes.append(f"Judged topics that {run} lacks are {fate}: {_some(missing)}.")
-        if unjudged:
-            notes.append(f"Topics of {run} that have no judgements are left out: {_some(unjudged)}.")
-        return ScoreReport(
-            run=str(run),
-            scores={name: fmean(each[name] for each in per_topic.values()) for name in self._metrics},
-            per_topic=per_topic,
-            missing_topics=missing,
-            unjudged_topics=unjudged,
-            notes=notes,
+        self.qrels, self.labels = trec.read_entries(qrels, QRELS, options, progress)
+        self.topics, self._level = sorted(self.qrels.topic_names), level
+        self._numbers = {topic: number for number, topic in enumerate(self.topics)}
+        topics = self.numbers(self.qrels.topic_names)[self.qrels.topics]
+        self.judgements = Judgements(len(self.topics), topics, self.qrels.values)
+        documents = self.qrels.documents.dictionary_encode().combine_chunks()
+        self._documents = documents.dictionary
+        pairs = topics * len(self._documents) + as_numpy(documents.indices)
+        order = np.argsort(pairs)
+        self._pairs, self._grades = pairs[order], self.qrels.values[order]
+
+    def numbers(self, topics: Sequence[str]) -> Ints:
+        """-1 for a topic that has no judgements."""
+        return np.array([self._numbers.get(topic, -1) for topic in topics], dtype=np.int64)
+
+    def grades(self, entries: Entries) -> Floats:
+        """The grade of each row's topic and document, or NaN."""
+        found = pc.index_in(entries.documents, self._documents).fill_null(-1)
+        documents = as_numpy(found.combine_chunks())
+        rows = np.flatnonzero(documents >= 0)
+        pairs = self.numbers(entries.topic_names)[entries.topics[rows]] * len(self._documents)
+        pairs += documents[rows]
+        at = np.minimum(np.searchsorted(self._pairs, pairs), len(self._pairs) - 1)
+        grades = np.full(len(documents), np.nan)
+        grades[rows] = np.where(self._pairs[at] == pairs, self._grades[at], np.nan)
+        return grades
+
+    def score(self, run: Entries, skip_missing: bool) -> Scored:
+        numbers = self.numbers(run.topic_names)
+        if numbers.max() < 0:
+            raise InvalidInput(
+                f"{run.name} and {self.qrels.name} share no topic: one has {show(min(run.topic_names))}, and"
+                f" the other {show(self.topics[0])}. Give the judgements for this run's topics."
+            )
+        rows, positions = run.ranked()
+        topics, grades = numbers.astype(np.int32)[run.topics[rows]], self.grades(run)[rows]
+        lengths = np.zeros(len(self.topics), dtype=np.int64)
+        lengths[numbers[numbers >= 0]] = np.bincount(run.topics)[numbers >= 0]
+        judged = ~np.isnan(grades)
+        return Scored(
+            run,
+            Ranking(lengths, topics[judged], positions[judged], grades[judged]),
+            lengths > 0 if skip_missing else lengths >= 0,
+            rows,
+            topics,
+            positions,
+            judged,
+            missing_topics=[self.topics[number] for number in np.flatnonzero(lengths == 0)],
+            unjudged_topics=sorted(set(run.topic_names) - self._numbers.keys()),
         )
 
-    def _score_topic(self, grades: dict[str, float], scores: dict[str, float]) -> dict[str, float]:
-        ranked = [grades.get(document, 0.0) for document in ranking_metrics.rank(scores)]
-        return {name: metric(ranked, grades.values()) for name, metric in self._metrics.items()}
+    def values(self, scored: Scored, metric: Metric) -> Floats:
+        """By topic, with NaN for one that does not count."""
+        return np.where(scored.counted, metric.of(scored.ranking, self.judgements), np.nan)
+
+    def notes(self, *runs: Scored) -> list[str]:
+        notes = [self.labels.summary(self.qrels.name)] if self.labels else []
+        if self.judgements.grades.max() < self._level:
+            notes.append(f"No grade reaches --relevance-level {self._level:g}, so only nDCG can be above 0.")
+        for scored in runs:
+            name = scored.run.name
+            if missing := scored.missing_topics:
+                fate = "scored 0 (--skip-missing leaves them out)" if scored.counted.all() else "left out"
+                notes.append(f"Judged topics that {name} lacks are {fate}: {_some(missing)}.")
+            if unjudged := scored.unjudged_topics:
+                notes.append(f"Topics of {name} that have no judgements are left out: {_some(unjudged)}.")
+            if not scored.judged.any():
+                ours, theirs = (show(each.documents[0].as_py()) for each in (scored.run, self.qrels))
+                notes.append(
+                    f"No document of {name} is judged for its topic. Check that the ids are written alike:"
+                    f" it has {ours}, and {self.qrels.name} has {theirs}."
+                )
+        return list(dict.fromkeys(notes))
 
 
 def score_run(
-    qrels: trec.File,
-    run: trec.File,
+    qrels: trec.Data,
+    run: trec.Data,
     metrics: Sequence[str] = DEFAULT_METRICS,
     *,
     relevance_level: float = 1,
     skip_missing: bool = False,
     progress: Progress = silent,
+    **options: Unpack[ReadOptions],
 ) -> ScoreReport:
     """Score a run as `trec_eval -c` does: a judged topic that the run lacks scores 0, unless `skip_missing`.
 
-    `metrics` are `precision@K`, `recall@K`, and `ndcg`, `mrr` and `map` with or without `@K`. All but nDCG
-    count a grade of at least `relevance_level` as relevant.
+    `metrics` are `precision@K`, `recall@K`, and `ndcg`, `mrr`, `map` and `judged` with or without `@K`. All
+    but nDCG and `judged` count a grade of at least `relevance_level` as relevant.
     """
-    return Scorer(qrels, metrics, relevance_level, progress).score(run, skip_missing)
-
-
-def _metric(name: str, level: float) -> _Metric:
-    parts = re.fullmatch(r"([a-z]+)(?:@([1-9][0-9]{0,6}))?", name.lower())
-    k = int(parts[2]) if parts and parts[2] else None
-    match parts and parts[1]:
-        case "precision" | "p" if k:
-            return lambda ranked, _: ranking_metrics.precision(ranked, k, level)
-        case "recall" | "r" if k:
-            return lambda ranked, judged: ranking_metrics.recall(ranked, judged, k, level)
-        case "mrr" | "rr":
-            return lambda ranked, _: ranking_metrics.reciprocal_rank(ranked, k, level)
-        case "map" | "ap":
-            return lambda ranked, judged: ranking_metrics.average_precision(ranked, judged, k, level)
-        case "ndcg":
-            return lambda ranked, judged: ranking_metrics.ndcg(ranked, judged, k)
-    raise InvalidInput(
-        f"--metric is {show(name)}. Give precision@K, recall@K, or ndcg, mrr or map with or without @K."
+    named = {name: Metric.named(name, relevance_level) for name in metrics}
+    scorer = Scorer(qrels, relevance_level, options, progress)
+    entries, _ = trec.read_entries(run, RUN, options, progress)
+    progress("Scoring", None)
+    scored = scorer.score(entries, skip_missing)
+    values = {name: scorer.values(scored, metric)[scored.counted] for name, metric in named.items()}
+    topics = [scorer.topics[number] for number in np.flatnonzero(scored.counted)]
+    rows = zip(topics, *(each.tolist() for each in values.values()), strict=True)
+    return ScoreReport(
+        run=entries.name,
+        scores={name: each.mean() for name, each in values.items()},
+        per_topic={topic: dict(zip(values, row, strict=True)) for topic, *row in rows},
+        missing_topics=scored.missing_topics,
+        unjudged_topics=scored.unjudged_topics,
+        labels=scorer.labels,
+        notes=scorer.notes(scored),
     )
 
 

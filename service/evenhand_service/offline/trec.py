@@ -1,144 +1,154 @@
-"""Reading relevance judgements (qrels) and runs, from TREC files or from tables."""
+"""Reading relevance judgements (qrels) and runs in the field's usual formats, and writing judgements."""
 
 import gzip
-import math
 import os
-import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import orjson
+import pyarrow as pa
 
 from evenhand.errors import InvalidInput
-from evenhand.formatting import show
-from evenhand_service.offline import Progress
-from evenhand_service.tables.reader import Table, expand
+from evenhand_analysis.offline.model import Labels, LabelSource
+from evenhand_service.offline import Progress, silent, trec_lines, trec_tables
+from evenhand_service.offline.entries import QRELS, RUN, Entries, Kind, Part
+from evenhand_service.runtime.disk import write_atomically
+from evenhand_service.tables.frames import Frame
+from evenhand_service.tables.options import ReadOptions, checked
+from evenhand_service.tables.reader import expand
+from evenhand_service.tables.streams import open_text, suffix
 
 File = str | os.PathLike[str]
+Data = File | Frame | Mapping[Any, Any]
+"""A file or a glob, a data frame, or documents by topic."""
 ByTopic = dict[str, dict[str, float]]
 """A grade or a score, by topic and then by document."""
 
-MAX_GRADE = 1000
-_TOPIC = ("topic", "query_id", "qid", "query")
-_DOCUMENT = ("document", "doc_id", "docid", "docno", "doc", "corpus_id", "item")
-_BINARY_SUFFIXES = (".parquet", ".pq", ".xlsx", ".xls", ".ods")
-_TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-
-# A topic, a document, a value, and a line or row number, which a `_Place` formats for an error.
-_Entry = tuple[str, str, float, int]
-_Place = Callable[[int], str]
+_BINARY_SUFFIXES = (".parquet", ".pq", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_TABLE_SUFFIXES = (".csv", ".jsonl", ".ndjson", ".json")
+_MARKS: dict[LabelSource, str] = {"model": "model-labelled", "clicks": "click-labelled"}
+_UNSAFE = re.compile(r"^[#\"]|[\s\0]")
 
 
 @dataclass(frozen=True)
-class Kind:
-    line: str
-    widths: range
-    value_field: int
-    columns: tuple[str, ...]
-    accepts: Callable[[float], bool]
-    rule: str
+class Qrels:
+    grades: ByTopic
+    labels: Labels | None
+    """How the grades were made, if the file says."""
 
 
-QRELS = Kind(
-    line="topic 0 document grade",
-    widths=range(4, 5),
-    value_field=3,
-    columns=("grade", "relevance", "rel", "label", "score"),
-    accepts=lambda grade: abs(grade) <= MAX_GRADE,
-    rule=f"Give a number from -{MAX_GRADE} to {MAX_GRADE}.",
-)
-# trec_eval ignores whatever follows a run's tag.
-RUN = Kind(
-    "topic Q0 document rank score tag", range(6, 10**6), 4, ("score",), math.isfinite, "Give a number."
-)
+def read_qrels(data: Data, options: ReadOptions | None = None, progress: Progress = silent) -> Qrels:
+    entries, labels = read_entries(data, QRELS, options, progress)
+    grades: ByTopic = {topic: {} for topic in entries.topic_names}
+    rows = entries.topics.tolist(), entries.documents.to_pylist(), entries.values.tolist()
+    for topic, document, grade in zip(*rows, strict=True):
+        grades[entries.topic_names[topic]][document] = grade
+    return Qrels(grades, labels)
 
 
-def read(file: File, kind: Kind, progress: Progress) -> ByTopic:
-    found: ByTopic = {}
-    count = 0
-    for path in expand(file):
-        for entries, place in _table(path, kind) if _is_table(path, kind) else [_trec(path, kind)]:
-            for topic, document, value, where in entries:
-                documents = found.setdefault(topic, {})
-                if not kind.accepts(value):
-                    raise InvalidInput(f"{place(where)}: the {kind.columns[0]} is {value:g}. {kind.rule}")
-                if document in documents:
-                    raise InvalidInput(
-                        f"{place(where)}: topic {show(topic)} has {show(document)} twice. Keep one."
-                    )
-                documents[document] = value
-                if not (count := count + 1) % 50_000:
-                    progress(f"Reading {path.name}: {count:,} lines", None)
-    if not found:
-        raise InvalidInput(f"{file} has no lines of the form `{kind.line}`.")
-    return found
+def read_run(
+    data: Data, depth: int | None = None, options: ReadOptions | None = None, progress: Progress = silent
+) -> dict[str, list[str]]:
+    """Each topic's first `depth` documents, or all of them, best first."""
+    entries, _ = read_entries(data, RUN, options, progress)
+    order, positions = entries.ranked()
+    rows = order if depth is None else order[positions <= depth]
+    ranked: dict[str, list[str]] = {topic: [] for topic in entries.topic_names}
+    documents = entries.documents.take(rows).to_pylist()
+    for topic, document in zip(entries.topics[rows].tolist(), documents, strict=True):
+        ranked[entries.topic_names[topic]].append(document)
+    return ranked
 
 
-def _is_table(path: Path, kind: Kind) -> bool:
-    """The suffix decides, unless the first line is a TREC line: MS MARCO names its TREC files .tsv."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in _TEXT_SUFFIXES:
-        return suffix in _BINARY_SUFFIXES
-    with closing(_lines(path)) as lines:
-        _, fields = next(lines, (0, []))
-    return not _is_trec(fields, kind)
+def read_entries(
+    data: Data, kind: Kind, options: ReadOptions | None = None, progress: Progress = silent
+) -> tuple[Entries, Labels | None]:
+    options, name = checked(options), "the run" if kind is RUN else "the qrels"
+    if isinstance(data, Frame):
+        return Entries(name, kind, trec_tables.read_table(data, kind, options)), None
+    if isinstance(data, Mapping):
+        return Entries(name, kind, trec_tables.read_nested(name, data, kind)), None
+    parts: list[Part] = []
+    comments: list[str] = []
+    for path in expand(data):
+        progress(f"Reading {path.name}", None)
+        try:
+            parts += _read_file(path, kind, options, progress, comments)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise InvalidInput(f"{path} cannot be read: {str(error)[:200]}") from None
+    return Entries(os.fspath(data), kind, parts), _labels(comments)
 
 
-def _is_trec(fields: list[str], kind: Kind) -> bool:
-    return len(fields) in kind.widths and fields[1] in ("0", "Q0")
+def _read_file(
+    path: Path, kind: Kind, options: ReadOptions, progress: Progress, comments: list[str]
+) -> Iterable[Part]:
+    """The content decides the format of text, as tools name the same format .txt, .tsv, .trec or .run."""
+    if suffix(path) in _BINARY_SUFFIXES:
+        return trec_tables.read_table(path, kind, options)
+    with open_text(path, options) as text:
+        is_json = text.read(1024).lstrip().startswith(("{", "["))
+    if is_json:
+        with open_text(path, options) as text, suppress(orjson.JSONDecodeError):
+            if trec_tables.is_nested(content := orjson.loads(text.read())):
+                return trec_tables.read_nested(str(path), content, kind)
+        if suffix(path) in _TABLE_SUFFIXES:
+            return trec_tables.read_table(path, kind, options)
+    head = trec_lines.head(path, options)
+    comments += head.comments
+    others = [line for line in head.lines if not trec_lines.layout_of(line, kind, options)]
+    if header := next(filter(trec_tables.is_header, others), None):
+        if not options["delimiter"] and not set(header) & set(",;\t|"):
+            options = options | {"delimiter": " "}
+        return trec_tables.read_table(path, kind, options)
+    if (
+        others
+        and others[0] == head.lines[0]
+        and suffix(path) in (*_TABLE_SUFFIXES, ".tsv")
+        and not trec_lines.layout_of(others[0], RUN if kind is QRELS else QRELS, options)
+    ):
+        return trec_tables.read_table(path, kind, options)
+    return trec_lines.read(path, kind, head, options, progress)
 
 
-def _lines(path: Path) -> Generator[tuple[int, list[str]], None, None]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if "\0" in line:
-                    raise InvalidInput(f"{path}, line {number}: this is not text. Save the file as UTF-8.")
-                if (fields := line.split()) and not fields[0].startswith("#"):
-                    yield number, fields
-    except UnicodeDecodeError:
+def _labels(comments: list[str]) -> Labels | None:
+    for comment in comments:
+        mark, _, detail = comment.partition(":")
+        for source in _MARKS:
+            if mark == _MARKS[source]:
+                return Labels(source=source, detail=detail.strip())
+    return None
+
+
+def check_output(file: File) -> None:
+    """Refuses a name that `write_qrels` would refuse, before the work of making the grades."""
+    if (ending := suffix(Path(file))) in (*_BINARY_SUFFIXES, *_TABLE_SUFFIXES, ".zip"):
         raise InvalidInput(
-            f"{path} is not UTF-8. Save it so, or end its name in .gz if it is gzipped."
-        ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InvalidInput(f"{path} cannot be read: {error}.") from None
-
-
-def _trec(path: Path, kind: Kind) -> tuple[Iterator[_Entry], _Place]:
-    place = partial("{}, line {}".format, path)
-
-    def entries() -> Iterator[_Entry]:
-        for number, fields in _lines(path):
-            if len(fields) not in kind.widths:
-                advice = (
-                    "Give the judgements first, and then the run."
-                    if _is_trec(fields, RUN if kind is QRELS else QRELS)
-                    else "A table with a header needs a name ending in .csv, .tsv, .jsonl or .parquet."
-                )
-                raise InvalidInput(
-                    f"{place(number)}: {show(' '.join(fields))} is not `{kind.line}`. {advice}"
-                )
-            try:
-                value = float(text := fields[kind.value_field])
-            except ValueError:
-                raise InvalidInput(
-                    f"{place(number)}: the {kind.columns[0]} is {show(text)}. {kind.rule}"
-                ) from None
-            yield fields[0], fields[2], value, number
-
-    return entries(), place
-
-
-def _table(path: Path, kind: Kind) -> Iterator[tuple[Iterator[_Entry], _Place]]:
-    table = Table(path, expected=[*_TOPIC, *_DOCUMENT, *kind.columns])
-    topic, document, value = (
-        next(filter(table.has, names), names[0]) for names in (_TOPIC, _DOCUMENT, kind.columns)
-    )
-    for batch in table.batches(numbers=[value], texts=[topic, document]):
-        topics, documents = (map(str.strip, batch.texts[name].to_pylist()) for name in (topic, document))
-        yield (
-            zip(topics, documents, batch.numbers[value].tolist(), range(batch.rows), strict=True),
-            batch.place,
+            f"{file} ends in {ending}, but judgements are written as TREC lines. Name it .qrels or .txt."
         )
+
+
+def write_qrels(
+    file: File, grades: Mapping[str, Mapping[str, float]], source: LabelSource, detail: str
+) -> None:
+    """Writes TREC lines under a comment that says how the grades were made, replacing the file whole."""
+    check_output(file)
+    comments = [f"{_MARKS[source]}: {' '.join(detail.split())}"]
+    names = {name: name for topic, documents in grades.items() for name in (topic, *documents)}
+    if any(map(_UNSAFE.search, names)):
+        comments.append(trec_lines.PERCENT_ENCODED)
+        names = {name: _UNSAFE.sub(lambda m: quote(m[0]), name.replace("%", "%25")) for name in names}
+    values = {grade for documents in grades.values() for grade in documents.values()}
+    written = {grade: np.format_float_positional(float(grade), trim="-") for grade in values}
+    gap = "\t" if suffix(Path(file)) == ".tsv" else " "
+    lines = [f"# {comment}\n" for comment in comments]
+    for topic, documents in grades.items():
+        start = f"{names[topic]}{gap}0{gap}"
+        lines += (f"{start}{names[name]}{gap}{written[grade]}\n" for name, grade in documents.items())
+    content = "".join(lines).encode()
+    write_atomically(Path(file), gzip.compress(content, 6) if Path(file).suffix == ".gz" else content)
