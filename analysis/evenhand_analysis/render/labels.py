@@ -1,7 +1,9 @@
-"""The lines that the terminal and Markdown renderings share."""
+"""The wording that the terminal, Markdown and the dashboard share."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from evenhand.config.model import Kind
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.segmenting import DATE, DAYS
 from evenhand_analysis.report.model import (
@@ -23,11 +25,34 @@ ROLES: dict[Role, str] = {
 }
 
 
+class KindLabels(NamedTuple):
+    name: str = ""
+    """An A/B test is the usual kind, and goes unnamed."""
+    win: str = "ship"
+    answer: str = "assignment"
+    """What a request gets."""
+    legend: str = "● lift, ─ its interval, ¦ a guardrail's margin."
+    estimate_chart: str = "Running lift in {primary}"
+
+
+KINDS: dict[Kind, KindLabels] = {
+    "ab": KindLabels(),
+    "bandit": KindLabels("bandit"),
+    "interleaving": KindLabels(
+        name="interleaving",
+        win="A/B test next",
+        answer="merged list",
+        legend="● preference, ─ its interval.",
+        estimate_chart="Preference over time",
+    ),
+}
+
+
 def subtitle(report: Report) -> str:
     if report.source == "table":
         return f"by {report.unit_type}"
     place = "holdout" if report.layer is None else f"layer {report.layer}"
-    kind = "interleaving in " if report.interleaving else "bandit in " if report.bandit else ""
+    kind = f"{name} in " if (name := KINDS[report.kind].name) else ""
     return f"phase {report.phase}, {kind}{place}, {report.status}"
 
 
@@ -36,7 +61,7 @@ def decision(report: Report) -> str:
 
 
 def _worded(report: Report, decided: str) -> str:
-    return "A/B test next" if report.interleaving and decided == "ship" else decided.replace("_", " ")
+    return KINDS[report.kind].win if decided == "ship" else decided.replace("_", " ")
 
 
 def progress(report: Report) -> float | None:

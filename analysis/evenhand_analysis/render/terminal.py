@@ -1,7 +1,6 @@
 """A report as text for a terminal. Colour only repeats what the words say."""
 
 from collections.abc import Iterable
-from operator import attrgetter
 
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.segmenting import DATE, DAYS
@@ -19,8 +18,8 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 class _Axis:
     """The scale that every bar shares, from −reach to +reach. It shows a lift or a preference."""
 
-    def __init__(self, results: Iterable[MetricResult | Day], width: int, field: str = "lift") -> None:
-        self._plotted = attrgetter(field, f"{field}_interval")
+    def __init__(self, report: Report, results: Iterable[MetricResult | Day], width: int) -> None:
+        self._plotted = report.effect
         # The metric that decides sets the scale. Whatever lies beyond it ends in an arrow.
         comparisons = [each for result in results for each in result.comparisons.values()]
         comparisons = [each for each in comparisons if each.outcome != "too_early"] or comparisons
@@ -50,7 +49,7 @@ class _Axis:
             cells[self._column(margin)] = "¦"
         cells[0] = "<" if low < -self._reach else cells[0]
         cells[-1] = ">" if high > self._reach else cells[-1]
-        if abs(estimate) <= self._reach:
+        if estimate is not None and abs(estimate) <= self._reach:
             cells[self._column(estimate)] = "●"
         return "".join(cells)
 
@@ -81,7 +80,7 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
     scaling = [
         each for each in report.metrics.values() if each.role == ("guardrail" if report.bandit else "primary")
     ]
-    axis = _Axis(scaling, bar_width, "difference" if merged else "lift")
+    axis = _Axis(report, scaling, bar_width)
     for title, results in labels.by_role(report):
         canvas.heading(title, axis.scale)
         for name, result in results.items():
@@ -91,7 +90,7 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
         shown = [
             (each, own) for each in breakdown.segments.values() if (own := each.metrics.get(report.primary))
         ]
-        axis = _Axis((result for _, result in shown), bar_width)
+        axis = _Axis(report, (result for _, result in shown), bar_width)
         canvas.heading(formatting.one_line(f"{report.primary} by {breakdown.dimension}"), axis.scale)
         canvas.prose(breakdown.summary)
         canvas.prose(breakdown.note, 2, "", DIM)
@@ -103,7 +102,7 @@ def render(report: Report, width: int = 80, colour: bool = False) -> str:
         for entry in history[-_RECENT:]:
             canvas.prose(entry)
     canvas.lines.append("")
-    legend = "● preference, ─ its interval." if merged else "● lift, ─ its interval, ¦ a guardrail's margin."
+    legend = labels.KINDS[report.kind].legend
     canvas.prose(" ".join([legend] * any(labels.by_role(report)) + labels.footnotes(report)), 0, "", DIM)
     return "\n".join(line.rstrip() for line in canvas.lines)
 
@@ -155,7 +154,7 @@ def _over_time(canvas: Canvas, report: Report, bar_width: int) -> None:
         if report.breakdown and report.breakdown.dimension == name:
             continue
         shown = dict(list(days.items())[-_DAYS_SHOWN:] if name == DATE else list(days.items())[:_DAYS_SHOWN])
-        axis = _Axis(shown.values(), bar_width)
+        axis = _Axis(report, shown.values(), bar_width)
         canvas.heading(formatting.one_line(f"{report.primary} by {name.replace('_', ' ')}"), axis.scale)
         for course in labels.courses(report) if name == DAYS else ():
             canvas.prose(course)
@@ -185,7 +184,7 @@ def _metric(canvas: Canvas, report: Report, axis: _Axis, title: str, result: Met
             _compared(canvas, axis, row, comparison.model_copy(update={"outcome": "too_early"}), "")
         else:
             bar = axis.bar(comparison, result.tolerated_lift)
-            colon = ":" if comparison.summary.endswith(("adjusted", "capped")) else ""
+            colon = ":" if comparison.adjustments else ""
             _compared(canvas, axis, f"{row}  {comparison.summary}{colon} ", comparison, bar)
         for remark in labels.remarks(result, comparison, premature):
             canvas.prose(remark, 6, "", DIM)

@@ -86,7 +86,7 @@ def headline(plan: MetricPlan, comparison: Comparison, raw: Pair | QuantilePair 
     words = ["adjusted"] * bool(comparison.cuped) + ["capped"] * bool(raw)
     if not words or comparison.difference is None:
         return comparison
-    update: dict[str, Any] = {"summary": f"{comparison.summary}, {' and '.join(words)}"}
+    update: dict[str, Any] = {"summary": f"{comparison.summary}, {' and '.join(words)}", "adjustments": words}
     if raw and comparison.cuped and comparison.se and (plain := compare(plan, raw).comparison).se:
         figures = Figures(**plain.model_dump(include=set(Figures.model_fields)))
         update["cuped"] = Cuped(variance_removed=1 - (comparison.se / plain.se) ** 2, unadjusted=figures)

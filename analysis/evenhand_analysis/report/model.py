@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from evenhand.config.model import Goal
+from evenhand.config.model import Goal, Kind
 
 Interval = tuple[float, float]
 Status = Literal["pass", "warn", "fail", "pending"]
@@ -93,6 +93,8 @@ class Comparison(Figures):
     outcome: Outcome
     summary: str
     """The estimate and its interval, in words."""
+    adjustments: list[Literal["adjusted", "capped"]] = []
+    """How the figures differ from the arms' values: by regression, or by an automatic cap."""
     reason: str | None = None
     """Why a statistic is null, or why the outcome is `too_early`."""
     progress: float | None = None
@@ -490,3 +492,13 @@ class Report(Part):
     @property
     def units(self) -> int:
         return self.bandit.units if self.bandit else sum(arm.units for arm in self.arms.values())
+
+    @property
+    def kind(self) -> Kind:
+        return "interleaving" if self.interleaving else "bandit" if self.bandit else "ab"
+
+    def effect(self, figures: Figures | Lift) -> tuple[float | None, Interval | None]:
+        """The estimate and interval to plot: the lift, or an interleaving's preference."""
+        if self.interleaving and isinstance(figures, Figures):
+            return figures.difference, figures.difference_interval
+        return figures.lift, figures.lift_interval

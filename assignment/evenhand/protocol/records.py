@@ -45,8 +45,9 @@ def exposure(
     dimensions: Sequence[str],
     properties: str | None = None,
     propensities: Sequence[str] = (),
+    linked_arms: Sequence[str] = (),
 ) -> bytes:
-    """The body of the record that logs an assignment."""
+    """The body of the record that logs an assignment. `linked_arms` label the request's other unit types."""
     fields = {"type": EXPOSURE, "unit_type": unit_type, "unit": unit, "time": time_ms}
     if id is not None:
         fields["id"] = id
@@ -58,12 +59,9 @@ def exposure(
         fields["properties"] = properties
     if propensities:
         fields["propensities"] = propensities
+    if linked_arms:
+        fields["linked_arms"] = linked_arms
     return orjson.dumps(fields)[1:]
-
-
-def with_linked_arms(body: bytes, labels: Sequence[str]) -> bytes:
-    """Adds to an exposure's body the labels that the same request gave its other unit types."""
-    return b'%b,"linked_arms":%b}' % (body[:-1], orjson.dumps(labels)) if labels else body
 
 
 def propensity(label: str, chance: float) -> str:

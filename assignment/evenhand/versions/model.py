@@ -10,7 +10,7 @@ from evenhand.config.fields import OMITTED_IF_EMPTY, Model
 from evenhand.config.kinds import kind_of
 from evenhand.config.metrics import Metric
 from evenhand.config.model import Config, Experiment
-from evenhand.versions.allocation import Allocation, Ranges
+from evenhand.versions.allocation import Allocation, Ranges, size
 
 FORMAT = 3
 
@@ -215,6 +215,9 @@ class Version(Model):
 
     def buckets(self, layer: str, experiment: str) -> Ranges:
         return self.allocations[layer].held.get(experiment, ())
+
+    def free_share(self, layer: str) -> float:
+        return size(self.allocations[layer].free) / BUCKETS if layer in self.allocations else 1
 
     def metrics_of(self, phase: Phase) -> dict[str, Metric]:
         """What a phase reports, the primary first. An ended one keeps the definitions that it ended with."""

@@ -5,12 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from evenhand.bucketing import BUCKETS
 from evenhand.config.fields import Model, canonical
 from evenhand.config.model import Config, Kind
 from evenhand.formatting import exact_percent, show
 from evenhand.versions import change_notes
-from evenhand.versions.allocation import size
 from evenhand.versions.model import EMPTY_VERSION, Phase, Version
 
 
@@ -53,7 +51,7 @@ def plan(current: Version | None, proposed: Version) -> Plan:
             _phase(before, each) for each in proposed.phases if each.changes[-1].version > before.version
         ],
         layers=[
-            LayerPlan(layer=name, free_before=_free(before, name), free_after=_free(proposed, name))
+            LayerPlan(layer=name, free_before=before.free_share(name), free_after=proposed.free_share(name))
             for name in proposed.config.layers
             if before.allocations.get(name) != proposed.allocations[name]
         ],
@@ -75,10 +73,6 @@ def _phase(before: Version, phase: Phase) -> PhasePlan:
         traffic_after=phase.share if running else 0,
         summary=phase.changes[-1].summary,
     )
-
-
-def _free(version: Version, layer: str) -> float:
-    return size(version.allocations[layer].free) / BUCKETS if layer in version.allocations else 1
 
 
 def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[tuple[str, str]]:

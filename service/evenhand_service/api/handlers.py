@@ -221,7 +221,7 @@ def expose(
 ) -> None:
     """Adds to the answer a record for each unit type, enrolled or not. `drawn` is logged propensities."""
     units, time_ms = request["units"], request.get("time", now_ms)
-    attributes = request.get("attributes")
+    id, attributes, properties = request.get("id"), request.get("attributes"), request.get("properties")
     dimensions = records.dimensions(snapshot.dimensions, attributes) if attributes else ()
     holdout_unit_type = snapshot.holdout_unit_type
     if "time" in request:
@@ -242,14 +242,12 @@ def expose(
         own = drawn
         if drawn and (len(units) > 1 or "time" in request):
             own = [entry for entry in drawn if entry.partition("=")[0] in labels]
-        body = records.exposure(
-            unit_type, unit, time_ms, request.get("id"), labels, dimensions, request.get("properties"), own
-        )
+        linked = []
         if len(units) > 1:
             linked = [each.label for each in decisions if each.label and each.unit_type != unit_type]
             if unit_type != holdout_unit_type and holdout_unit_type in units:
                 linked.append(snapshot.holdout_label(units))
-            body = records.with_linked_arms(body, linked)
+        body = records.exposure(unit_type, unit, time_ms, id, labels, dimensions, properties, own, linked)
         answer.hashes.append(unit_hash(unit))
         answer.bodies.append(body)
 

@@ -3,12 +3,12 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import asdict
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from evenhand.errors import InvalidInput
+from evenhand_analysis.formatting import clock, instant
 from evenhand_service.cli import archive_options
 from evenhand_service.cli.admin_client import Admin
 from evenhand_service.cli.backup import Place, files, some
@@ -98,7 +98,7 @@ def _restore(
     index = index.model_copy(update={"notes": index.notes.with_people_of(people)})
     with nullcontext() if settings.cluster else unserved(settings), progress_bar() as show:
         done = restore(backup, index, settings, later, show)
-    begun = f"{datetime.fromtimestamp(index.begun_ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    begun = clock(instant(index.begun_ms))
     if as_json:
         print_json(asdict(done) | {"erasures_given": bool(url or places), "namespace": settings.namespace})
     else:

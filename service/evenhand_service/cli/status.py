@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
+from evenhand_analysis.formatting import instant
 from evenhand_service.cli.admin_client import Admin, DataDir, ErrorResponse, Url
 from evenhand_service.cli.output import Json, print_json, say
 
@@ -83,4 +83,4 @@ def _describe_archive(archive: Mapping[str, Any] | None, now_ms: float) -> Itera
 
 
 def _date(time_ms: int) -> str:
-    return datetime.fromtimestamp(time_ms / 1000, UTC).date().isoformat()
+    return instant(time_ms).date().isoformat()

@@ -219,12 +219,7 @@ def _running_estimate(report: Report) -> Plot | None:
     for colour, arm in enumerate(report.metrics[report.primary].comparisons, 1):
         looks = []
         for point in report.timeline.points:
-            found = point.primary.get(arm, Figures())
-            estimate, interval = (
-                (found.difference, found.difference_interval)
-                if report.interleaving
-                else (found.lift, found.lift_interval)
-            )
+            estimate, interval = report.effect(point.primary.get(arm, Figures()))
             if estimate is not None and interval:
                 looks.append((point.time.timestamp(), estimate, *interval))
                 tooltips[point.time].append(f"{arm}: {formatting.with_interval(estimate, interval)}")
@@ -238,7 +233,7 @@ def _running_estimate(report: Report) -> Plot | None:
         f"The estimate from all events so far, as it stood at each time (UTC), against {report.control}."
     )
     x, annotations = _timeline(report)
-    title = "Preference over time" if report.interleaving else f"Running lift in {report.primary}"
+    title = labels.KINDS[report.kind].estimate_chart.format(primary=report.primary)
     return Plot(title, caption, x, lift_scale(bounds, steps=4), series, annotations, _tooltips(tooltips))
 
 

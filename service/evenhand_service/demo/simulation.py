@@ -60,7 +60,7 @@ class Visits:
     def outcomes(self, models: Sequence[str]) -> list[dict[str, Any]]:
         events: list[dict[str, Any]] = []
         for user, threshold, latency_ms, number, depth, model in zip(
-            *vars(self).values(), models, strict=True
+            self.users, self.click_threshold, self.latency_ms, self.numbers, self.depth, models, strict=True
         ):
             unit, effect = f"user-{user}", MODELS[model]
             events.append({"type": "latency", "unit": unit, "value": latency_ms * (1 + effect.latency)})

@@ -11,11 +11,10 @@ from evenhand_service.results.reports import MONITOR_STATE
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.state import erasures, loss_log
 from evenhand_service.state.config_sync.local_cache import LocalCache
+from evenhand_service.state.config_sync.sync_and_restore import APPLIED_FILE
 from evenhand_service.state.stores import Store
 
 WEBHOOK_SENT = "webhook-sent"
-APPLIED_FILE = ("config-file", "digest")
-"""Without it, a restored `serve --config` would apply its unchanged file over one that was applied later."""
 _KINDS = (MONITOR_STATE, loss_log.NOTE_KIND, WEBHOOK_SENT, erasures.REQUESTS, erasures.PROGRESS)
 PEOPLE_KINDS = (credentials.KIND, audit.KIND)
 """Their notes never change, so any two copies can be merged."""
@@ -68,6 +67,7 @@ def read_lasting_notes(settings: Settings, store: Store) -> LastingNotes:
         if entry.kind != "backlog"
     }
     cache = LocalCache(settings.data_dir / "versions" / "embedded")
+    # Without this, a restored `serve --config` would apply its unchanged file over a later version.
     if not settings.cluster and (digest := cache.applied_file() or store.note(*APPLIED_FILE)):
         notes[APPLIED_FILE[0]] = {APPLIED_FILE[1]: digest.decode()}
     return LastingNotes(notes=notes)

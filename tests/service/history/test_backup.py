@@ -23,7 +23,6 @@ from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.results import lasting_notes
 from evenhand_service.results.reports import MONITOR_STATE
 from evenhand_service.state import erasures, loss_log
-from evenhand_service.state.config_sync import sync_and_restore
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
 from evenhand_service.state.stores import open_store
 from tests.service.history.offline_site import CONFIG, NOW_MS, Offline, clicks, intercepting, quiet, survives
@@ -111,7 +110,6 @@ def test_everything_that_cannot_be_recomputed_comes_back(live, place, restored):
         assert store.note(MONITOR_STATE, "tower:1") == b'{"alarms": {}}'
         assert store.note(lasting_notes.WEBHOOK_SENT, "tower:1") == b"1"
         assert loss_log.read_missing(store) == {"lost-a": lost}
-    assert lasting_notes.APPLIED_FILE == sync_and_restore._APPLIED_FILE
 
 
 def test_a_later_backup_copies_only_what_changed_and_drops_an_erased_unit(live, place, restored):

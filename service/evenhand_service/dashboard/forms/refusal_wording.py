@@ -3,7 +3,6 @@
 from evenhand.bucketing import BUCKETS
 from evenhand.errors import ErrorDetail, InvalidConfig, UnsafeEdit
 from evenhand.formatting import exact_percent
-from evenhand.versions.allocation import size
 from evenhand.versions.model import Version
 from evenhand_service.dashboard.forms import experiment, metric
 from evenhand_service.dashboard.forms.fields import InvalidFields
@@ -31,14 +30,10 @@ _REPLACEMENTS = {
 }
 
 
-def free_share(version: Version, layer: str) -> float:
-    return size(version.allocations[layer].free) / BUCKETS if layer in version.allocations else 1
-
-
 def room_for(version: Version, layer: str, name: str) -> float:
     """The most traffic that the experiment can have: its own, its reserve, and what is free."""
     held = version.allocations[layer].taken_by(name) if layer in version.allocations else 0
-    return round(free_share(version, layer) + held / BUCKETS, 4)
+    return round(version.free_share(layer) + held / BUCKETS, 4)
 
 
 def reword(error: InvalidConfig, current: Version) -> list[ErrorDetail]:

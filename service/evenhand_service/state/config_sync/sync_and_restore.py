@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _EXCHANGE_EVERY_S = 30
 _EXCHANGE_AT_ONCE = 20
 """The most versions that one refresh copies, so that copying a long history never keeps a halt waiting."""
-_APPLIED_FILE = ("config-file", "digest")
+APPLIED_FILE = ("config-file", "digest")
 
 
 class ConfigSync:
@@ -110,7 +110,7 @@ class ConfigSync:
             ).version
 
         # Format 1 kept this digest in the store, where it was lost if the SQLite file was corrupt.
-        last = self._cache.applied_file() or self._store.note(*_APPLIED_FILE)
+        last = self._cache.applied_file() or self._store.note(*APPLIED_FILE)
         if self.refresh() is None or last not in unchanged:
             with files.locating_errors():
                 self.commit(edit)
