@@ -37,6 +37,7 @@ class Access:
     def __init__(self, settings: Settings, credentials: Credentials) -> None:
         self._api_key = _secret_bytes(settings.api_key)
         self._admin_token = _secret_bytes(settings.admin_token)
+        self._usual_authorization = self._api_key and b"Bearer " + self._api_key
         self._credentials = credentials
         self._took_named_caller = False
         self.accepted_heads: dict[bytes, Any] = {}
@@ -46,6 +47,9 @@ class Access:
         """Answers from memory, so assignment goes on with the last known tokens while the store is down."""
         if b"origin" in headers or b"sec-fetch-site" in headers:
             check_same_origin(headers)
+        # Most requests end here, without taking the header apart.
+        if (usual := self._usual_authorization) and compare_digest(headers.get(b"authorization", b""), usual):
+            return SHARED_CALLER
         secret = bearer_token(headers)
         if _matches(secret, self._api_key):
             return SHARED_CALLER

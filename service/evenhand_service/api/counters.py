@@ -17,6 +17,7 @@ BOUNDS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.002, 0.005, 0.01, 0.0
 (
     ASSIGNMENTS,
     PAGES,
+    FAST_PATH_REQUESTS,
     EVENTS_ACCEPTED,
     EVENTS_REFUSED,
     EVENTS_DROPPED,
@@ -31,7 +32,7 @@ BOUNDS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.002, 0.005, 0.01, 0.0
     WORKER_RESTARTS,
     CONSUMER_RESTARTS,
     _FIRST_ROUTE,
-) = range(15)
+) = range(16)
 
 # Within a route's block: the time spent, a count for each of 1xx to 5xx, then the histogram.
 SECONDS = 0

@@ -5,12 +5,14 @@ and any request that fails, is passed to the app, which can serve everything wit
 """
 
 import asyncio
+from collections.abc import Sequence
 from time import monotonic, time_ns
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from evenhand_service.api import ofrep
 from evenhand_service.api.connection import Connection
+from evenhand_service.api.counters import FAST_PATH_REQUESTS
 from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.handlers import FAST_ROUTES, Answer, FastRoute
 from evenhand_service.api.worker_state import WorkerState
@@ -19,9 +21,10 @@ MAX_BODY_BYTES = 64 * 1024
 _MAX_WAITING_BYTES = 256 * 1024
 _MAX_HEADS = 1024
 _MAX_HEAD_BYTES = 2048
-_SPECIAL_HEADERS = frozenset((b"expect", b"upgrade", b"content-encoding"))
-_ROUTES = {route.path.encode(): route for route in FAST_ROUTES}
-_REPLY = b"%b%bcontent-length: %d\r\ncontent-type: application/json\r\n\r\n%b"
+_MAX_CACHE_MISSES = 100
+_SPECIAL_HEADERS = frozenset((b"expect", b"content-encoding", b"if-none-match"))
+_ROUTES = {route.path.encode(): route for route in (*FAST_ROUTES, ofrep.BULK_ROUTE)}
+_REPLY = b"%b%b%bcontent-length: %d\r\ncontent-type: application/json\r\n\r\n%b"
 
 
 class Replies:
@@ -29,13 +32,15 @@ class Replies:
 
     def __init__(self, worker: WorkerState) -> None:
         self.worker = worker
-        self._waiting: list[tuple[FastPath, FastRoute, Answer, float]] = []
+        self._waiting: list[tuple[FastPath, FastRoute, Answer, float, bool]] = []
         self._waiting_bytes = 0
 
-    def add(self, connection: "FastPath", route: FastRoute, answer: Answer, began: float) -> None:
+    def add(
+        self, connection: "FastPath", route: FastRoute, answer: Answer, began: float, keep_alive: bool
+    ) -> None:
         if not self._waiting:
             connection.loop.call_soon(self.flush)
-        self._waiting.append((connection, route, answer, began))
+        self._waiting.append((connection, route, answer, began, keep_alive))
         self._waiting_bytes += len(answer.reply)
         # One iteration can read megabytes of pipelined requests, and only a write triggers backpressure.
         if self._waiting_bytes > _MAX_WAITING_BYTES:
@@ -45,26 +50,32 @@ class Replies:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if not waiting:
             return
-        recorder, observe = self.worker.recorder, self.worker.counters.observe
+        recorder, counters = self.worker.recorder, self.worker.counters
         hashes: list[int] = []
         bodies: list[bytes] = []
-        for _, _, answer, _ in waiting:
+        for _, _, answer, _, _ in waiting:
             hashes += answer.hashes
             bodies += answer.bodies
         failure = recorder.append(hashes, bodies)
+        counters.own[FAST_PATH_REQUESTS] += len(waiting)
         default_fields = waiting[0][0].default_fields()
         now = monotonic()
-        for connection, route, answer, began in waiting:
+        for connection, route, answer, began, keep_alive in waiting:
             problem = recorder.count(route, answer, failure)
             status = route.status if problem is None else problem.status
-            observe(route.name, status, now - began)
-            if connection.transport.is_closing():
+            counters.observe(route.name, status, now - began)
+            if (transport := connection.transport).is_closing():
                 continue
             if problem is None:
-                reply = answer.reply
-                connection.transport.write(_REPLY % (STATUS_LINE[status], default_fields, len(reply), reply))
+                reply, fields = answer.reply, default_fields
+                if answer.etag:
+                    fields += b"etag: %b\r\ncache-control: no-cache\r\n" % answer.etag.encode()
+                closing = b"" if keep_alive else b"connection: close\r\n"
+                transport.write(_REPLY % (STATUS_LINE[status], fields, closing, len(reply), reply))
             else:
-                connection.send_problem(problem)
+                connection.send_problem(problem, keep_alive)
+            if not keep_alive:
+                transport.close()
 
 
 def shared_state(worker: WorkerState) -> dict[str, object]:
@@ -76,58 +87,79 @@ class FastPath(Connection):
     """Replies stay in request order. The fast path takes no request while the app has one from the same
     connection, and it flushes its replies before the app gets a request or the connection ends."""
 
+    __slots__ = (
+        "_answered",
+        "_body_bytes",
+        "_cache_misses",
+        "_chunks",
+        "_head_cache",
+        "_keep_alive",
+        "_replies",
+        "_route",
+    )
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._replies: Replies = self.app_state["replies"]
-        self._live, self._access = self._replies.worker.current, self._replies.worker.access
         self._head_cache: dict[bytes, tuple[FastRoute, int]] = self.app_state["head_cache"]
         self._route: FastRoute | None = None
-        self._answered: FastRoute | None = None
-        self._body = b""
+        self._cache_misses = 0
 
     def data_received(self, data: bytes) -> None:
         """Skips the HTTP parser if the request's head (its request line and headers) is in the cache.
 
         The lookup uses a keyed hash of the whole head, so its timing reveals nothing about the API key.
         """
-        if self._receiving or self._unanswered or self.timeout_keep_alive_task is not None:
-            super().data_received(data)
+        if (
+            self._cache_misses >= _MAX_CACHE_MISSES
+            or self._receiving
+            or (self._uvicorn_is_set_up and (self._unanswered or self.timeout_keep_alive_task is not None))
+        ):
+            Connection.data_received(self, data)
             return
-        # Without the cache, a request that arrives in one write, as curl's does, takes 15 to 25% longer.
         head, _, body = data.partition(b"\r\n\r\n")
         cached = self._head_cache.get(head)
         if cached is not None and cached[1] == len(body):
-            self._since = monotonic()
-            if self._answer(cached[0], body):
+            self._since, self._cache_misses = monotonic(), 0
+            if self._answer(cached[0], body, True):
                 return
-        self._answered = None
-        super().data_received(data)
-        # Cache the head only if the data was exactly one whole request.
-        if self._answered is not None and not self._receiving and self._body == body:
-            self._cache_head(head, self._answered)
+        # A caller whose heads never repeat, as with tracing headers, soon stops paying for the cache.
+        self._cache_misses += 1
+        self._answered: FastRoute | None = None
+        Connection.data_received(self, data)
+        # Cache the head only if the data was exactly one whole request, which keeps the connection open.
+        if self._answered is not None and self._keep_alive and not self._receiving and self._chunks == [body]:
+            self._cache_head(head, self._answered, len(body))
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return  # `Connection` declines the offer, and parses the request again.
         route = _ROUTES.get(self._target) or ofrep.fast_route(self._target)
         if route is not None and not self._unanswered and self._is_eligible():
-            self._route, self._body = route, b""
+            self._route, self._body_bytes = route, 0
+            self._chunks: list[bytes] = []
         else:
             self._pass_to_app()
 
     def on_body(self, body: bytes) -> None:
         if self._route is None:
             super().on_body(body)
-        else:
-            self._bytes_outside_body = 0
-            self._body += body
+            return
+        self._bytes_outside_body = 0
+        self._chunks.append(body)
+        self._body_bytes += len(body)
+        if self._body_bytes > MAX_BODY_BYTES:
+            self._pass_to_app(self._chunks)
 
     def on_message_complete(self) -> None:
-        route, self._route = self._route, None
-        if route is not None:
-            if self._answer(route, self._body):
-                self._answered, self._receiving = route, False
+        if (route := self._route) is not None:
+            if self._answer(route, b"".join(self._chunks), self._keep_alive):
+                self._route, self._answered, self._receiving = None, route, False
+                if not self._keep_alive:
+                    # Only the parser knows to ignore whatever follows.
+                    self._cache_misses = _MAX_CACHE_MISSES
                 return
-            self._pass_to_app()
-            super().on_body(self._body)
+            self._pass_to_app(self._chunks)
         super().on_message_complete()
 
     def eof_received(self) -> None:
@@ -141,42 +173,45 @@ class FastPath(Connection):
         self._replies.flush()
         super().close_with(problem)
 
-    def _cache_head(self, head: bytes, route: FastRoute) -> None:
+    def _cache_head(self, head: bytes, route: FastRoute, body_bytes: int) -> None:
         if len(self._head_cache) >= _MAX_HEADS:
             self._head_cache.clear()
         if len(head) <= _MAX_HEAD_BYTES:
-            self._head_cache[head] = route, len(self._body)
+            self._head_cache[head] = route, body_bytes
 
     def _is_eligible(self) -> bool:
         parser, headers = self.parser, dict(self._fields)
+        self._keep_alive: bool = parser.should_keep_alive()
         if (
             parser.get_method() != b"POST"
-            or not parser.should_keep_alive()
-            # Only with this header can HTTP/1.0 keep alive, and asking for the version is slow.
-            or (b"connection" in headers and parser.get_http_version() != "1.1")
+            # uvicorn lets no HTTP/1.0 connection keep alive. The version is slow to get, so it comes last.
+            or (b"connection" in headers and self._keep_alive and parser.get_http_version() != "1.1")
             or not _SPECIAL_HEADERS.isdisjoint(headers)
-            # The parser has made sure that this is a number, and that the body is not also chunked.
-            or not 0 < int(headers.get(b"content-length", 0)) <= MAX_BODY_BYTES
+            # The parser has made sure that this is a number.
+            or int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES
         ):
             return False
         try:
-            self._access.check_caller(headers)
+            self._replies.worker.access.check_caller(headers)
         except HttpProblem:
             return False
         return True
 
-    def _answer(self, route: FastRoute, body: bytes) -> bool:
-        snapshot = self._live.snapshot
+    def _answer(self, route: FastRoute, body: bytes, keep_alive: bool) -> bool:
+        snapshot = self._replies.worker.current.snapshot
         # The app handles backpressure, and adds "Connection: close" during shutdown.
-        if snapshot is None or self.flow.write_paused or not self.deadline:
+        if snapshot is None or (self._uvicorn_is_set_up and (self.flow.write_paused or not self.deadline)):
             return False
         try:
             answer = route.handle(snapshot, body, time_ns() // 1_000_000)
         except Exception:
             return False  # Handlers are pure, so the app can call it again and report the error.
-        self._replies.add(self, route, answer, self._since)
+        self._replies.add(self, route, answer, self._since, keep_alive)
         return True
 
-    def _pass_to_app(self) -> None:
+    def _pass_to_app(self, chunks: Sequence[bytes] = ()) -> None:
+        self._route = None
         self._replies.flush()
         super().on_headers_complete()
+        if chunks:
+            super().on_body(b"".join(chunks))

@@ -58,6 +58,7 @@ class Answer:
     hashes: list[int]
     bodies: list[bytes]
     dropped: Dropped | None = None
+    etag: str = ""
 
 
 Handler = Callable[[Snapshot, bytes, int], Answer]

@@ -2,10 +2,11 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Annotated, Any
 
+import mmh3
 import orjson
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
@@ -23,6 +24,8 @@ from evenhand_service.api.handlers import Answer, FastRoute, expose, new_id
 
 BULK_PATH = "/ofrep/v1/evaluate/flags"
 _PREFIX = f"{BULK_PATH}/".encode()
+_MAX_CACHED_TARGET_BYTES = 256
+_ALWAYS_USABLE = frozenset((str, bool, int, list))
 _REASONS = {"assigned": "SPLIT", "holdout": "SPLIT", "override": "TARGETING_MATCH"}
 
 
@@ -69,9 +72,12 @@ class OfrepError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class _Flag:
+    key: str
     layer: str
     is_float: bool
     """Typed providers refuse 1 for a float, so a parameter that is ever 0.5 is always sent as a float."""
+    encoded: dict[bytes, bytes] = field(default_factory=dict)
+    """Its evaluation as JSON, by the JSON of each decision so far. A bandit's differ by request."""
 
 
 def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
@@ -91,7 +97,7 @@ def evaluate(key: str, snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
                 Decision(flag.layer, decision.unit_type, "no_experiment", decision.params),
                 [],
             )
-    answer = Answer(orjson.dumps(_evaluation(key, flag, decision, id)), 1, [], [])
+    answer = Answer(_encode(flag, decision, id), 1, [], [])
     drawn = [decision.logged_propensity] if decision.propensity else []
     expose(snapshot, request, decisions, now_ms, answer, drawn)
     return answer
@@ -109,15 +115,20 @@ def _draws_alone(key: str, bandit: Phase) -> bool:
     return key in parameters
 
 
-def evaluate_all(snapshot: Snapshot, body: bytes) -> bytes:
+def evaluate_all(snapshot: Snapshot, body: bytes, now_ms: int) -> Answer:
     """Bulk evaluation is a prefetch that does not say which flags were used, so it logs no exposure."""
-    request = _request(snapshot, body)
-    id = request.get("id") or new_id()
-    decisions = {
-        each.layer: each for each in snapshot.decide(request["units"], request["attributes"], None, id)
-    }
-    flags = [_evaluation(key, flag, decisions[flag.layer], id) for key, flag in _flags(snapshot).items()]
-    return orjson.dumps({"flags": flags, "metadata": {"config_version": snapshot.version.version}})
+    request, flags = _request(snapshot, body), _flags_by_layer(snapshot)
+    id = (request.get("id") or new_id()) if snapshot.bandits else ""
+    found = [
+        flag.encoded.get(decision.json) or _encode(flag, decision, id)
+        for decision in snapshot.decide(request["units"], request["attributes"], None, id)
+        for flag in flags[decision.layer]
+    ]
+    reply = b'{"flags":[%b],"metadata":{"config_version":%d}}' % (b",".join(found), snapshot.version.version)
+    return Answer(reply, 0, [], [], etag=f'"{mmh3.mmh3_x64_128_digest(body + reply).hex()}"')
+
+
+BULK_ROUTE = FastRoute("ofrep", BULK_PATH, evaluate_all, EVALUATION_REQUEST, dict, ASSIGNMENTS)
 
 
 def route_for(key: str) -> FastRoute:
@@ -126,8 +137,15 @@ def route_for(key: str) -> FastRoute:
 
 def fast_route(target: bytes) -> FastRoute | None:
     """The route for a request target on the fast path. A target that needs decoding goes to the app."""
+    if target.startswith(_PREFIX) and len(target) <= _MAX_CACHED_TARGET_BYTES:
+        return _route_of(target)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _route_of(target: bytes) -> FastRoute | None:
     key = target.removeprefix(_PREFIX)
-    if key == target or not key.isascii() or any(character in key for character in b"%?#"):
+    if not key.isascii() or any(character in key for character in b"%?#"):
         return None
     return route_for(key.decode())
 
@@ -155,7 +173,7 @@ def _request(snapshot: Snapshot, body: bytes) -> AssignRequest:
     request["attributes"] = {
         name: [*filter(_is_scalar, value)] if type(value) is list else value
         for name, value in context.items()
-        if _is_scalar(value) or type(value) is list
+        if type(value) in _ALWAYS_USABLE or _is_scalar(value)
     }
     return request
 
@@ -177,11 +195,11 @@ def _could_identify(value: object) -> bool:
     return type(value) in (str, int) and value != ""
 
 
-def _identifier(field: str, value: object) -> str:
+def _identifier(name: str, value: object) -> str:
     try:
         return identifier(value)
     except InvalidField as invalid:
-        detail = ErrorDetail.at(["context", field], str(invalid), value)
+        detail = ErrorDetail.at(["context", name], str(invalid), value)
         raise OfrepError("INVALID_CONTEXT", detail.message) from None
 
 
@@ -195,7 +213,16 @@ def _unit_types(snapshot: Snapshot) -> frozenset[str | None]:
     return frozenset((DEFAULT_UNIT_TYPE, snapshot.holdout_unit_type, *(layer.unit_type for layer in layers)))
 
 
-def _evaluation(key: str, flag: _Flag, decision: Decision, id: str) -> Evaluation:
+def _encode(flag: _Flag, decision: Decision, id: str) -> bytes:
+    if (encoded := flag.encoded.get(decision.json)) is None:
+        # orjson's own bytes would hold on to its whole buffer.
+        encoded = bytes(memoryview(orjson.dumps(_evaluation(flag, decision, id))))
+        if not decision.propensity:
+            flag.encoded[decision.json] = encoded
+    return encoded
+
+
+def _evaluation(flag: _Flag, decision: Decision, id: str) -> Evaluation:
     metadata: dict[str, str | int | float] = {"layer": decision.layer, "reason": decision.reason}
     if decision.experiment and decision.phase:
         metadata |= {"experiment": decision.experiment, "phase": decision.phase}
@@ -203,12 +230,12 @@ def _evaluation(key: str, flag: _Flag, decision: Decision, id: str) -> Evaluatio
         metadata |= {"propensity": decision.propensity, "exposureId": id}
     # With no value, the provider serves the default in the caller's code.
     found: Evaluation = {
-        "key": key,
+        "key": flag.key,
         "reason": "DISABLED",
         "variant": decision.arm or "default",
         "metadata": metadata,
     }
-    if (value := decision.params.get(key)) is not None:
+    if (value := decision.params.get(flag.key)) is not None:
         found["value"] = float(value) if flag.is_float and type(value) is int else value
         found["reason"] = _REASONS.get(decision.reason, "STATIC")
     return found
@@ -216,11 +243,16 @@ def _evaluation(key: str, flag: _Flag, decision: Decision, id: str) -> Evaluatio
 
 @lru_cache(maxsize=1)
 def _flags(snapshot: Snapshot) -> dict[str, _Flag]:
-    config, flags = snapshot.version.config, dict[str, _Flag]()
+    return {flag.key: flag for own in _flags_by_layer(snapshot).values() for flag in own}
+
+
+@lru_cache(maxsize=1)
+def _flags_by_layer(snapshot: Snapshot) -> dict[str, list[_Flag]]:
+    config, flags = snapshot.version.config, {}
     holdout_params = config.holdout.params if config.holdout else {}
     for name, layer in config.layers.items():
         arms = [arm for experiment in layer.experiments.values() for arm in experiment.arms]
         all_params = [layer.defaults, holdout_params, *(arm.params for arm in arms)]
         floats = {key for params in all_params for key, value in params.items() if type(value) is float}
-        flags |= {key: _Flag(name, key in floats) for key in sorted(layer.parameters)}
+        flags[name] = [_Flag(key, name, key in floats) for key in sorted(layer.parameters)]
     return flags

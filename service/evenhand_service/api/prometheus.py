@@ -17,6 +17,7 @@ from evenhand_service.state.archive_status import ArchiveStatus
 _COUNTERS = {
     "assignments": (cells.ASSIGNMENTS, "Assign requests answered, counting each in a batch."),
     "interleaved_pages": (cells.PAGES, "Interleave requests answered, merged or not."),
+    "fast_path_requests": (cells.FAST_PATH_REQUESTS, "Requests answered on the fast path."),
     "events_accepted": (cells.EVENTS_ACCEPTED, "Events acknowledged."),
     "events_refused": (cells.EVENTS_REFUSED, "Events answered with 503 because the journal was full."),
     "events_dropped": (cells.EVENTS_DROPPED, "Events that callers say they lost."),

@@ -68,7 +68,9 @@ def test_a_client_that_reads_late_gets_every_reply_in_order(worker):
     with worker.connect() as (sock, stream):
         sender = threading.Thread(target=sock.sendall, args=(data,))
         sender.start()
-        eventually(lambda: any(each.flow.write_paused for each in list(connections)))
+        eventually(
+            lambda: any(hasattr(each, "flow") and each.flow.write_paused for each in list(connections))
+        )
         assert [read_reply(stream).body.count(b"config_version") for _ in sizes] == sizes
         sender.join()
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from evenhand_service.api.connection import Connection
-from tests.service.api.harness import KEY, raw_request, read_reply, running_worker
+from evenhand_service.api.ofrep import BULK_PATH
+from tests.service.api.harness import KEY, raw_request, read_reply, running_worker, scrape
 
 NOW_MS = int(time.time() * 1000)
 units = st.one_of(st.sampled_from(["u1", "qa-1", "Zoë", ""]), st.integers(0, 10**6))
@@ -35,16 +36,25 @@ calls = st.one_of(
         st.just("/v1/assign/batch"), st.fixed_dictionaries({"requests": st.lists(assigns, max_size=3)})
     ),
     st.tuples(st.just("/v1/events"), st.fixed_dictionaries({"events": st.lists(events, max_size=3)})),
+    st.tuples(
+        st.sampled_from([BULK_PATH, f"{BULK_PATH}/nope"]),
+        st.fixed_dictionaries({"context": st.fixed_dictionaries({"targetingKey": units})}),
+    ),
 )
 
 
-def chunked(path, body):
-    head = raw_request(path, b"", "Transfer-Encoding: chunked").replace(b"Content-Length: 0\r\n", b"")
+def chunked(path, body, *extra):
+    head = raw_request(path, b"", "Transfer-Encoding: chunked", *extra).replace(b"Content-Length: 0\r\n", b"")
     return head + b"5\r\n%b\r\n%x\r\n%b\r\n0\r\n\r\n" % (body[:5], len(body) - 5, body[5:])
 
 
 UNUSUAL_REQUESTS = [
     chunked,
+    lambda path, body: chunked(path, body + b" " * 70_000),
+    lambda path, body: chunked(path, body[:-1]),
+    lambda path, body: chunked(path, body).removesuffix(b"\r\n") + b"X-Trailer: 1\r\n\r\n",
+    lambda path, body: raw_request(path, body, "If-None-Match: *"),
+    lambda path, body: raw_request(path, body).replace(b"Bearer", b"bearer"),
     lambda path, body: raw_request(path, body, key=None),
     lambda path, body: raw_request(path, body, key=KEY[:-1]),
     lambda path, body: raw_request(path, body, key=f"{KEY} \t"),
@@ -65,6 +75,10 @@ UNUSUAL_REQUESTS = [
 CLOSING_REQUESTS = [
     lambda path, body: raw_request(path, body, "Connection: close"),
     lambda path, body: raw_request(path, body).replace(b"HTTP/1.1", b"HTTP/1.0"),
+    lambda path, body: raw_request(path, body, "Connection: keep-alive").replace(b"HTTP/1.1", b"HTTP/1.0"),
+    lambda path, body: raw_request(path, body[:-1], "Connection: close"),
+    lambda path, body: raw_request(path, body, "Connection: close") + raw_request(path, body),
+    lambda path, body: chunked(path, body, "Connection: close"),
     lambda path, body: raw_request(path, body, "Content-Length: 1"),
     lambda path, body: raw_request(path, body, "Transfer-Encoding: chunked"),
     lambda path, body: raw_request(path, body, "no colon"),
@@ -142,6 +156,35 @@ def test_a_request_split_at_any_byte_is_answered_on_the_fast_path_without_the_ap
             sock.sendall(request[cut:])
             assert read_reply(stream).status == 200
     assert len(worker.new_records()) == len(request) - 1
+
+
+@pytest.mark.parametrize("path", ["/v1/assign", BULK_PATH, f"{BULK_PATH}/model"])
+@pytest.mark.parametrize(
+    ("shape", "closes"),
+    [
+        (chunked, False),
+        (lambda path, body: raw_request(path, body, "Connection: Upgrade", "Upgrade: h2c"), False),
+        (lambda path, body: raw_request(path, body, "Connection: close"), True),
+        (lambda path, body: raw_request(path, body).replace(b"HTTP/1.1", b"HTTP/1.0"), True),
+    ],
+    ids=["chunked", "upgrade", "close", "http-1.0"],
+)
+def test_common_kinds_of_request_take_the_fast_path(worker, path, shape, closes):
+    body = b'{"unit": "u1"}' if path == "/v1/assign" else b'{"context": {"targetingKey": "u1"}}'
+    before = scrape(worker.client)["evenhand_fast_path_requests_total",]
+    with worker.connect() as (sock, stream):
+        sock.sendall(shape(path, body))
+        reply = read_reply(stream)
+        assert (reply.status, reply.headers.get("connection") == "close") == (200, closes)
+        assert not closes or read_reply(stream) is None
+    assert scrape(worker.client)["evenhand_fast_path_requests_total",] == before + 1
+    assert len(worker.new_records()) == (path != BULK_PATH)
+
+
+def test_a_bulk_evaluation_has_the_same_tag_on_the_fast_path_as_in_the_app(worker):
+    body = {"context": {"targetingKey": "u1"}}
+    tag = worker.client.post(BULK_PATH, json=body).headers["etag"]
+    assert worker.client.post(BULK_PATH, json=body, headers={"If-None-Match": tag}).status_code == 304
 
 
 def test_a_cached_head_is_not_parsed_again_and_authorises_no_other_request(own_worker, monkeypatch):

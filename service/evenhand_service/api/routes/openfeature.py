@@ -1,6 +1,5 @@
 """The routes that OpenFeature's providers call."""
 
-import hashlib
 from typing import Annotated
 
 import orjson
@@ -10,6 +9,7 @@ from evenhand_service.api import ofrep
 from evenhand_service.api.dependencies import CALLER, Body, Worker
 from evenhand_service.api.openapi import RequestBody
 from evenhand_service.api.routes.callers import answer_with, unless_unchanged
+from evenhand_service.runtime.clock import now_ms
 
 router = APIRouter(tags=["OpenFeature"], dependencies=[CALLER])
 BODIES = dict.fromkeys(("evaluate_flag", "evaluate_flags"), RequestBody(ofrep.EVALUATION_REQUEST.adapter))
@@ -26,8 +26,8 @@ async def evaluate_flags(
     worker: Worker, body: Body, if_none_match: Annotated[str, Header()] = ""
 ) -> Response:
     """Every parameter's value. It logs nothing."""
-    reply = ofrep.evaluate_all(worker.current.require(), body)
-    return unless_unchanged(f'"{hashlib.sha256(body + reply).hexdigest()[:32]}"', reply, if_none_match)
+    answer = ofrep.evaluate_all(worker.current.require(), body, now_ms())
+    return unless_unchanged(answer.etag, answer.reply, if_none_match)
 
 
 async def error_response(request: Request, error: ofrep.OfrepError) -> Response:
