@@ -18,6 +18,7 @@ from loadtest.bench.rig import Bench, Row, on_cores
 MODULES = (
     "throughput",
     "peer",
+    "callers",
     "consumer",
     "latency",
     "large_config",
@@ -38,13 +39,14 @@ SCALE_MODULES = (
     "new_metric",
     "breakdowns",
     "compaction",
+    "busy",
     "restart",
     "erasure",
     "age",
     "hot_id",
     "imports",
 )
-"""These use every core. The first six share one archive."""
+"""These use every core. The first seven share one archive."""
 EVENTS, LARGE_EVENTS = 10_000_000, 100_000_000
 
 

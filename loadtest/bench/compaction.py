@@ -25,8 +25,8 @@ def measure(bench: Bench) -> Iterator[Row]:
         with deployment.traffic.flowing(), probing(deployment) as delays:
             compactions, until = 0, time.monotonic() + bench.rounds * bench.seconds
             while time.monotonic() < until:
-                _flush(deployment)
-                _compact(deployment)
+                flush(deployment)
+                compact(deployment)
                 compactions += 1
         yield from delays.rows(f"during {compactions} compactions in a row")
         deployment.check_counts()
@@ -39,9 +39,9 @@ def _cpu_time(bench: Bench, deployment: Deployment) -> Row:
         records = deployment.traffic.burst(min(BACKLOG, bench.events))
         before_s = cpu_s(consumer), cpu_s(history)
     deployment.catch_up()
-    _flush(deployment)
+    flush(deployment)
     consumer_us = (cpu_s(consumer) - before_s[0]) / records * 1e6
-    _compact(deployment)
+    compact(deployment)
     history_us = (cpu_s(history) - before_s[1]) / records * 1e6
     deployment.check_counts()
     due = int(deployment.traffic.counts.sum())
@@ -54,7 +54,7 @@ def _cpu_time(bench: Bench, deployment: Deployment) -> Row:
     return Row(f"CPU time a record, in a backlog of {records:,}", result, "7 µs", total_us <= TARGET_US)
 
 
-def _flush(deployment: Deployment) -> None:
+def flush(deployment: Deployment) -> None:
     """Until the inbox holds all that the consumer had read."""
     standing = deployment.server.admin.post("/v1/archive/flush").raise_for_status().json()
     positions = [each["position"] for each in standing["partitions"]]
@@ -62,7 +62,7 @@ def _flush(deployment: Deployment) -> None:
     wait_for("the flush", lambda: all(reached(number) >= each for number, each in enumerate(positions)))
 
 
-def _compact(deployment: Deployment) -> None:
+def compact(deployment: Deployment) -> None:
     """Makes the inbox's files look old enough to be due, and waits until they have gone."""
     files, long_ago = deployment.inbox(), time.time() - DUE_AFTER_MS / 1000
     for path in files:

@@ -25,6 +25,7 @@ from loadtest.bench.rig import (
     on_core,
     request_for,
     ten_layers,
+    unit_id,
 )
 from loadtest.bench.servers import Namespace, Servers, servers
 from tests.support.evenhand import Consumer, Server
@@ -47,7 +48,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield Row(heavy, f"{mixed:,.0f} events/s")
     workers = exposures / worker if (worker := bench.found.get("worker to Kafka")) else None
     result = f"{exposures:,.0f} events/s" + (f" ({workers:.1f} workers)" if workers else "")
-    yield Row("The same, exposures alone", result, "3 saturated workers", workers and workers >= 3)
+    yield Row("The same, exposures alone", result, "4 saturated workers", workers and workers >= 4)
 
 
 def _rates(
@@ -60,14 +61,13 @@ def _rates(
     outcomes: list[dict[str, Any] | None],
 ) -> Iterator[float]:
     """A rate for each backlog in turn: exposures with their outcomes, or without them for None."""
-    chance, due = random.Random(0), 0
+    chance, due, names = random.Random(0), 0, [*map(unit_id, range(units))]
     # The node writes and reports from the load generator's core.
     elsewhere = replace(bench, server_core=max(bench.all_cores))
     with shared.namespace() as namespace, namespace.node(elsewhere, config) as node:
         earlier = {"time": now_ms() - 86_400_000}
         for start in range(0, units if history else 0, BATCH):
-            names = [f"user-{number}" for number in range(start, start + BATCH)]
-            _visit(node, names, {"layers": []} | earlier, chance, earlier)
+            _visit(node, names[start : start + BATCH], {"layers": []} | earlier, chance, earlier)
         with on_core(bench.server_core):
             directory = bench.scratch / secrets.token_hex(4)
             consumer = Consumer(directory, **namespace.settings, kafka_session_s=120).start()
@@ -78,9 +78,7 @@ def _rates(
                 consumer.freeze()
                 sent = 0
                 while sent < RECORDS:
-                    sent += _visit(
-                        node, [f"user-{chance.randrange(units)}" for _ in range(BATCH)], {}, chance, each
-                    )
+                    sent += _visit(node, chance.choices(names, k=BATCH), {}, chance, each)
                 eventually(lambda: namespace.records() == journalled(node), timeout_s=120)
                 began, due = time.monotonic(), due + sent
                 consumer.thaw()

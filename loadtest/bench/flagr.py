@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 
 from loadtest.bench import wrk
-from loadtest.bench.rig import EXPERIMENTS, UNITS
+from loadtest.bench.rig import EXPERIMENTS, UNITS, attributes_of, unit_id
 from tests.support.process import Process, free_port, listens
 
 _OFF = ("PPROF", "MIDDLEWARE_VERBOSE_LOGGER", "MIDDLEWARE_GZIP", "EVAL_DEBUG", "EVAL_LOGGING", "CORS")
@@ -44,7 +44,9 @@ class Flagr(Process):
 
 def load(scratch: Path, layers: int) -> wrk.Load:
     """Flagr answers 200 for an unknown flag, so each reply must name a variant of the last one."""
-    entities = ({"entityID": f"user-{n}", "entityContext": {"country": "DE"}} for n in range(UNITS))
+    entities = (
+        {"entityID": unit, "entityContext": attributes_of(unit)} for unit in map(unit_id, range(UNITS))
+    )
     if layers == 1:
         path, bodies = "/api/v1/evaluation", (entity | {"flagID": 1} for entity in entities)
     else:

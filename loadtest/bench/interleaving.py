@@ -19,6 +19,7 @@ from loadtest.bench.rig import (
     pipeline_suspended,
     request_for,
     ten_layers,
+    unit_id,
 )
 from tests.support.children import children
 from tests.support.waiting import eventually
@@ -30,7 +31,7 @@ TARGET = 2
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    units = [f"user-{number}" for number in range(REQUESTS)]
+    units = [*map(unit_id, range(REQUESTS))]
     assigns = wrk.write_bodies(bench.scratch / "assigns", map(request_for, units))
     loads = {0: wrk.Load("/v1/assign", assigns, 200, '"reason":"assigned"')}
     for k in PAGES:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from statistics import median
 
 from loadtest.bench import wrk
-from loadtest.bench.rig import LAYERS, UNITS, Bench, Row, pipeline_suspended, request_for, ten_layers
+from loadtest.bench.rig import LAYERS, UNITS, Bench, Row, pipeline_suspended, request_for, ten_layers, unit_id
 from loadtest.bench.throughput import assign_load
 
 
 def measure(bench: Bench) -> Iterator[Row]:
     bench.say("1,000 experiments")
     asked = {"layers": [f"layer-{number}" for number in range(LAYERS)]}
-    bodies = (request_for(f"user-{number}") | asked for number in range(UNITS))
+    bodies = (request_for(unit_id(number)) | asked for number in range(UNITS))
     load = replace(assign_load(bench, LAYERS), bodies=wrk.write_bodies(bench.scratch / "asked", bodies))
     large = ten_layers(50, experiments=20)
     rates: dict[bool, list[float]] = {False: [], True: []}

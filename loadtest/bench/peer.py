@@ -4,9 +4,11 @@ Work put off until after a round still counts: the processor time that a server 
 rest of its records is added to the round's length.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 
@@ -18,58 +20,83 @@ from tests.support.children import children
 from tests.support.waiting import eventually
 
 
+class Case(NamedTuple):
+    server: str
+    layers: int
+    caller: str = "traced"
+
+
+_CALLERS = {"traced": {}, "new connections": {"keep_alive": False}}
+_JOURNAL_ONLY, _NO_RECORDS = Case("Evenhand, journal only", LAYERS), Case("Flagr, no records", LAYERS)
+_RATIOS = (
+    ("One layer, to Kafka", Case("Evenhand", 1), Case("Flagr", 1), 2.5),
+    ("Ten layers, to Kafka", Case("Evenhand", LAYERS), Case("Flagr", LAYERS), 7),
+    *(
+        (
+            f"{title}, to Kafka, a new connection for each request",
+            Case("Evenhand", layers, "new connections"),
+            Case("Flagr", layers, "new connections"),
+            times,
+        )
+        for title, layers, times in (("One layer", 1, 1.2), ("Ten layers", LAYERS, 2.5))
+    ),
+    ("Ten layers, journalled; Flagr recording nothing", _JOURNAL_ONLY, _NO_RECORDS, 2),
+    ("Ten layers, to Kafka; Flagr recording nothing", Case("Evenhand", LAYERS), _NO_RECORDS, 2),
+)
+
+
 def measure(bench: Bench) -> Iterator[Row]:
     with servers(bench) as shared:
-        contenders = {
-            ("Evenhand", n): partial(_evenhand, bench, shared, n, assign_load(bench, n)) for n in (1, LAYERS)
-        }
-        if bench.flagr:
-            loads = {layers: flagr.load(bench.scratch, layers) for layers in (1, LAYERS)}
-            contenders |= {("Flagr", n): partial(_flagr, bench, shared, n, load) for n, load in loads.items()}
-            contenders["Evenhand, journal only", LAYERS] = partial(
-                embedded_round, bench, assign_load(bench, LAYERS), 1
-            )
-            contenders["Flagr, no records", LAYERS] = partial(_flagr, bench, None, LAYERS, loads[LAYERS])
-        rounds: dict[tuple[str, int], list[Round]] = {key: [] for key in contenders}
-        # The first round warms Kafka's compiler, and is left out.
-        for number in range(bench.rounds + 1):
-            for key, contender in contenders.items():
-                found = contender()
-                rounds[key] += [found] * bool(number)
-                bench.say(
-                    f"round {number}, {key[0]}, {key[1]} layers: {found.rate:,.0f}/s, p99 {found.p99_ms} ms"
-                )
-    rate = {key: median(each.rate for each in found) for key, found in rounds.items()}
-    p99 = {key: median(each.p99_ms for each in found) for key, found in rounds.items()}
-    bench.found["worker to Kafka"] = rate["Evenhand", LAYERS]
+        rounds = interleaved(bench, _contenders(bench, shared))
+    rate = {case: median(each.rate for each in found) for case, found in rounds.items()}
+    p99 = {case: median(each.p99_ms for each in found) for case, found in rounds.items()}
+    bench.found["worker to Kafka"] = rate[Case("Evenhand", LAYERS)]
 
-    for title, layers, own, peer, times in (
-        ("One layer, to Kafka", 1, "Evenhand", "Flagr", 2),
-        ("Ten layers, to Kafka", LAYERS, "Evenhand", "Flagr", 4),
-        (
-            "Ten layers, journalled; Flagr recording nothing",
-            LAYERS,
-            "Evenhand, journal only",
-            "Flagr, no records",
-            2,
-        ),
-        ("Ten layers, to Kafka; Flagr recording nothing", LAYERS, "Evenhand", "Flagr, no records", 2),
-    ):
-        if ours := rate.get((own, layers)):
-            theirs = rate.get((peer, layers))
+    for title, own, peer, times in _RATIOS:
+        if ours := rate.get(own):
+            theirs = rate.get(peer)
             beside = f"Flagr {theirs:,.0f} ({ours / theirs:.2f}×)" if theirs else "no --flagr given"
             yield Row(
                 title, f"{ours:,.0f} requests/s; {beside}", f"{times}×", theirs and ours >= times * theirs
             )
     for title, layers in (("one layer", 1), ("ten layers", LAYERS)):
-        ours, theirs = p99["Evenhand", layers], p99.get(("Flagr", layers))
+        ours, theirs = p99[Case("Evenhand", layers)], p99.get(Case("Flagr", layers))
         result = f"{ours:.1f} ms" + (f"; Flagr {theirs:.1f} ms" if theirs else "")
         yield Row(f"p99 at saturation, {title}, to Kafka", result, "a quarter", theirs and 4 * ours <= theirs)
 
 
-def _evenhand(bench: Bench, shared: Servers, layers: int, load: wrk.Load) -> Round:
+def interleaved(bench: Bench, contenders: dict[Case, Callable[[], Round]]) -> dict[Case, list[Round]]:
+    """Two rounds of the first contender warm Kafka's compiler, and are left out."""
+    for _ in range(2):
+        next(iter(contenders.values()))()
+    rounds: dict[Case, list[Round]] = {case: [] for case in contenders}
+    for number in range(1, bench.rounds + 1):
+        for case, contender in contenders.items():
+            rounds[case].append(found := contender())
+            title = f"{case.server}, {case.layers} layers, {case.caller}"
+            bench.say(f"round {number}, {title}: {found.rate:,.0f}/s, p99 {found.p99_ms} ms")
+    return rounds
+
+
+def _contenders(bench: Bench, shared: Servers) -> dict[Case, Callable[[], Round]]:
+    contenders = {}
+    for layers in (1, LAYERS):
+        ours, theirs = assign_load(bench, layers), flagr.load(bench.scratch, layers)
+        for caller, options in _CALLERS.items():
+            load = replace(ours, **options)
+            contenders[Case("Evenhand", layers, caller)] = partial(to_kafka, bench, shared, layers, load)
+            if bench.flagr:
+                load = replace(theirs, **options)
+                contenders[Case("Flagr", layers, caller)] = partial(_flagr, bench, shared, layers, load)
+    if bench.flagr:
+        contenders[_JOURNAL_ONLY] = partial(embedded_round, bench, ours, 1)
+        contenders[_NO_RECORDS] = partial(_flagr, bench, None, LAYERS, theirs)
+    return contenders
+
+
+def to_kafka(bench: Bench, shared: Servers, layers: int, load: wrk.Load, records: int = 1) -> Round:
     with shared.namespace() as namespace, namespace.node(bench, ten_layers(layers)) as server:
-        return _delivered(bench, server.url, load, children(server, "worker")[0], namespace, 1)
+        return _delivered(bench, server.url, load, children(server, "worker")[0], namespace, records)
 
 
 def _flagr(bench: Bench, shared: Servers | None, layers: int, load: wrk.Load) -> Round:
@@ -100,14 +127,13 @@ def _delivered(
         requests += run.requests
         busy_s = cpu_s(server)
         try:
-            landed = eventually(
-                lambda least=requests * each: (n := namespace.records()) >= least and n, timeout_s=60
-            )
+            eventually(lambda least=requests * each: namespace.records() >= least, timeout_s=60)
         except AssertionError:
             raise WrongAnswer(
                 f"{requests * each} records were due, and Kafka has {namespace.records()}"
             ) from None
+    seconds = run.seconds + cpu_s(server) - busy_s
     # wrk hangs up on the requests in flight, which may be recorded though it never saw their replies.
-    if landed > (requests + 2 * load.connections) * each:
+    if (landed := namespace.records()) > (requests + 2 * load.connections) * each:
         raise WrongAnswer(f"{requests * each} records were due, and Kafka has {landed}")
-    return Round(run.requests / (run.seconds + cpu_s(server) - busy_s), run.p99_ms)
+    return Round(run.requests / seconds, run.p99_ms)

@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from uuid import NAMESPACE_OID, uuid5
+from zlib import crc32
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -143,8 +145,27 @@ def five_metrics() -> dict[str, Any]:
     }
 
 
+def unit_id(number: int) -> str:
+    return str(uuid5(NAMESPACE_OID, str(number)))
+
+
 def request_for(unit: str) -> dict[str, Any]:
-    return {"unit": unit, "attributes": {"country": "DE"}}
+    return {"unit": unit, "attributes": attributes_of(unit)}
+
+
+def attributes_of(unit: str) -> dict[str, Any]:
+    """Eight, of which the config reads one."""
+    number = crc32(unit.encode())
+    return {
+        "country": "DE",
+        "platform": ("ios", "android", "web")[number % 3],
+        "app_version": f"7.{number % 23}.{number % 4}",
+        "language": ("de-DE", "en-GB", "tr-TR", "pl-PL", "fr-FR")[number % 5],
+        "plan": ("free", "plus")[number % 7 == 0],
+        "signed_in": number % 11 > 2,
+        "account_days": number % 2_003,
+        "basket_value": number % 19_997 / 100,
+    }
 
 
 def arms_of(server: Server, experiment: str) -> list[dict[str, Any]]:

@@ -29,6 +29,7 @@ from loadtest.bench.rig import (
     pipeline,
     pipeline_suspended,
     request_for,
+    unit_id,
 )
 from tests.support.children import children
 from tests.support.process import Process, free_port, listens
@@ -84,7 +85,7 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 
 def assign_load(bench: Bench, layers: int) -> wrk.Load:
-    bodies = (request_for(f"user-{number}") for number in range(UNITS))
+    bodies = (request_for(unit_id(number)) for number in range(UNITS))
     return wrk.Load("/v1/assign", wrk.write_bodies(bench.scratch / "singles", bodies), 200, _last_of(layers))
 
 
@@ -93,7 +94,7 @@ def _last_of(layers: int) -> str:
 
 
 def _loads(bench: Bench) -> tuple[wrk.Load, wrk.Load, wrk.Load, wrk.Load]:
-    units = [f"user-{number}" for number in range(UNITS)]
+    units = [*map(unit_id, range(UNITS))]
     groups = [units[start : start + BATCH] for start in range(0, UNITS, BATCH)]
     batches = wrk.write_bodies(
         bench.scratch / "batches", ({"requests": [*map(request_for, g)]} for g in groups)

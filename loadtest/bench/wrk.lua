@@ -1,5 +1,5 @@
--- Posts the lines of a file in turn, and counts the replies that are not as expected.
--- Arguments: the file, the API key, the status, and text that every reply must hold.
+-- Sends a file's requests in turn, and counts the replies that are not as expected.
+-- Arguments: the file, in which a zero byte ends each request; the status; text that every reply must hold.
 
 local threads, requests, turn, status, text = {}, {}, 0, nil, nil
 wrong = 0
@@ -9,11 +9,10 @@ function setup(thread)
 end
 
 function init(args)
-  local headers = {["Content-Type"] = "application/json", ["Authorization"] = "Bearer " .. args[2]}
-  for body in io.lines(args[1]) do
-    table.insert(requests, wrk.format("POST", nil, headers, body))
+  for request in io.open(args[1], "rb"):read("*a"):gmatch("%Z+") do
+    table.insert(requests, request)
   end
-  status, text = tonumber(args[3]), args[4]
+  status, text = tonumber(args[2]), args[3]
 end
 
 function request()

@@ -50,8 +50,10 @@ class Memory:
 
 
 class Deployment:
-    def __init__(self, data_dir: Path, generator: Generator, counts: np.ndarray) -> None:
-        self.server = Server(data_dir)
+    def __init__(
+        self, data_dir: Path, generator: Generator, counts: np.ndarray, api_key: str | None = None
+    ) -> None:
+        self.server = Server(data_dir, api_key=api_key)
         self.server.admin.timeout = self.server.client.timeout = 120
         self.data_dir, self.generator = data_dir, generator
         self.archive = Archive(Settings(data_dir=data_dir))
@@ -178,12 +180,12 @@ def running(bench: Bench, deployment: Deployment) -> Iterator[Deployment]:
 
 
 @contextmanager
-def on_copy(bench: Bench, dataset: Dataset, stage: str) -> Iterator[Deployment]:
+def on_copy(bench: Bench, dataset: Dataset, stage: str, api_key: str | None = None) -> Iterator[Deployment]:
     """On a copy of the dataset's `raw` or `settled` data directory."""
     data_dir = bench.data / f"copy-{secrets.token_hex(4)}"
     try:
         copy_data(dataset.root / stage / "data", data_dir)
-        with running(bench, Deployment(data_dir, dataset.generator, dataset.counts())) as deployment:
+        with running(bench, Deployment(data_dir, dataset.generator, dataset.counts(), api_key)) as deployment:
             yield deployment
     finally:
         shutil.rmtree(data_dir, ignore_errors=True)

@@ -50,9 +50,9 @@ def settled(bench: Bench, shape: Shape) -> Dataset:
 
 
 @contextmanager
-def serving(bench: Bench, dataset: Dataset) -> Iterator[Deployment]:
+def serving(bench: Bench, dataset: Dataset, api_key: str | None = None) -> Iterator[Deployment]:
     """A started server, on a copy of a settled dataset."""
-    with on_copy(bench, dataset, "settled") as deployment:
+    with on_copy(bench, dataset, "settled", api_key) as deployment:
         bench.say(f"{dataset.shape.name} started in {deployment.start():.1f} s")
         deployment.report_only_deciding_metrics(*range(1, LAYERS) if bench.one_report else [WATCHED])
         deployment.catch_up()
