@@ -6,12 +6,13 @@ import typer
 
 from evenhand.errors import InvalidInput
 from evenhand_service.cli.output import Html, Json
+from evenhand_service.cli.read_options import Decimal, Delimiter, Encoding, Sheet
 from evenhand_service.cli.results import Markdown, print_report
 
 
 def analyze(
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="CSV, TSV, Parquet or JSON lines. Globs too.")
+        list[str], typer.Argument(metavar="FILE...", help="CSV, Parquet, JSON, workbooks or zip. Globs too.")
     ],
     arm: Annotated[str, typer.Option(metavar="COL", help="The column that names each row's arm.")],
     control: Annotated[str, typer.Option(metavar="NAME", help="The control's name in that column.")],
@@ -50,6 +51,10 @@ def analyze(
     ] = None,
     by: Annotated[str | None, typer.Option(metavar="COL", help="Break the results down by this.")] = None,
     hypothesis: Annotated[str, typer.Option(help="Quoted beside a flat result.")] = "",
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
     as_json: Json = False,
     markdown: Markdown = False,
     html: Html = None,
@@ -71,6 +76,10 @@ def analyze(
         guardrails=_numbers_by_name("--guardrail", guardrail, "errors/requests=0.1"),
         by=by,
         hypothesis=hypothesis,
+        encoding=encoding,
+        delimiter=delimiter,
+        decimal=decimal,
+        sheet=sheet,
     )
     print_report(report, as_json, markdown, html)
 

@@ -14,6 +14,8 @@ from evenhand.formatting import show
 from evenhand_service.cli.admin_client import Admin, Author, DataDir, ErrorResponse, Url
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
+from evenhand_service.cli.read_options import Delimiter, Encoding, Sheet
+from evenhand_service.tables.options import ReadOptions
 
 _POLL_S = 0.2
 _PATIENCE_S = 120
@@ -26,11 +28,14 @@ def erase(
     unit_type: Annotated[str, typer.Option(help="The same ids of other types stay.")] = "user",
     files: Annotated[
         list[Path] | None,
-        typer.Option("--from", metavar="FILE", help="One id a line, or a CSV, JSON lines or Parquet table."),
+        typer.Option("--from", metavar="FILE", help="One id a line, or a table."),
     ] = None,
     column: Annotated[
         str | None, typer.Option(help="The table's column of ids.", show_default="unit, or user_id")
     ] = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    sheet: Sheet = None,
     forget_node: Annotated[
         list[str] | None,
         typer.Option(metavar="NODE", help="Stop waiting for a node whose disk is gone for good."),
@@ -45,7 +50,8 @@ def erase(
         raise InvalidInput("Give the ids of the units to erase, or --from FILE.")
     if column and not files:
         raise InvalidInput("--column names a column of the file in --from. Give that too.")
-    ids = _gather(units or [], files or [], unit_type, column)
+    options = ReadOptions(encoding=encoding, delimiter=delimiter, sheet=sheet)
+    ids = _gather(units or [], files or [], unit_type, column, options)
     admin = Admin(url, data_dir, author)
     forgotten = [admin.call("DELETE", f"/v1/nodes/{quote(name, safe='')}") for name in forget_node or []]
     for each in forgotten:
@@ -72,7 +78,9 @@ def describe(done: Mapping[str, Any], ids: Sequence[str]) -> list[str]:
     return lines
 
 
-def _gather(units: list[str], files: list[Path], unit_type: str, column: str | None) -> list[str]:
+def _gather(
+    units: list[str], files: list[Path], unit_type: str, column: str | None, options: ReadOptions
+) -> list[str]:
     """The different ids, in order. Reading stops as soon as there are too many."""
     from evenhand_service.state.erasures import MAX_UNITS
 
@@ -87,7 +95,7 @@ def _gather(units: list[str], files: list[Path], unit_type: str, column: str | N
     for path in files:
         from evenhand_service.tables.unit_list import read_units
 
-        listed, count = read_units(path, unit_type, column), 0
+        listed, count = read_units(path, unit_type, column, options), 0
         for batch in listed.batches:
             add(batch)
             count += len(batch)

@@ -10,16 +10,21 @@ from evenhand_service.cli.admin_client import Author, Url, login
 from evenhand_service.cli.installation_options import opening_installation, storage_errors
 from evenhand_service.cli.output import Json, print_json, say
 from evenhand_service.cli.progress import progress_bar
+from evenhand_service.cli.read_options import Decimal, Delimiter, Encoding, Sheet
 
 
 def import_events(
     files: Annotated[
         list[str],
-        typer.Argument(metavar="FILE...", help="Parquet, CSV or JSON lines, with type, unit and time."),
+        typer.Argument(metavar="FILE...", help="Tables or globs, with type, unit and time."),
     ],
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Leave this column out. It may be repeated.")
     ] = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
     url: Url = None,
     wait: archive_options.Wait = archive_options.WAIT_S,
     data_dir: archive_options.ServerDir = None,
@@ -44,7 +49,17 @@ def import_events(
         opening_installation(url, settings, create=True, author=author or login()) as installation,
         progress_bar() as show,
     ):
-        counts = import_files(installation, paths, ignore or (), wait, show)
+        counts = import_files(
+            installation,
+            paths,
+            ignore or (),
+            wait,
+            show,
+            encoding=encoding,
+            delimiter=delimiter,
+            decimal=decimal,
+            sheet=sheet,
+        )
     if as_json:
         print_json(asdict(counts))
         return

@@ -7,6 +7,7 @@ import typer
 from evenhand_service.cli.offline import column, print_offline
 from evenhand_service.cli.output import Html, Json
 from evenhand_service.cli.progress import progress_bar
+from evenhand_service.cli.read_options import Decimal, Delimiter, Encoding, Sheet
 
 
 def ope(
@@ -32,6 +33,10 @@ def ope(
     action: Annotated[str | None, column("The logged action. Cross-fits a reward model.")] = None,
     context: Annotated[list[str] | None, column("A category for that model. Repeatable.")] = None,
     clip: Annotated[float, typer.Option(help="The largest weight in clipped IPS.")] = 10.0,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
     as_json: Json = False,
     html: Html = None,
 ) -> None:
@@ -53,5 +58,9 @@ def ope(
             context=context or (),
             clip=clip,
             progress=progress,
+            encoding=encoding,
+            delimiter=delimiter,
+            decimal=decimal,
+            sheet=sheet,
         )
     print_offline(report, as_json, html=html)

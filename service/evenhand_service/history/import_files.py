@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ from evenhand.durations import DAY_MS
 from evenhand.errors import InvalidInput, Unavailable
 from evenhand.versions.model import Version
 from evenhand_service.history.catch_up import POLL_S
-from evenhand_service.history.import_rows import EventTable
+from evenhand_service.history.import_rows import EventTable, event_tables
 from evenhand_service.history.imports import apply, apply_staged
 from evenhand_service.history.installation import Installation, Show
 from evenhand_service.history.staging import Outcome, Staging
@@ -28,6 +29,7 @@ from evenhand_service.pipeline.archive.horizon import horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.tables.options import ReadOptions
 
 BUFFER_BYTES = 32 << 20
 """Rows are staged whenever this many are held. Two such buffers are in memory at a time."""
@@ -44,12 +46,17 @@ class Counts:
 
 
 def import_files(
-    installation: Installation, paths: Sequence[Path], ignored: Collection[str], wait_s: float, show: Show
+    installation: Installation,
+    paths: Sequence[Path],
+    ignored: Collection[str],
+    wait_s: float,
+    show: Show,
+    **options: Unpack[ReadOptions],
 ) -> Counts:
     if installation.running:
         installation.catch_up(wait_s, show)
     version, counts = installation.version(), Counts()
-    tables = [EventTable(path, version, ignored) for path in paths]
+    tables = [table for path in paths for table in event_tables(path, version, ignored, options)]
     oldest_ms = _oldest_kept_ms(installation.archive, version)
     staging = Staging.new(installation.archive)
     try:
@@ -91,7 +98,7 @@ def _oldest_kept_ms(archive: Archive, version: Version | None) -> int:
 
 
 def _rows(tables: Sequence[EventTable], oldest_ms: int, counts: Counts, show: Show) -> Iterator[pa.Table]:
-    sizes = [table.path.stat().st_size for table in tables]
+    sizes = [table.size_bytes for table in tables]
     for number, table in enumerate(tables):
         for rows in table.records(now_ms()):
             counts.read += len(rows)

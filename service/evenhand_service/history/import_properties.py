@@ -8,7 +8,7 @@ from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_service.history.property_cells import PREFIX, WHOLE, from_columns
 from evenhand_service.tables.delimited import Delimited
-from evenhand_service.tables.json_lines import JsonLines, as_json
+from evenhand_service.tables.json_records import JsonRecords, as_json
 from evenhand_service.tables.reader import Batch
 from evenhand_service.tables.source import Source, normalised_name
 
@@ -45,7 +45,7 @@ class PropertyColumns:
         if title in self._columns:
             raise InvalidInput(f"{self._source.path} has two columns for {show(title)}. Remove one.")
         self._columns[title] = column
-        if isinstance(self._source, JsonLines) and title != WHOLE:
+        if isinstance(self._source, JsonRecords) and title != WHOLE:
             self._source.typed = {*self._source.typed, column}
         return True
 

@@ -23,6 +23,7 @@ from evenhand_service.history.import_properties import PropertyColumns
 from evenhand_service.pipeline.archive.parquet import repeated
 from evenhand_service.pipeline.archive.schema import SCHEMA
 from evenhand_service.tables.delimited import Delimited
+from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Batch, NoRows, Table
 from evenhand_service.tables.source import normalised_name, position
 
@@ -39,12 +40,21 @@ _NAME = (
 )
 
 
-class EventTable:
-    """One file. Its header is checked at once, and its rows as they are read."""
+def event_tables(
+    path: Path, version: Version | None, ignored: Collection[str] = (), options: ReadOptions | None = None
+) -> list["EventTable"]:
+    """One for each sheet of a workbook or file of a zip archive, since their columns may differ."""
+    parts = Table(path, (*REQUIRED, *OPTIONAL), options, every_key=True, exact_header=_EXPORTS_HEADER).parts()
+    return [EventTable(part, path.stat().st_size / len(parts), version, ignored) for part in parts]
 
-    def __init__(self, path: Path, version: Version | None, ignored: Collection[str] = ()) -> None:
-        self.path, self._version = path, version
-        self._table = Table(path, (*REQUIRED, *OPTIONAL), every_key=True, exact_header=_EXPORTS_HEADER)
+
+class EventTable:
+    """One file or sheet. Its header is checked at once, and its rows as they are read."""
+
+    def __init__(
+        self, table: Table, size_bytes: float, version: Version | None, ignored: Collection[str]
+    ) -> None:
+        self._table, self.size_bytes, self._version = table, size_bytes, version
         (self._source,) = self._table.sources
         ignored = {normalised_name(name) for name in ignored}
         ignored |= {"propensities"} if "arms" in ignored else set()
@@ -93,7 +103,10 @@ class EventTable:
 
     def _add_dimension(self, column: str) -> None:
         prefix, _, name = (part.strip() for part in column.partition(":"))
-        start, skip = f"{self.path} has the column {show(column)}", f"give --ignore {show(column.strip())}"
+        start, skip = (
+            f"{self._source.place} has the column {show(column)}",
+            f"give --ignore {show(column.strip())}",
+        )
         if prefix.lower() != "dimension":
             hint = suggest(column, [*REQUIRED, *OPTIONAL, "dimension:NAME", "property:NAME"])
             raise InvalidInput(f"{start}, which is not part of an event. {hint} To leave it out, {skip}.")
@@ -108,7 +121,7 @@ class EventTable:
         elif not prefix.islower():  # With no config to give its spelling, undo the header's change of case.
             name = name.lower()
         if name in self._dimensions:
-            raise InvalidInput(f"{self.path} has two columns for the dimension {name}. Remove one.")
+            raise InvalidInput(f"{self._source.place} has two columns for the dimension {name}. Remove one.")
         self._dimensions[name] = column
         if len(self._dimensions) > MAX_DIMENSIONS:
             raise InvalidInput(f"{start}, but an event has at most {MAX_DIMENSIONS} dimensions.")

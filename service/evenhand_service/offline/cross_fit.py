@@ -73,7 +73,7 @@ class CrossFit:
 
     def _register_cells(self, batch: Batch) -> Ints:
         """Numbers the batch's cells, fills in `_cell_table` for new ones, and returns the logged cells."""
-        contexts = self._contexts.numbers(keys([batch.texts[name] for name in self._log.context], batch.rows))
+        contexts = self._contexts.numbers(keys([batch.ids[name] for name in self._log.context], batch.rows))
         for column in (*(policy.name for policy in self._log.policies if policy.deterministic), self._action):
             cells = self._cell_numbers(batch, column)
             self._cell_table.add(cells, ())
@@ -93,7 +93,7 @@ class CrossFit:
         return cells
 
     def _cell_numbers(self, batch: Batch, action: str) -> Ints:
-        columns = [batch.texts[name] for name in (*self._log.context, action)]
+        columns = [batch.ids[name] for name in (*self._log.context, action)]
         return self._cells.numbers(keys(columns, batch.rows))
 
     @staticmethod

@@ -48,7 +48,7 @@ class Log:
         rows = 0
         for batch in self.table.batches(
             numbers=[self.reward, self.propensity, *probabilities, *self.predictions],
-            texts=[*needed, *self.context],
+            names=[*needed, *self.context],
             may_be_empty=set(self.context) - {*needed, self.reward, self.propensity, *probabilities},
         ):
             _within(batch, self.propensity, _SMALLEST_PROPENSITY, 1, _PROPENSITY)
@@ -61,14 +61,14 @@ class Log:
             progress(f"{stage}: {rows:,} rows", None)
 
     def unit_keys(self, batch: Batch) -> Ints | None:
-        return keys([batch.texts[self.unit]], batch.rows) if self.unit else None
+        return keys([batch.ids[self.unit]], batch.rows) if self.unit else None
 
     def target(self, policy: Policy, batch: Batch) -> Floats:
         """The policy's probability of each logged action."""
         if policy.probability is not None:
             return np.full(batch.rows, policy.probability)
         if policy.deterministic and self.action:
-            return np.asarray(pc.equal(batch.texts[policy.name], batch.texts[self.action]), dtype=float)
+            return np.asarray(pc.equal(batch.ids[policy.name], batch.ids[self.action]), dtype=float)
         return batch.numbers[policy.name]
 
 

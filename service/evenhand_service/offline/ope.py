@@ -1,6 +1,7 @@
 """`evenhand ope`: off-policy evaluation of target policies on a log of decisions."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.numbering import Numbering
@@ -11,11 +12,12 @@ from evenhand_analysis.offline.reward_model import FOLDS
 from evenhand_service.offline import LARGEST, Progress, silent
 from evenhand_service.offline.cross_fit import CrossFit
 from evenhand_service.offline.decision_log import Log, Policy
-from evenhand_service.tables.reader import Files, Table
+from evenhand_service.tables.options import ReadOptions
+from evenhand_service.tables.reader import Data, Table
 
 
 def evaluate_policies(
-    files: Files,
+    files: Data,
     *,
     reward: str = "reward",
     propensity: str = "propensity",
@@ -29,6 +31,7 @@ def evaluate_policies(
     context: Sequence[str] = (),
     clip: float = DEFAULT_CLIP,
     progress: Progress = silent,
+    **options: Unpack[ReadOptions],
 ) -> PolicyReport:
     """Estimate the reward that other policies would have earned on a log with one row per decision.
 
@@ -36,14 +39,14 @@ def evaluate_policies(
     `target_actions` (a column of the action that it would take), or `uniform` over that many actions.
     The default is the column `target_propensity`. The columns `unit`, `q_logged` and `q_target` are used
     if the log has them. Without a reward model, naming the `action` column cross-fits one from it and the
-    `context` columns, which reads the log twice.
+    `context` columns, which reads the log twice. `options` say how the files are written.
     """
     if not 0 < clip <= LARGEST:
         raise InvalidInput(f"--clip is {clip}. Give a weight above 0 and at most {LARGEST:g}.")
     if not action and (target_actions or context):
         raise InvalidInput("--target-action and --context need --action, the column of logged actions.")
     policies = _policies(targets, target_actions, uniform)
-    table = Table(files, expected=[reward, propensity])
+    table = Table(files, [reward, propensity], options)
     if not (action or uniform or q_targets) and _has_default_model(table, targets):
         q_targets = ["q_target"]
     predictions = [q_logged or "q_logged", *q_targets] if q_logged or q_targets else []

@@ -97,7 +97,6 @@ def read(path: Path, kind: Kind, first: Head, options: ReadOptions, progress: Pr
             columns = [_filled(column, place) for column in columns]
         parts.append(Part(columns[0], columns[1], _values(columns[2], numbers, kind, place), place))
         progress(f"Reading {path.name}: {(count := count + len(lines)):,} lines", None)
-    numbers.finish()
     encoded = PERCENT_ENCODED in first.comments
     topics, documents = (_ids(parts, field, encoded) for field in (0, 1))
     sign = -1 if kind is RUN and layout.width == 3 and _holds_ranks(path, parts) else 1

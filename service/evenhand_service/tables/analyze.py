@@ -1,6 +1,7 @@
 """`analyze`: the report on an experiment whose data is in a table."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Unpack
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from evenhand_analysis.report.model import Report
 from evenhand_analysis.report.plan import AnalysisPlan
 from evenhand_analysis.sizing.sample_size import MAX_MDE
 from evenhand_service.tables.clusters import ClusterSearch
+from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Batch, Data, Table
 from evenhand_service.tables.source import normalised_name
 from evenhand_service.tables.units import ROWS, CellNumbers, by_unit
@@ -35,6 +37,7 @@ def analyze(
     guardrails: Mapping[str, float] | None = None,
     by: str | None = None,
     hypothesis: str = "",
+    **options: Unpack[ReadOptions],
 ) -> Report:
     """Compare each arm with the control. Raises `InvalidInput`, a `ValueError`, for what it cannot use.
 
@@ -54,6 +57,7 @@ def analyze(
         guardrails: Metrics with the lift that is tolerated: 0.1 allows a rise of 10%, -0.02 a fall of 2%.
         by: A column to break the results down by.
         hypothesis: Quoted beside a flat result.
+        options: How the files are written: `encoding`, `delimiter`, `decimal` and `sheet`.
     """
     guardrails = guardrails or {}
     names = list(dict.fromkeys([*([metrics] if isinstance(metrics, str) else metrics), *guardrails]))
@@ -62,7 +66,9 @@ def analyze(
         raise InvalidInput("--unit and --independent-rows contradict each other. Give one.")
     texts, labels = [unit] if unit else [], [arm, by] if by else [arm]
     spelled = [*names, covariate or arm]
-    table = Table(data, [*texts, *labels, *spelled, *(part for name in spelled for part in name.split("/"))])
+    table = Table(
+        data, [*texts, *labels, *spelled, *(part for name in spelled for part in name.split("/"))], options
+    )
     sums = Sums(
         {name: _over_units(_quotient(name, table), unit) for name in names},
         _quotient(covariate, table) if covariate else None,

@@ -1,4 +1,7 @@
-"""Reading CSV and TSV with Arrow. The `csv` module finds line numbers, and rows that Arrow rejects."""
+"""Reading CSV and TSV with Arrow. The `csv` module finds line numbers, and rows that Arrow rejects.
+
+DuckDB takes half as long again to parse the same file, and refuses one whose lines end in two ways.
+"""
 
 import csv
 import io
@@ -6,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,23 +17,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from evenhand.errors import InvalidInput
-from evenhand_service.tables.source import BATCH_ROWS, Cells, normalised_name, without_empty
+from evenhand_service.tables.header import DELIMITERS, Header, find_header
+from evenhand_service.tables.source import BATCH_ROWS, Cells, text_bytes, without_empty
+from evenhand_service.tables.streams import NOT_UTF8, LocalFile
 
-_DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 20
-_HEAD_ROWS = 50
 _BLOCK_BYTES = 2 << 20
-_NOT_UTF8 = "is not UTF-8 text. Save it as CSV in UTF-8"
-
-
-class _Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    last_line: int
 
 
 class _Row(NamedTuple):
-    line: int
+    position: str
     cells: list[str]
 
 
@@ -39,17 +34,23 @@ class Delimited:
     """A file that holds `exact_header` in its first line was written by a program that quotes all text."""
 
     share_read: float | None = None
+    sheet: str | None = None
 
-    def __init__(self, path: Path, expected: Sequence[str], exact_header: bytes | None = None) -> None:
-        self.path = path
-        with pa.input_stream(path) as stream:
-            lines = stream.read(_HEAD_BYTES).splitlines(keepends=True)
-        header = _find_header([line.decode("utf-8-sig", "replace") for line in lines[:1000]], expected)
-        if header is None:
-            raise InvalidInput(f"{path} is empty. It needs a header and a row.")
-        if not _named(header.names, expected) and {"\0", "\ufffd"} & set("".join(header.names)):
-            raise InvalidInput(f"{path} {_NOT_UTF8}, or give a file that ends in .parquet or .gz.")
-        self.names, self._delimiter, self._header_lines = header
+    def __init__(
+        self,
+        file: LocalFile,
+        expected: Sequence[str],
+        delimiter: str | None = None,
+        exact_header: bytes | None = None,
+        place: str | None = None,
+    ) -> None:
+        self.path, self.place = file.path, place or str(file.path)
+        lines, header = self._head(file, expected, delimiter)
+        if place is None and _is_quoted_whole(header, expected, delimiter):
+            file = self._unquoted(file, header.delimiter)
+            lines, header = self._head(file, expected, delimiter)
+        self.file, self.names, self._delimiter = file, header.names, header.delimiter
+        self._header_rows, self._header_lines = header.row, header.last_line
         self._header_bytes = sum(map(len, lines[: header.last_line]))
         self._has_rows = len(lines) > header.last_line
         # Spreadsheets write semicolons where the comma is decimal, and there a point groups thousands.
@@ -58,11 +59,38 @@ class Delimited:
         self._cursor: Iterator[_Row] | None = None
         self._next_index = 0
 
+    def _head(
+        self, file: LocalFile, expected: Sequence[str], delimiter: str | None
+    ) -> tuple[list[bytes], Header]:
+        with file.bytes() as stream:
+            lines = stream.read(_HEAD_BYTES).splitlines(keepends=True)[:1000]
+        texts = [line.decode("utf-8-sig", "replace") for line in lines]
+        if (header := find_header(texts, expected, delimiter or DELIMITERS)) is None:
+            raise InvalidInput(f"{self.place} is empty. It needs a header and a row.")
+        odd = {"\0", "\ufffd"} & set("".join(header.names))
+        if lines[0].startswith((b"PK\3\4", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
+            raise InvalidInput(
+                f"{self.place} is not text. End its name in what it is: .xlsx, .xls, .zip, .parquet or .gz."
+            )
+        if odd and (not header.expected or "\0" in odd):
+            raise InvalidInput(f"{self.place} {NOT_UTF8}.")
+        return lines, header
+
+    def _unquoted(self, file: LocalFile, delimiter: str) -> LocalFile:
+        copy = file.blank_copy()
+        with file.text() as text, copy.location.open("w", -1, "utf-8", "surrogateescape", "") as out:
+            rows = csv.reader(text, delimiter=delimiter, strict=True)
+            try:
+                out.writelines(delimiter.join(cells) + "\n" for cells in rows)
+            except csv.Error:
+                raise self._unclosed(f"line {rows.line_num}") from None
+        return copy
+
     def read(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[Cells]:
         if not self._has_rows:
             return
         start, last_cell, self._cursor = 0, None, None
-        size_bytes = None if self.path.suffix.lower() == ".gz" else self.path.stat().st_size
+        size_bytes = None if self.file.compression else self.file.location.stat().st_size
         try:
             for blocks, batch in enumerate(self._batches([*positions, *unchecked]), 1):
                 self.share_read = size_bytes and min(1.0, blocks * _BLOCK_BYTES / size_bytes)
@@ -89,7 +117,7 @@ class Delimited:
         An Arrow thread may hold the last reference, and releasing it while Python exits aborts the process.
         """
         wanted = [str(i) for i in sorted({*positions, len(self.names) - 1})]
-        stream = pa.input_stream(self.path)
+        stream = self.file.bytes(buffer_bytes=0)
         stream.read(self._header_bytes)
         yield from pyarrow.csv.open_csv(
             stream,
@@ -104,9 +132,9 @@ class Delimited:
 
     def _cells(self, columns: list[pa.Array], checked: int, start: int) -> Cells:
         """Trims the cells, and drops the wholly empty rows that a spreadsheet leaves between others."""
-        columns[:checked] = map(_exact if self.text_is_exact else _trimmed, columns[:checked])
+        columns[:checked] = [_text(each, trimmed=not self.text_is_exact) for each in columns[:checked]]
         indices: Sequence[int] = range(start, start + len(columns[0]))
-        if all(column.null_count for column in columns[:checked]):
+        if checked and all(column.null_count for column in columns[:checked]):
             keep = np.any([np.asarray(column.is_valid()) for column in columns[:checked]], axis=0)
             for row in np.flatnonzero(~keep).tolist():
                 keep[row] = any(cell.strip() for cell in self._row(start + row).cells)
@@ -115,7 +143,11 @@ class Delimited:
         return Cells(columns, partial(self._place, indices))
 
     def _place(self, indices: Sequence[int], row: int) -> str:
-        return f"{self.path}, line {self._row(indices[row]).line}"
+        return f"{self.place}, {self._row(indices[row]).position}"
+
+    def _position(self, line: int, row: int) -> str:
+        """They differ once a cell has held a line break."""
+        return f"line {line}"
 
     def _row(self, index: int) -> _Row:
         """The row at this index in Arrow's numbering. Calls with rising indices share one pass."""
@@ -126,65 +158,50 @@ class Delimited:
         return row
 
     def _rows(self, *, strict: bool) -> Iterator[_Row]:
-        stream = pa.input_stream(self.path, buffer_size=1 << 16)
+        stream = self.file.bytes()
         stream.read(self._header_bytes)
         with io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="") as text:
             reader = csv.reader(text, delimiter=self._delimiter, strict=strict)
             line = self._header_lines + 1
             try:
-                for cells in reader:
+                for row, cells in enumerate(reader, self._header_rows + 1):
                     if len(cells) == len(self.names) or any(cell.strip() for cell in cells):
-                        yield _Row(line, cells)
+                        yield _Row(self._position(line, row), cells)
                     line = self._header_lines + reader.line_num + 1
             except csv.Error:
-                raise InvalidInput(
-                    f"{self.path}, line {line}: a quoted cell does not close where it should."
-                    ' Close it, and write a quote inside a cell as "".'
-                ) from None
+                raise self._unclosed(f"line {line}") from None
+
+    def _unclosed(self, position: str) -> InvalidInput:
+        return InvalidInput(
+            f"{self.place}, {position}: a quoted cell does not close where it should."
+            ' Close it, and write a quote inside a cell as "".'
+        )
 
     def _checked_rows(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[list[bytes]]:
-        for line, cells in self._rows(strict=True):
+        for position, cells in self._rows(strict=True):
             if len(cells) != len(self.names):
                 raise InvalidInput(
-                    f"{self.path}, line {line}: the header has {len(self.names)} cells and this row has"
+                    f"{self.place}, {position}: the header has {len(self.names)} cells and this row has"
                     f" {len(cells)}. Mend or remove it, and quote any cell that holds {self._delimiter!r}."
                 )
             try:
                 wanted = [cells[i].encode() for i in positions]
             except UnicodeEncodeError:
-                raise InvalidInput(f"{self.path}, line {line}: this {_NOT_UTF8}.") from None
+                raise InvalidInput(f"{self.place}, {position}: this {NOT_UTF8}.") from None
             yield wanted + [cells[i].encode(errors="surrogateescape") for i in unchecked]
 
 
-def _find_header(lines: list[str], expected: Sequence[str]) -> _Header | None:
-    """The earliest row that names most of the expected columns, and so not a title above the table."""
-    candidates = []
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(lines, delimiter=delimiter)
-        try:
-            for cells in islice(reader, _HEAD_ROWS):
-                if any(cell.strip() for cell in cells):
-                    candidates.append(_Header(cells, delimiter, reader.line_num))
-        except csv.Error:
-            continue
-
-    def rank(header: _Header) -> tuple[int, int, int]:
-        if named := _named(header.names, expected):
-            return named, -header.last_line, len(header.names)
-        # With no expected name, the header is the first row with the most cells that start with a letter.
-        words = sum(cell.strip()[:1].isalpha() for cell in header.names)
-        return 0, words, -header.last_line
-
-    return max(candidates, key=rank, default=None)
+def _is_quoted_whole(header: Header, expected: Sequence[str], delimiter: str | None) -> bool:
+    """A spreadsheet that opened a file with the wrong delimiter saves each line as one quoted cell."""
+    if len(header.names) > 1 or header.expected:
+        return False
+    inner = find_header(header.names, expected, delimiter or DELIMITERS)
+    return bool(inner and inner.expected)
 
 
-def _named(cells: Sequence[str], expected: Sequence[str]) -> int:
-    return len({*map(normalised_name, cells)} & {*map(normalised_name, expected)})
-
-
-def _exact(cells: pa.Array) -> pa.Array:
-    return without_empty(cells.cast(pa.string()))
-
-
-def _trimmed(cells: pa.Array) -> pa.Array:
-    return without_empty(pc.ascii_trim_whitespace(cells.cast(pa.string())))
+def _text(cells: pa.Array, trimmed: bool) -> pa.Array:
+    """Most columns hold only printable ASCII with no space, and need neither checking nor trimming."""
+    if cells.type == pa.binary() and text_bytes(cells).view(np.int8).min(initial=127) > ord(" "):
+        return without_empty(cells.view(pa.string()))
+    text = cells.cast(pa.string())
+    return without_empty(pc.ascii_trim_whitespace(text) if trimmed else text)

@@ -16,7 +16,8 @@ class Frame(Protocol):
 
 
 class InMemory:
-    path = Path("table")
+    path, place = Path("table"), "table"
+    sheet: str | None = None
     point_is_decimal = text_is_exact = True
     share_read: float | None = None
 

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
-from evenhand_service.tables.source import Describe, as_numpy, without_empty
+from evenhand_service.tables.source import MISSING, Describe, as_numpy, text_bytes, without_empty
 
-_MISSING = pa.array(["NULL", "null", "\\N", "NaN", "nan", "None", "NA", "N/A", "n/a", "#N/A"])
 _SHORTENED = r"^\d[.,]\d+[eE]\+\d+$"
+_ZERO_FRACTION = r"^(-?\d+)[.,](00?|0{4,})$"
+"""Three zeros may be thousands."""
 _AS_TEXT = "Save the column as text."
 
 
@@ -33,15 +34,14 @@ class Ids:
             return _without_zero_fraction(text)
         if self._text_is_exact:
             return text
-        if (row := pc.index(pc.is_in(text, _MISSING), True).as_py()) >= 0:
+        if (row := pc.index(pc.is_in(text, pa.array(MISSING)), True).as_py()) >= 0:
             raise InvalidInput(
                 f"{describe(row)}, which stands for a missing value. Leave the cell empty, or if that is the"
                 " id, give the file as Parquet or JSON lines."
             )
-        if not (pc.match_substring(text, ".").true_count or pc.match_substring(text, ",").true_count):
+        if not _has_marks(text):
             return text
-        if (row := pc.index(pc.match_substring_regex(text, _SHORTENED), True).as_py()) >= 0:
-            raise InvalidInput(f"{describe(row)}, a number that has lost digits. {_AS_TEXT}")
+        _reject_shortened(text, describe)
         return _without_zero_fraction(text) if self._all_whole_numbers else text
 
     @cached_property
@@ -49,6 +49,45 @@ class Ids:
         return not any(
             pc.match_substring_regex(cells, r"^-?\d+([.,]0+)?$").false_count for cells in self._column()
         )
+
+
+def parse_names(cells: pa.Array, describe: Describe) -> pa.Array:
+    """Strings in their `normal_form`, with null for an empty cell. Any text is a name, even None or 0.5."""
+    if pa.types.is_floating(cells.type) and not (as_numpy(cells) % 1 > 0).any():
+        return _whole_numbers(cells, describe)
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    text = without_empty(cells.cast(pa.string()))
+    if pa.types.is_integer(cells.type):
+        return text
+    if pa.types.is_decimal(cells.type):
+        return _without_zero_fraction(text)
+    if (text_bytes(text) == ord("+")).any():
+        _reject_shortened(text, describe)
+    return normal_form(text)
+
+
+def normal_form(text: pa.Array) -> pa.Array:
+    """One spelling for names that are only compared with each other: 7.0 is 7, and accents are composed.
+
+    Each is changed by itself, so that two columns or files agree. Ids that the service stores are not
+    changed so, since it tells them apart by their bytes.
+    """
+    if text_bytes(text).max(initial=0) > 127:
+        text = pc.utf8_normalize(text, "NFC")
+    if _has_marks(text) and pc.ends_with(text, "0").true_count:
+        text = pc.replace_substring_regex(text, _ZERO_FRACTION, r"\1")
+    return text
+
+
+def _has_marks(text: pa.Array) -> bool:
+    data = text_bytes(text)
+    return bool((data == ord(".")).any() or (data == ord(",")).any())
+
+
+def _reject_shortened(text: pa.Array, describe: Describe) -> None:
+    if (row := pc.index(pc.match_substring_regex(text, _SHORTENED), True).as_py()) >= 0:
+        raise InvalidInput(f"{describe(row)}, a number that has lost digits. {_AS_TEXT}")
 
 
 def _without_zero_fraction(text: pa.Array) -> pa.Array:

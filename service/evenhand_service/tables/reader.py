@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +17,16 @@ from numpy.typing import ArrayLike
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_analysis.aggregates.arrays import Floats, Ints
+from evenhand_service.tables import workbooks
 from evenhand_service.tables.delimited import Delimited
 from evenhand_service.tables.frames import Frame, InMemory
-from evenhand_service.tables.ids import Ids
-from evenhand_service.tables.json_lines import JsonLines
+from evenhand_service.tables.ids import Ids, parse_names
+from evenhand_service.tables.json_records import JsonRecords
 from evenhand_service.tables.numbers import Numbers
 from evenhand_service.tables.options import ReadOptions, checked
 from evenhand_service.tables.parquet import Parquet
-from evenhand_service.tables.source import Cells, Source, as_numpy, matches, position, without_empty
+from evenhand_service.tables.source import Cells, Describe, Source, as_numpy, matches, position, without_empty
+from evenhand_service.tables.streams import reading, unzipped
 from evenhand_service.tables.times import Times
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -48,7 +49,7 @@ class Batch:
     labels: dict[str, pa.DictionaryArray]
     """Dictionary-encoded strings, for columns of few values. A dictionary may hold unused values."""
     ids: dict[str, pa.Array]
-    """As `texts`, but an id that was saved as the number 7.0 is "7"."""
+    """As `texts`, but an id that was saved as the number 7.0 is "7". The `names` are here too."""
     times: dict[str, Ints]
     """In epoch milliseconds."""
     lists: dict[str, pa.ListArray]
@@ -57,6 +58,8 @@ class Batch:
     """Columns as the file holds them, in any type and without validation."""
     place: Callable[[int], str]
     """Gives a row's location, such as "a.csv, line 12". It may reread the file, so it is for errors only."""
+    source: int = 0
+    """The place in `Table.sources` of the file or sheet that the rows are from."""
 
     def reject(self, bad: ArrayLike, column: str, advice: str) -> None:
         """Raises for the first row where `bad` holds, if any: "a.csv, line 12: COLUMN is VALUE. ADVICE"."""
@@ -78,7 +81,7 @@ class Table:
 
     `expected` names columns that the caller will ask for: they tell a header from a title above it.
     Names match whatever their case, and a space matches an underscore.
-    `every_key` is as for `JsonLines`, and `exact_header` as for `Delimited`.
+    `every_key` is as for `JsonRecords`, and `exact_header` as for `Delimited`.
     """
 
     def __init__(
@@ -94,13 +97,17 @@ class Table:
         self.sources: list[Source] = (
             [InMemory(data)]
             if isinstance(data, Frame)
-            else [_open(path, expected, every_key, exact_header) for path in expand(data)]
+            else [
+                source
+                for path in expand(data)
+                for source in _open(path, expected, self.options, every_key, exact_header)
+            ]
         )
 
     @property
     def name(self) -> str:
-        first, *others = self.sources
-        return first.path.name + (f" and {len(others)} more" if others else "")
+        first, *others = dict.fromkeys(source.path for source in self.sources)
+        return first.name + (f" and {len(others)} more" if others else "")
 
     @property
     def columns(self) -> list[str]:
@@ -109,6 +116,13 @@ class Table:
         return [
             name for name in names if name and all(len(matches(each, name)) == 1 for each in self.sources)
         ]
+
+    def parts(self) -> list["Table"]:
+        """A table for each file or sheet."""
+        parts = [copy(self) for _ in self.sources]
+        for part, source in zip(parts, self.sources, strict=True):
+            part.sources = [source]
+        return parts
 
     def has(self, name: str) -> bool:
         """Whether any file has the column. Reading it then fails with the name of a file that lacks it."""
@@ -121,30 +135,37 @@ class Table:
         texts: Sequence[str] = (),
         labels: Sequence[str] = (),
         ids: Sequence[str] = (),
+        names: Sequence[str] = (),
         times: Sequence[str] = (),
         lists: Sequence[str] = (),
         unchecked: Sequence[str] = (),
         may_be_empty: Collection[str] = (),
     ) -> Iterator[Batch]:
-        """Read to the end before trusting any batch: a file's last row can show that it was misread."""
+        """Read to the end before trusting any batch: a file's last row can show that it was misread.
+
+        `ids` must match what the service has stored. `names`, such as actions and documents, need only match
+        each other, so they may be any text, and are given in their `normal_form`.
+        """
         kinds = {"number": numbers, "text": texts, "label": labels, "id": ids, "time": times, "list": lists}
-        asked = [(kind, name) for kind, names in kinds.items() for name in dict.fromkeys(names)]
+        kinds["name"] = names
+        asked = [(kind, name) for kind, each in kinds.items() for name in dict.fromkeys(each)]
         wanted = [[position(source, name) for _, name in asked] for source in self.sources]
         rows = 0
-        for source, positions in zip(self.sources, wanted, strict=True):
+        for index, (source, positions) in enumerate(zip(self.sources, wanted, strict=True)):
+            # A format that has numbers of its own writes them with a point.
+            decimal = self.options["decimal"] if isinstance(source, Delimited) else None
             parsers = _Parsers(
-                Numbers(source.point_is_decimal),
+                Numbers(source.point_is_decimal, decimal, partial(_columns, source, numbers)),
                 {name: Ids(partial(_column, source, name), source.text_is_exact) for name in ids},
                 {name: Times(partial(_column, source, name)) for name in times},
             )
-            with _reading(source.path):
+            with reading(source.path):
                 for cells in source.read(positions, [position(source, name) for name in unchecked]):
                     if len(cells.columns[0]):
                         rows += len(cells.columns[0])
-                        yield _checked(cells, parsers, asked, unchecked, may_be_empty)
-                parsers.numbers.finish()
+                        yield _checked(cells, parsers, asked, unchecked, may_be_empty, index)
         if not rows:
-            raise NoRows(f"{self.sources[0].path} has a header but no rows.")
+            raise NoRows(f"{self.sources[0].place} has a header but no rows.")
 
 
 def expand(files: Files) -> list[Path]:
@@ -164,29 +185,32 @@ def expand(files: Files) -> list[Path]:
     return list(found.values())
 
 
-def _open(path: Path, expected: Sequence[str], every_key: bool, exact_header: bytes | None) -> Source:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise InvalidInput(f"{path} is a workbook. Save the sheet as CSV in UTF-8.")
-    with _reading(path):
-        if suffix in (".parquet", ".pq"):
-            return Parquet(path)
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            return JsonLines(path, every_key)
-        return Delimited(path, expected, exact_header)
+def _open(
+    path: Path, expected: Sequence[str], options: ReadOptions, every_key: bool, exact_header: bytes | None
+) -> Iterator[Source]:
+    for file in unzipped(path):
+        with reading(file.path):
+            if file.suffix in workbooks.SUFFIXES:
+                yield from workbooks.sheets(file, expected, options)
+            elif file.suffix in (".parquet", ".pq"):
+                yield Parquet(file)
+            elif file.suffix in (".jsonl", ".ndjson", ".json"):
+                yield JsonRecords(file.in_utf8(options["encoding"]), every_key)
+            else:
+                yield Delimited(
+                    file.in_utf8(options["encoding"]), expected, options["delimiter"], exact_header
+                )
 
 
 def _column(source: Source, name: str) -> Iterator[pa.Array]:
+    return (cells for cells, _ in _columns(source, [name]))
+
+
+def _columns(source: Source, names: Sequence[str]) -> Iterator[tuple[pa.Array, Describe]]:
     """Reads with a copy of the source, so as not to disturb the reading that is under way."""
-    return (cells.columns[0] for cells in copy(source).read([position(source, name)]))
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise InvalidInput(f"{path} cannot be read: {str(error)[:200]}") from None
+    for cells in copy(source).read([position(source, name) for name in names]):
+        for name, column in zip(names, cells.columns, strict=True):
+            yield column, partial(_describe, cells.place, name, column)
 
 
 def _checked(
@@ -195,16 +219,17 @@ def _checked(
     asked: list[tuple[str, str]],
     unchecked: Sequence[str],
     may_be_empty: Collection[str],
+    source: int,
 ) -> Batch:
     others = dict(zip(unchecked, cells.columns[len(asked) :], strict=True))
-    batch = Batch(len(cells.columns[0]), {}, {}, {}, {}, {}, {}, others, cells.place)
+    batch = Batch(len(cells.columns[0]), {}, {}, {}, {}, {}, {}, others, cells.place, source)
     for (kind, name), column in zip(asked, cells.columns[: len(asked)], strict=True):
         describe = partial(_describe, cells.place, name, column)
         if kind == "number":
             batch.numbers[name] = parsers.numbers.parse(column, describe)
             empty = np.isnan(batch.numbers[name])
-        elif kind == "id":
-            batch.ids[name] = parsers.ids[name].parse(column, describe)
+        elif kind in ("id", "name"):
+            batch.ids[name] = (parsers.ids[name].parse if kind == "id" else parse_names)(column, describe)
             empty = as_numpy(batch.ids[name].is_null().cast(pa.uint8()))
         elif kind == "time":
             empty = as_numpy(column.is_null(nan_is_null=True).cast(pa.uint8()))

@@ -1,6 +1,7 @@
 """The interface that each file format implements, and the lookup of columns by name."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,8 @@ from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 
 BATCH_ROWS = 1 << 16
+MISSING = ("NULL", "null", "\\N", "NaN", "nan", "None", "NA", "N/A", "n/a", "#N/A", "<NA>")
+"""What databases, data frames and spreadsheets write for a missing value."""
 _NAMES_SHOWN = 30
 
 Describe = Callable[[int], str]
@@ -30,6 +33,9 @@ class Cells(NamedTuple):
 
 class Source(Protocol):
     path: Path
+    sheet: str | None
+    place: str
+    """For a message: the path, and any sheet."""
     names: list[str]
     point_is_decimal: bool
     """Whether the point in 1.234 is certainly a decimal mark, and not a thousands separator."""
@@ -48,7 +54,7 @@ def numbered_row(path: Path, start: int, row: int) -> str:
 
 def normalised_name(name: str) -> str:
     """Normalises a column's name: case is ignored, and spaces and hyphens match underscores."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
 def matches(source: Source, name: str) -> list[int]:
@@ -61,11 +67,11 @@ def matches(source: Source, name: str) -> list[int]:
 def position(source: Source, name: str) -> int:
     found = matches(source, name)
     if len(found) > 1:
-        raise InvalidInput(f"{source.path} has {len(found)} columns named {show(name)}. Rename all but one.")
+        raise InvalidInput(f"{source.place} has {len(found)} columns named {show(name)}. Rename all but one.")
     if not found:
         names = [held.strip() for held in source.names if held.strip()]
         listed = ", ".join(map(show, names[:_NAMES_SHOWN])) + (", ..." if names[_NAMES_SHOWN:] else "")
-        raise InvalidInput(f"{source.path} has no column {show(name)}. Its header names {listed or 'none'}.")
+        raise InvalidInput(f"{source.place} has no column {show(name)}. Its header names {listed or 'none'}.")
     return found[0]
 
 
@@ -73,6 +79,13 @@ def without_empty(text: pa.Array) -> pa.Array:
     """Replaces each empty string with null."""
     lengths = pc.binary_length(text)
     return pc.if_else(lengths.cast(pa.bool_()), text, None) if pc.min(lengths).as_py() == 0 else text
+
+
+def text_bytes(text: pa.Array) -> NDArray[np.uint8]:
+    """The bytes of all the strings. One look at them can spare a slower pass over each string."""
+    _, offsets, data = text.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[text.offset : text.offset + len(text) + 1]
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
 def as_numpy(numbers: pa.Array) -> NDArray[Any]:

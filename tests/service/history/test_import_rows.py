@@ -14,7 +14,7 @@ from evenhand.errors import InvalidInput, InvalidMessage
 from evenhand.protocol.messages import EVENT, Arrival
 from evenhand.versions.apply_file import apply_file
 from evenhand_service.history.export_files import write_file
-from evenhand_service.history.import_rows import EventTable
+from evenhand_service.history.import_rows import event_tables
 
 NOW_MS = 1_800_000_000_000
 AT = datetime(2026, 12, 13, 15, 4, 5, tzinfo=UTC)
@@ -31,7 +31,7 @@ VERSION = apply_file(None, load_file(CONFIG), lambda *_: iter(()), author="test"
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="a.csv", version=VERSION, ignored=()):
+    def read(content, name="a.csv", version=VERSION, ignored=(), **options):
         path = tmp_path / name
         if isinstance(content, dict):
             pq.write_table(pa.table(content), path := path.with_suffix(".parquet"))
@@ -39,7 +39,8 @@ def read(tmp_path):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return [
             {name: value for name, value in row.items() if value is not None}
-            for table in EventTable(path, version, ignored).records(NOW_MS)
+            for part in event_tables(path, version, ignored, options)
+            for table in part.records(NOW_MS)
             for row in table.to_pylist()
         ]
 
