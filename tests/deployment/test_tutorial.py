@@ -1,30 +1,15 @@
 """The tutorial and the how-to guides, run on a real server. Each command must print what its page shows."""
 
-import os
-import re
 import shlex
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support.evenhand import EVENHAND, Server, evenhand
-from tests.support.programs import program
+from tests.support.evenhand import Server, evenhand
+from tests.support.manual import DOCS, blocks, follow, matches, run
 from tests.support.waiting import eventually
 
-DOCS = Path(__file__).parents[2] / "docs"
 TUTORIAL = DOCS / "tutorial.md"
 GUIDES = [page for page in sorted(DOCS.glob("how-to/*.md")) if "```console" in page.read_text()]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def matches(shown, printed):
-    """White space is ignored, since pages wrap long lines, and `...` stands for any text."""
-    shown, printed = ("".join(text.split()) for text in (shown, printed))
-    return re.fullmatch(".*".join(map(re.escape, shown.split("..."))), printed)
 
 
 @pytest.fixture
@@ -35,36 +20,6 @@ def server(tmp_path):
     config.write_text(blocks(TUTORIAL, "yaml")[0])
     with Server(tmp_path / ".evenhand", "--config", config, admin_token=None).start() as server:
         yield server
-
-
-def run(server, script):
-    environment = os.environ | {
-        "PATH": f"{EVENHAND.parent}{os.pathsep}{os.environ['PATH']}",
-        "EVENHAND_PORT": str(server.port),
-        "no_proxy": "127.0.0.1,localhost",
-    }
-    command = ["sh", "-ec", script.replace(":8000", f":{server.port}")]
-    done = subprocess.run(
-        command, cwd=server.data_dir.parent, env=environment, capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def follow(server, page):
-    def check(command, shown):
-        printed = run(server, command)
-        assert matches(shown, printed), f"$ {command}\n{printed}"
-        return True
-
-    program("curl", "apt-get install curl")
-    steps = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(page, "console")), re.MULTILINE)
-    assert steps
-    for command, shown in steps:
-        if command.startswith("evenhand results"):  # Results trail the events by a moment.
-            eventually(lambda step=(command, shown): check(*step))
-        else:
-            check(command, shown)
 
 
 def test_the_tutorial_reaches_a_verdict_and_ships(server):

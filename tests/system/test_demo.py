@@ -11,6 +11,7 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.support.evenhand import EVENHAND
+from tests.support.manual import README, blocks, matches
 from tests.support.process import free_port
 
 
@@ -41,6 +42,8 @@ def test_the_demo_in_the_wheel_finds_a_winner_a_flat_result_an_arm_to_halt_and_a
         ("large-thumbnails", "running", "INCONCLUSIVE"),
         ("confetti", "running", "KEEP"),
     ]
+    # A halt comes at no fixed moment, so the figures vary.
+    assert matches(re.sub(r"\d+\.\d+", "...", f"...{blocks(README, 'text')[0]}..."), done.stdout)
     said = " ".join(done.stdout.split())
     assert "verdict: ship" not in said.partition("confetti (phase")[2]
     assert "the effect is fading" in said and re.search(r"search_ctr .* mrr .*clickbait \(phase", said)
