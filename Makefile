@@ -42,7 +42,7 @@ lock: $(BIN)/pip ## Pin the dependencies again (ARGS=--upgrade moves to the newe
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
 
 servers:
-	@sh tests/support/install.sh redis kafka s3 compose traefik promtool chromium openid python3.10
+	@sh tests/support/install.sh redis kafka s3 compose traefik promtool chromium openid python3.10 nginx go java node
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -36,29 +36,40 @@ from_conda() {
     micromamba "$verb" --quiet --yes --prefix "$PWD/.cache/tools" --override-channels --channel conda-forge "$1"
 }
 
-kafka() {
-    debian java default-jre-headless || return
-    cmp -s tests/support/pom.xml .cache/kafka/pom.xml && return
-    debian mvn maven || return
-    echo "Fetching Apache Kafka into .cache/kafka"
-    rm -rf .cache/kafka .cache/kafka.partial
-    mvn --quiet --batch-mode --file tests/support/pom.xml dependency:copy-dependencies \
-        -DoutputDirectory="$PWD/.cache/kafka.partial" &&
-        cp tests/support/pom.xml .cache/kafka.partial && mv .cache/kafka.partial .cache/kafka
+# fetch DIRECTORY MANIFEST COMMAND...
+# Runs the command beside a copy of the manifest in .cache/DIRECTORY, unless that is up to date.
+fetch() {
+    directory=.cache/$1 manifest=$2
+    shift 2
+    cmp -s "$manifest" "$directory/${manifest##*/}" && return
+    echo "Fetching what $manifest lists into $directory"
+    rm -rf "$directory" "$directory.partial"
+    mkdir -p "$directory.partial" && cp "$manifest" "$directory.partial" &&
+        (cd "$directory.partial" && "$@") && mv "$directory.partial" "$directory"
 }
+
+maven_copy() {
+    debian mvn maven && mvn --quiet --batch-mode dependency:copy-dependencies -DoutputDirectory=.
+}
+
+kafka() { debian java default-jre-headless && fetch kafka tests/support/pom.xml maven_copy; }
 
 recent_node() { has npm && node -e 'process.exit(Number(parseInt(process.versions.node) < 20))'; }
 
-openid_provider() {
+# node_modules DIRECTORY MANIFEST
+node_modules() {
     recent_node || from_conda nodejs=22 || debian npm npm
     hash -r
-    recent_node || return
-    cmp -s tests/support/openid/package.json .cache/openid/package.json && return
-    echo "Fetching oidc-provider into .cache/openid"
-    rm -rf .cache/openid .cache/openid.partial
-    mkdir -p .cache/openid.partial && cp tests/support/openid/package.json .cache/openid.partial &&
-        (cd .cache/openid.partial && npm install --silent --no-audit --no-fund --ignore-scripts) &&
-        mv .cache/openid.partial .cache/openid
+    recent_node && fetch "$1" "$2" npm install --silent --no-audit --no-fund --ignore-scripts
+}
+
+java_provider() {
+    debian javac default-jdk-headless && fetch providers/java tests/callers/providers/pom.xml maven_copy
+}
+
+go_provider() {
+    conda go go && fetch providers/go tests/callers/providers/go.mod \
+        go list -mod=mod -deps -f '' github.com/open-feature/go-sdk-contrib/providers/ofrep >/dev/null
 }
 
 oldest_python() {
@@ -68,17 +79,18 @@ oldest_python() {
         mkdir -p .cache/bin && ln -sf "$PWD/.cache/python/bin/python3.10" .cache/bin/python3.10
 }
 
-# Unpacked rather than installed: before Debian 13 it comes only with a Prometheus that would start as a service.
-promtool_from_debian() {
-    has promtool && return
+# unpacked PATH PACKAGE [OTHER_PACKAGE]
+# Takes one program out of a Debian package, or else the other. Installing the package would start a service.
+unpacked() {
+    has "${1##*/}" && return
     can_apt || has apt-get || return
-    echo "Unpacking promtool into .cache/bin"
+    echo "Unpacking ${1##*/} into .cache/bin"
     mkdir -p .cache/bin
     scratch=$(mktemp -d) && chmod 777 "$scratch" || return
-    (cd "$scratch" && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } &&
-        dpkg-deb --extract ./*.deb .) && cp "$scratch/usr/bin/promtool" .cache/bin
+    (cd "$scratch" && { apt-get download -qq "$2" 2>/dev/null || apt-get download -qq "${3:-$2}"; } &&
+        dpkg-deb --extract ./*.deb .) && cp "$scratch$1" .cache/bin
     rm -rf "$scratch"
-    has promtool
+    has "${1##*/}"
 }
 
 for need in "$@"; do
@@ -91,13 +103,19 @@ for need in "$@"; do
     kafka) kafka || skip "the tests on Kafka" "Java 17 or later, and Maven" ;;
     wrk) debian wrk wrk || skip "the HTTP benchmarks" wrk ;;
     chromium) debian chromium chromium || skip "the tests in a browser" Chromium ;;
-    openid) openid_provider || skip "the tests of single sign-on" "Node.js 20 or later with npm, or micromamba" ;;
+    openid) node_modules openid tests/support/openid/package.json ||
+        skip "the tests of single sign-on" "Node.js 20 or later with npm, or micromamba" ;;
     s3) conda weed seaweedfs || skip "the tests on S3" "SeaweedFS or micromamba" ;;
     compose) conda docker-compose docker-compose || skip "the tests of docker-compose.yml" "docker-compose or micromamba" ;;
-    traefik) conda traefik traefik || skip "the test that runs docker-compose.yml" "Traefik or micromamba" ;;
+    traefik) conda traefik traefik || skip "the tests behind Traefik" "Traefik or micromamba" ;;
     python3.10) { PYENV_VERSION=3.10 python3.10 -V >/dev/null 2>&1 || oldest_python; } ||
         skip "the test of the client's lower bounds" "Python 3.10 or micromamba" ;;
-    promtool) promtool_from_debian || skip "the tests of the alert rules" promtool ;;
+    promtool) unpacked /usr/bin/promtool promtool prometheus || skip "the tests of the alert rules" promtool ;;
+    nginx) unpacked /usr/sbin/nginx nginx || skip "the tests behind nginx" nginx ;;
+    go) go_provider || skip "the tests of callers in Go" "Go 1.26 or later, or micromamba" ;;
+    java) java_provider || skip "the tests of callers in Java" "a JDK, 17 or later, and Maven" ;;
+    node) node_modules providers/node tests/callers/providers/package.json ||
+        skip "the tests of callers in Node" "Node.js 20 or later with npm, or micromamba" ;;
     *) echo "Unknown argument: $need" >&2; exit 2 ;;
     esac
 done
