@@ -14,14 +14,19 @@ def analyze(
     files: Annotated[
         list[str], typer.Argument(metavar="FILE...", help="CSV, Parquet, JSON, workbooks or zip. Globs too.")
     ],
-    arm: Annotated[str, typer.Option(metavar="COL", help="The column that names each row's arm.")],
-    control: Annotated[str, typer.Option(metavar="NAME", help="The control's name in that column.")],
+    control: Annotated[str, typer.Option(metavar="NAME", help="The control arm's name.")],
     metric: Annotated[
         list[str],
         typer.Option(
             metavar="COL|NUM/DEN", help="A mean over rows, or a ratio of sums. Repeatable; the first decides."
         ),
     ],
+    arm: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COL", help="The column that names each row's arm.", show_default="a file or sheet each"
+        ),
+    ] = None,
     unit: Annotated[
         str | None,
         typer.Option(
@@ -34,6 +39,12 @@ def analyze(
             "--independent-rows", help="Each row was randomised, even if a column looks like a unit."
         ),
     ] = False,
+    totals: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COL", help="Rows are totals: this counts their units, and a metric those that converted."
+        ),
+    ] = None,
     covariate: Annotated[
         str | None, typer.Option(metavar="COL|NUM/DEN", help="From before the experiment, for CUPED.")
     ] = None,
@@ -69,6 +80,7 @@ def analyze(
         metrics=metric,
         unit=unit,
         independent_rows=independent_rows,
+        totals=totals,
         covariate=covariate,
         weights=_numbers_by_name("--weight", weight, "control=90"),
         mde=mde,

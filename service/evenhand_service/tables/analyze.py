@@ -1,35 +1,38 @@
 """`analyze`: the report on an experiment whose data is in a table."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Unpack
-
-import numpy as np
 
 from evenhand.config.metrics import Guardrail
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show, suggest
-from evenhand.protocol.messages import MAX_VALUE
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.moments import ONE, D
-from evenhand_analysis.report.from_table import Quotient, Sums, Units, table_report
+from evenhand_analysis.report.from_table import table_report
 from evenhand_analysis.report.model import Report
 from evenhand_analysis.report.plan import AnalysisPlan
+from evenhand_analysis.report.table_sums import ROWS, Quotient, Sums
 from evenhand_analysis.sizing.sample_size import MAX_MDE
-from evenhand_service.tables.clusters import ClusterSearch
+from evenhand_analysis.stats.estimates import MIN_UNITS
+from evenhand_service.tables.cells import label_key
 from evenhand_service.tables.options import ReadOptions
-from evenhand_service.tables.reader import Batch, Data, Table
+from evenhand_service.tables.reader import Data, Table
 from evenhand_service.tables.source import normalised_name
-from evenhand_service.tables.units import ROWS, CellNumbers, by_unit
+from evenhand_service.tables.summing import Layout, summed
+from evenhand_service.tables.workbooks import SeveralSheets
+
+_ONE_EACH = "If each is one arm, leave out --arm."
 
 
 def analyze(
     data: Data,
     *,
-    arm: str,
+    arm: str | None = None,
     control: str,
     metrics: Sequence[str],
     unit: str | None = None,
     independent_rows: bool = False,
+    totals: str | None = None,
     covariate: str | None = None,
     weights: Mapping[str, float] | None = None,
     mde: float | None = None,
@@ -43,19 +46,22 @@ def analyze(
 
     Args:
         data: A file, a glob or a list of them; or an Arrow table or a data frame.
-        arm: The column that names each row's arm.
+        arm: The column that names each row's arm. Without it, each file or sheet is an arm, under its name.
         control: The control's name in that column.
         metrics: Each `COL`, its mean over rows, or `NUM/DEN`, a ratio of sums. The first is the primary.
+            A metric leaves out the rows that have no value for it.
         unit: The column of what was randomised, where a unit may have several rows. `COL/UNIT` is then
             the total for each unit.
         independent_rows: Each row was randomised by itself. Without this or `unit`, a table is refused if
             another column looks like the unit.
+        totals: Where a row is a total, the column that counts its units. Each metric then counts those of
+            them that converted.
         covariate: `COL` or `NUM/DEN` from before the experiment, for CUPED. Empty means no history.
         weights: Every arm's intended weight. Equal by default.
         mde: The relative effect that the experiment was planned for.
         lower_is_better: The metrics that should fall.
         guardrails: Metrics with the lift that is tolerated: 0.1 allows a rise of 10%, -0.02 a fall of 2%.
-        by: A column to break the results down by.
+        by: A column to break the results down by. Beyond 250 values, the smallest are pooled.
         hypothesis: Quoted beside a flat result.
         options: How the files are written: `encoding`, `delimiter`, `decimal` and `sheet`.
     """
@@ -64,54 +70,49 @@ def analyze(
     _check(names, weights or {}, mde, lower_is_better, guardrails)
     if unit and independent_rows:
         raise InvalidInput("--unit and --independent-rows contradict each other. Give one.")
-    texts, labels = [unit] if unit else [], [arm, by] if by else [arm]
-    spelled = [*names, covariate or arm]
-    table = Table(
-        data, [*texts, *labels, *spelled, *(part for name in spelled for part in name.split("/"))], options
-    )
-    sums = Sums(
+    if totals and (unit or covariate):
+        raise InvalidInput("--unit and --covariate need each unit's own rows, which --totals does not have.")
+    if arm is None and options.get("sheet") is None:
+        options["sheet"] = "*"
+    spelled = [*names, *filter(None, [covariate])]
+    parts = (part for name in spelled for part in name.split("/"))
+    table = _table(data, arm, [*filter(None, [unit, arm, by, totals]), *spelled, *parts], options)
+    layout = Layout(
         {name: _over_units(_quotient(name, table), unit) for name in names},
         _quotient(covariate, table) if covariate else None,
+        arm=arm,
+        unit=unit,
+        by=by,
+        totals=totals,
+        independent_rows=independent_rows,
     )
-    summed, earlier = _columns(sums.metrics.values()), _columns(filter(None, [sums.covariate]))
-    if both := {*map(normalised_name, summed)} & {*map(normalised_name, earlier)}:
-        raise InvalidInput(f"{both.pop()} is in a metric. A covariate must be from before the experiment.")
-
-    numbers = [name for name in (*summed, *earlier) if name != ROWS]
-    optional = {*earlier, by or ""} - {arm, unit, *summed}
-    unused = [
-        name for name in table.columns if normalised_name(name) not in map(normalised_name, [arm, *summed])
-    ]
-    search = ClusterSearch(table, arm, [] if unit or independent_rows else unused)
-    read = table.batches(
-        numbers=numbers, texts=texts, labels=labels, unchecked=search.columns, may_be_empty=optional
-    )
-    batches = _range_checked(read, sums)
-    cells = CellNumbers(arm, by)
-    found = by_unit(batches, cells, unit, summed, earlier) if unit else _by_row(batches, cells, search)
-    for units in found:
-        sums.add(units)
+    sums, cells = summed(table, layout)
+    shares = _shares(cells.arms.names, arm or "its file or sheet", control, weights)
+    _require_values(sums)
 
     falling = {*lower_is_better, *(name for name in guardrails if guardrails[name] > 0)}
     plan = AnalysisPlan(
         name=table.name,
-        unit_type=unit or "row",
-        shares=_shares(cells.arms.names, arm, control, weights),
+        unit_type=unit or ("unit" if totals else "row"),
+        shares=shares,
         metrics={name: sums.metric(name, name in falling) for name in names},
         primary=names[0],
         guardrails={name: Guardrail(margin=abs(lift)) for name, lift in guardrails.items()},
         mde=mde,
         hypothesis=hypothesis,
     )
-    return table_report(plan, sums, cells.names(), by, _population(sums, unit))
+    report = table_report(plan, sums, cells.names(), by, _population(sums, layout))
+    return report if unit or totals or independent_rows else _with_totals_hint(report, sums, len(shares))
 
 
-def _by_row(batches: Iterable[Batch], cells: CellNumbers, search: ClusterSearch) -> Iterator[Units]:
-    for batch in batches:
-        cell = cells.of(batch)
-        search.add(batch, cell)
-        yield Units(cell, batch.numbers)
-    search.reject_clusters()
+def _table(data: Data, arm: str | None, expected: list[str], options: ReadOptions) -> Table:
+    try:
+        table = Table(data, expected, options)
+    except SeveralSheets as error:
+        raise InvalidInput(f"{error} {_ONE_EACH}") from None
+    if arm and len(table.sources) > 1 and not table.has(arm):
+        raise InvalidInput(f"No file or sheet has the column {show(arm)}. {_ONE_EACH}")
+    return table
 
 
 def _check(
@@ -155,21 +156,23 @@ def _over_units(metric: Quotient, unit: str | None) -> Quotient:
     )
 
 
-def _columns(quotients: Iterable[Quotient]) -> list[str]:
-    names = (name for each in quotients for name in (each.numerator, each.denominator))
-    return list(dict.fromkeys(name for name in names if name is not None))
+def _require_values(sums: Sums) -> None:
+    for name in sums.metrics:
+        if not any(cell.moments[name].units for cell in sums.cells.values()):
+            raise InvalidInput(f"No row has a value for {name}.")
 
 
-def _range_checked(batches: Iterable[Batch], sums: Sums) -> Iterator[Batch]:
-    denominators = {metric.denominator for metric in sums.metrics.values()}
-    for batch in batches:
-        for name, values in batch.numbers.items():
-            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-            if max(-low, high) > MAX_VALUE:
-                batch.reject(np.abs(values) > MAX_VALUE, name, f"Give a number within ±{MAX_VALUE:g}.")
-            if name in denominators and low < 0:
-                batch.reject(values < 0, name, "A denominator cannot be negative.")
-        yield batch
+def _with_totals_hint(report: Report, sums: Sums, arms: int) -> Report:
+    """A few rows that are totals look like too few units."""
+    rows = sum(cell.units for cell in sums.cells.values())
+    column = next(iter(sums.metrics.values())).denominator
+    if report.verdict.decision != "inconclusive" or not (
+        rows == arms or (column and rows < arms * MIN_UNITS)
+    ):
+        return report
+    hint = f"If rows are totals, name the column that counts their units: --totals {show(column or 'COL')}."
+    verdict = report.verdict.model_copy(update={"reason": f"{report.verdict.reason} {hint}"})
+    return report.model_copy(update={"verdict": verdict})
 
 
 def _shares(
@@ -178,11 +181,11 @@ def _shares(
     """Each arm's expected share of the units, the control first."""
     spellings: dict[str, str] = {}
     for name in arms:
-        if (other := spellings.setdefault(name.strip().casefold(), name)) != name:
+        if (other := spellings.setdefault(label_key(name).casefold(), name)) != name:
             raise InvalidInput(f"{column} holds both {show(other)} and {show(name)}. Spell each arm one way.")
 
     def spelling_of(name: object) -> str:
-        if (found := spellings.get(str(name).strip().casefold())) is None:
+        if (found := spellings.get(label_key(str(name)).casefold())) is None:
             raise InvalidInput(f"No row has {show(name)} for {column}. {suggest(str(name), sorted(arms))}")
         return found
 
@@ -199,8 +202,10 @@ def _shares(
     return {name: weights[name] / sum(weights[each] for each in ordered) for name in ordered}
 
 
-def _population(sums: Sums, unit: str | None) -> str:
-    units = sum(cell.units for cell in sums.cells.values())
+def _population(sums: Sums, layout: Layout) -> str:
+    unit, units = layout.unit, sum(cell.units for cell in sums.cells.values())
+    if layout.totals:
+        return f"The rows are totals over {formatting.count(units, 'unit')}, each counted in one row only."
     if unit is None:
         return f"Each of {formatting.count(units, 'row')} is taken for a separate unit."
     text = f"The rows of each {unit} are one unit, and there are {units:,}."

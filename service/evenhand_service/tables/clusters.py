@@ -18,10 +18,10 @@ from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand_analysis import formatting
 from evenhand_analysis.aggregates.arrays import Ints
+from evenhand_service.tables.cells import CellNumbers
 from evenhand_service.tables.keys import keys
 from evenhand_service.tables.reader import Batch, Table
 from evenhand_service.tables.source import as_numpy
-from evenhand_service.tables.units import CellNumbers
 
 Hashes = NDArray[np.uint64]
 
@@ -43,12 +43,12 @@ _MIN_CLUSTERS = 6
 class ClusterSearch:
     """Most columns cross arms in the first batch, and are not read again. The rest are read to the end."""
 
-    def __init__(self, table: Table, arm: str, columns: Sequence[str]) -> None:
+    def __init__(self, table: Table, arm: str | None, columns: Sequence[str]) -> None:
         self._samples: dict[str, _Sample] = {}
         if not columns:
             return
-        head = next(table.batches(labels=[arm], unchecked=columns))
-        cells = CellNumbers(arm, None).of(head)
+        head = next(table.batches(labels=[arm] if arm else [], unchecked=columns))
+        cells = CellNumbers(arm).of(head)
         for name, values in head.unchecked.items():
             if pa.types.is_nested(values.type) or values.nbytes > _LONGEST_ID * len(values):
                 continue

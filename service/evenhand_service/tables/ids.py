@@ -1,5 +1,7 @@
 """Parsing cells as identifiers, which data frames and spreadsheets tend to take for numbers."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -78,6 +80,11 @@ def normal_form(text: pa.Array) -> pa.Array:
     if _has_marks(text) and pc.ends_with(text, "0").true_count:
         text = pc.replace_substring_regex(text, _ZERO_FRACTION, r"\1")
     return text
+
+
+def normal_name(name: str) -> str:
+    """The `normal_form` of one name."""
+    return re.sub(_ZERO_FRACTION, r"\1", unicodedata.normalize("NFC", name), flags=re.ASCII)
 
 
 def _has_marks(text: pa.Array) -> bool:

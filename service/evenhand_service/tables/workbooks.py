@@ -22,6 +22,10 @@ MAX_MEMORY_BYTES = 2 * 10**9
 _AS_CSV = "Save the sheet as CSV."
 
 
+class SeveralSheets(InvalidInput):
+    """No sheet was named, and several hold cells."""
+
+
 class Sheet(Delimited):
     def __init__(self, file: LocalFile, name: str, expected: Sequence[str]) -> None:
         super().__init__(file, expected, ",", place=f"{file.path}, sheet {show(name)}")
@@ -45,7 +49,7 @@ def sheets(file: LocalFile, expected: Sequence[str], options: ReadOptions) -> li
         raise InvalidInput(f"{file.path} has no sheet {show(asked)}. {suggest(asked, names)}")
     if len(written) > 1 and asked is None:
         shown = listed([show(names[index]) for index in written[:20]])
-        raise InvalidInput(
+        raise SeveralSheets(
             f"{file.path} has the sheets {shown}. Name one in --sheet, or give --sheet '*' to read all as one"
             " table."
         )

@@ -12,7 +12,7 @@ import statsmodels.api as sm
 from evenhand.errors import InvalidInput
 from evenhand_analysis.aggregates.moments import sum_moments
 from evenhand_analysis.render import markdown, terminal
-from evenhand_analysis.report.from_table import Quotient, Sums, Units
+from evenhand_analysis.report.table_sums import Quotient, Sums, Units
 from evenhand_service.tables import frames, units
 from evenhand_service.tables.analyze import analyze
 from tests.support.evenhand import evenhand
