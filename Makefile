@@ -29,7 +29,8 @@ chaos: .venv/.dev ## Break a cluster under load, then check every count
 	@sh tests/support/install.sh redis kafka
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-soak: .venv/.dev ## Serve new units for 20 minutes, then check memory and counts
+soak: .venv/.dev ## Keep a cluster busy for 20 minutes, then check memory and counts
+	@sh tests/support/install.sh redis kafka
 	$(BIN)/python -m loadtest.soak $(ARGS)
 
 calibrate: .venv/.dev ## Run the long simulations of the statistics, and the long stress and browser tests

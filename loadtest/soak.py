@@ -1,113 +1,218 @@
-"""Serves ever-new units under locust. Fails unless all are counted and the worker's memory stays flat."""
+"""Runs a cluster under traffic, edits, queries and erasures, and checks its counts and its memory."""
 
 import argparse
-import json
+import itertools
+import random
+import shutil
+import signal
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from statistics import median
+from statistics import quantiles
+
+import httpx
+import psutil
+import pytest
 
 from evenhand_service.runtime.clock import now_ms
-from loadtest.bench.rig import API_KEY, EXPERIMENTS, arms_of, counter, is_whole, ten_layers
+from loadtest.bench.__main__ import processor, table
+from loadtest.bench.rig import Row
+from tests.chaos import edits
+from tests.chaos.audit import audit, misses, none, some
+from tests.chaos.fleet import Fleet, patiently
+from tests.chaos.process_control import repeatedly
+from tests.chaos.traffic import Client, Traffic
 from tests.support.children import children
-from tests.support.evenhand import Server
-from tests.support.process import Process
-from tests.support.waiting import eventually
+from tests.support.kafka import KafkaCluster
+from tests.support.redis import RedisServer
 
-USERS = 50
-UNITS = 10**18
-"""So many to draw from that none comes twice."""
-GROWTH_MB = 2.0
-"""At the default rate and length, keeping four bytes for each unit would exceed this."""
-
-
-@dataclass(frozen=True)
-class Counts:
-    units: int
-    exposures: int
-    clicks: int
+EVENTS_A_UNIT = 120
+"""So many that all units are enrolled before memory is judged. A consumer rightly keeps state for each."""
+STRANGERS = 500
+"""Units that never return, each second. They are decided but not logged, so nothing may keep them."""
+GROWTH = {"supervisor": 0.05, "worker": 0.05, "consumer": 0.10, "history": 0.10}
+"""The last two hold a batch or a query's data at any moment, so their level is known less exactly."""
+BREAKDOWNS = ("date", "days_since_exposure", "experiment:ramped", "property:surface")
+SAMPLES = 400
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(prog="python -m loadtest.soak", description=__doc__)
     parser.add_argument("--seconds", type=int, default=1200, help="the length of the run")
-    parser.add_argument("--rate", type=int, default=500, help="assignments a second")
+    parser.add_argument("--rate", type=int, default=2000, help="exposures and events a second")
     options = parser.parse_args()
-    if options.seconds < 10 or options.rate < 1:
-        parser.error("--seconds must be at least 10, and --rate at least 1")
+    if options.seconds < 60 or options.rate < 100:
+        parser.error("--seconds must be at least 60, and --rate at least 100")
+    if sys.platform != "linux":
+        sys.exit("The soak test needs Linux.")
+    # The servers lead their own process groups, so only unwinding ends them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
+    scratch = Path(tempfile.mkdtemp(prefix="evenhand-soak-"))
+    try:
+        rows = soak(scratch, options.seconds, options.rate)
+    except pytest.skip.Exception as missing:
+        sys.exit(str(missing))
+    print(f"\n{processor()}; {options.seconds} s\n\n{table(rows)}")
+    if misses(rows):
+        sys.exit(f"\nMissed. Logs, journals and the archive are kept in {scratch}")
+    shutil.rmtree(scratch)
+
+
+def soak(directory, seconds, rate):
     with (
-        tempfile.TemporaryDirectory(prefix="evenhand-soak-") as scratch,
-        Server(Path(scratch) / "data", api_key=API_KEY) as server,
+        KafkaCluster(directory / "kafka") as kafka,
+        RedisServer(directory / "redis") as redis,
+        Fleet(directory / "fleet", workers=2, consumers=1, redis=redis.url, kafka=kafka.bootstrap) as fleet,
     ):
-        server.apply(everyone_enrolled())
-        answered, memory_mb = run_locust(server, Path(scratch), options.seconds, options.rate)
-        ended_ms = now_ms()
-        eventually(lambda: is_whole(server, ended_ms))
-        sent, found = served(server), counted(server)
-
-    first_mb, last_mb = levels(memory_mb)
-    print(f"Checked: {answered:,} replies, {answered / options.seconds:.0f} a second, with no failure")
-    print(f"Served:  {sent}")
-    print(f"Counted: {found}")
-    print(f"The worker's memory: {first_mb:.1f} MB once warm, {last_mb:.1f} MB at the end")
-    # As it stops, locust may kill each user between a request and its reply.
-    if found != sent or not 0 <= sent.exposures + sent.clicks - answered <= USERS:
-        sys.exit("FAILED: the results do not hold exactly what was sent.")
-    if last_mb - first_mb > GROWTH_MB:
-        sys.exit(f"FAILED: the worker's memory grew by more than {GROWTH_MB:g} MB.")
-
-
-def everyone_enrolled() -> str:
-    config = ten_layers()
-    for layer in config["layers"].values():
-        for experiment in layer["experiments"].values():
-            del experiment["targeting"]
-    return json.dumps(config)
+        fleet.configure()
+        patiently(fleet.history_processes)
+        traffic = Traffic(fleet.nodes, seed=1, rate=rate, units=rate * seconds // EVENTS_A_UNIT)
+        team, watched = Team(fleet, traffic, seconds), processes(fleet)
+        with traffic, team.at_work():
+            # The first of each kind of work imports modules and starts threads.
+            patiently(team.has_done_everything)
+            memory_mb = watch(watched, seconds)
+        ended = [name for name, process in watched.items() if not is_alive(process)]
+        found = audit(fleet, traffic, erased=team.erased)
+        crashed = [each.log_path.name for each in (*fleet.nodes, *fleet.consumers) if "Traceback" in each.log]
+        return [
+            some("Events acknowledged", found.acknowledged, rate * seconds * 9 // 10),
+            *team.rows(),
+            some("Events compacted", fleet.outsider.compacted_records()),
+            *found.lossless_rows(),
+            none("Processes that ended", ended),
+            none("Logs with a traceback", crashed),
+            *(flatness(name, samples) for name, samples in memory_mb.items() if name not in ended),
+        ]
 
 
-def run_locust(server: Server, scratch: Path, seconds: int, rate: int) -> tuple[int, list[float]]:
-    """How many requests were answered, and the worker's resident memory at each hundredth of the run."""
-    command = [sys.executable, "-m", "locust", "-f", Path(__file__).with_name("locustfile.py")]
-    command += ["--host", server.url, "--headless", "--only-summary", "--json-file", scratch / "requests"]
-    command += ["--users", USERS, "--spawn-rate", USERS, "--pace", rate / USERS, "--units", UNITS]
-    command += ["--run-time", seconds]
-    (worker,) = children(server, "worker")
-    memory_mb: list[float] = []
-    deadline = time.monotonic() + seconds + 120
-    with Process(command, scratch / "locust.log", env={"EVENHAND_API_KEY": API_KEY}) as locust:
-        while locust.running and worker.is_running() and time.monotonic() < deadline:
-            memory_mb.append(worker.memory_info().rss / 1e6)
-            if len(memory_mb) % 10 == 0:
-                print(f"{len(memory_mb) * seconds // 100:>5} s  {memory_mb[-1]:.1f} MB", flush=True)
-            time.sleep(seconds / 100)
-        if locust.running or locust.wait() != 0:
-            sys.exit(
-                f"FAILED: the worker died, or not every request was answered well.\n{locust.log[-4000:]}"
-            )
-    return sum(row["num_requests"] for row in json.loads((scratch / "requests.json").read_text())), memory_mb
+def is_alive(process):
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
-def served(server: Server) -> Counts:
-    assignments = counter(server, "assignments")
-    return Counts(assignments, assignments, counter(server, "events_accepted"))
+def processes(fleet):
+    [node], [consumer], [history] = fleet.nodes, fleet.consumers, fleet.history_processes()
+    return {
+        "supervisor": psutil.Process(node.pid),
+        **{f"worker {number}": each for number, each in enumerate(children(node, "worker"), 1)},
+        "consumer": psutil.Process(consumer.pid),
+        "history": history,
+    }
 
 
-def counted(server: Server) -> Counts:
-    """Each unit is in exactly one experiment of the first layer."""
-    arms = [arm for number in range(EXPERIMENTS) for arm in arms_of(server, f"exp-0-{number}")]
-    exposures, clicks = (
-        sum(arm["events"].get(name, {}).get("count", 0) for arm in arms) for name in ("exposure", "click")
-    )
-    return Counts(sum(arm["units"] for arm in arms), exposures, clicks)
+def watch(watched, seconds):
+    """Each process's anonymous memory through the run. The kernel can evict its mapped files."""
+    memory_mb, started = defaultdict(list), time.monotonic()
+    for number in range(1, SAMPLES + 1):
+        time.sleep(max(0, started + seconds * number / SAMPLES - time.monotonic()))
+        for name, process in watched.items():
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_info()
+                memory_mb[name].append((memory.rss - memory.shared) / 1e6)
+        if number % (SAMPLES // 20) == 0:
+            levels = ", ".join(f"{name} {samples[-1]:.0f}" for name, samples in memory_mb.items())
+            print(f"{time.monotonic() - started:5.0f} s  {levels} MB", flush=True)
+    return memory_mb
 
 
-def levels(memory_mb: list[float]) -> tuple[float, float]:
-    """The medians of the second tenth of the run and of the last. The first tenth warms up."""
-    tenth = len(memory_mb) // 10
-    return median(memory_mb[tenth : 2 * tenth]), median(memory_mb[-tenth:])
+def flatness(name, samples_mb):
+    """The last quarter of the run against the second. The first warms up.
+
+    A quarter's level is its lower quartile: a leak raises that, and a passing query or rebuild does not.
+    """
+    quarter, growth = len(samples_mb) // 4, GROWTH[name.split()[0]]
+    warm, last = (quantiles(each)[0] for each in (samples_mb[quarter : 2 * quarter], samples_mb[-quarter:]))
+    result = f"{warm:.1f} to {last:.1f} MB ({last / warm - 1:+.1%}); peak {max(samples_mb):.0f}"
+    return Row(f"Memory: {name}", result, f"at most +{growth:.0%}", last <= warm * (1 + growth))
+
+
+class Team:
+    """What people and their programs do to the cluster meanwhile."""
+
+    def __init__(self, fleet, traffic, seconds):
+        [self._node], self._traffic = fleet.nodes, traffic
+        self._rng, self._serial = random.Random(1), itertools.count()
+        self._turns = itertools.count(1)
+        self.done, self.failures, self.erased = Counter(), [], []
+        # Every quarter of the run has the same work, so that quarters can be compared.
+        self._chores = {
+            "Batches of new units decided": (self._decide_strangers, 1),
+            "Edits, of which each tenth starts a phase": (self._edit, seconds / 120),
+            "History queries answered": (self._query, 2),
+            "Rounds of pages and scrapes": (self._look, 5),
+            "Erasures finished": (self._erase, max(15, seconds / 20)),
+        }
+
+    def has_done_everything(self):
+        return self.done.keys() == self._chores.keys()
+
+    def at_work(self):
+        stack = ExitStack()
+        for name, (chore, interval_s) in self._chores.items():
+            stack.enter_context(repeatedly(lambda name=name, chore=chore: self._do(name, chore), interval_s))
+        return stack
+
+    def rows(self):
+        counts = [some(name, self.done[name]) for name in self._chores]
+        return [*counts, none("Of all those, the ones that failed", self.failures)]
+
+    def _do(self, name, chore):
+        try:
+            chore()
+            self.done[name] += 1
+        except (httpx.HTTPError, AssertionError) as error:
+            self.failures.append(f"{chore.__name__}: {error!r}")
+            print(self.failures[-1], flush=True)
+
+    def _decide_strangers(self):
+        requests = [{"unit": f"stranger-{next(self._serial)}", "expose": False} for _ in range(STRANGERS)]
+        reply = self._node.client.post(
+            "/v1/assign/batch", json={"requests": requests}, headers={"Connection": "close"}
+        )
+        assert len(reply.raise_for_status().json()["results"]) == STRANGERS
+
+    def _edit(self):
+        edit = edits.ramp if next(self._turns) % 10 else edits.restart
+        assert edits.put(self._node, edit(edits.read(self._node))).raise_for_status().json()["changed"]
+
+    def _query(self):
+        """No metric is tried twice, so a cache of answers must forget some."""
+        tried = f"tried: {{sum: purchase, cap: {1000 + next(self._serial)}}}"
+        query = self._rng.choice([{"metric": tried}, {"by": self._rng.choice(BREAKDOWNS)}])
+
+        def answered():
+            report = self._node.get("/v1/experiments/steady/results", **query).json()
+            if "by" in query:
+                return report["breakdown"] and not report["breakdown"]["pending"]
+            return "tried" in report["metrics"] and "tried" not in report["pending"]
+
+        patiently(answered)
+
+    def _look(self):
+        for path in ("/metrics", "/v1/experiments", "/v1/event-types", "/v1/audit", "/v1/archive/status"):
+            self._node.get(path)
+        for name in ("ramped", "restarted"):
+            self._node.get(f"/v1/experiments/{name}/results")
+        for path in ("/", "/experiments/steady", "/experiments/steady/edit", "/history"):
+            self._node.get(path)
+
+    def _erase(self):
+        """The units are in the running phases, so the counts are wrong unless they leave them."""
+        units = [f"erased-{next(self._serial)}" for _ in range(20)]
+        client = Client(self._traffic, units[0], random.Random(units[0]))
+        for kind, fields in (("exposure", {}), ("event", {"type": "purchase", "value": 500})):
+            entries = [{"unit": unit, "time": now_ms()} | fields for unit in units]
+            assert client.attempt(kind, entries) is self._traffic.acknowledged
+        client.disconnect()
+        self.erased += units
+        reply = self._node.admin.post("/v1/erasures", json={"units": units}, params={"wait": 0})
+        path = f"/v1/erasures/{reply.raise_for_status().json()['id']}"
+        patiently(lambda: self._node.get(path, wait=20).json()["done"])
+        assert (records := self._node.get(path).json()["records"]) == 2 * len(units), f"{records} records"
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@ class Record:
 class Traffic:
     """Runs within `with`, at up to `rate` events a second. An exposure is an event too."""
 
-    def __init__(self, nodes, seed, rate, *, repeated=0.03):
-        self.nodes, self.rate, self.repeated = nodes, rate, repeated
+    def __init__(self, nodes, seed, rate, *, repeated=0.03, units=UNITS):
+        self.nodes, self.rate, self.repeated, self.units = nodes, rate, repeated, units
         self.acknowledged = Record()
         self.unanswered = Record()
         """Sent on a connection that then broke. The server may have taken these or not."""
@@ -106,7 +106,7 @@ class Client:
         """Assign some units, then send what they did. Returns how many events that made."""
         rng = self._rng
         size = rng.choice((1, 1, 1, 1, 10, 200))
-        units = [f"u{number}" for number in rng.choices(range(UNITS), k=size)]
+        units = [f"u{number}" for number in rng.choices(range(self._traffic.units), k=size)]
         time_ms = now_ms()
         self._send("exposure", [{"unit": unit, "time": time_ms} for unit in units])
         count = rng.choice((1, 5 * size))
