@@ -24,13 +24,15 @@ from evenhand.config.fields import (
     canonical,
     duration_ms,
 )
-from evenhand.config.targeting import Rule
+from evenhand.config.targeting import Comparison, Rule
 from evenhand.formatting import show
 
 DEFAULT_CAP = 1000.0
 MAX_EVENT_TYPES = 20
 MAX_STEPS = 8
 MAX_FILTER_BYTES = 4096
+MAX_CONDITIONS = 40
+"""Each takes milliseconds to plan in every query, however few the events."""
 MAX_CUTOFF = 100
 MAX_GRACE = "365d"
 
@@ -283,6 +285,22 @@ class Metric(Model):
             )
         if self.coverage and (self.cap or self.window):
             raise ValueError("coverage is measured for a whole arm, so it takes no `cap` or `window`.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_few_conditions(self) -> Self:
+        sides = self.ratio or self.funnel or [None]
+        filters = [self.where] * len(sides) + [side.where for side in sides if isinstance(side, Side)]
+        count = sum(
+            sum(operand is not None for _, operand in rule) if isinstance(rule, Comparison) else 1
+            for where in filters
+            for rule in (where or {}).values()
+        )
+        if count > MAX_CONDITIONS:
+            raise ValueError(
+                f"its filters come to {count:,} conditions, over all its sides or steps; the limit is "
+                f"{MAX_CONDITIONS}. A list of values counts as one."
+            )
         return self
 
 

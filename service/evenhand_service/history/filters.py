@@ -4,6 +4,7 @@ A name that is not among an event's properties is looked up among its dimensions
 one that reads `true` or `false` also matches that boolean.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _TOKEN = f"(?:{_STRING}|[^,}}]*)"
 _OPERATORS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "version_gte": ">=", "version_lt": "<"}
 _SIMPLE = re.compile("[A-Za-z_][A-Za-z0-9_]*")
+_INTEGER = re.compile("[-+]?[0-9]+")
 _SEARCHES = 8
 """A longer list is faster to compare with the value than to search for."""
 _EXACT = 2**53
@@ -172,8 +174,22 @@ def _is_listed(value: _Value, choices: Sequence[Scalar]) -> str:
 def _is_among(value: _Value, numbers: list[float]) -> str:
     small = ", ".join(double(each) for each in numbers if abs(each) < _EXACT)
     tests = [f"{value.number} in ({small})"] if small else []
-    tests += [f"{_order(value.plain, each)} = 0" for each in numbers if abs(each) >= _EXACT]
+    if large := [each for each in numbers if abs(each) >= _EXACT]:
+        tests.append(_is_among_large(value.plain, large))
     return f"({' or '.join(tests)})"
+
+
+def _is_among_large(plain: str, numbers: list[float]) -> str:
+    """Integers that round to one double are told apart by digits."""
+    digits = f"case when starts_with({plain}, '-') then '-' else '' end || ltrim({plain}, '+-0')"
+    integers = one_of(f"({digits})", (str(int(each)) for each in numbers if math.isfinite(each)))
+    doubles = ", ".join(_rounded(each) for each in numbers if float(each) == each)
+    others = f"{_number(plain)} in ({doubles})" if doubles else "false"
+    return f"case when {_is(plain, _INTEGER)} then {integers} else {others} end"
+
+
+def _rounded(number: float) -> str:
+    return double(number) if math.isfinite(number) else f"cast('{number}' as double)"
 
 
 def _compares(value: _Value, kind: str, operand: Any) -> str:
@@ -201,13 +217,11 @@ def _number(plain: str) -> str:
 
 def _order(plain: str, bound: float) -> str:
     """The sign of a number less a large bound. Integers that round to one double are told apart by digits."""
-    infinite = abs(bound) == float("inf")
-    rounded = f"cast('{float(bound)}' as double)" if infinite else double(bound)
-    number, sign = _number(plain), 1 if bound > 0 else -1
+    rounded, number, sign = double(bound), _number(plain), 1 if bound > 0 else -1
     own = f"lpad(ltrim({plain}, '+-'), {_WIDTH}, '0')"
-    digits = text("" if infinite else f"{abs(int(bound)):0{_WIDTH}d}")
+    digits = text(f"{abs(int(bound)):0{_WIDTH}d}")
     return f"""case when {number} > {rounded} then 1 when {number} < {rounded} then -1
-        when {_is(plain, re.compile("[-+]?[0-9]+"))}
+        when {_is(plain, _INTEGER)}
             then case when {own} > {digits} then {sign} when {own} < {digits} then {-sign} else 0 end
         when {number} is not null then {(float(bound) > bound) - (float(bound) < bound)} end"""
 

@@ -74,7 +74,8 @@ def _finished_funnels(term: Term, events: str) -> str:
     Each event has the latest start of any chain of steps that ends in it. Events at one instant take the
     order of their steps, and no event serves for two steps of a chain.
     """
-    fits = [selects(step) for step in term.steps]
+    fits = [f"fits_{index}" for index in range(len(term.steps))]
+    tested = ", ".join(f"{selects(step)} as {name}" for name, step in zip(fits, term.steps, strict=True))
     first_step = " ".join(f"when {each} then {index}" for index, each in enumerate(fits))
     all_steps = " + ".join(
         f"case when {each} then {1 << index} else 0 end" for index, each in enumerate(fits)
@@ -82,7 +83,7 @@ def _finished_funnels(term: Term, events: str) -> str:
     chains = f"""
         select *, case when {fits[0]} then time_ms end as start_0, row_number() over (
             partition by unit_key order by time_ms, case {first_step} end, {all_steps}) as nth
-        from {events}"""
+        from (select *, {tested} from {events})"""
     earlier = "partition by unit_key order by nth rows between unbounded preceding and 1 preceding"
     for index, each in enumerate(fits[1:], 1):
         start = f"case when {each} then max(start_{index - 1}) over ({earlier}) end as start_{index}"
