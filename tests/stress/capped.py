@@ -1,7 +1,8 @@
-"""An embedded server whose processes have a memory limit."""
+"""An embedded server whose processes have a memory limit, and may open no connection."""
 
 import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,7 +23,9 @@ def capped_server(data_dir, config=CONFIG, headroom_bytes=HEADROOM_BYTES):
     """Fails if any process died or logged a traceback, as one does that runs out of memory."""
     if not psutil.LINUX:
         pytest.skip("only Linux can limit a running process")
-    with Server(data_dir, api_key=KEY) as server:
+    server = Server(data_dir, api_key=KEY)
+    server.env["PYTHONPATH"] = str(Path(__file__).with_name("hook"))
+    with server:
         server.apply(config)
         settle(server)
         processes = [psutil.Process(server.pid), *children(server, "worker"), *children(server, "consumer")]

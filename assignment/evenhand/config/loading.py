@@ -80,6 +80,11 @@ def from_tree(tree: object) -> Config:
         raise InvalidConfig(map(reword, error.errors())) from None
 
 
+def check_limits(text: str) -> None:
+    """Only the limits on a file's size. Raises `InvalidConfig`."""
+    _check_definition_count(Document(text).root)
+
+
 @contextmanager
 def with_lines(text: str) -> Iterator[None]:
     """Adds line numbers from the config's text to any `InvalidConfig` that is raised in the block."""

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from evenhand.config.loading import from_tree
+from evenhand.config.fields import canonical
+from evenhand.config.loading import check_limits, from_tree
 from evenhand.config.model import DEFAULT_UNIT_TYPE, Config, Entry, Params
+from evenhand.config.yaml_writer import concise
 from evenhand.errors import ErrorDetail, InvalidConfig, NotFound, UnsafeEdit
 from evenhand.formatting import show, suggest
 from evenhand.versions import edits
@@ -60,9 +62,9 @@ def create(
         message = f"there is already an experiment named {show(name)}. Choose another name."
         raise InvalidConfig([ErrorDetail(("layers", placement.layer, "experiments", name), message)])
     note = f"{name}: saved as a draft" if definition.get("status") == "draft" else ""
-    return edits.apply(
-        current, _placed(current, name, placement, definition), author=author, now_ms=now_ms, note=note
-    )
+    config = _placed(current, name, placement, definition)
+    _check_limits(current.config, config)
+    return edits.apply(current, config, author=author, now_ms=now_ms, note=note)
 
 
 def update(
@@ -79,6 +81,8 @@ def update(
     layer = _layer_of(entry)
     definition = {**entry.definition.model_dump(), **changes}
     config = _placed(current, name, placement or Placement(layer, entry.unit_type), definition)
+    if changes != {"status": "stopped"}:
+        _check_limits(current.config, config)
     # A phase that starts, changes or ends names itself in the history.
     latest = current.phase(name)
     touches_a_phase = changes.get("status") == "running" or (latest and latest.status == "running")
@@ -124,7 +128,8 @@ def define_metric(
     file = current.config.model_dump()
     note = f"metric {name} {'edited' if name in file['metrics'] else 'defined'}"
     file["metrics"][name] = definition
-    return edits.apply(current, from_tree(file), author=author, now_ms=now_ms, note=note)
+    _check_limits(current.config, config := from_tree(file))
+    return edits.apply(current, config, author=author, now_ms=now_ms, note=note)
 
 
 def replace_config(current: Version, opened: Version, config: Config, *, author: str, now_ms: int) -> Version:
@@ -133,7 +138,15 @@ def replace_config(current: Version, opened: Version, config: Config, *, author:
     if conflicts:
         message = f"someone else has changed this since version {opened.version}. Open the config again."
         raise UnsafeEdit(ErrorDetail(path, message) for path in conflicts)
+    _check_limits(current.config, merged)
     return edits.apply(current, merged, author=author, now_ms=now_ms)
+
+
+def _check_limits(old: Config, new: Config) -> None:
+    """Edits must not grow a config until no file can state it."""
+    stated = canonical(concise(new))
+    if len(stated) > len(canonical(concise(old))):
+        check_limits(stated.decode())
 
 
 def _layer_of(entry: Entry) -> str:

@@ -6,7 +6,7 @@ from textwrap import indent
 from evenhand.config.loading import load_config
 from evenhand.config.metrics import Metric
 from evenhand.config.yaml_reader import Document
-from evenhand.errors import InvalidConfig, InvalidInput
+from evenhand.errors import ErrorDetail, InvalidConfig, InvalidInput
 from evenhand.formatting import show
 
 MAX_TRIED = 5
@@ -26,9 +26,7 @@ def parse_tried(texts: Sequence[str]) -> dict[str, Metric]:
                 raise InvalidInput(f"{show(text)} is not a name and a metric. Write one as in '{EXAMPLE}'.")
             defined = load_config(f"metrics:\n{indent(text, '  ', lambda _: True)}").metrics
         except InvalidConfig as error:
-            problems = (
-                f"{'.'.join(map(str, each.path[1:]))}: {each.message}".lstrip(": ") for each in error.details
-            )
+            problems = (str(ErrorDetail(each.path[1:], each.message)) for each in error.details)
             raise InvalidInput(f"The tried metric is not valid. {' '.join(problems)}") from None
         tried |= {name: defined[name] for name in named}
     if len(tried) > MAX_TRIED:

@@ -84,6 +84,30 @@ def test_params_that_no_file_could_hold_are_refused(typed):
         values.read_params(typed)
 
 
+@pytest.mark.parametrize(
+    ("limit", "most", "words"),
+    [
+        ("yaml_reader.MAX_CONFIG_BYTES", 100, "the config is over"),
+        ("yaml_reader.MAX_VALUES", 10, "passes 10 values"),
+        ("loading.MAX_DEFINITIONS", 3, "the limit is 3"),
+    ],
+)
+def test_a_config_that_no_file_could_hold_cannot_grow_but_can_shrink_and_stop(
+    monkeypatch, limit, most, words
+):
+    version = applied(FILE.replace("null", "1").replace("9.5", "9").replace("[1, {c: 1}]", "1"))
+    monkeypatch.setattr(f"evenhand.config.{limit}", most)
+    for edit in (
+        lambda: experiment.create(version, form_of(version, name="again"), **WHO),
+        lambda: experiment.update(version, "tower", form_of(version, owner="di"), **WHO),
+        lambda: metric.save(version, None, metric.BLANK | {"name": "m", "events": "a"}, **WHO),
+    ):
+        with pytest.raises(InvalidConfig, match=words):
+            edit()
+    assert lifecycle.update(version, "tower", {"conclusion": ""}, **WHO).version == 2
+    assert lifecycle.stop(version, "tower", **WHO).version == 2
+
+
 def test_an_edit_changes_only_the_field_that_was_typed_in():
     before = applied()
     assert experiment.update(before, "tower", form_of(before), **WHO) is before

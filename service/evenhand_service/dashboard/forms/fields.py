@@ -12,6 +12,8 @@ from evenhand.errors import ErrorDetail, InvalidConfig, InvalidInput
 
 _ROW = re.compile(r"\.([0-9]{1,4})(?=\.)")
 _MAX_NAME = 64
+_MAX_ROWS = 500
+"""A page draws each row in kilobytes, from the few bytes that name it."""
 T = TypeVar("T")
 
 
@@ -26,6 +28,14 @@ class Fields:
         for name in self._typed:
             for match in _ROW.finditer(name):
                 self._rows[name[: match.start()]].add(int(match[1]))
+
+    @classmethod
+    def sent(cls, typed: Mapping[str, str]) -> Self:
+        """Those of a request. Raises `InvalidInput`."""
+        fields = cls(typed)
+        if sum(map(len, fields._rows.values())) > _MAX_ROWS:
+            raise InvalidInput(f"The form has over {_MAX_ROWS} rows. Make this change in the config itself.")
+        return fields
 
     def __getitem__(self, name: str) -> str:
         return self._typed.get(name, "")

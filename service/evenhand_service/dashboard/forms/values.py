@@ -24,9 +24,10 @@ _SPELLINGS = {
     spelling: unit for unit, word in _UNITS.items() for spelling in (unit, word, f"{word}s")
 } | {"": "d", "sec": "s", "min": "m", "mins": "m", "hr": "h", "hrs": "h"}  # fmt: skip
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) *([a-z]*)")
-_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_QUOTED = r'"(?:[^"\\]|\\.)*+"'
 _ITEM = re.compile(rf"\s*({_QUOTED}(?=\s*(?:,|$))|[^,]+)")
-_PAIR = re.compile(rf'({_QUOTED}|[^":=][^:=]*)\s*[:=](.*)')
+_PAIR = re.compile(rf'({_QUOTED}|[^":=][^:=]*+)\s*[:=](.*)')
+_MAX_ITEMS = 10_000
 _PARAM_DEPTH = 7
 """How deep an arm's param lies in a config file, whose nesting is limited."""
 
@@ -99,18 +100,20 @@ def read_name(text: str) -> str:
 def read_value(text: str) -> Any:
     """JSON if it is that, such as 3, true or "3", and otherwise the text itself."""
     try:
-        orjson.loads(text)
+        value = orjson.loads(text)
     except orjson.JSONDecodeError:
         if text.startswith(("[", "{", '"')):
             raise InvalidInput(f"{show(text)} is not valid JSON. Check its brackets and quotes.") from None
         return text
+    if isinstance(value, str | int):
+        return value
     try:
         document = Document("[" * _PARAM_DEPTH + text + "]" * _PARAM_DEPTH)
         if document.errors:
             raise InvalidConfig(document.errors)
     except InvalidConfig as error:
         raise InvalidInput(error.details[0].message) from None
-    return orjson.loads(text)
+    return value
 
 
 def value_text(value: object) -> str:
@@ -129,7 +132,10 @@ def _is_plain_text(text: str) -> bool:
 
 def read_list(text: str) -> list[str]:
     """The items between commas. A quoted item may hold commas, and keeps its quotes."""
-    return [item for match in _ITEM.finditer(text) if (item := match[1].strip())]
+    items = [item for match in _ITEM.finditer(text) if (item := match[1].strip())]
+    if len(items) > _MAX_ITEMS:
+        raise InvalidInput(f"this lists {len(items):,} values; the limit in a form is {_MAX_ITEMS:,}.")
+    return items
 
 
 def list_text(values: Iterable[object]) -> str:

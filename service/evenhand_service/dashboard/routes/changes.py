@@ -56,11 +56,11 @@ class _Changes:
     who: Who
 
     def get(self, propose: Propose, *, planned: bool = True) -> Response:
-        return self._show(propose, Fields(self.request.query_params), planned=planned)
+        return self._show(propose, Fields.sent(self.request.query_params), planned=planned)
 
     def post(self, propose: Propose, form: dict[str, str]) -> Response:
         """With a `step` of `plan` or `redraw`, nothing is changed."""
-        fields = Fields({**self.request.query_params, **form})
+        fields = Fields.sent({**self.request.query_params, **form})
         if fields["step"]:
             return self._show(propose, fields, planned=fields["step"] == "plan")
         editor, lands_on = editor_of(self.worker, self.who, form), None

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
+from string import punctuation
 from typing import Annotated, Any
-from urllib.parse import parse_qsl
+from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
+from pydantic_core import Url
 
 from evenhand.errors import InvalidInput
 from evenhand_service.api.access import bearer_token, check_same_origin, require_role, unauthorized
@@ -24,7 +26,8 @@ from evenhand_service.people.owners import not_owned
 from evenhand_service.people.principal import Principal, Role, lacking_role
 
 _MAX_SIGN_IN_BYTES = 32_768
-_MAX_FORM_BYTES = 13 * 2**20
+_MAX_FORM_BYTES = 2**20
+_MAX_CONFIG_FORM_BYTES = 13 * 2**20
 """Enough for the largest config, percent-encoded."""
 _MAX_FIELDS = 5000
 _MAX_AUTHOR = 100
@@ -96,12 +99,14 @@ def sign_in_page(request: Request, code: int, notice: str = "") -> Response:
 async def _form(request: Request) -> dict[str, str]:
     """Every write depends on this, so every write gets the same-origin check."""
     check_same_origin(headers_of(request))
+    limit_bytes = _MAX_CONFIG_FORM_BYTES if request.scope["route"].path == "/config" else _MAX_FORM_BYTES
     signed_in = hasattr(request.state, "principal")
-    body = await read_up_to(request, _MAX_FORM_BYTES if signed_in else _MAX_SIGN_IN_BYTES)
-    try:
-        return dict(parse_qsl(body.decode(errors="replace"), max_num_fields=_MAX_FIELDS))
-    except ValueError:
-        raise InvalidInput(f"The form has over {_MAX_FIELDS:,} fields, so nothing was changed.") from None
+    body = await read_up_to(request, limit_bytes if signed_in else _MAX_SIGN_IN_BYTES)
+    if body.count(b"&") >= _MAX_FIELDS:
+        raise InvalidInput(f"The form has over {_MAX_FIELDS:,} fields, so nothing was changed.")
+    # `parse_qsl` takes 250 bytes of memory for each escape, which comes to a gigabyte for the largest config.
+    query = Url(f"form:?{quote(body, safe=punctuation.replace('#', ''))}").query_params()
+    return {name: text for name, text in query if text}
 
 
 Form = Annotated[dict[str, str], Depends(_form)]
