@@ -64,3 +64,9 @@ def test_the_index_lists_every_page():
 
 def test_every_gauge_of_a_report_is_documented():
     assert set(HELP) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/http.md").read_text()))
+
+
+def test_the_changelog_has_each_topic_once_in_a_release():
+    for release in (ROOT / "CHANGELOG.md").read_text().split("\n## "):
+        topics = re.findall(r"^### (.*)", release, re.MULTILINE)
+        assert sorted(topics) == sorted(set(topics))

@@ -1,4 +1,4 @@
-# Check this file with `evenhand config validate`, and preview an edit with `evenhand config plan`.
+# Check this file with `evenhand config validate FILE`, and preview an edit with `evenhand config plan FILE`.
 
 # The request attributes that are logged. Results can be broken down by them.
 dimensions: [country]
