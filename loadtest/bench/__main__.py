@@ -111,7 +111,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--one-report",
         action="store_true",
-        help="save hours at --large: one experiment lists every metric, and ended phases need not settle",
+        help="save hours at --large: one experiment lists every metric, and only that one need settle",
     )
     options = parser.parse_args()
     if min(options.rounds, options.seconds) < 1:

@@ -17,7 +17,7 @@ TARGET_S = 5
 
 def measure(bench: Bench) -> Iterator[Row]:
     with serving(bench, settled(bench, four_weeks(bench.events))) as deployment:
-        # A restart empties the cache of members, and the trend and interactions are kept in the background.
+        # These are kept in the background.
         wait_for(
             "the trend",
             lambda: (found := deployment.report(EXPERIMENT))["trend"] and found["interactions"],

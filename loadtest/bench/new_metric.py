@@ -18,26 +18,28 @@ from loadtest.bench.rig import Bench, Row, WrongAnswer
 METRIC, EVENT = "view_rate", "view"
 OTHER_EVENTS = ("dwell", "cart")
 EXPERIMENT = running_name(0)
+REST_S, PROBED_S = 120, 45
+"""History may have hours of other phases to compute, and each probe ends another. So no wait is longer."""
 
 
 def measure(bench: Bench) -> Iterator[Row]:
     dataset = settled(bench, four_weeks(bench.events))
     with serving(bench, dataset) as deployment:
         with deployment.traffic.flowing():
-            # History caches each running phase's members, and a restart empties that cache.
             cold_s, _ = _add(deployment, "share_rate", "share")
             yield Row("A new metric's first result, just after a restart", f"{cold_s:.1f} s")
-            deployment.wait_until_history_rests()
+            rested = deployment.history_rests_within(REST_S)
             first_s, first = _add(deployment, METRIC, EVENT)
-            yield Row("A new metric's first result", f"{first_s:.1f} s", "5 s", first_s <= 5)
-            deployment.wait_until_history_rests()
+            title = "A new metric's first result" + ("" if rested else ", with history still busy")
+            yield Row(title, f"{first_s:.1f} s", "5 s", first_s <= 5)
             with probing(deployment) as delays:
                 later_s = [_add(deployment, f"{event}s_per_exposure", event)[0] for event in OTHER_EVENTS]
-                # The other nine experiments get the metrics too.
-                deployment.wait_until_history_rests()
+                # The other experiments get the metrics too, and the first one's answers are refreshed.
+                deployment.history_rests_within(PROBED_S)
             yield from delays.rows("during new metrics' queries")
             yield Row("Two more metrics in a row, during those probes", f"{median(later_s):.1f} s each")
         deployment.check_counts()
+        bench.say("waiting for an answer that includes all the traffic")
         final, sent = _final_report(deployment), deployment.traffic.sent
         files = [*dataset.raw_files, deployment.traffic.write(bench.scratch / "sent.parquet")]
 

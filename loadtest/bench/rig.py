@@ -52,7 +52,7 @@ class Bench:
     """The size of the cases of age and scale."""
     keep: Path | None = None
     one_report: bool = False
-    """Only the first experiment lists all the metrics, and ended phases are not waited for."""
+    """Only the first experiment lists all the metrics, and no other phase is waited for."""
     found: dict[str, float] = field(default_factory=dict)
     """Figures that a later module compares its own with."""
 

@@ -121,8 +121,16 @@ class Deployment:
         ]
 
     def wait_until_history_rests(self) -> None:
+        if not self.history_rests_within(3 * PATIENCE_S):
+            raise WrongAnswer(f"after {3 * PATIENCE_S} s, still waiting for the history process to rest")
+
+    def history_rests_within(self, seconds: float) -> bool:
         (process,) = wait_for("the history process", lambda: pipeline(self.server)[1:])
-        wait_for("the history process to rest", lambda: process.cpu_percent(1) < 20, 0, 3 * PATIENCE_S)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if process.cpu_percent(1) < 20:
+                return True
+        return False
 
     @contextmanager
     def sampling_memory(self) -> Iterator[Memory]:

@@ -40,8 +40,10 @@ def settled(bench: Bench, shape: Shape) -> Dataset:
                 deployment.report_only_deciding_metrics(*range(1, LAYERS))
             elif shape.ended_phases:
                 _wait_for_digests(bench, deployment)
-            if not (bench.one_report and shape.ended_phases):
+            if not bench.one_report:
                 settle(deployment)
+            elif not shape.ended_phases:
+                deployment.complete_report(running_name(0))
             facts |= {"settle_s": time.monotonic() - began, "settle_bytes": max(memory.together)}
             deployment.server.stop(_DRAIN_S)
         return facts

@@ -1,6 +1,6 @@
 """A phase's metrics in segments: of its units, or of their events."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,12 +18,13 @@ from evenhand_service.history.event_segments import EventSegments
 from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.member_sums import MemberSums
 from evenhand_service.history.other_arms import other_arms
+from evenhand_service.history.shard_pairs import in_pairs
 from evenhand_service.history.sql import one_of, text
 from evenhand_service.history.stored_members import enrolled
 from evenhand_service.history.summaries import add_members, phase_shards
 from evenhand_service.history.timed_exposures import each_cohort
 from evenhand_service.pipeline.archive.horizon import first_ms, history_horizon_ms
-from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
 
 LISTED_VALUES = 250
 
@@ -90,14 +91,17 @@ class _Phase:
     def by_dimension(self, name: str) -> Breakdown:
         value = f"coalesce({filters.dimension(name)}, {text(NO_VALUE)})"
         sums, values = self._member_sums(), _Values()
-        for cohort in self._by_first_exposure(value):
-            values.add(self.engine, cohort.members, "segment")
-            if values.are_few:
-                add_members(self.engine, cohort, sums)
+
+        def add(engine: Engine, cohort: Cohort, counting: bool = False) -> None:
+            if counting:
+                values.add(engine, cohort.members, "segment")
+            if values.are_few or not counting:
+                add_members(engine, cohort, sums)
+
+        self._by_first_exposure(partial(add, counting=True), value)
         if not values.are_few:
             sums = self._member_sums()
-            for cohort in self._by_first_exposure(values.pooled(value)):
-                add_members(self.engine, cohort, sums)
+            self._by_first_exposure(add, values.pooled(value))
         return _of_members(sums)
 
     def by_experiment(self, other: PhaseSpec) -> Breakdown:
@@ -112,7 +116,8 @@ class _Phase:
             )
         arms = " ".join(f"when {index} then {text(name)}" for index, name in enumerate(sorted(other.labels)))
         segment = f"case other_0 {arms} else {text(NO_VALUE)} end"
-        for shard in shards:
+
+        def add(engine: Engine, shard: Shard) -> None:
             with enrolled(
                 engine, members, snapshot.manifest, shard, spec, self.measures, self.now_ms
             ) as cohort:
@@ -125,11 +130,13 @@ class _Phase:
                             left join {other_arms(cohort, [other], since_ms)} using (unit_key)""",
                     )
                     add_members(engine, replace(cohort, members="by_other_arm"), sums)
+
+        in_pairs(engine, shards, add)
         return _of_members(sums)
 
     def by_time(self, by: By) -> Breakdown:
         sums = self._event_segments(by)
-        self._each_cohort(partial(sums.add, self.engine))
+        self._each_cohort(sums.add)
         return sums.breakdown()
 
     def by_property(self, by: By, is_dimension: bool) -> Breakdown:
@@ -137,12 +144,12 @@ class _Phase:
         value = f"coalesce({found}, {text(NO_VALUE)})"
         sums, values = self._event_segments(by), _Values()
 
-        def add(cohort: Cohort, counting: bool = False) -> None:
-            self.engine.store("cells", sums.cells(cohort, self.measures))
+        def add(engine: Engine, cohort: Cohort, counting: bool = False) -> None:
+            engine.store("cells", sums.cells(cohort, self.measures))
             if counting:
-                values.add(self.engine, "cells", "part")
+                values.add(engine, "cells", "part")
             if values.are_few or not counting:
-                sums.add_stored(self.engine, cohort, "cells")
+                sums.add_stored(engine, cohort, "cells")
 
         self._each_cohort(partial(add, counting=True), value)
         if not values.are_few:
@@ -156,18 +163,20 @@ class _Phase:
     def _event_segments(self, by: By) -> EventSegments:
         return EventSegments(self.spec, self.measures, by, self.now_ms, self.snapshot.latest_ms)
 
-    def _by_first_exposure(self, segment: str) -> Iterator[Cohort]:
-        engine, spec, manifest = self.engine, self.spec, self.snapshot.manifest
-        for shard in phase_shards(self.snapshot, spec):
+    def _by_first_exposure(self, add: Callable[[Engine, Cohort], None], segment: str) -> None:
+        spec, manifest = self.spec, self.snapshot.manifest
+
+        def work(engine: Engine, shard: Shard) -> None:
             with enrolled(
                 engine, self.members, manifest, shard, spec, self.measures, self.now_ms, with_dimensions=True
             ) as cohort:
                 if cohort:
-                    yield split_by(
-                        engine, only_triggered(engine, cohort) if spec.trigger else cohort, segment
-                    )
+                    cohort = only_triggered(engine, cohort) if spec.trigger else cohort
+                    add(engine, split_by(engine, cohort, segment))
 
-    def _each_cohort(self, add: Callable[[Cohort], None], part: str | None = None) -> None:
+        in_pairs(self.engine, phase_shards(self.snapshot, spec), work)
+
+    def _each_cohort(self, add: Callable[[Engine, Cohort], None], part: str | None = None) -> None:
         each_cohort(
             self.engine, self.members, self.snapshot, self.spec, self.measures, self.now_ms, add, part
         )

@@ -32,8 +32,10 @@ class Cohort:
     skewed: bool = False
     """The table `moved` has requests whose outcomes are dated too early."""
     triggered: bool = False
-    condensed: bool = False
-    """The table `shown` stands in for the exposure records, and each of its rows for `weight` of them."""
+    condensed: str | None = None
+    """There is no table `shown`. This subquery has at least the exposures of each member's first hour."""
+    stored_dimensions: str | None = None
+    """A subquery that gives `first_dimensions` without `shown`."""
     with_dimensions: bool = False
     """The table `shown` has the exposures' `dimensions`, whether or not the timeline carries them."""
     table: str = "events"
@@ -79,7 +81,7 @@ class Cohort:
         """The records of exposure to the phase, each with its `arm`."""
         spec = self.spec
         if self.condensed:
-            return "(select * from shown)"
+            return self.condensed
         if self.linked:
             left_out = one_of("unit", spec.excluded)
         else:
@@ -144,6 +146,8 @@ class Cohort:
     @property
     def first_dimensions(self) -> str:
         """Each member's `unit_key` and `dimensions`, if it has any. It needs `with_dimensions`."""
+        if self.stored_dimensions:
+            return self.stored_dimensions
         return """(
             select unit_key, min(dimensions) as dimensions from shown join enrolled using (unit_key, arm)
             where time_ms = exposed_ms and dimensions is not null group by unit_key)"""
@@ -174,10 +178,25 @@ def find_members(engine: Engine, cohort: Cohort) -> None:
         "enrolled",
         f"""select unit_key, min(time_ms * {count} + arm) - min(time_ms) * {count} as arm,
                    min(time_ms) as exposed_ms, min(time_ms) as since_ms,
-                   {"false" if cohort.linked else "min(arm) <> max(arm)"} as mixed, 'exposed' as segment
-                   {", cast(sum(weight) as bigint) as exposures" if cohort.condensed else ""}
+                   {"false" if cohort.linked else "min(arm) <> max(arm)"} as mixed, 'exposed' as segment,
+                   count(*) as exposures
             from shown group by unit_key""",
     )
+
+
+def store_exposures(engine: Engine, cohort: Cohort) -> Cohort:
+    """Replaces `shown` with a row for each of the members' exposures to the phase, with the carried columns.
+
+    Reading `arms` is the slow part. Where each request is decided for all layers, all of a member's later
+    exposures are to the phase, and their number proves it.
+    """
+    [counted] = engine.batches("select sum(exposures) as due from enrolled")
+    exposures = f"""
+        select unit_key, time_ms{cohort.carried} from {cohort.source} join {cohort.members} using (unit_key)
+        where type = 'exposure' and time_ms >= exposed_ms and {cohort.before_end}"""
+    if engine.store("shown", exposures) != (counted["due"][0].as_py() or 0):
+        engine.store("shown", f"{exposures} and {cohort.arm} is not null")
+    return replace(cohort, condensed=None)
 
 
 def find_skew(engine: Engine, cohort: Cohort) -> bool:
@@ -223,6 +242,6 @@ def split_by(engine: Engine, cohort: Cohort, segment: str) -> Cohort:
     engine.store(
         "by_segment",
         f"""select unit_key, arm, exposed_ms, since_ms, mixed, {segment} as segment
-            from {cohort.members} left join {cohort.first_dimensions} as firsts using (unit_key)""",
+            from {cohort.first_dimensions} as firsts right join {cohort.members} using (unit_key)""",
     )
     return replace(cohort, members="by_segment")

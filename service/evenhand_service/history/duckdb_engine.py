@@ -1,5 +1,6 @@
 """The default engine: DuckDB, in this process and within a memory limit."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,14 +34,18 @@ class DuckDBEngine:
                 "disabled_optimizers": "join_order,build_side_probe_side",
             }
         )
-        self._db.execute("set enable_progress_bar = false")
-        self._tables: set[str] = set()
+        self._begin()
         # With a schema, the columns that an earlier format lacks read as null.
         columns = (
             f"'{name}': {{name: '{name}', type: '{kind}', default_value: null}}"
             for name, kind in zip(DATED.names, self._db.from_arrow(DATED.empty_table()).types, strict=True)
         )
         self._schema = f"map {{{', '.join(columns)}}}"
+
+    def _begin(self) -> None:
+        self._db.execute("set enable_progress_bar = false")
+        self._tables: set[str] = set()
+        self._sibling: DuckDBEngine | None = None
 
     @contextmanager
     def reading(self, shard: Shard) -> Iterator[None]:
@@ -77,5 +82,15 @@ class DuckDBEngine:
     def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
         yield from filter(len, self._db.sql(query).to_arrow_reader(BATCH_ROWS))
 
+    def sibling(self) -> "DuckDBEngine":
+        if self._sibling is None:
+            # Each connection has its own temporary tables and views.
+            self._sibling = copy.copy(self)
+            self._sibling._db = self._db.cursor()
+            self._sibling._begin()
+        return self._sibling
+
     def close(self) -> None:
+        if self._sibling:
+            self._sibling.close()
         self._db.close()

@@ -1,6 +1,6 @@
 """The query engine: what the queries need of one, and how it is opened."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -32,7 +32,44 @@ class Engine(Protocol):
         A `large` result may not fit in memory, and its rows may come in any order.
         """
 
+    def sibling(self) -> "Engine | None":
+        """One for a second thread, within the same memory limit, if that is of use. It closes with this."""
+
     def close(self) -> None: ...
+
+
+class Wrapped:
+    """An engine that does each step of a query within `around`."""
+
+    def __init__(self, engine: Engine, around: Callable[[], AbstractContextManager[object]]) -> None:
+        self._engine, self._around = engine, around
+
+    @contextmanager
+    def reading(self, shard: Shard) -> Iterator[None]:
+        with ExitStack() as stack:
+            with self._around():
+                stack.enter_context(self._engine.reading(shard))
+            yield
+
+    def store(self, table: str, query: str) -> int:
+        with self._around():
+            return self._engine.store(table, query)
+
+    def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
+        batches = self._engine.batches(query, large=large)
+
+        def following() -> pa.RecordBatch | None:
+            with self._around():
+                return next(batches, None)
+
+        while (batch := following()) is not None:
+            yield batch
+
+    def sibling(self) -> Engine | None:
+        return (sibling := self._engine.sibling()) and Wrapped(sibling, self._around)
+
+    def close(self) -> None:
+        self._engine.close()
 
 
 @contextmanager

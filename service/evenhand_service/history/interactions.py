@@ -15,10 +15,11 @@ from evenhand_service.history.engine import Engine
 from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.member_sums import closed
 from evenhand_service.history.other_arms import other_arms
+from evenhand_service.history.shard_pairs import in_pairs
 from evenhand_service.history.stored_members import enrolled
 from evenhand_service.history.summaries import phase_shards
 from evenhand_service.pipeline.archive.horizon import first_ms
-from evenhand_service.pipeline.archive.snapshot import Snapshot
+from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
 
 
 def interactions(
@@ -42,10 +43,11 @@ def interactions(
         return {}
     measure = Measure.all_for(metric)[metric.key]
     sums: list[dict[int, MomentsBySize]] = [defaultdict(MomentsBySize) for _ in others]
-    for shard in phase_shards(snapshot, spec):
+
+    def add(engine: Engine, shard: Shard) -> None:
         with enrolled(engine, members, snapshot.manifest, shard, spec, [measure], now_ms) as cohort:
             if not cohort:
-                continue
+                return
             totals = queries.totals(
                 only_triggered(engine, cohort) if spec.trigger else cohort, measure.totals
             )
@@ -60,6 +62,8 @@ def interactions(
                     cells = segments * len(arms) + batch["arm"].to_numpy()
                     for cell, each in sums_by_size(metric, cells, variables).items():
                         own[cell] += each
+
+    in_pairs(engine, phase_shards(snapshot, spec), add)
     return {
         other.key: _breakdown(metric.key, arms, [NO_VALUE, *sorted(other.labels)], own)
         for other, own in zip(others, sums, strict=True)

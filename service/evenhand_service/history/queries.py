@@ -47,7 +47,7 @@ def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
     With any covariate among them, it has the member's `first_dimensions` too.
     """
     numbered = {f"total_{index}": total for index, total in enumerate(wanted)}
-    joined = []
+    members, joined = cohort.members, []
     if known := [
         f"{cohort.known[total]} as {name}" for name, total in numbered.items() if total in cohort.known
     ]:
@@ -57,13 +57,15 @@ def totals(cohort: Cohort, wanted: Sequence[Total]) -> str:
             f"select unit_key, {aggregates(cohort, wanted)} from {rows(cohort, wanted)} group by unit_key"
         )
     if covariates := {name: total for name, total in numbered.items() if total.span == "history"}:
-        joined.append(f"select unit_key, dimensions as first_dimensions from {cohort.first_dimensions}")
+        # The lists are on the left, since copying them into a join's hash table is slow.
+        members = f"""(select unit_key, dimensions as first_dimensions from {cohort.first_dimensions})
+            as firsts right join {members} using (unit_key)"""
         if unknown := {name: total for name, total in covariates.items() if total not in cohort.known}:
             joined.append(history(cohort, unknown))
     joins = "".join(
         f" left join ({each}) as part_{index} using (unit_key)" for index, each in enumerate(joined)
     )
-    return f"select * from {cohort.members}{joins}"
+    return f"select * from {members}{joins}"
 
 
 def history(cohort: Cohort, named: Mapping[str, Total], *, everyone: bool = False) -> str:

@@ -75,6 +75,9 @@ class SparkEngine:
                 self._spark.table("result").where(f"floor(lot * {pieces}) = {piece}").drop("lot")
             )
 
+    def sibling(self) -> None:
+        return None
+
     def close(self) -> None:
         self._spark.stop()
 

@@ -5,6 +5,7 @@ All are stored for the files of past dates, and each query adds the rest: today'
 inbox. The result is exact.
 """
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,10 +25,10 @@ from evenhand_analysis.aggregates.measures import (
     Total,
 )
 from evenhand_service.history import queries
-from evenhand_service.history.cohorts import Cohort, enrol, find_members, find_skew
+from evenhand_service.history.cohorts import NEVER, Cohort, enrol, find_members, find_skew, store_exposures
 from evenhand_service.history.engine import Engine
-from evenhand_service.history.member_cache import LocalTable, MemberCache, Stored
-from evenhand_service.history.sql import since
+from evenhand_service.history.member_cache import LocalTable, MemberCache, Members, Stored
+from evenhand_service.history.sql import before, since
 from evenhand_service.pipeline.archive.horizon import first_ms
 from evenhand_service.pipeline.archive.manifest import DatedFile, Manifest
 from evenhand_service.pipeline.archive.snapshot import Shard
@@ -45,12 +46,21 @@ _REQUESTS = {
     f"requests_{index}": Total(EXPOSURES, span, "history") for index, span in enumerate(HISTORY_SPANS)
 }
 _KNOWN = {Total(EXPOSURES): "exposures"} | {total: name for name, total in _REQUESTS.items()}
-_EXPOSURES = pa.schema(
-    dict.fromkeys(("unit_key", "time_ms", "weight"), pa.int64())
-    | {"arm": pa.int32(), "id": pa.string(), "request": pa.string(), "dimensions": pa.list_(pa.string())}
+_LAYOUT = 1
+"""Raise it when the tables' contents change, so that those of an earlier release are made again."""
+
+
+def _integers(*names: str) -> dict[str, pa.DataType]:
+    return dict.fromkeys(("unit_key", *names), pa.int64())
+
+
+_ENROLLED = pa.schema(
+    _integers("exposed_ms", "exposures")
+    | {"arm": pa.int32(), "mixed": pa.bool_(), "dimensions": pa.list_(pa.string())}
 )
-_TIMES = pa.schema(dict.fromkeys(("unit_key", "time_ms"), pa.int64()))
-_COUNTS = pa.schema(dict.fromkeys(("unit_key", *_REQUESTS), pa.int64()))
+_FIRST_HOUR = pa.schema(_integers("time_ms") | {"id": pa.string(), "request": pa.string()})
+_EARLY = pa.schema(_integers("first_ms", "last_ms"))
+_COUNTS = pa.schema(_integers(*_REQUESTS))
 
 
 @contextmanager
@@ -73,19 +83,13 @@ def enrolled(
     )
     if cache and spec.ended_ms is None and not spec.trigger:
         files = _Files(manifest, shard)
-        # The table is made even if these measures cannot use it, so that it is ready for the next.
         stored = _stored(engine, cache, files, cohort, now_ms)
-        if stored and all(map(_suits, measures)) and not _is_superseded(engine, cache, files, stored):
+        if stored and not _is_superseded(engine, cache, files, stored):
             with engine.reading(files.without(stored.files)):
-                exposures = cache.table(_EXPOSURES, _condensed_exposures(engine, cohort))
-                earliest = f"""
-                    select unit_key, min(time_ms) as time_ms from events
-                    where type <> 'exposure' and {since(since_ms - MAX_SKEW_MS)} group by unit_key"""
-                outcomes = cache.table(_TIMES, engine.batches(earliest))
-                requests = _requests(engine, cache, cohort)
+                recent = _members(engine, cache, cohort, stored.members)
             with engine.reading(shard):
-                cohort = _condensed(engine, cohort, stored.exposures, exposures)
-                yield _merge(engine, cohort, stored, outcomes, requests)
+                cohort = _merge(engine, cohort, stored.members, recent)
+                yield cohort if all(map(_suits, measures)) else store_exposures(engine, cohort)
             return
     with engine.reading(shard):
         yield enrol(engine, cohort)
@@ -122,18 +126,13 @@ def _stored(engine: Engine, cache: MemberCache, files: _Files, cohort: Cohort, n
     if (records := sum(past.values())) < MIN_RECORDS:
         return None
     spec, names = cohort.spec, frozenset(past)
-    rules = f"{Cohort.of(spec).exposures} {spec.started_ms}"
+    # It is hashed because it may hold the keys of units.
+    rules = hashlib.sha256(f"{_LAYOUT} {Cohort.of(spec).exposures} {spec.started_ms}".encode()).hexdigest()
     cache.discard_stale(files.manifest)
     stored = cache.get(spec.key, rules, names)
     if not stored or sum(past[name] for name in names - stored.files) > MAX_UNSTORED_SHARE * records:
         with engine.reading(files.only(names)):
-            exposures = cache.table(_EXPOSURES, _condensed_exposures(engine, cohort))
-            find_skew(engine, _condensed(engine, cohort, exposures))
-            # A later exposure may yet name an early event's request, so those members are left out.
-            query = """select unit_key, exposed_ms as time_ms
-                       from enrolled anti join early_requests using (unit_key)"""
-            unskewed = cache.table(_TIMES, engine.batches(query))
-            stored = Stored(spec.key, rules, names, exposures, unskewed, _requests(engine, cache, cohort))
+            stored = Stored(spec.key, rules, names, _members(engine, cache, cohort))
         cache.put(stored)
     return stored
 
@@ -148,60 +147,110 @@ def _is_superseded(engine: Engine, cache: MemberCache, files: _Files, stored: St
     return found < len(superseded)
 
 
-def _requests(engine: Engine, cache: MemberCache, cohort: Cohort) -> LocalTable:
-    return cache.table(_COUNTS, engine.batches(queries.history(cohort, _REQUESTS, everyone=True)))
-
-
-def _condensed(engine: Engine, cohort: Cohort, *exposures: LocalTable) -> Cohort:
-    cohort = replace(cohort, condensed=True)
-    engine.store("shown", " union all ".join(f"select * from {each.sql}" for each in exposures))
+def _members(engine: Engine, cache: MemberCache, cohort: Cohort, stored: Members | None = None) -> Members:
+    """From the files that are being read. No hour counts as a member's first if `stored` has an earlier."""
+    record = "hash(source, seq) as record"
+    engine.store("shown", f"select unit_key, time_ms, arm, {record} from {cohort.exposures}")
     find_members(engine, cohort)
-    return cohort
+    firsts = "enrolled"
+    if stored:
+        firsts = f"""(
+            select enrolled.* from {stored.enrolled.sql} as old right join enrolled using (unit_key)
+            where old.exposed_ms is null or enrolled.exposed_ms <= old.exposed_ms + {MAX_SKEW_MS})"""
+    # Most exposures are later, and to read the others again is quicker than to keep the texts of all.
+    engine.store(
+        "soon",
+        f"""select unit_key, record, time_ms = exposed_ms and shown.arm = firsts.arm as is_first
+            from shown join {firsts} as firsts using (unit_key)
+            where time_ms <= exposed_ms + {MAX_SKEW_MS}""",
+    )
+    engine.store(
+        "soon_texts",
+        f"""select unit_key, time_ms, id, request, dimensions, is_first from (
+                select *, {record} from events where type = 'exposure' and {since(cohort.first_ms)}
+            ) join soon using (unit_key, record)""",
+    )
+    enrolled = f"""
+        select {", ".join(_ENROLLED.names)} from (
+            select unit_key, min(dimensions) as dimensions from soon_texts where is_first group by unit_key
+        ) right join enrolled using (unit_key)"""
+    first_hour = (
+        f"select {', '.join(_FIRST_HOUR.names)} from soon_texts where coalesce(id, request) is not null"
+    )
+    early = f"""
+        select unit_key, min(time_ms) as first_ms, max(time_ms) as last_ms
+        from events left join enrolled using (unit_key)
+        where type <> 'exposure' and request is not null and {since(cohort.spec.started_ms - MAX_SKEW_MS)}
+          and time_ms < coalesce(exposed_ms, {NEVER})
+        group by unit_key"""
+    return Members(
+        cache.table(_ENROLLED, engine.batches(enrolled)),
+        cache.table(_FIRST_HOUR, engine.batches(first_hour)),
+        cache.table(_EARLY, engine.batches(early)),
+        cache.table(_COUNTS, engine.batches(queries.history(cohort, _REQUESTS, everyone=True))),
+    )
 
 
-def _condensed_exposures(engine: Engine, cohort: Cohort) -> Iterator[pa.RecordBatch]:
-    """Each unit's exposures in its first hour, for the rule on clock skew, and a count of the rest."""
-    engine.store("logged", f"select unit_key, time_ms, arm, id, request, dimensions from {cohort.exposures}")
-    soon = f"time_ms <= first_ms + {MAX_SKEW_MS}"
-    query = f"""
-        select unit_key, max(time_ms) as time_ms, count(*) as weight, arm, id, request,
-               min(dimensions) filter (where is_first) as dimensions from (
-            select unit_key, time_ms, arm, case when {soon} then time_ms end as soon_ms,
-                   case when {soon} then id end as id, case when {soon} then request end as request,
-                   dimensions, time_ms = first_ms as is_first
-            from logged join (
-                select unit_key, min(time_ms) as first_ms from logged group by unit_key
-            ) as firsts using (unit_key))
-        group by unit_key, arm, soon_ms, id, request"""
-    return engine.batches(query)
+def _merge(engine: Engine, cohort: Cohort, stored: Members, recent: Members) -> Cohort:
+    """Stores the tables `enrolled` and `known`, as if all the files had been read together."""
+    old, new = stored.enrolled.sql, recent.enrolled.sql
+    engine.store(
+        "enrolled",
+        f"""select unit_key,
+                   case when old.exposed_ms < new.exposed_ms then old.arm
+                        when new.exposed_ms < old.exposed_ms then new.arm
+                        else least(old.arm, new.arm) end as arm,
+                   least(old.exposed_ms, new.exposed_ms) as exposed_ms,
+                   least(old.exposed_ms, new.exposed_ms) as since_ms,
+                   coalesce(old.mixed or new.mixed or old.arm <> new.arm, false) as mixed,
+                   'exposed' as segment, coalesce(old.exposures, 0) + coalesce(new.exposures, 0) as exposures,
+                   old.exposed_ms is null or new.exposed_ms <= old.exposed_ms as is_new
+            from {old} as old full join {new} as new using (unit_key)""",
+    )
+    # Lists are slow to join, so only those of the few members whose first exposure may be new are compared.
+    renewed = "(select unit_key, arm, exposed_ms from enrolled where is_new) as renewed"
+    engine.store(
+        "renewed_dimensions",
+        f"""select unit_key, min(dimensions) as dimensions
+            from {_both(stored.enrolled, recent.enrolled)} join {renewed} using (unit_key, arm, exposed_ms)
+            group by unit_key""",
+    )
+    dimensions = f"""(
+        select unit_key, dimensions from {old} anti join renewed_dimensions using (unit_key)
+        union all select * from renewed_dimensions)"""
+    first_hour = _both(stored.first_hour, recent.first_hour)
+    cohort = replace(cohort, condensed=first_hour, stored_dimensions=dimensions, known=_KNOWN)
+    _store_known(engine, cohort, _both(stored.requests, recent.requests))
+    return replace(cohort, skewed=_find_skew(engine, cohort, _both(stored.early, recent.early)))
 
 
-def _merge(
-    engine: Engine, cohort: Cohort, stored: Stored, outcomes: LocalTable, requests: LocalTable
-) -> Cohort:
-    """`outcomes` has each unit's earliest in the files that are not stored, and `requests` their counts."""
-    unchecked = f"""
-        select enrolled.* from enrolled
-        left join {stored.unskewed.sql} as unskewed on unskewed.unit_key = enrolled.unit_key
-        left join {outcomes.sql} as outcomes on outcomes.unit_key = enrolled.unit_key
-        where unskewed.time_ms is distinct from exposed_ms or outcomes.time_ms < exposed_ms"""
-    skewed = False
-    if engine.store("unchecked", unchecked):
-        # They are mostly new members, so the engine can skip the files from before them.
-        [first] = engine.batches("select min(exposed_ms) as exposed_ms from unchecked")
-        skewed = find_skew(
-            engine, replace(cohort, members="unchecked", first_ms=first["exposed_ms"][0].as_py())
-        )
+def _both(stored: LocalTable, recent: LocalTable) -> str:
+    return f"(select * from {stored.sql} union all select * from {recent.sql})"
+
+
+def _find_skew(engine: Engine, cohort: Cohort, early: str) -> bool:
+    """Only the few members that may have an outcome in the hour before their first exposure are searched."""
+    suspects = f"""
+        select * from enrolled where exposed_ms < {cohort.spec.started_ms} or unit_key in (
+            select unit_key from {early} join enrolled using (unit_key)
+            where first_ms < exposed_ms and last_ms >= exposed_ms - {MAX_SKEW_MS})"""
+    if not engine.store("suspects", suspects):
+        return False
+    [span] = engine.batches("select min(exposed_ms), max(exposed_ms) from suspects")
+    since_ms, until_ms = (column[0].as_py() for column in span.columns)
+    table = f"(select * from events where {before(until_ms)})"
+    return find_skew(engine, replace(cohort, members="suspects", table=table, first_ms=since_ms))
+
+
+def _store_known(engine: Engine, cohort: Cohort, requests: str) -> None:
     started_ms, names = cohort.spec.started_ms, ", ".join(_REQUESTS)
     known = f"""
         select unit_key, exposures, {names} from enrolled left join (
             select unit_key, {", ".join(f"cast(sum({name}) as bigint) as {name}" for name in _REQUESTS)}
-            from (select * from {stored.requests.sql} union all select * from {requests.sql})
-            group by unit_key
+            from {requests} group by unit_key
         ) as requests using (unit_key) where exposed_ms >= {started_ms}"""
     if engine.store("backdated", f"select * from enrolled where exposed_ms < {started_ms}"):
         own = queries.history(replace(cohort, members="backdated"), _REQUESTS)
         known += f""" union all select unit_key, exposures, {names}
                       from backdated left join ({own}) as requests using (unit_key)"""
     engine.store("known", known)
-    return replace(cohort, skewed=skewed, known=_KNOWN)

@@ -16,6 +16,7 @@ from evenhand_service.history.engine import Engine
 from evenhand_service.history.event_counts import ArmEvents, Traffic
 from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.member_sums import MemberSums
+from evenhand_service.history.shard_pairs import in_pairs
 from evenhand_service.history.stored_members import enrolled
 from evenhand_service.pipeline.archive.horizon import first_ms, history_horizon_ms, horizon_ms
 from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
@@ -44,12 +45,15 @@ def summarize(
         return _whole(engine, snapshot, spec, every, now_ms)
     sums = MemberSums(sorted(spec.labels), counted, now_ms, spec.ended_ms)
     fired = MemberSums(sorted(spec.labels), counted, now_ms, spec.ended_ms, fitted_by=sums)
-    for shard in phase_shards(snapshot, spec):
+
+    def add(engine: Engine, shard: Shard) -> None:
         with enrolled(engine, members, snapshot.manifest, shard, spec, counted, now_ms) as cohort:
             if cohort:
                 add_members(engine, cohort, sums)
             if cohort and spec.trigger:
                 add_members(engine, only_triggered(engine, cohort), fired)
+
+    in_pairs(engine, phase_shards(snapshot, spec), add)
     exposed, triggered = sums.with_examples("exposed"), fired.with_examples("triggered")
     return Summary(_without_mixed(exposed), _without_mixed(triggered))
 

@@ -35,7 +35,7 @@ def trend(
     wanted = list(dict.fromkeys(total for totals in spans for total in totals))
     last_ms, units = by_day.last_ms, list[int]()
 
-    def add(cohort: Cohort) -> None:
+    def add(engine: Engine, cohort: Cohort) -> None:
         by_date.add(engine, cohort)
         by_day.add(engine, cohort)
         for batch in engine.batches(queries.totals(cohort, wanted)):

@@ -150,8 +150,13 @@ class _Awaited:
 
     @property
     def is_absent(self) -> bool:
-        """Whether the report would have nothing to show of its topic, or of its ended phase."""
-        return self.query.lacks_main_part(self._answer)
+        """Whether the report would have nothing to show of its topic, or of its ended phase.
+
+        In a large archive, a running phase's verdict and counts do not wait for what only accompanies them.
+        """
+        query, large = self.query, self._heartbeat.records > SMALL_RECORDS
+        beside = query.topic in ("trend", "interactions", "catalogue") and not query.tried
+        return query.lacks_main_part(self._answer) and not (large and beside and query.phase.ended_ms is None)
 
     def ask(self) -> None:
         self._store.put_note(REQUESTS, self.query.key, str(self.query.version.version).encode())

@@ -115,6 +115,10 @@ class Settings(BaseSettings):
         return self.data_dir / "journal" / self.namespace
 
     @property
+    def members_root(self) -> Path:
+        return self.data_dir / "members" / self.namespace
+
+    @property
     def cluster(self) -> bool:
         return self.redis is not None
 

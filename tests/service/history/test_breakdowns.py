@@ -49,7 +49,7 @@ def shops(tmp_path_factory):
             archived(directory, delivered(rng, made)),
             spec,
             Shoppers(made, spec),
-            MemberCache(directory),
+            MemberCache(directory / "members"),
         )
     return found
 

@@ -1,5 +1,6 @@
 """A query that starts from stored members gives what one that scans every exposure gives."""
 
+import gc
 import random
 from collections import Counter
 
@@ -43,7 +44,7 @@ def steps(monkeypatch):
 
 @pytest.fixture
 def cache(tmp_path):
-    return member_cache.MemberCache(tmp_path)
+    return member_cache.MemberCache(tmp_path / "members")
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def records(rng, count, units=60):
 
 
 def stored_files(directory):
-    return list(directory.glob("evenhand-spill-*/*.parquet"))
+    return list(directory.glob("members/*/*"))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -107,14 +108,14 @@ def test_a_late_exposure_moves_an_event_out_of_a_stored_history(tmp_path, checke
     assert steps == {"put": 1, "_merge": 2}
 
 
-def test_what_the_table_cannot_answer_is_scanned_and_other_rules_make_another(tmp_path, checked, steps):
+def test_what_the_table_cannot_answer_is_read_and_other_rules_make_another(tmp_path, checked, steps):
     snapshot = Archived(tmp_path).add(records(random.Random(0), 600), compact=True)
     checked(snapshot, measures=Measure.all_for(Metric(count="exposure", window={"to": "5m"})))
     checked(snapshot, SPEC._replace(trigger="click"))
-    assert steps == {"put": 1}
+    assert steps == {"put": 1, "_merge": 1}
     checked(snapshot)
     checked(snapshot, SPEC._replace(excluded=("u0", "u3")))
-    assert (steps["put"], len(stored_files(tmp_path))) == (2, 3)
+    assert (steps["put"], len(stored_files(tmp_path))) == (2, 5)
     checked(snapshot, SPEC._replace(ended_ms=NOW_MS))
     assert not stored_files(tmp_path)
 
@@ -129,3 +130,57 @@ def test_an_erasure_discards_the_table(tmp_path, checked, cache):
     after = checked(growing.add([]))
     units = [sum(arm.units for arm in each.exposed.arms.values()) for each in (before, after)]
     assert units[1] == units[0] - 1
+
+
+@pytest.fixture
+def restarted(tmp_path, engine):
+    """Each call is a new process's query."""
+
+    def summary(snapshot):
+        gc.collect()
+        cache = member_cache.MemberCache(tmp_path / "members")
+        found = summarize(engine, snapshot, SPEC, MEASURES, NOW_MS, whole=False, members=cache)
+        assert_close(found, summarize(engine, snapshot, SPEC, MEASURES, NOW_MS, whole=False))
+
+    return summary
+
+
+def test_the_tables_outlast_a_restart_and_what_a_kill_left_does_not(tmp_path, restarted, steps):
+    growing, rng = Archived(tmp_path), random.Random(0)
+    restarted(growing.add(records(rng, 600), compact=True))
+    kept = stored_files(tmp_path)
+    kept[0].with_name("half-written.parquet").write_bytes(b"PAR1")
+    restarted(growing.add([each | {"id": None} for each in records(rng, 50)]))
+    assert steps == {"put": 1, "_merge": 2}
+    assert sorted(stored_files(tmp_path)) == sorted(kept)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".parquet"])
+@pytest.mark.parametrize("damage", ["changed", "emptied", "deleted"])
+def test_a_damaged_file_is_made_again_after_a_restart(tmp_path, restarted, steps, suffix, damage):
+    restarted(snapshot := Archived(tmp_path).add(records(random.Random(0), 200), compact=True))
+    before = stored_files(tmp_path)
+    path = next(each for each in before if each.suffix == suffix)
+    data = path.read_bytes()
+    path.unlink()
+    if damage != "deleted":
+        path.write_bytes(data[:20] + bytes([data[20] ^ 1]) + data[21:] if damage == "changed" else b"")
+    restarted(snapshot)
+    assert steps["put"] == 2
+    assert len(stored_files(tmp_path)) == len(before) and not set(stored_files(tmp_path)) & set(before)
+
+
+def test_an_erasure_made_while_the_process_was_down_discards_the_table(tmp_path, restarted):
+    growing = Archived(tmp_path)
+    restarted(growing.add(records(random.Random(0), 600), compact=True))
+    growing.writer.erase("erasure", [unit_key("user", "u0")], NOW_MS + DAY_MS)
+    assert stored_files(tmp_path)
+    member_cache.MemberCache(tmp_path / "members").follow(growing.archive)
+    assert not stored_files(tmp_path)
+
+
+def test_the_limit_on_size_holds_for_what_an_earlier_process_left(tmp_path, restarted, monkeypatch):
+    restarted(Archived(tmp_path).add(records(random.Random(0), 200), compact=True))
+    monkeypatch.setattr(member_cache, "MAX_BYTES", 100)
+    member_cache.MemberCache(tmp_path / "members")
+    assert not stored_files(tmp_path)

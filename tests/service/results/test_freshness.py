@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from evenhand.config.loading import load_config
+from evenhand.versions import edits
 from evenhand_analysis.aggregates.summary import Summary
 from evenhand_service.results import freshness
 from evenhand_service.results.queries import Query
@@ -14,6 +16,7 @@ from evenhand_service.state.history_answers import ANSWERS, Answer, Part, encode
 from evenhand_service.state.history_status import HEARTBEAT, REQUESTS, Heartbeat
 from evenhand_service.state.partition_status import DOCUMENT, Status
 from tests.service.pipeline.traffic import CONFIG, Site
+from tests.service.results import aged
 from tests.support.waiting import eventually
 
 TINY, SMALL, LARGE = 100_000, 2_000_000, 2_000_001
@@ -82,6 +85,14 @@ def test_in_a_large_archive_only_a_first_breakdown_is_awaited(reader):
     reader.beat(records=LARGE)
     assert reader.read() == (True, 0)
     assert reader.read(by="country") == (True, 5)
+
+
+@pytest.mark.parametrize(("records", "waited_s"), [(SMALL, 5), (LARGE, 0)])
+def test_a_new_phases_report_waits_for_its_trend_only_in_a_small_archive(reader, records, waited_s):
+    reader.beat(records=records)
+    version = edits.apply(None, load_config(aged.config()), author="test", now_ms=now_ms())
+    reader.freshness.read([Query(version, version.phase("trial"), topic="trend")], lambda: None)
+    assert (reader.store.note_keys(REQUESTS), round(reader.slept_s)) == ({"trial:1/trend"}, waited_s)
 
 
 @pytest.mark.parametrize("state", [{"time_ms": 0}, {"stalled": True}, {"failing": ["trial:1"]}])

@@ -3,7 +3,7 @@
 import shutil
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
 
@@ -193,6 +193,60 @@ def test_in_a_large_archive_a_new_metric_does_not_wait_for_a_slow_query(archived
     eventually(lambda: "sum:purchase::" in measures("trial:1/by/country"))
     assert asked[0] == ["ratio:click/exposure:1000.0:"], "the primary comes first, by itself"
     eventually(lambda: measures("trial:1/by/country"))
+
+
+def test_in_a_large_archive_a_reader_does_not_wait_for_a_phase_that_has_just_ended(
+    archived, scheduling, monkeypatch
+):
+    monkeypatch.setattr("evenhand_service.history.answering.scheduler.SMALL_RECORDS", 0)
+    monkeypatch.setattr("evenhand_service.history.answering.background.Background.step", lambda *_: None)
+    store, real, entered, released = archived.store, runners.summarize, threading.Event(), threading.Event()
+
+    def summarize(*arguments, whole, **options):
+        if whole:
+            entered.set()
+            released.wait(120)
+        return real(*arguments, whole=whole, **options)
+
+    monkeypatch.setattr(runners, "summarize", summarize)
+    scheduling()
+    eventually(lambda: store.note(ANSWERS, "trial:1"))
+    archived.apply(config(status="stopped"))
+    try:
+        assert entered.wait(60)
+        store.put_note(REQUESTS, "trial:1/by/country", b"1")
+        eventually(lambda: store.note(ANSWERS, "trial:1/by/country"))
+    finally:
+        released.set()
+    eventually(lambda: any(part.whole for part in decode(store.note(ANSWERS, "trial:1"))["trial:1"].parts))
+
+
+def test_no_members_are_on_the_disk_once_an_erasure_is_released(archived, monkeypatch):
+    scheduler = Scheduler(archived.settings, archived.store, archived.config_sync, archived.archive)
+    monkeypatch.setattr("evenhand_service.history.stored_members.MIN_RECORDS", 1)
+    (writer := ArchiveWriter(archived.archive)).compact(force=True)
+    version, root = archived.config_sync.current, archived.settings.members_root
+    query = Query(version, version.phase("trial"))
+    later_ms = now_ms() + 2 * DAY_MS
+    scheduler._quick.summarize(Snapshot(archived.archive), query, query.all_measures, later_ms, whole=False)
+    assert list(root.glob("*/*"))
+    writer.erase("one", [unit_key("user", "control-0")], now_ms())
+    scheduler.heartbeats.step()
+    assert (scheduler.heartbeats.last.released_erasures, list(root.glob("*/*"))) == (1, [])
+
+
+def test_a_runner_gives_way_within_a_shard(archived):
+    urgent = runners.Runner(OnDemand(archived.settings))
+    patient, snapshot = runners.Runner(OnDemand(archived.settings), [urgent]), Snapshot(archived.archive)
+    with (
+        patient.running(snapshot) as (engine, pausing),
+        ThreadPoolExecutor(1) as pool,
+        engine.reading(next(pausing.shards(0, now_ms()))),
+    ):
+        with urgent.running(snapshot):
+            counted = pool.submit(engine.store, "copied", "select seq from events")
+            assert not wait([counted], 0.3).done
+        assert counted.result() == 800
 
 
 def test_a_query_waits_for_compaction_rather_than_hold_a_long_inbox_in_memory(archived, monkeypatch):

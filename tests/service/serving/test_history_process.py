@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 from evenhand_service.history.process import NICENESS
+from evenhand_service.pipeline.consumer import history_child
+from evenhand_service.runtime.settings import Settings
 from tests.support.children import children
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually
@@ -42,6 +44,22 @@ def test_it_is_replaced_when_it_or_its_consumer_is_killed_and_stops_with_the_ser
         third = history_process(server, second)
         assert server.stop() == 0
         assert gone(third)
+
+
+@pytest.mark.parametrize(
+    ("owned", "joining_s", "kept"),
+    [({0, 1}, 0, True), (set(), 60, True), ({1}, 60, False), (set(), 0, False)],
+)
+def test_a_consumer_keeps_the_cached_members_only_while_it_may_lead(
+    tmp_path, monkeypatch, owned, joining_s, kept
+):
+    """Another leader's erasures would not reach them."""
+    monkeypatch.setattr(history_child, "_JOINING_S", joining_s)
+    settings, looks = Settings(data_dir=tmp_path), []
+    (left := settings.members_root / "left").mkdir(parents=True)
+    with history_child.supervising_history(settings, lambda: False, lambda: looks.append(1) or owned):
+        eventually(lambda: len(looks) > 1)
+    assert left.exists() == kept
 
 
 @pytest.mark.calibrate

@@ -15,8 +15,11 @@ _IDLE_S = 60.0
 
 
 class OnDemand:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, in_pairs: bool = False) -> None:
+        """`in_pairs` lets it query two shards at once, which is quicker and takes more of the cores."""
+        self._settings, self._in_pairs = settings, in_pairs
+        self.is_shared = bool(settings.engine)
+        """A process has only one Spark session, so all its runners take turns at it."""
         self._lock = threading.Lock()
         self._stack = ExitStack()
         self._engine: Engine | None = None
@@ -27,7 +30,9 @@ class OnDemand:
     def engine(self) -> Iterator[Engine]:
         with self._lock:
             if self._engine is None:
-                self._engine = _InTurns(self._stack.enter_context(open_engine(self._settings)))
+                self._engine = _InTurns(
+                    self._stack.enter_context(open_engine(self._settings)), self._in_pairs
+                )
             engine, self._users = self._engine, self._users + 1
         idle_s = 0.0
         try:
@@ -47,8 +52,8 @@ class OnDemand:
 
 
 class _InTurns:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._turn = engine, threading.Lock()
+    def __init__(self, engine: Engine, in_pairs: bool) -> None:
+        self._engine, self._turn, self._in_pairs = engine, threading.Lock(), in_pairs
 
     @contextmanager
     def reading(self, shard: Shard) -> Iterator[None]:
@@ -60,6 +65,9 @@ class _InTurns:
 
     def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
         return self._engine.batches(query, large=large)
+
+    def sibling(self) -> Engine | None:
+        return self._engine.sibling() if self._in_pairs else None
 
     def close(self) -> None:
         self._engine.close()

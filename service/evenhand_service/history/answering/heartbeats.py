@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from evenhand_service.history.answering.views import Views
@@ -28,7 +28,11 @@ class Erased(Exception):
 
 
 class Heartbeats:
-    def __init__(self, archive: Archive, store: Store, views: Views) -> None:
+    def __init__(
+        self, archive: Archive, store: Store, views: Views, on_erasure: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_erasure` deletes what was made from erased files, once no query can make more."""
+        self._on_erasure = on_erasure
         self._archive, self._store, self._views = archive, store, views
         self.last = Heartbeat()
         self.generation = 0
@@ -62,6 +66,7 @@ class Heartbeats:
         released = min([erasures, _finished(snapshot), *self._reading.copy()])
         if released != self.last.released_erasures:
             self._views.forget()
+            self._on_erasure()
         beat = Heartbeat(
             time_ms=now_ms(),
             imports=len(snapshot.manifest.imports),

@@ -111,7 +111,16 @@ class Refitter:
         whole = (key for key, fit in self._fits.items() if fit.published.files.keys() <= self._files)
         self._bases = {key: self._bases[key] for key in whole if key in self._bases}
         self._delete_unused()
+        if self._version is None and self._heartbeats.last.records > SMALL_RECORDS:
+            self._resume(version)
         self._version, self._listed_s = version, time.monotonic()
+
+    def _resume(self, version: Version) -> None:
+        """After a restart, the fits that are still right are not urgent. They are renewed in their turn."""
+        for key, fit in self._fits.items():
+            if fit.version == version.version and fit.published.files.keys() <= self._files:
+                rules = self._rules(self._running[key][1], fit.imports, fit.erasures, 0)
+                self._bases[key] = _Basis(rules, fit.positions, -math.inf)
 
     def _read_positions(self) -> None:
         found = statuses(self._store, self._config_sync.partitions())

@@ -1,4 +1,4 @@
-"""Runners: the threads that run queries. Each pauses between shards while a more urgent one is busy."""
+"""Runners: the threads that run queries. Each pauses between statements while a more urgent one is busy."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.bandit_summaries import summarize_bandit
 from evenhand_service.history.breakdowns import breakdown
 from evenhand_service.history.catalogues import catalogue
-from evenhand_service.history.engine import Engine
+from evenhand_service.history.engine import Engine, Wrapped
 from evenhand_service.history.interactions import interactions
 from evenhand_service.history.member_cache import MemberCache
 from evenhand_service.history.stored_results import horizon_of
@@ -23,7 +23,7 @@ from evenhand_service.pipeline.archive.snapshot import Shard, Snapshot
 from evenhand_service.results.queries import Query
 
 _LONGEST_PAUSE_S = 20.0
-"""For each shard, so that a steady stream of requests cannot keep results from being stored."""
+"""For each shard and more urgent runner, so that steady requests cannot keep results from being stored."""
 _LONGEST_ERASURE_S, _ERASURE_POLL_S = 120.0, 0.5
 
 
@@ -42,6 +42,7 @@ class Runner:
         self._on_demand, self._more_urgent, self._members = on_demand, more_urgent, members
         self.paused_s = 0.0
         """In all."""
+        self._patience_s: dict[Runner, float] = {}
         self._idle = threading.Event()
         self._idle.set()
 
@@ -96,18 +97,32 @@ class Runner:
         self._idle.clear()
         try:
             with self._reading(snapshot), self._on_demand.engine() as engine:
-                yield engine, cast(Snapshot, _Pausing(snapshot, self._pause))
+                # To pause within a shard of a shared engine would keep the other runner from it.
+                pausing = engine if self._on_demand.is_shared else Wrapped(engine, self._after_pause)
+                yield pausing, cast(Snapshot, _Pausing(snapshot, self._before_shard))
         finally:
             self._idle.set()
 
-    def _pause(self) -> None:
+    def _before_shard(self) -> None:
+        self._patience_s = dict.fromkeys(self._more_urgent, _LONGEST_PAUSE_S)
+        self._pause()
         started_s = time.monotonic()
-        for runner in self._more_urgent:
-            runner._idle.wait(max(0.0, started_s + _LONGEST_PAUSE_S - time.monotonic()))
         # An erasure discards the answers that were computed during it.
         while self._erasing() and time.monotonic() < started_s + _LONGEST_ERASURE_S:
             time.sleep(_ERASURE_POLL_S)
         self.paused_s += time.monotonic() - started_s
+
+    @contextmanager
+    def _after_pause(self) -> Iterator[None]:
+        self._pause()
+        yield
+
+    def _pause(self) -> None:
+        for runner, left_s in self._patience_s.items():
+            started_s = time.monotonic()
+            runner._idle.wait(max(0.0, left_s))
+            self._patience_s[runner] -= (waited_s := time.monotonic() - started_s)
+            self.paused_s += waited_s
 
 
 class _Pausing:

@@ -1,7 +1,8 @@
 """Takes readers' requests from the store, and gives each query to the runner that suits its cost.
 
 The quick runner computes newly defined metrics, and every request while the archive is small. The slow runner
-computes other requests, and the background runner what nobody has asked for.
+computes other requests. What nobody has asked for pauses for both: first what a change of the config left
+missing, such as the results of a phase that has just ended, and then the background's refreshes.
 """
 
 import logging
@@ -31,6 +32,7 @@ from evenhand_service.pipeline.archive.files import Archive, VanishedFile
 from evenhand_service.pipeline.archive.parquet import DamagedFile
 from evenhand_service.results.queries import Query
 from evenhand_service.results.reports import Results
+from evenhand_service.runtime.disk import remove_abandoned
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.threads import PeriodicTask
 from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
@@ -69,11 +71,20 @@ class _Queue:
             return *first, self._jobs.pop(first)
 
 
+def _member_cache(settings: Settings) -> MemberCache | None:
+    if not settings.engine:
+        return MemberCache(settings.members_root)
+    # No erasure would reach what an earlier process with DuckDB left.
+    remove_abandoned(settings.members_root)
+    return None
+
+
 class Scheduler:
     def __init__(self, settings: Settings, store: Store, config_sync: ConfigSync, archive: Archive) -> None:
         self._store, self._config_sync = store, config_sync
         self._views = views = Views(archive, store)
-        self.heartbeats = heartbeats = Heartbeats(archive, store, views)
+        self._archive, self._members = archive, _member_cache(settings)
+        self.heartbeats = heartbeats = Heartbeats(archive, store, views, self._discard_stale_members)
         self._stored = stored = StoredResults(archive)
         listings = Listings(store, Results(store, config_sync.partitions))
         self._unsettled = Unsettled(store, config_sync, heartbeats, stored, listings)
@@ -83,25 +94,26 @@ class Scheduler:
         )
         # A process has only one Spark session. With DuckDB, a runner need not even wait for another's shard.
         shared = OnDemand(settings) if settings.engine else None
-        self._archive, self._members = (
-            archive,
-            None if settings.engine else MemberCache(settings.data_dir / "scratch"),
-        )
 
-        def runner(*more_urgent: Runner) -> Runner:
+        def runner(*more_urgent: Runner, in_pairs: bool = False) -> Runner:
             erasing = self._is_erasing if more_urgent else lambda: False
             return Runner(
-                shared or OnDemand(settings), more_urgent, self._members, erasing, heartbeats.reading
+                shared or OnDemand(settings, in_pairs=in_pairs),
+                more_urgent,
+                self._members,
+                erasing,
+                heartbeats.reading,
             )
 
-        self._quick = runner()
-        self._slow = runner(self._quick)
-        self._idle, self._fitting = runner(self._slow, self._quick), runner(self._slow, self._quick)
+        self._quick = runner(in_pairs=True)
+        self._slow = runner(self._quick, in_pairs=True)
+        self._unasked, self._fitting = runner(self._slow, self._quick), runner(self._slow, self._quick)
+        self._idle = runner(self._unasked, self._slow, self._quick)
         self._reweigher = Reweigher(store, config_sync, views, runner())
         self._recent_harm = RecentHarm(config_sync, views, runner())
         on_demand = shared or OnDemand(settings)
         self._arrivals = Arrivals(store, config_sync, views, heartbeats, on_demand, self._attempt)
-        self._queues = {self._quick: _Queue(), self._slow: _Queue()}
+        self._queues = {each: _Queue() for each in (self._quick, self._slow, self._unasked)}
         self._seen: tuple[Version | None, int] = (None, 0)
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -110,6 +122,7 @@ class Scheduler:
         yield PeriodicTask("Taking requests for history", POLL_S, self._take_requests)
         yield PeriodicTask("Running quick queries", 0, partial(self._run_next, self._quick))
         yield PeriodicTask("Running slow queries", 0, partial(self._run_next, self._slow))
+        yield PeriodicTask("Running unrequested queries", 0, partial(self._run_next, self._unasked))
         yield PeriodicTask("Refreshing answers", POLL_S, self._run_background)
         yield PeriodicTask("Listing the arriving events", POLL_S, self._arrivals.step)
         yield PeriodicTask("Evicting settled answers", _EVICT_S, self._settled.evict)
@@ -126,8 +139,11 @@ class Scheduler:
         yield PeriodicTask("Moving the bandits' weights", POLL_S, self._reweigher.step)
         yield PeriodicTask("Judging the bandits' last hours", 1, self._recent_harm.step)
         yield PeriodicTask("Evicting tried metrics", _EVICT_S, self._unsettled.evict)
-        if members := self._members:
-            yield PeriodicTask("Discarding stale members", 1, partial(members.follow, self._archive))
+        yield PeriodicTask("Discarding stale members", 1, self._discard_stale_members)
+
+    def _discard_stale_members(self) -> None:
+        if self._members:
+            self._members.follow(self._archive)
 
     def _take_requests(self) -> None:
         if (version := self._config_sync.current) is None or not self.heartbeats.last.time_ms:
@@ -136,7 +152,7 @@ class Scheduler:
             if int(number) > version.version:
                 version = self._config_sync.refresh() or version
             self._store.drop_note(REQUESTS, key)
-            self._queues[self._quick].put(key, partial(self._answer, key, self._quick, requested=True))
+            self._queues[self._quick].put(key, partial(self._answer, key, self._quick))
         for unit_key, note in self._store.notes(WANTED).items():
             self._store.drop_note(WANTED, unit_key)
             self._wanted[key := note.decode()].add(unit_key)
@@ -149,7 +165,9 @@ class Scheduler:
             for key in running.union(phase.key for phase in (earlier.running_phases if earlier else ())):
                 main = Query.named(version, key)
                 for query in Query.standing(version, main.phase) if main else ():
-                    job = partial(self._answer, query.key, self._quick, requested=key not in running)
+                    job = partial(
+                        self._answer, query.key, self._quick, requested=False, refresh=key not in running
+                    )
                     self._queues[self._quick].put(query.key, job, requested=False)
 
     def _run_next(self, runner: Runner) -> None:
@@ -195,32 +213,33 @@ class Scheduler:
         version = self._config_sync.current
         return Query.named(version, key) if version else None
 
-    def _answer(self, key: str, runner: Runner, *, requested: bool) -> None:
-        """Without a request, only what is missing is computed."""
+    def _answer(self, key: str, runner: Runner, *, requested: bool = True, refresh: bool = True) -> None:
+        """Without `refresh`, only what is missing is computed."""
         if not (query := self._query(key)) or not query.needed:
             return
-        may_be_slow = runner is self._slow or self._is_small()
+        may_be_slow = runner is not self._quick or self._is_small()
         if self._stored.has(query.phase):
             done = self._settled.serve(query, runner if may_be_slow else None)
-        elif query.is_answered(answer := self._unsettled.read(query)) and not requested:
+        elif query.is_answered(answer := self._unsettled.read(query)) and not refresh:
             done = True
         elif may_be_slow:
-            view = self._views.current() if requested else self._views.recent()
+            view = self._views.current() if refresh else self._views.recent()
             if query.by and not (answer or self._is_small()) and len(query.metrics) > 1:
                 # All metrics take many times as long as those that a reader looks at first.
                 first = [name for name in query.tried or [query.spec.primary] if name in query.metrics]
                 self._unsettled.update(query, runner, view, refresh=False, only=first)
-            self._unsettled.update(query, runner, view, refresh=requested)
+            self._unsettled.update(query, runner, view, refresh=refresh)
             done = True
         else:
             only_sums = query.topic == "tried" or not (query.single or query.lacks_main_part(answer))
             quick = only_sums and 0 < len(query.lacking(answer)) <= QUICK_METRICS
             if quick:
                 self._unsettled.update(query, runner, self._views.recent(), refresh=False)
-            done = quick and (query.single or not requested)
+            done = quick and (query.single or not refresh)
         if not done:
-            job = partial(self._answer, key, self._slow, requested=requested)
-            self._queues[self._slow].put(key, job, requested=requested)
+            later = self._slow if requested else self._unasked
+            job = partial(self._answer, key, later, requested=requested, refresh=refresh)
+            self._queues[later].put(key, job, requested=requested)
 
     def _name_units(self, key: str, runner: Runner) -> None:
         wanted = self._wanted[key] - read_unit_ids(self._store, self.heartbeats.last.erasures).ids.keys()

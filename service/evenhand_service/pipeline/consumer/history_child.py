@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -15,16 +16,22 @@ from evenhand_service.runtime.threads import PeriodicTask
 _MODULE = "evenhand_service.history.process"
 _EXIT_S = 1.0
 """All its work is safe under kill -9, so it is not given long."""
+_JOINING_S = 30.0
+"""A cluster's consumer that has no partition this soon after its start may yet be given partition 0."""
 
 
 @contextmanager
-def supervising_history(settings: Settings, wanted: Callable[[], bool]) -> Iterator[None]:
+def supervising_history(
+    settings: Settings, wanted: Callable[[], bool], owned: Callable[[], Collection[int]]
+) -> Iterator[None]:
     """While `wanted`, the process is kept running, and replaced if it dies or freezes."""
     heartbeats, childs_end = os.pipe()
     os.set_blocking(heartbeats, False)
     environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
     children: list[Child] = []
     lock, closed, beats = threading.Lock(), False, 0
+
+    joined_s = time.monotonic() + _JOINING_S
 
     def activity(pid: int) -> object:
         nonlocal beats
@@ -35,6 +42,10 @@ def supervising_history(settings: Settings, wanted: Callable[[], bool]) -> Itera
             return beats, psutil.Process(pid).cpu_times()[:2]
         return None
 
+    def another_leads() -> bool:
+        partitions = owned()
+        return 0 not in partitions and bool(partitions or children or time.monotonic() > joined_s)
+
     def step() -> None:
         with lock:
             if closed or not wanted():
@@ -42,6 +53,8 @@ def supervising_history(settings: Settings, wanted: Callable[[], bool]) -> Itera
                 # Its working files may hold ids, which the next leader's erasures would not reach.
                 if children:
                     remove_abandoned(settings.data_dir / "scratch")
+                if not closed and another_leads():
+                    remove_abandoned(settings.members_root)
                 children.clear()
                 return
             if not children:

@@ -79,7 +79,7 @@ def consume(settings: Settings, stopping: Callable[[], bool]) -> None:
         stack.callback(consumer.close, max(1.0, settings.drain_s / 2))
         for task in _periodic_tasks(settings, store, config_sync, archive, consumer):
             stack.callback(task.stop, 1.0)
-        stack.enter_context(supervising_history(settings, lambda: 0 in consumer.partitions))
+        stack.enter_context(supervising_history(settings, lambda: 0 in consumer.partitions, feed.owned))
         log.info("Consuming %d partitions from %s", partitions, settings.kafka or "the journal")
         while not stopping():
             started, busy_s = time.monotonic(), time.thread_time()
