@@ -72,6 +72,9 @@ def compare(
     skip_missing: SkipMissing = False,
     control: Annotated[list[str] | None, column("The control's scores. Repeat for each dimension.")] = None,
     treatment: Annotated[list[str] | None, column("The treatment's, in the same order.")] = None,
+    winner: Annotated[
+        str | None, column("Pairwise verdicts, whose values --control and --treatment then name.", "winner")
+    ] = None,
     unit: Annotated[str | None, column("Whose input a row is, where users repeat.")] = None,
     dimension: Annotated[str | None, column("What a row scores, where dimensions are rows.")] = None,
     judge: Annotated[str | None, column("Who scored a row. Needs --input.")] = None,
@@ -104,6 +107,7 @@ def compare(
                 files,
                 control or (),
                 treatment or (),
+                winner=winner,
                 unit=unit,
                 dimension=dimension,
                 judge=judge,
@@ -114,7 +118,7 @@ def compare(
                 **shared,
             )
         elif len(files) != 2 or any(
-            (control, treatment, unit, dimension, judge, input_id, pre_treatment, fired)
+            (control, treatment, winner, unit, dimension, judge, input_id, pre_treatment, fired)
         ):
             raise InvalidInput(
                 "With --qrels, give the control's run and the treatment's, and name no columns."

@@ -12,10 +12,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from evenhand_service.history import property_cells
+from evenhand_service.tables.formulas import escape_formulas, replace_text
 
 FORMAT = 1
 _CONTROL = r"\p{Cc}", "\ufffd"
-_FORMULA = r"^(\s*[=+\-@']|[\t\r])"
 
 
 def write_file(tables: Iterator[pa.Table], path: Path) -> int:
@@ -46,7 +46,7 @@ def write_standard_output(tables: Iterator[pa.Table]) -> int:
 
 def _printable(table: pa.Table) -> pa.Table:
     names = pc.replace_substring_regex(pa.array(table.column_names), *_CONTROL)
-    return _replaced(table, *_CONTROL).rename_columns(names.to_pylist())
+    return replace_text(table, *_CONTROL).rename_columns(names.to_pylist())
 
 
 def _with_cells(table: pa.Table) -> pa.Table:
@@ -58,7 +58,7 @@ def _with_cells(table: pa.Table) -> pa.Table:
 def _write_csv(tables: Iterator[pa.Table], sink: object) -> int:
     first = next(tables)
     with pyarrow.csv.CSVWriter(sink, first.schema) as writer:
-        return _write(writer, map(_escape_formulas, chain([first], tables)))
+        return _write(writer, map(escape_formulas, chain([first], tables)))
 
 
 def _write(writer: pq.ParquetWriter | pyarrow.csv.CSVWriter, tables: Iterable[pa.Table]) -> int:
@@ -67,16 +67,3 @@ def _write(writer: pq.ParquetWriter | pyarrow.csv.CSVWriter, tables: Iterable[pa
         writer.write_table(table)
         rows += len(table)
     return rows
-
-
-def _escape_formulas(table: pa.Table) -> pa.Table:
-    """Prefixes an apostrophe to formulas, against CSV injection, and to apostrophes, so ids stay distinct."""
-    return _replaced(table, _FORMULA, r"'\1")
-
-
-def _replaced(table: pa.Table, pattern: str, text: str) -> pa.Table:
-    columns = [
-        pc.replace_substring_regex(column, pattern, text) if pa.types.is_string(column.type) else column
-        for column in table.columns
-    ]
-    return pa.table(columns, table.schema)

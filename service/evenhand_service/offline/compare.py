@@ -16,7 +16,7 @@ from evenhand_analysis.offline.model import PairedReport
 from evenhand_analysis.offline.paired import TIE, Pairs
 from evenhand_analysis.offline.paired_report import paired_report
 from evenhand_analysis.offline.ranking_metrics import Metric
-from evenhand_service.offline import LARGEST, Progress, silent, trec
+from evenhand_service.offline import LARGEST, Progress, silent, trec, verdicts
 from evenhand_service.offline.entries import RUN
 from evenhand_service.offline.score import Scorer
 from evenhand_service.offline.score_table import ScoreTable
@@ -67,9 +67,10 @@ def compare_runs(
 
 def compare_scores(
     files: Files,
-    control: str | Sequence[str],
-    treatment: str | Sequence[str],
+    control: str | Sequence[str] = (),
+    treatment: str | Sequence[str] = (),
     *,
+    winner: str | None = None,
     unit: str | None = None,
     dimension: str | None = None,
     judge: str | None = None,
@@ -80,6 +81,7 @@ def compare_scores(
     mechanism: str | None = None,
     seed: int = 0,
     progress: Progress = silent,
+    **options: Unpack[ReadOptions],
 ) -> PairedReport:
     """Compare the scores in the columns `control` and `treatment`. An empty score drops its pair.
 
@@ -88,28 +90,35 @@ def compare_scores(
     if a unit can have several inputs. `pre_treatment` keeps the rows with these values: you declare that
     neither arm could have changed them. `fired` names the control's and the treatment's column of 1 or 0.
     For `min_effect` and `mechanism`, see `compare_runs`.
+
+    A table of pairwise verdicts has a `winner` column instead, whose values `control` and `treatment` name.
+    If all three are called just that, none need be given.
     """
     _check(min_effect, seed)
-    scores = _score_columns(*([arm] if isinstance(arm, str) else arm for arm in (control, treatment)))
+    controls, treatments = ([arm] if isinstance(arm, str) else arm for arm in (control, treatment))
+    winner = winner or verdicts.winner_column(files, [*controls, *treatments], options)
+    scores = {"wins": verdicts.SHARES} if winner else _score_columns(controls, treatments)
     selection = pre_treatment or {}
-    score_columns = [column for pair in scores.values() for column in pair]
+    score_columns = [] if winner else [column for pair in scores.values() for column in pair]
     numbers = [*score_columns, *(fired or ())]
     if judge and not input_id:
         raise InvalidInput("--judge needs --input, the column that tells which rows judge the same input.")
-    if outcomes := [name for name in selection if normalised_name(name) in map(normalised_name, numbers)]:
+    results = {normalised_name(name) for name in (*numbers, *([winner, *verdicts.ORDERS] if winner else ()))}
+    if outcomes := [name for name in selection if normalised_name(name) in results]:
         raise InvalidInput(
             f"{outcomes[0]} is an outcome of an arm, and selecting on it biases the comparison."
             " Select on a column that was fixed before either arm ran."
         )
     labels = [name for name in (unit, dimension, judge, input_id) if name]
     optional = {*score_columns, *selection} - {*labels, *(fired or ())}
-    table = ScoreTable(files, numbers, [*labels, *selection], optional, progress)
+    read = files, numbers, [*labels, *selection], optional, progress, options
+    table = verdicts.VerdictTable(winner, controls, treatments, *read) if winner else ScoreTable(*read)
     for columns in scores.values():
         table.reject_total(columns)
     inputs = _Inputs(table, unit, judge, input_id)
     inputs.check(dimension, fired or ())
 
-    kept, notes = np.ones(table.rows, dtype=bool), []
+    kept, notes = np.ones(table.rows, dtype=bool), list(table.notes)
     for column, value in selection.items():
         kept &= table.equal(column, value)
         notes.append(f"Only rows whose {column} is {value} count, as that was declared pre-treatment.")

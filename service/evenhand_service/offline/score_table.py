@@ -11,6 +11,7 @@ from evenhand.formatting import show
 from evenhand_analysis.aggregates.arrays import Flags, Ints, run_starts
 from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import within_limit
+from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Files, Table
 
 _MIN_ROWS_ABOVE_TOTAL = 5
@@ -24,9 +25,11 @@ class ScoreTable:
         texts: Sequence[str],
         may_be_empty: Collection[str],
         progress: Progress,
+        options: ReadOptions | None = None,
     ) -> None:
         self._batches, self.rows = [], 0
-        table = Table(files, expected=[*numbers, *texts])
+        self.notes: list[str] = []
+        table = Table(files, [*numbers, *texts], options)
         for batch in table.batches(numbers=numbers, texts=texts, may_be_empty=may_be_empty):
             for name in numbers:
                 within_limit(batch, name)
