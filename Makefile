@@ -42,8 +42,8 @@ lock: $(BIN)/pip ## Pin the dependencies again (ARGS=--upgrade moves to the newe
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
 
-servers:
-	@sh tests/support/install.sh redis kafka s3 compose traefik promtool chromium openid python3.10 nginx go java node
+servers: .venv/.dev
+	@sh tests/support/install.sh redis kafka s3 compose traefik promtool chromium openid python3.10 nginx go java node llama
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

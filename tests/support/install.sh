@@ -93,6 +93,13 @@ unpacked() {
     has "${1##*/}"
 }
 
+language_model() {
+    conda llama-server llama.cpp || return
+    [ -f .cache/models/smollm2.gguf ] && return
+    echo "Fetching SmolLM2-135M-Instruct into .cache/models"
+    HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_DISABLE_TELEMETRY=1 .venv/bin/python -m tests.support.llama
+}
+
 for need in "$@"; do
     case $need in
     venv)
@@ -116,6 +123,7 @@ for need in "$@"; do
     java) java_provider || skip "the tests of callers in Java" "a JDK, 17 or later, and Maven" ;;
     node) node_modules providers/node tests/callers/providers/package.json ||
         skip "the tests of callers in Node" "Node.js 20 or later with npm, or micromamba" ;;
+    llama) language_model || skip "the tests of the judge on a real model" "llama.cpp or micromamba, with access to huggingface.co" ;;
     *) echo "Unknown argument: $need" >&2; exit 2 ;;
     esac
 done
