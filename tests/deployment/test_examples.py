@@ -3,11 +3,13 @@
 import json
 import re
 import shlex
+from base64 import b64encode
 
 import duckdb
 import pytest
 
 from evenhand import Client
+from evenhand_service.runtime.subscribers import parse_subscribers
 from tests.support.evenhand import Server, evenhand
 from tests.support.manual import DOCS, README, blocks, follow, matches, run
 from tests.support.waiting import eventually
@@ -109,3 +111,19 @@ def test_the_bandit_is_served_scored_and_cut_as_its_page_says(tmp_path, monkeypa
         run(server, block("bandits.md", "sh", "halt"))
         answers = [server.client.post("/v1/assign", json={"unit": "u5", "id": str(n)}) for n in range(50)]
         assert {each.json()["layers"]["ranking"]["arm"] for each in answers} == {"a", "b"}
+
+
+@pytest.mark.calibrate
+def test_the_client_merges_both_rankers_lists_as_its_page_says(tmp_path):
+    config = block("interleaving.md", "yaml", "interleaving").replace("traffic: 0.1", "traffic: 1")
+    shown = []
+    names = {"user": "u1", "query": "q", "request_id": "r1", "item": "tower-0", "show": shown.extend}
+    names["search"] = lambda _, model: [f"{model}-{rank}" for rank in range(10)]
+    with serving(tmp_path, config) as server, Client(server.url, deadline_s=30) as client:
+        exec(block("client.md", "python", "interleave"), names | {"client": client})
+    assert set(shown) == {f"{model}-{rank}" for model in ("gbdt", "tower") for rank in range(5)}
+
+
+def test_the_subscribers_are_read_once_the_secret_is_filled_in():
+    text = block("notifications.md", "yaml", "kinds").replace("BASE64", b64encode(bytes(32)).decode())
+    assert [each.name for each in parse_subscribers(text)] == ["ranking-channel", "launch-log"]
