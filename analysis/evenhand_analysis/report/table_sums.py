@@ -76,8 +76,10 @@ class Sums:
                 totals = Totals(y[order], _at(d, order), None if left_out is None else left_out[order])
             else:
                 totals = _totals(metric, columns)
-            self._count_rows(name, groups, starts, columns.get(ROWS), totals)
-            sums[name] = self._sum(name, groups, totals, history)
+            lacking = _lacking(totals.numerator, totals.denominator)
+            rows_left_out = lacking if totals.left_out is None else totals.left_out
+            self._count_rows(name, groups, starts, columns.get(ROWS), rows_left_out)
+            sums[name] = self._sum(name, groups, totals, history, lacking)
         for cell, count in zip(
             groups[starts].tolist(), run_lengths(starts, len(groups)).tolist(), strict=True
         ):
@@ -99,7 +101,7 @@ class Sums:
         sums = {}
         for name, metric in self.metrics.items():
             converted = columns[metric.numerator][order]
-            self._count_rows(name, groups, starts, None, Totals(converted, counts))
+            self._count_rows(name, groups, starts, None, _lacking(converted, counts))
             outcomes = np.column_stack([counts - converted, converted])
             outcomes[np.isnan(outcomes).any(axis=1)] = 0
             sums[name] = np.add.reduceat(outcomes, starts) @ failure_and_success
@@ -120,9 +122,9 @@ class Sums:
     def _keep(self, cell: int, found: ArmSummary) -> None:
         self.cells[cell] = self.cells[cell] + found if cell in self.cells else found
 
-    def _sum(self, name: str, groups: Ints, totals: Totals, history: list[Values]) -> Floats:
+    def _sum(self, name: str, groups: Ints, totals: Totals, history: list[Values], lacking: Flags | None) -> Floats:
         y, d, count = totals.numerator, totals.denominator, int(groups[-1]) + 1
-        if (lacking := _lacking(y, d)) is not None:
+        if lacking is not None:
             known = np.flatnonzero(~lacking)
             groups, y, d, history = groups[known], y[known], _at(d, known), [_at(x, known) for x in history]
         if not len(groups):
@@ -135,14 +137,14 @@ class Sums:
         sums[groups[starts], AFFECTED] = np.add.reduceat(y != 0, starts, dtype=np.int64)
         return sums
 
-    def _count_rows(self, name: str, groups: Ints, starts: Ints, rows: Floats | None, totals: Totals) -> None:
+    def _count_rows(self, name: str, groups: Ints, starts: Ints, rows: Floats | None, left_out: Floats | Flags | None) -> None:
         sums = np.zeros((5, len(starts)))
-        if rows is not None and (left_out := totals.left_out) is not None:
+        if rows is not None and left_out is not None:
             sums[:] = np.add.reduceat([rows, rows**2, left_out, left_out**2, rows * left_out], starts, axis=1)
         else:
             sums[:2] = run_lengths(starts, len(groups))
-            if (lacking := _lacking(totals.numerator, totals.denominator)) is not None:
-                sums[2:] = np.add.reduceat(lacking, starts, dtype=float)
+            if left_out is not None:
+                sums[2:] = np.add.reduceat(left_out, starts, dtype=float)
         for cell, own in zip(groups[starts].tolist(), sums.T.tolist(), strict=True):
             self.row_counts[name, cell] = self.row_counts.get((name, cell), RowCounts()) + RowCounts(*own)
 

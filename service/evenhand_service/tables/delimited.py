@@ -43,6 +43,7 @@ class Delimited:
         delimiter: str | None = None,
         exact_header: bytes | None = None,
         place: str | None = None,
+        decimal: str | None = None,
     ) -> None:
         self.path, self.place = file.path, place or str(file.path)
         lines, header = self._head(file, expected, delimiter)
@@ -50,11 +51,11 @@ class Delimited:
             file = self._unquoted(file, header.delimiter)
             lines, header = self._head(file, expected, delimiter)
         self.file, self.names, self._delimiter = file, header.names, header.delimiter
-        self._header_rows, self._header_lines = header.row, header.last_line
+        self.header = header
         self._header_bytes = sum(map(len, lines[: header.last_line]))
         self._has_rows = len(lines) > header.last_line
         # Spreadsheets write semicolons where the comma is decimal, and there a point groups thousands.
-        self.point_is_decimal = self._delimiter != ";"
+        self.point_is_decimal = decimal == "." if decimal else self._delimiter != ";"
         self.text_is_exact = exact_header is not None and exact_header in lines[0]
         self._cursor: Iterator[_Row] | None = None
         self._next_index = 0
@@ -162,12 +163,12 @@ class Delimited:
         stream.read(self._header_bytes)
         with io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="") as text:
             reader = csv.reader(text, delimiter=self._delimiter, strict=strict)
-            line = self._header_lines + 1
+            line = self.header.last_line + 1
             try:
-                for row, cells in enumerate(reader, self._header_rows + 1):
+                for row, cells in enumerate(reader, self.header.row + 1):
                     if len(cells) == len(self.names) or any(cell.strip() for cell in cells):
                         yield _Row(self._position(line, row), cells)
-                    line = self._header_lines + reader.line_num + 1
+                    line = self.header.last_line + reader.line_num + 1
             except csv.Error:
                 raise self._unclosed(f"line {line}") from None
 

@@ -43,6 +43,8 @@ class JsonRecords:
             start = text.read(MAX_RECORD_BYTES).lstrip()
         if start.startswith("\udcff\udcfe") or "\0" in start[:2]:
             raise InvalidInput(f"{self.path} {NOT_UTF8}.")
+        if not start:
+            raise InvalidInput(f"{self.path} is empty. {_OBJECTS}")
         self._is_array = start.startswith("[")
         self._is_lines = bool(re.match(r"\{[^\r\n]*\}[ \t]*([\r\n]|$)", start))
         keys = (pc.list_flatten(each.columns[0]) for each in self._select(["json_keys(json)"]))
@@ -106,19 +108,23 @@ class JsonRecords:
         return f"{self.path}, record {start + row + 1}"
 
     def _refusal(self, error: str) -> InvalidInput:
-        """DuckDB's count of lines leaves out the blank ones, so the line at fault is found again."""
+        """DuckDB's errors count records, and only roughly, so the line at fault is found again."""
         if "maximum_object_size" in error:
             return InvalidInput(f"{self.path} has a record of over {MAX_RECORD_BYTES >> 20} MB. {_OBJECTS}")
-        for number, line in self._lines() if self._is_lines else ():
-            try:
-                json.loads(line.encode())
-            except UnicodeError:
-                return InvalidInput(f"{self.path}, line {number}: this {NOT_UTF8}.")
-            except (ValueError, RecursionError) as own:
-                reason = getattr(own, "msg", own)
-                return InvalidInput(f"{self.path}, line {number}: this is not JSON ({reason}). {_OBJECTS}")
         if "UTF-8" in error:
             return InvalidInput(f"{self.path} {NOT_UTF8}.")
+        with self._file.text() as text:
+            whole = text.read(MAX_RECORD_BYTES)
+        documents = self._lines() if self._is_lines else [(1, whole)] * (len(whole) < MAX_RECORD_BYTES)
+        for first_line, document in documents:
+            try:
+                json.loads(document.rstrip())
+            except json.JSONDecodeError as own:
+                if self._is_lines or own.msg != "Extra data":
+                    place = f"{self.path}, line {first_line + own.lineno - 1}"
+                    return InvalidInput(f"{place}: this is not JSON ({own.msg}). {_OBJECTS}")
+            except (RecursionError, ValueError):
+                break
         if found := re.search(r"record/value (\d+): ([^.]*)", error):
             where = f"near record {max(1, int(found[1]) - 1)}"
             return InvalidInput(f"{self.path}, {where}: this is not JSON ({found[2]}). {_OBJECTS}")

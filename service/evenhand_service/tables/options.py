@@ -19,7 +19,7 @@ class ReadOptions(TypedDict, total=False):
     decimal: str | None
     """The decimal mark, a point or a comma. By default, the one that the file's numbers show."""
     sheet: str | None
-    """A workbook's sheet, or `*` for all. It is needed only if several hold cells."""
+    """A workbook's sheet, or `*` for all. It is needed only if several hold tables."""
 
 
 def checked(options: ReadOptions | None) -> ReadOptions:

@@ -197,9 +197,8 @@ def _open(
             elif file.suffix in (".jsonl", ".ndjson", ".json"):
                 yield JsonRecords(file.in_utf8(options["encoding"]), every_key)
             else:
-                yield Delimited(
-                    file.in_utf8(options["encoding"]), expected, options["delimiter"], exact_header
-                )
+                text = file.in_utf8(options["encoding"])
+                yield Delimited(text, expected, options["delimiter"], exact_header, decimal=options["decimal"])
 
 
 def _column(source: Source, name: str) -> Iterator[pa.Array]:

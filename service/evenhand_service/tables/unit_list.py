@@ -14,6 +14,7 @@ from evenhand_service.tables.ids import Ids
 from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Table
 from evenhand_service.tables.streams import NOT_UTF8
+from evenhand_service.tables.workbooks import Sheet
 
 _UNIT_TYPE = "unit_type"
 
@@ -32,8 +33,8 @@ def read_units(
     names = [column] if column else usual
     table = Table(path, names if column else [*names, _UNIT_TYPE, "id", "ids"], options)
     [source, *others] = table.sources
-    if others:
-        raise InvalidInput(f"{path} matches several files or sheets. Give one at a time.")
+    if others or (isinstance(source, Sheet) and source.beside_notes):
+        raise InvalidInput(f"{path} matches several files or sheets. Give one at a time, or a --sheet.")
     is_text, chosen = isinstance(source, Delimited), column is not None
     column = column or next(filter(table.has, names), None)
     if column is None and len(table.columns) == 1 and (not is_text or table.has("id") or table.has("ids")):

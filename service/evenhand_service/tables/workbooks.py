@@ -23,10 +23,13 @@ _AS_CSV = "Save the sheet as CSV."
 
 
 class SeveralSheets(InvalidInput):
-    """No sheet was named, and several hold cells."""
+    """No sheet was named, and several hold tables."""
 
 
 class Sheet(Delimited):
+    beside_notes = False
+    """Whether another sheet was left out as notes."""
+
     def __init__(self, file: LocalFile, name: str, expected: Sequence[str]) -> None:
         super().__init__(file, expected, ",", place=f"{file.path}, sheet {show(name)}")
         self.sheet = name
@@ -47,18 +50,28 @@ def sheets(file: LocalFile, expected: Sequence[str], options: ReadOptions) -> li
         if asked in (None, "*") or asked.casefold() in map(str.casefold, names):
             raise InvalidInput(f"{file.path} is empty. It needs a header and a row.")
         raise InvalidInput(f"{file.path} has no sheet {show(asked)}. {suggest(asked, names)}")
-    if len(written) > 1 and asked is None:
-        shown = listed([show(names[index]) for index in written[:20]])
-        raise SeveralSheets(
-            f"{file.path} has the sheets {shown}. Name one in --sheet, or give --sheet '*' to read all as one"
-            " table."
-        )
     found = []
     for index in written:
         copy = file.blank_copy()
         (folder.location / str(index)).rename(copy.location)
         found.append(Sheet(copy, names[index], expected))
-    return found
+    tables = _without_notes(found)
+    if len(tables) > 1 and asked is None:
+        shown = listed([show(each.sheet) for each in tables[:20]])
+        raise SeveralSheets(
+            f"{file.path} has the sheets {shown}. Name one in --sheet, or give --sheet '*' to read all as one"
+            " table."
+        )
+    return tables
+
+
+def _without_notes(found: list[Sheet]) -> list[Sheet]:
+    """Notes have none of the expected columns, and are too narrow to be more of the same table."""
+    narrowest = min((each.header.width for each in found if each.header.expected), default=0)
+    tables = [each for each in found if each.header.expected or each.header.width >= narrowest]
+    for each in tables:
+        each.beside_notes = len(tables) < len(found)
+    return tables
 
 
 def _convert(file: LocalFile, folder: Path, sheet: str, decimal: str) -> tuple[list[str], list[int]]:

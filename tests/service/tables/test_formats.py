@@ -13,6 +13,8 @@ import pyarrow as pa
 import pytest
 
 from evenhand.errors import InvalidInput
+from evenhand_service.history.import_rows import event_tables
+from evenhand_service.offline.ope import evaluate_policies
 from evenhand_service.tables import streams, workbooks
 from evenhand_service.tables.reader import Table
 from evenhand_service.tables.unit_list import read_units
@@ -104,7 +106,9 @@ def test_numbers_are_read_as_they_were_meant(tmp_path, delimiter, cells, options
         ("t.json", json.dumps(RECORDS).encode("utf-16"), {}, "Give its --encoding"),
         ("t.json", json.dumps(RECORDS, ensure_ascii=False).encode("cp1252"), {}, "Give its --encoding"),
         ("t.json", '[{"arm": "a", "y": 1},\n', {}, "is cut off"),
-        ("t.json", '[{"arm": "a", "y": 1}, {"arm":', {}, "near record 2: this is not JSON"),
+        ("t.json", '[{"arm": "a", "y": 1}, \n{"arm":', {}, "line 2: this is not JSON"),
+        ("t.json", '{\n"arm": "a", "y": 1}\n{"arm":', {}, "near record 2: this is not JSON"),
+        ("t.json", "\n", {}, "is empty"),
         ("t.json", '[{"arm": "a", "y": 1}, {"arm": "b"}]', {}, "record 2: y is empty"),
         ("t.json", '[["a", 1]]', {}, "record 1 is not an object"),
         ("t.json", "[]", {}, 'no column "y"'),
@@ -180,6 +184,11 @@ def test_a_workbooks_sheet_is_chosen_only_where_there_is_no_doubt(tmp_path):
     path = workbook(tmp_path / "t.xlsx", hidden=["old"], old=ROWS[:2], data=placed)
     assert read(path) == read(path, decimal=",") == CLEAN
     assert read(path, sheet="OLD") == CLEAN[:1]
+    assert read(workbook(path, notes=[["From the May test"]], data=ROWS)) == CLEAN
+    with pytest.raises(InvalidInput, match="Name one in --sheet"):
+        read(workbook(path, data=ROWS, continued=ROWS[1:]))
+    with pytest.raises(InvalidInput, match="several files or sheets"):
+        read_units(workbook(path, data=[["unit", "day"], ["u1", 1]], more=[["u2"]]), "user")
     path = workbook(path, may=ROWS, june=[*placed, [None, "b", "#DIV/0!"]])
     with pytest.raises(InvalidInput, match=r'the sheets "may" and "june"\. Name one in --sheet'):
         read(path)
@@ -214,3 +223,23 @@ def test_a_workbook_keeps_ids_and_times(tmp_path):
 def test_a_name_has_one_spelling(cells, names):
     (batch,) = Table(pa.table({"action": cells})).batches(names=["action"])
     assert batch.ids["action"].to_pylist() == names
+
+
+def test_ope_matches_actions_however_they_were_saved(tmp_path):
+    text = "action:best:reward:propensity\n" + "7:7.0:1:0,5\nNone:7.0:0:0,5\n" * 50
+    path = saved(tmp_path / "t.txt", text.encode("utf-16"))
+    clean = saved(tmp_path / "t.csv", text.replace("7.0", "7").replace(",", ".").replace(":", ","))
+    asked = {"action": "action", "target_actions": ["best"]}
+    found = evaluate_policies(path, **asked, encoding="utf-16", delimiter=":")
+    assert found == evaluate_policies(clean, **asked)
+
+
+def test_import_and_erase_take_sheets_and_encodings(tmp_path):
+    row = ["click", 7, "2027-01-02"]
+    header = ["type", "unit", "time"]
+    path = workbook(tmp_path / "t.xlsx", a=[header, row], b=[[*header, "value"], [*row, 2.5]])
+    parts = event_tables(path, None, options={"sheet": "*"})
+    records = [each for part in parts for table in part.records(2 * 10**12) for each in table.to_pylist()]
+    assert [(each["unit"], each.get("value")) for each in records] == [("7", None), ("7", 2.5)]
+    ids = saved(tmp_path / "t.txt", "zoë\r\nzoe\u0308\r\n".encode("utf-16"))
+    assert list(read_units(ids, "user", options={"encoding": "utf-16"}).batches) == [["zoë", "zoe\u0308"]]
