@@ -11,6 +11,7 @@ from evenhand import bucketing
 from evenhand.assign.engine import Snapshot
 from evenhand.config.loading import load_config
 from evenhand.versions import edits
+from evenhand.versions.public_snapshot import for_callers
 from tests.assignment import reference
 from tests.assignment.configs import apply, decide, decisions, experiment, one_layer
 
@@ -52,13 +53,14 @@ def test_arms_match_the_frozen_vectors_on_both_sides_of_each_boundary():
 
 def test_decisions_match_the_frozen_vectors():
     version = edits.apply(None, load_config(json.dumps(VECTORS["config"])), author="", now_ms=0)
-    snapshot = Snapshot(version)
+    snapshot, served = Snapshot(version), json.loads(for_callers(version))
+    for name, layer in VECTORS["config"]["layers"].items():
+        ranges = {key: each["buckets"] for key, each in layer["experiments"].items()}
+        assert served["allocations"][name]["held"] == ranges
     for case in VECTORS["decisions"]:
         (got,) = snapshot.decide(case["units"], {}, [case["layer"]])
-        expected = case["reason"], case["experiment"], case["arm"]
-        assert (got.reason, got.experiment, got.arm) == expected
-        for config in (VECTORS["config"], version.as_file()):
-            assert reference.decide(config, case["layer"], case["units"]) == expected
+        for answer in (got.as_reply(), reference.decide(served, case["layer"], case)):
+            assert all(answer[key] == case[key] for key in ("reason", "experiment", "arm")), case
 
 
 def test_layers_with_like_names_are_independent_on_sequential_ids():
