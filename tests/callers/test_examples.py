@@ -9,7 +9,6 @@ from tests.assignment.client.world import without
 from tests.callers.toolchains import build, example, run
 from tests.service.api.harness import KEY, running_worker
 
-PAGE = "how-to/call-from-other-languages.md"
 CONFIG = """
 dimensions: [country]
 layers:
@@ -47,14 +46,6 @@ def worker(_shared_worker):
 def relay(worker):
     with faults.Relay(worker.port) as relay:
         yield relay
-
-
-@pytest.fixture(scope="module")
-def patient(language, tmp_path_factory):
-    """The example with a deadline that a busy machine cannot miss."""
-    source = example(PAGE, language)
-    assert source.count(" = 500") == 1
-    return build(language, source.replace(" = 500", " = 60000"), tmp_path_factory.mktemp(language))
 
 
 def batches(relay):
@@ -99,7 +90,7 @@ def test_past_its_deadline_an_example_serves_its_default_and_logs_no_exposure(
             faults.forward(handler)
 
     relay.behaviour = drip_an_assignment
-    command = build(language, example(PAGE, language), tmp_path)
+    command = build(language, example(language), tmp_path)
     assert run(command, EVENHAND_URL=relay.url, EVENHAND_API_KEY=KEY).stdout == "popular\n"
     assert [record["type"] for record in worker.new_records()] == ["click"]
 

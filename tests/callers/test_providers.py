@@ -9,7 +9,7 @@ from openfeature.contrib.provider.ofrep import OFREPProvider
 from openfeature.evaluation_context import EvaluationContext
 
 from tests.callers.toolchains import LANGUAGES, build, run
-from tests.service.api.harness import KEY, bearer, running_worker
+from tests.service.api.harness import KEY, bearer, running_worker, scrape
 
 SOURCES = {"go": "evaluate.go", "java": "Evaluate.java", "node": "evaluate.mjs"}
 CONFIG = """
@@ -26,6 +26,7 @@ layers:
 """
 FALLBACKS = {"string": "ours", "boolean": False, "integer": -1, "float": -0.5, "object": {"ours": True}}
 MISMATCH = "TYPE_MISMATCH"
+FAST = ("evenhand_fast_path_requests_total",)
 
 
 def case(type, flag, unit="treated"):
@@ -84,8 +85,9 @@ def language(request):
 
 @pytest.fixture(scope="module")
 def found(language, worker, tmp_path_factory):
-    """The details of each case by its name, and under `records` what the worker logged."""
+    """The details of each case by its name, and what the worker logged and served on the fast path."""
     worker.new_records()
+    before = scrape(worker.client)[FAST]
     url = f"http://127.0.0.1:{worker.port}"
     if language == "python":
         details = in_python(url)
@@ -94,7 +96,8 @@ def found(language, worker, tmp_path_factory):
         command = build(language, source, tmp_path_factory.mktemp(language))
         done = run(command, stdin=json.dumps([*CASES.values()]), EVENHAND_URL=url, EVENHAND_API_KEY=KEY)
         details = map(json.loads, done.stdout.splitlines())
-    return dict(zip(CASES, details, strict=True)) | {"records": worker.new_records()}
+    by_name = dict(zip(CASES, details, strict=True))
+    return by_name | {"records": worker.new_records(), "fast": scrape(worker.client)[FAST] - before}
 
 
 def outcome(found, name):
@@ -142,3 +145,7 @@ def test_a_refused_evaluation_gives_its_code_and_every_other_logs_an_exposure(fo
     no_unit = "INVALID_CONTEXT" if language == "java" else "TARGETING_KEY_MISSING"
     assert (outcome(found, "unknown"), outcome(found, "no unit")) == ("FLAG_NOT_FOUND", no_unit)
     assert [record["type"] for record in found["records"]] == ["exposure"] * (len(CASES) - 2)
+
+
+def test_every_evaluation_that_succeeds_takes_the_fast_path(found):
+    assert found["fast"] == len(CASES) - 2

@@ -47,9 +47,9 @@ def _node(source, directory, libraries):
     return [program("node"), directory / "main.mjs"]
 
 
-def example(page, language):
-    """The page's one code block in this language."""
+def example(language):
+    """The manual's client in this language."""
     fence = "js" if language == "node" else language
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/how-to/call-from-other-languages.md").read_text()
     [source] = re.findall(rf"^```{fence}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     return source
