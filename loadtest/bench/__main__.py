@@ -33,6 +33,7 @@ MODULES = (
     "analyze",
     "ope",
     "paired",
+    "click_labels",
 )
 SCALE_MODULES = (
     "sizing",

@@ -1,7 +1,8 @@
 """The options of the commands that read the archive, and how they open it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +13,7 @@ from evenhand.errors import InvalidInput
 from evenhand_analysis.formatting import count
 from evenhand_service.cli.output import say
 from evenhand_service.cli.progress import progress_bar
+from evenhand_service.runtime.clock import now_ms
 
 if TYPE_CHECKING:
     from evenhand_service.history.reading import Reading
@@ -61,3 +63,19 @@ def reading(wait_s: float, **options: object) -> Iterator["Reading"]:
         say("The archive was read as it is: it may lack the last two minutes, and any backlog.", err=True)
     if lost := sum(each.records for each in opened.snapshot.missing):
         say(f"The archive has gaps: {count(lost, 'record')} could not be read.", err=True)
+
+
+def since_ms(text: str | None) -> int:
+    from evenhand.config.fields import duration_ms
+
+    if text is None:
+        return 0
+    with suppress(ValueError):
+        return now_ms() - duration_ms(text)
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidInput(
+            f"--since is {text[:60]!r}. Give a span such as 7d, a date or a time, as in 2027-01-02T10:00:00Z."
+        ) from None
+    return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000)

@@ -1,7 +1,6 @@
 """`evenhand export`: the archive's events, units or logged choices, as Parquet or CSV."""
 
-from contextlib import closing, suppress
-from datetime import UTC, datetime
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -68,7 +67,7 @@ def export(
         raise InvalidInput(f"--out is {out}. Give a name that ends in {', '.join(_SUFFIXES)}.")
     if out and not out.parent.is_dir():
         raise InvalidInput(f"--out is {out}, but there is no directory {out.parent}.")
-    since_ms = 0 if since is None else _time_ms(since)
+    since_ms = archive_options.since_ms(since)
     with archive_options.reading(
         wait, data_dir=data_dir, archive=archive, namespace=namespace, redis=redis, kafka=kafka, engine=engine
     ) as opened:
@@ -99,17 +98,3 @@ def export(
     say(f"Wrote {count(rows, 'row')}{f' to {out}' if out else ''}.{hint}", err=True)
     if found and found.definition.trigger and not triggered:
         say("Its report's metrics count from the trigger: add --triggered for those.", err=True)
-
-
-def _time_ms(text: str) -> int:
-    from evenhand.config.fields import duration_ms
-
-    with suppress(ValueError):
-        return now_ms() - duration_ms(text)
-    try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise InvalidInput(
-            f"--since is {text[:60]!r}. Give a span such as 7d, a date or a time, as in 2027-01-02T10:00:00Z."
-        ) from None
-    return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000)

@@ -21,6 +21,7 @@ from evenhand_service.cli.halt import halt
 from evenhand_service.cli.import_events import import_events
 from evenhand_service.cli.init import init, schema
 from evenhand_service.cli.judge import judge, pairwise
+from evenhand_service.cli.labels import labels
 from evenhand_service.cli.list_experiments import list_experiments
 from evenhand_service.cli.ope import ope
 from evenhand_service.cli.output import say
@@ -65,6 +66,7 @@ app.add_typer(people.tokens, name="token")
 app.command()(people.audit)
 offline.app.command()(judge)
 offline.app.command()(pairwise)
+offline.app.command()(labels)
 app.add_typer(offline.app, name="offline")
 app.command()(ope)
 
