@@ -67,9 +67,10 @@ java_provider() {
     debian javac default-jdk-headless && fetch providers/java tests/callers/providers/pom.xml maven_copy
 }
 
+# Building it here also compiles net/http once, where each of pytest's workers would otherwise do so.
 go_provider() {
     conda go go && fetch providers/go tests/callers/providers/go.mod \
-        go list -mod=mod -deps -f '' github.com/open-feature/go-sdk-contrib/providers/ofrep >/dev/null
+        env CGO_ENABLED=0 go build -mod=mod github.com/open-feature/go-sdk-contrib/providers/ofrep
 }
 
 oldest_python() {
