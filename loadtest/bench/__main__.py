@@ -34,6 +34,7 @@ MODULES = (
     "ope",
     "paired",
     "click_labels",
+    "score",
 )
 SCALE_MODULES = (
     "sizing",

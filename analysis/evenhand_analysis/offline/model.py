@@ -7,6 +7,7 @@ from evenhand_analysis.report.model import Check, Interval, Part
 Estimator = Literal["ips", "clipped", "snips", "dr"]
 PairedOutcome = Literal["better", "worse", "unclear"]
 LabelSource = Literal["model", "clicks"]
+Doubt = Literal["empty_scores", "unjudged", "trusted_topics"]
 
 
 class PolicyEstimate(Part):
@@ -102,6 +103,51 @@ class Agreement(Part):
     judges: dict[str, JudgeResult]
 
 
+class Judged(Part):
+    """The share of each arm's documents that have a grade, among those that count for the metric."""
+
+    metric: str
+    """Such as judged@10."""
+    control: float
+    treatment: float
+    difference_range: Interval | None
+    """How far grades for the rest could move the difference. Null if they were declared irrelevant."""
+
+
+class LabelAgreement(Part):
+    """Between a model's labels and trusted ones, over the documents that have both."""
+
+    documents: int
+    share: float | None
+    """On whether the grade reaches the relevance level. Null if none of the model's does."""
+    kappa: float | None
+    """Cohen's, on the same: 1 is full agreement and 0 is chance."""
+    correlation: float | None
+    """Pearson's, of the grades. It does not depend on their scales."""
+
+
+class Correction(Part):
+    """What prediction-powered inference made of a model's labels and trusted ones."""
+
+    topics: int
+    trusted_topics: int
+    trusted_judgements: int
+    model_difference: float
+    trusted_difference: float
+    trusted_interval: Interval | None
+    """Student's, from the trusted labels alone."""
+    weight: float
+    """PPI++'s λ. At 0 the model is not used."""
+    effective_topics: float
+    """How many trusted topics alone would give as narrow an interval."""
+    saved_judgements: int
+    correlation: float | None
+    """Of the model's and the trusted differences, over the trusted topics."""
+    agreement: LabelAgreement
+    representative: bool
+    """The model's differences on the trusted topics look like a random sample of them all."""
+
+
 class PairedFigures(Part):
     """Treatment minus control. With too few non-ties there are no intervals, and `p_value` decides alone."""
 
@@ -124,7 +170,11 @@ class PairedFigures(Part):
     dropped_unevenly: bool
     """One arm has significantly more empty scores, in all or from one judge."""
     withheld: bool
-    """The outcome is unclear only because those scores could overturn it."""
+    """The outcome is unclear only because of what `withheld_for` names."""
+    withheld_for: Doubt | None = None
+    judged: Judged | None = None
+    trusted: Correction | None = None
+    """With it, the means, `interval` and `p_value` are prediction-powered. Counts are of trusted topics."""
     interval: Interval | None = None
     unpaired_interval: Interval | None = None
     sd: float | None = None

@@ -10,9 +10,10 @@ import numpy as np
 
 from evenhand_analysis.aggregates.arrays import Floats, Ints
 from evenhand_analysis.offline.bootstrap import resampled_totals
-from evenhand_analysis.offline.model import Agreement, PairedFigures, PairedOutcome
+from evenhand_analysis.offline.model import Agreement, Doubt, Judged, PairedFigures, PairedOutcome
 from evenhand_analysis.offline.policy_sums import CentredMoments
 from evenhand_analysis.offline.sign_flips import sign_flip_test, sign_test
+from evenhand_analysis.offline.trusted import Predictions, correct
 from evenhand_analysis.stats.estimates import Effect
 from evenhand_analysis.stats.sequential import ALPHA, POWER, critical_z, normal_quantile
 
@@ -30,6 +31,19 @@ class Pairs:
     units: Ints | None = None
     """The unit of each input, where a unit can have several."""
     judging: "Judging | None" = None
+    coverage: "Coverage | None" = None
+    predictions: Predictions | None = None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of two runs is judged."""
+
+    metric: str
+    control: float
+    treatment: float
+    bounds: Floats | None
+    """The lowest and the highest difference that the unjudged documents allow each input, as two rows."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ def _worst_case(pairs: Pairs, direction: int) -> Pairs:
     extremes = np.array([[np.nanmax(scores)], [np.nanmin(scores)]])[::direction]
     empty = np.isnan(scores)
     control, treatment = np.where(empty & ~empty.all(axis=0), extremes, scores)
-    return replace(pairs, control=control, treatment=treatment)
+    return replace(pairs, control=control, treatment=treatment, coverage=None)
 
 
 def compare_pairs(
@@ -100,20 +114,35 @@ def compare_pairs(
     wins, losses, ties = count_outcomes(judging.differences[kept] if judging else differences)
     units_won, units_lost, _ = count_outcomes(totals[3])
     p_value = sign_flip_test(totals[3][np.abs(totals[3]) > TIE], seed)
-    direction = int(np.sign(difference)) if p_value < ALPHA else 0
     figures: dict[str, Any] = {}
-    if units_won + units_lost >= MIN_NON_TIES:
+    corrected, decidable = None, True
+    if pairs.predictions:
+        corrected = correct(
+            np.array([pairs.control, pairs.treatment]), kept, pairs.predictions, wins + losses
+        )
+        control_mean, treatment_mean, decidable = corrected.control, corrected.treatment, False
+        if mean := corrected.difference:
+            difference, p_value, decidable = mean.estimate, mean.p_value, True
+            sizing = _sizing(float(differences.std(ddof=1)), difference, min_effect)
+            figures = {"interval": mean.interval, **sizing}
+    elif units_won + units_lost >= MIN_NON_TIES:
         figures = _intervals(totals, min_effect, seed, advance)
-        low, high = figures["interval"]
-        if low <= TIE and high >= -TIE:
-            direction = 0
+    if figures and figures["interval"][0] <= TIE and figures["interval"][1] >= -TIE:
+        decidable = False
+    direction = int(np.sign(difference)) if decidable and p_value < ALPHA else 0
 
     empty = judging.empty if judging else empty_scores(pairs)
-    uneven, withheld = empty.imbalance_p_value < ALPHA, False
-    if direction and uneven:
-        withheld = compare_pairs(empty.worst_case(direction), seed=seed).outcome != _OUTCOMES[direction]
+    uneven, judged = empty.imbalance_p_value < ALPHA, _judged(pairs, difference)
+    doubt: Doubt | None = None
+    if direction:
+        if corrected and not corrected.correction.representative:
+            doubt = "trusted_topics"
+        elif judged and min(direction * end for end in judged.difference_range or [difference]) <= TIE:
+            doubt = "unjudged"
+        elif uneven and compare_pairs(empty.worst_case(direction), seed=seed).outcome != _OUTCOMES[direction]:
+            doubt = "empty_scores"
     return PairedFigures(
-        outcome=_OUTCOMES[0 if withheld else direction],
+        outcome=_OUTCOMES[0 if doubt else direction],
         pairs=len(control),
         units=totals.shape[1],
         control=control_mean,
@@ -127,8 +156,23 @@ def compare_pairs(
         sign_p_value=sign_test(units_won, units_lost),
         dropped=empty.counts,
         dropped_unevenly=uneven,
-        withheld=withheld,
+        withheld=bool(doubt),
+        withheld_for=doubt,
+        judged=judged,
+        trusted=corrected.correction if corrected else None,
         **figures,
+    )
+
+
+def _judged(pairs: Pairs, difference: float) -> Judged | None:
+    if not (coverage := pairs.coverage):
+        return None
+    ends = None
+    if coverage.bounds is not None:
+        low, high = difference + np.nanmean(coverage.bounds - (pairs.treatment - pairs.control), axis=1)
+        ends = low, high
+    return Judged(
+        metric=coverage.metric, control=coverage.control, treatment=coverage.treatment, difference_range=ends
     )
 
 
@@ -144,14 +188,20 @@ def _intervals(
     unpaired = Effect(paired.estimate, math.hypot(control.se, treatment.se))
     # Where units repeat, this is the standard deviation of independent pairs with the same precision.
     sd = paired.se * math.sqrt(sizes.sum())
-    effect = min_effect or abs(paired.estimate)
-    z_sum = critical_z(ALPHA) + normal_quantile(POWER)
-    sizable = sd > TIE and effect >= TIE
     return {
         "interval": tuple(np.quantile(means, [ALPHA / 2, 1 - ALPHA / 2]).tolist()),
         "unpaired_interval": unpaired.interval(critical_z(ALPHA)),
-        "sd": sd,
         "pairing_gain": (unpaired.se / paired.se) ** 2 if sd > TIE else None,
+        **_sizing(sd, paired.estimate, min_effect),
+    }
+
+
+def _sizing(sd: float, difference: float, min_effect: float | None) -> dict[str, Any]:
+    effect = min_effect or abs(difference)
+    z_sum = critical_z(ALPHA) + normal_quantile(POWER)
+    sizable = sd > TIE and effect >= TIE
+    return {
+        "sd": sd,
         "needed_pairs": math.ceil((z_sum * sd / effect) ** 2) if sizable else None,
         "needed_for": effect if sizable else None,
         "illustrative": sizable and min_effect is None,

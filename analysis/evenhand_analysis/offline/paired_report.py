@@ -5,9 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from evenhand_analysis import formatting
 from evenhand_analysis.offline.bootstrap import DRAWS
 from evenhand_analysis.offline.intervals import bounds, change, signed
-from evenhand_analysis.offline.model import Firing, Null, PairedFigures, PairedReport, PairedResult
+from evenhand_analysis.offline.label_remarks import NEEDED, label_remarks
+from evenhand_analysis.offline.model import Firing, Labels, Null, PairedFigures, PairedReport, PairedResult
 from evenhand_analysis.offline.paired import MIN_NON_TIES, Pairs, compare_pairs
+from evenhand_analysis.offline.trusted import MIN_DIFFERING, MIN_TRUSTED
 from evenhand_analysis.stats.sequential import ALPHA, POWER
+
+_DOUBTS = {
+    "empty_scores": "empty scores could overturn it",
+    "unjudged": "unjudged documents could reverse it",
+    "trusted_topics": "the trusted topics do not look like a random sample",
+}
 
 
 def paired_report(
@@ -18,6 +26,7 @@ def paired_report(
     mechanism: str | None = None,
     seed: int = 0,
     notes: Sequence[str] = (),
+    labels: Labels | None = None,
     progress: Callable[[float], None] = lambda _: None,
 ) -> PairedReport:
     """Compares the arms on each metric, and calls `progress` with the share of the work that is done.
@@ -39,18 +48,19 @@ def paired_report(
             summary=_estimate(figures),
             null=_null(figures, min_effect, mechanism) if figures.outcome == "unclear" else None,
             agreement=pairs.judging.agreement if pairs.judging else None,
-            remarks=list(_remarks(figures, min_effect, judged=bool(pairs.judging))),
+            remarks=[*_remarks(figures, min_effect, judged=bool(pairs.judging)), *label_remarks(figures)],
         )
     better, worse = ([name for name, r in results.items() if r.outcome == way] for way in ("better", "worse"))
-    resampling = f"{DRAWS:,} bootstrap draws with seed {seed}"
-    method = [f"Intervals are 95%, from {resampling}. Higher scores are better."]
+    source = f"{DRAWS:,} bootstrap draws with seed {seed}"
+    if any(result.trusted for result in results.values()):
+        source = "prediction-powered inference, which needs the trusted topics to be a random sample"
+    method = [f"Intervals are 95%, from {source}. Higher scores are better."]
     if len(results) > 1:
         method.append(f"They are not corrected for looking at {len(results)} metrics.")
-    summary = _verdict(better, worse, len(results))
-    if withheld := [name for name, result in results.items() if result.withheld]:
-        summary += (
-            f" The verdict on {formatting.listed(withheld)} is withheld, as empty scores could overturn it."
-        )
+    summary = _verdict(better, worse, sum(not result.withheld for result in results.values()))
+    for doubt, reason in _DOUBTS.items():
+        if withheld := [name for name, result in results.items() if result.withheld_for == doubt]:
+            summary += f" The verdict on {formatting.listed(withheld)} is withheld, as {reason}."
     return PairedReport(
         summary=summary,
         outcome="mixed" if better and worse else "better" if better else "worse" if worse else "unclear",
@@ -59,6 +69,7 @@ def paired_report(
         min_effect=min_effect,
         draws=DRAWS,
         seed=seed,
+        labels=labels,
         notes=[*notes, *method],
     )
 
@@ -80,6 +91,10 @@ def _estimate(figures: PairedFigures) -> str:
     pairs = formatting.count(figures.pairs, "pair")
     if figures.units < figures.pairs:
         pairs += f" from {formatting.count(figures.units, 'unit')}"
+    if figures.trusted:
+        pairs = f"{figures.trusted.topics:,} topics, {figures.pairs:,} of them trusted"
+        if not figures.interval:
+            return f"The difference is {signed(figures.difference)} over {pairs}, too few for an interval."
     if figures.interval:
         estimate = f"The difference is {change(figures.difference, figures.interval)} over {pairs}."
         if figures.p_value >= ALPHA and not figures.interval[0] <= 0 <= figures.interval[1]:
@@ -94,7 +109,7 @@ def _estimate(figures: PairedFigures) -> str:
 
 def _ties(figures: PairedFigures) -> str:
     return (
-        f"The tie rate is {figures.tie_rate:.0%}: "
+        f"The tie rate{' of the trusted topics' if figures.trusted else ''} is {figures.tie_rate:.0%}: "
         f"{figures.wins:,} won, {figures.losses:,} lost and {figures.ties:,} tied."
     )
 
@@ -109,17 +124,22 @@ def _null(figures: PairedFigures, min_effect: float | None, mechanism: str | Non
 
 
 def _needed(figures: PairedFigures, min_effect: float | None) -> str:
+    if figures.withheld_for in NEEDED:
+        return NEEDED[figures.withheld_for]
     if figures.withheld:
         return (
             "The empty scores. One arm has more of them, and the difference would not stand if they were the "
             "least favourable scores in the data. Fill them in, with the lowest score where an arm failed."
         )
+    if figures.trusted and not figures.interval:
+        return f"At least {MIN_TRUSTED} trusted topics, with the runs differing on {MIN_DIFFERING} of them."
     if not figures.interval:
         return f"At least {MIN_NON_TIES} that differ, before a sample can be sized."
     if figures.needed_pairs is None or figures.needed_for is None:
         return "Unknown, with no difference to size for. Give the smallest that matters as --min-effect."
+    counted = "trusted topics, without the model," if figures.trusted else "pairs"
     needed = (
-        f"About {float(f'{figures.needed_pairs:.2g}'):,.0f} pairs to find {signed(figures.needed_for)} "
+        f"About {float(f'{figures.needed_pairs:.2g}'):,.0f} {counted} to find {signed(figures.needed_for)} "
         f"with {POWER:.0%} power."
     )
     if min_effect is None:

@@ -75,6 +75,11 @@ def _metric(name: str, result: PairedResult) -> Section:
     arms = [["Arm", "Mean", "Dropped"]]
     for arm, mean in (("control", result.control), ("treatment", result.treatment)):
         arms.append([arm, formatting.number(mean), f"{result.dropped[arm]:,}"])
+    if judged := result.judged:
+        for row, cell in zip(
+            arms, (judged.metric, *map(formatting.percent, (judged.control, judged.treatment))), strict=True
+        ):
+            row.append(cell)
     tables, remarks = [arms], result.remarks
     if agreement := result.agreement:
         judges = [

@@ -8,6 +8,7 @@ import typer
 from evenhand.errors import InvalidInput
 from evenhand_service.cli.output import Html, Json, print_json, say, screen, write_html
 from evenhand_service.cli.progress import progress_bar
+from evenhand_service.cli.read_options import Decimal, Delimiter, Encoding, Sheet
 
 if TYPE_CHECKING:
     from evenhand_analysis.offline.sections import OfflineReport
@@ -16,7 +17,9 @@ app = typer.Typer(help="Score and compare rankers on judged data.", no_args_is_h
 
 Metrics = Annotated[
     list[str] | None,
-    typer.Option("--metric", help="precision@K, recall@K, ndcg[@K], mrr[@K] or map[@K]. Repeatable."),
+    typer.Option(
+        "--metric", help="precision@K, recall@K, ndcg[@K], mrr[@K], map[@K] or judged[@K]. Repeatable."
+    ),
 ]
 RelevanceLevel = Annotated[float, typer.Option(help="The lowest grade that counts as relevant.")]
 SkipMissing = Annotated[
@@ -30,13 +33,17 @@ def column(text: str, default: str | bool = True, *names: str) -> Any:
 
 @app.command()
 def score(
-    qrels: Annotated[str, typer.Argument(help="The judgements: a TREC file or a table.")],
-    run: Annotated[str, typer.Argument(help="The ranking: a TREC file or a table.")],
+    qrels: Annotated[str, typer.Argument(help="The judgements: TREC lines, a table or nested JSON.")],
+    run: Annotated[str, typer.Argument(help="The ranking, in the same formats or MS MARCO's.")],
     metrics: Metrics = None,
     relevance_level: RelevanceLevel = 1,
     skip_missing: SkipMissing = False,
     per_topic: Annotated[bool, typer.Option("--per-topic", help="Show each topic too.")] = False,
     as_json: Json = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
 ) -> None:
     """Score a run as trec_eval does."""
     from evenhand_service.offline.score import DEFAULT_METRICS, score_run
@@ -49,6 +56,10 @@ def score(
             relevance_level=relevance_level,
             skip_missing=skip_missing,
             progress=progress,
+            encoding=encoding,
+            delimiter=delimiter,
+            decimal=decimal,
+            sheet=sheet,
         )
     if not as_json:
         print_offline(report, as_json, per_topic)
@@ -67,6 +78,19 @@ def compare(
     qrels: Annotated[
         str | None, typer.Option(metavar="FILE", help="Judgements, to compare two runs.")
     ] = None,
+    trusted: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Human judgements of a random few topics, to correct a model's --qrels."
+        ),
+    ] = None,
+    unjudged: Annotated[
+        str,
+        typer.Option(
+            metavar="unknown|irrelevant",
+            help="Unless irrelevant, a verdict that they could reverse is withheld.",
+        ),
+    ] = "unknown",
     metrics: Metrics = None,
     relevance_level: RelevanceLevel = 1,
     skip_missing: SkipMissing = False,
@@ -92,16 +116,22 @@ def compare(
     seed: Annotated[int, typer.Option(help="The bootstrap's.")] = 0,
     as_json: Json = False,
     html: Html = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
 ) -> None:
     """Compare two runs, or two arms' judged scores, input by input."""
     from evenhand_service.offline.compare import compare_runs, compare_scores
 
     with progress_bar() as progress:
         shared: dict[str, Any] = {"min_effect": min_effect, "mechanism": mechanism, "seed": seed}
+        shared |= {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "sheet": sheet}
         if qrels is None:
-            if metrics or relevance_level != 1 or skip_missing:
+            if metrics or relevance_level != 1 or skip_missing or trusted or unjudged != "unknown":
                 raise InvalidInput(
-                    "--metric, --relevance-level and --skip-missing are for runs: give --qrels."
+                    "--metric, --relevance-level, --skip-missing, --trusted and --unjudged are for runs: give"
+                    " --qrels."
                 )
             report = compare_scores(
                 files,
@@ -129,6 +159,8 @@ def compare(
                 files[0],
                 files[1],
                 metrics or ["ndcg@10"],
+                trusted=trusted,
+                unjudged=unjudged,
                 relevance_level=relevance_level,
                 skip_missing=skip_missing,
                 progress=progress,

@@ -18,6 +18,7 @@ from evenhand_analysis.offline.paired_report import paired_report
 from evenhand_analysis.offline.ranking_metrics import Metric
 from evenhand_service.offline import LARGEST, Progress, silent, trec, verdicts
 from evenhand_service.offline.entries import RUN
+from evenhand_service.offline.run_pairs import RunPairs
 from evenhand_service.offline.score import Scorer
 from evenhand_service.offline.score_table import ScoreTable
 from evenhand_service.tables.options import ReadOptions
@@ -33,6 +34,8 @@ def compare_runs(
     treatment: trec.Data,
     metrics: Sequence[str] = ("ndcg@10",),
     *,
+    trusted: trec.Data | None = None,
+    unjudged: str = "unknown",
     relevance_level: float = 1,
     skip_missing: bool = False,
     min_effect: float | None = None,
@@ -43,26 +46,28 @@ def compare_runs(
 ) -> PairedReport:
     """Compare two runs topic by topic, each scored as by `score.score_run`.
 
-    `min_effect` is the smallest gain worth having, and sizes the sample. `mechanism` says why the change
-    should have helped, and a null result quotes it.
+    `trusted` holds human labels for a random sample of the topics, and corrects a model's `qrels`. A verdict
+    that unjudged documents could reverse is withheld, unless `unjudged` is "irrelevant". `min_effect` is the
+    smallest gain worth having, and sizes the sample. `mechanism` says why the change should have helped, and
+    a null result quotes it.
     """
     _check(min_effect, seed)
+    if unjudged not in ("unknown", "irrelevant"):
+        raise InvalidInput(f"--unjudged is {show(unjudged)}. Give unknown or irrelevant.")
     named = {name: Metric.named(name, relevance_level) for name in metrics}
-    scorer = Scorer(qrels, relevance_level, options, progress)
-    arms = [
-        scorer.score(trec.read_entries(run, RUN, options, progress)[0], skip_missing)
-        for run in (control, treatment)
+    scorers = [
+        Scorer(each, relevance_level, options, progress) for each in (qrels, trusted) if each is not None
     ]
-    pairs = {
-        name: _require_a_pair(name, Pairs(scorer.values(arms[0], m), scorer.values(arms[1], m)))
-        for name, m in named.items()
-    }
-    report = partial(
-        paired_report, min_effect=min_effect, mechanism=mechanism, seed=seed, notes=scorer.notes(*arms)
-    )
-    return report(pairs, progress=partial(progress, "Resampling")).model_copy(
-        update={"labels": scorer.labels}
-    )
+    runs = [trec.read_entries(run, RUN, options, progress)[0] for run in (control, treatment)]
+    progress("Scoring", None)
+    given, *others = (RunPairs(scorer, runs, skip_missing, unjudged == "irrelevant") for scorer in scorers)
+    deciding, model = (others[0], given) if others else (given, None)
+    pairs = {name: _require_a_pair(name, deciding.pairs(metric, model)) for name, metric in named.items()}
+    notes = given.scorer.notes(*given.arms)
+    if model and (labels := deciding.scorer.labels):
+        notes.append(labels.summary(deciding.scorer.qrels.name))
+    report = partial(paired_report, min_effect=min_effect, mechanism=mechanism, seed=seed, notes=notes)
+    return report(pairs, labels=given.scorer.labels, progress=partial(progress, "Resampling"))
 
 
 def compare_scores(

@@ -1,8 +1,10 @@
 """The rows of a run or of judgements, as columns: a topic, a document, and a score or a grade."""
 
 import sys
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +13,9 @@ import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_analysis.aggregates.arrays import Floats, Ints
-from evenhand_analysis.offline.ranking_metrics import numbered
-from evenhand_service.tables.ids import Ids
+from evenhand_analysis.aggregates.arrays import Flags, Floats, Ints, ranges, run_lengths, run_starts
 from evenhand_service.tables.keys import keys
-from evenhand_service.tables.source import as_numpy
+from evenhand_service.tables.source import as_numpy, text_bytes
 
 MAX_GRADE = 1000
 
@@ -52,74 +52,103 @@ class Part(NamedTuple):
 
 
 class Entries:
-    def __init__(self, name: str, kind: Kind, given: Iterable[Part]) -> None:
+    """`topics` index `topic_names`, which are in order of appearance. `hashes` are of topic and document."""
+
+    def __init__(self, name: str, kind: Kind, parts: Iterable[Part]) -> None:
         self.name = name
-        if not (parts := [part for part in given if len(part.values)]):
+        numbering: dict[str, int] = {}
+        places: list[tuple[int, Callable[[int], str]]] = []
+        # Growing these in place, and not joining the parts at the end, halves the memory that is touched.
+        topics, values, hashes, text, ends = array("i"), array("d"), array("q"), bytearray(), array("q", [0])
+        for part in parts:
+            if not (usable := np.abs(part.values) <= kind.largest).all():
+                row = int(usable.argmin())
+                raise InvalidInput(
+                    f"{part.place(row)}: the {kind.value} is {part.values[row]:g}. {kind.rule}"
+                )
+            if not len(part.values):
+                continue
+            places.append((len(values), part.place))
+            encoded = part.topics.dictionary_encode()
+            names, codes = encoded.dictionary, as_numpy(encoded.indices)
+            numbers = [numbering.setdefault(topic, len(numbering)) for topic in names.to_pylist()]
+            topics.frombytes(np.array(numbers, np.int32)[codes].tobytes())
+            values.frombytes(part.values.tobytes())
+            hashes.frombytes(
+                (keys([part.documents], len(codes)) * keys([names], len(names))[codes]).tobytes()
+            )
+            ends.frombytes((len(text) + np.cumsum(as_numpy(pc.binary_length(part.documents)))).tobytes())
+            text += text_bytes(part.documents).data
+        if not values:
             raise InvalidInput(f"{name} has no lines of the form `{kind.line}`.")
-        self.topic_names, self.topics = encode(part.topics for part in parts)
-        self.documents = pa.chunked_array([part.documents for part in parts])
-        self.values: Floats = np.concatenate([part.values for part in parts])
-        if not (usable := np.abs(self.values) <= kind.largest).all():
-            row = int(usable.argmin())
-            raise InvalidInput(f"{_place(parts, row)}: the {kind.value} is {self.values[row]:g}. {kind.rule}")
+        self.topic_names = list(numbering)
+        self.topics: Ints = np.frombuffer(topics, np.int32)
+        self.values: Floats = np.frombuffer(values)
+        self.hashes: Ints = np.frombuffer(hashes, np.int64)
+        self.documents = pa.LargeStringArray.from_buffers(len(values), pa.py_buffer(ends), pa.py_buffer(text))
         if (twice := self._first_repeat()) is not None:
+            start, place = next(each for each in reversed(places) if each[0] <= twice)
             topic, document = self.topic_names[self.topics[twice]], self.documents[twice].as_py()
             raise InvalidInput(
-                f"{_place(parts, twice)}: topic {show(topic)} has {show(document)} twice. Keep one."
+                f"{place(twice - start)}: topic {show(topic)} has {show(document)} twice. Keep one."
             )
 
-    def ranked(self) -> tuple[Ints, Ints]:
-        """The rows by topic and then by falling score, and their positions.
+    @property
+    def lengths(self) -> Ints:
+        """The number of rows of each topic."""
+        return run_lengths(self._sorted[1], len(self.values))
+
+    def ranked(self, chosen: Flags | None = None, depth: int | None = None) -> tuple[Ints, Ints]:
+        """The chosen rows down to a depth, by topic and then best first, and their positions in the topic."""
+        order, starts = self._sorted
+        if chosen is None or depth is not None:
+            at = ranges(starts, self.lengths if depth is None else np.minimum(self.lengths, depth))
+            at = at if chosen is None else at[chosen[order[at]]]
+        else:
+            at = np.flatnonzero(chosen[order])
+        return order[at], at - starts[self.topics[order[at]]] + 1
+
+    @cached_property
+    def _sorted(self) -> tuple[Ints, Ints]:
+        """The rows by topic and then by falling score, and where each topic starts among them.
 
         A tie goes to the later name, as in trec_eval.
         """
-        order: Ints = np.arange(len(self.values))
         topics, scores = self.topics, self.values
-        same_topic = topics[1:] == topics[:-1]
         # Most runs are written in order, and sorting would take longer than reading them.
-        if (topics[1:] < topics[:-1]).any() or (same_topic & (scores[1:] > scores[:-1])).any():
-            order = np.argsort(-scores)
+        if (topics[1:] < topics[:-1]).any() or (
+            (topics[1:] == topics[:-1]) & (scores[1:] > scores[:-1])
+        ).any():
+            order: Ints = np.argsort(scores)[::-1]
             order = order[np.argsort(topics.astype(np.min_scalar_type(topics.max()))[order], kind="stable")]
             topics, scores = topics[order], scores[order]
-            same_topic = topics[1:] == topics[:-1]
-        if (ties := same_topic & (scores[1:] == scores[:-1])).any():
+        else:
+            order = np.arange(len(scores), dtype=np.int32)
+        if (ties := (topics[1:] == topics[:-1]) & (scores[1:] == scores[:-1])).any():
             follows = np.append(False, ties)
             tied = np.flatnonzero(follows | np.append(ties, False))
-            table = pa.table({"tie": np.cumsum(~follows[tied]), "name": self.documents.take(order[tied])})
-            by_name = pc.sort_indices(table.combine_chunks(), [("tie", "ascending"), ("name", "descending")])
+            table = pa.table({"tie": as_arrow(np.cumsum(~follows[tied])), "name": self.names(order[tied])})
+            by_name = pc.sort_indices(table, [("tie", "ascending"), ("name", "descending")])
             order[tied] = order[tied[as_numpy(by_name)]]
-        return order, numbered(topics)
+        return order, run_starts(topics)
+
+    def names(self, rows: Ints) -> pa.Array:
+        """The documents of these rows."""
+        return self.documents.take(as_arrow(rows))
 
     def _first_repeat(self) -> int | None:
         """Compares hashes, and then the names of only those rows whose hashes repeat."""
-        hashes = np.concatenate([keys([chunk], len(chunk)) for chunk in self.documents.chunks]) + self.topics
-        ordered = np.sort(hashes)
+        ordered = np.sort(self.hashes)
         if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
             seen = set()
-            for row in np.flatnonzero(np.isin(hashes, repeated)):
+            for row in np.flatnonzero(np.isin(self.hashes, repeated)):
                 if (pair := (self.topics[row], self.documents[row].as_py())) in seen:
                     return int(row)
                 seen.add(pair)
         return None
 
 
-def encode(columns: Iterable[pa.Array]) -> tuple[list[str], Ints]:
-    """The distinct values in order of appearance, and each row's index in them."""
-    encoded = pa.chunked_array(columns).dictionary_encode().combine_chunks()
-    return encoded.dictionary.to_pylist(), as_numpy(encoded.indices)
-
-
-def text_ids(chunks: list[pa.Array]) -> list[pa.Array]:
-    """A column of ids from text, read as a table's would be."""
-    if any(pc.ends_with(chunk, ".0").true_count for chunk in chunks):
-        ids = Ids(lambda: chunks, text_is_exact=False)
-        return [ids.parse(chunk, lambda row: "An id") for chunk in chunks]
-    return chunks
-
-
-def _place(parts: list[Part], row: int) -> str:
-    for part in parts:
-        if row < len(part.values):
-            break
-        row -= len(part.values)
-    return part.place(row)
+def as_arrow(numbers: Ints) -> pa.Array:
+    """Arrow's own conversion imports pandas, if it is installed, which adds about 0.3 s to a command."""
+    data = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, data])

@@ -20,6 +20,7 @@ from evenhand_service.tables.source import as_numpy
 
 DEFAULT_METRICS = ("ndcg@10", "precision@10", "recall@100", "mrr")
 _TOPICS_NAMED = 5
+_FILTER_BITS = 22
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,8 @@ class Scored:
     ranking: Ranking
     counted: Flags
     """The topics that the means include."""
-    rows: Ints
-    """The run's rows by topic and position. The next three fields are in this order."""
-    topics: Ints
-    """-1 for a topic that has no judgements."""
-    positions: Ints
     judged: Flags
+    """For each row of the run."""
     missing_topics: list[str]
     unjudged_topics: list[str]
 
@@ -53,7 +50,10 @@ class Scorer:
         self._numbers = {topic: number for number, topic in enumerate(self.topics)}
         topics = self.numbers(self.qrels.topic_names)[self.qrels.topics]
         self.judgements = Judgements(len(self.topics), topics, self.qrels.values)
-        documents = self.qrels.documents.dictionary_encode().combine_chunks()
+        # Few of a long run's rows are judged, and this table of hashes rules most out before any lookup.
+        self._may_be_judged = np.zeros(1 << _FILTER_BITS, dtype=bool)
+        self._may_be_judged[self.qrels.hashes >> (64 - _FILTER_BITS)] = True
+        documents = self.qrels.documents.dictionary_encode()
         self._documents = documents.dictionary
         pairs = topics * len(self._documents) + as_numpy(documents.indices)
         order = np.argsort(pairs)
@@ -63,17 +63,16 @@ class Scorer:
         """-1 for a topic that has no judgements."""
         return np.array([self._numbers.get(topic, -1) for topic in topics], dtype=np.int64)
 
-    def grades(self, entries: Entries) -> Floats:
-        """The grade of each row's topic and document, or NaN."""
-        found = pc.index_in(entries.documents, self._documents).fill_null(-1)
-        documents = as_numpy(found.combine_chunks())
-        rows = np.flatnonzero(documents >= 0)
+    def grades(self, entries: Entries) -> tuple[Ints, Floats]:
+        """The rows whose topic and document are judged, in rising order, and their grades."""
+        rows = np.flatnonzero(self._may_be_judged[entries.hashes >> (64 - _FILTER_BITS)])
+        documents = pc.index_in(entries.names(rows), self._documents)
+        rows = rows[as_numpy(pc.indices_nonzero(documents.is_valid()))]
         pairs = self.numbers(entries.topic_names)[entries.topics[rows]] * len(self._documents)
-        pairs += documents[rows]
+        pairs += as_numpy(documents.drop_null())
         at = np.minimum(np.searchsorted(self._pairs, pairs), len(self._pairs) - 1)
-        grades = np.full(len(documents), np.nan)
-        grades[rows] = np.where(self._pairs[at] == pairs, self._grades[at], np.nan)
-        return grades
+        found = self._pairs[at] == pairs
+        return rows[found], self._grades[at[found]]
 
     def score(self, run: Entries, skip_missing: bool) -> Scored:
         numbers = self.numbers(run.topic_names)
@@ -82,18 +81,16 @@ class Scorer:
                 f"{run.name} and {self.qrels.name} share no topic: one has {show(min(run.topic_names))}, and"
                 f" the other {show(self.topics[0])}. Give the judgements for this run's topics."
             )
-        rows, positions = run.ranked()
-        topics, grades = numbers.astype(np.int32)[run.topics[rows]], self.grades(run)[rows]
+        found, grades = self.grades(run)
+        judged = np.zeros(len(run.values), dtype=bool)
+        judged[found] = True
+        rows, positions = run.ranked(judged)
         lengths = np.zeros(len(self.topics), dtype=np.int64)
-        lengths[numbers[numbers >= 0]] = np.bincount(run.topics)[numbers >= 0]
-        judged = ~np.isnan(grades)
+        lengths[numbers[numbers >= 0]] = run.lengths[numbers >= 0]
         return Scored(
             run,
-            Ranking(lengths, topics[judged], positions[judged], grades[judged]),
+            Ranking(lengths, numbers[run.topics[rows]], positions, grades[np.searchsorted(found, rows)]),
             lengths > 0 if skip_missing else lengths >= 0,
-            rows,
-            topics,
-            positions,
             judged,
             missing_topics=[self.topics[number] for number in np.flatnonzero(lengths == 0)],
             unjudged_topics=sorted(set(run.topic_names) - self._numbers.keys()),

@@ -3,7 +3,7 @@
 import gzip
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +12,17 @@ from urllib.parse import quote
 
 import numpy as np
 import orjson
-import pyarrow as pa
 
 from evenhand.errors import InvalidInput
 from evenhand_analysis.offline.model import Labels, LabelSource
 from evenhand_service.offline import Progress, silent, trec_lines, trec_tables
 from evenhand_service.offline.entries import QRELS, RUN, Entries, Kind, Part
 from evenhand_service.runtime.disk import write_atomically
+from evenhand_service.tables import workbooks
 from evenhand_service.tables.frames import Frame
 from evenhand_service.tables.options import ReadOptions, checked
 from evenhand_service.tables.reader import expand
-from evenhand_service.tables.streams import open_text, suffix
+from evenhand_service.tables.streams import open_text, reading, suffix
 
 File = str | os.PathLike[str]
 Data = File | Frame | Mapping[Any, Any]
@@ -30,7 +30,7 @@ Data = File | Frame | Mapping[Any, Any]
 ByTopic = dict[str, dict[str, float]]
 """A grade or a score, by topic and then by document."""
 
-_BINARY_SUFFIXES = (".parquet", ".pq", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_BINARY_SUFFIXES = (".parquet", ".pq", *workbooks.SUFFIXES)
 _TABLE_SUFFIXES = (".csv", ".jsonl", ".ndjson", ".json")
 _MARKS: dict[LabelSource, str] = {"model": "model-labelled", "clicks": "click-labelled"}
 _UNSAFE = re.compile(r"^[#\"]|[\s\0]")
@@ -57,10 +57,9 @@ def read_run(
 ) -> dict[str, list[str]]:
     """Each topic's first `depth` documents, or all of them, best first."""
     entries, _ = read_entries(data, RUN, options, progress)
-    order, positions = entries.ranked()
-    rows = order if depth is None else order[positions <= depth]
+    rows, _ = entries.ranked(depth=depth)
     ranked: dict[str, list[str]] = {topic: [] for topic in entries.topic_names}
-    documents = entries.documents.take(rows).to_pylist()
+    documents = entries.names(rows).to_pylist()
     for topic, document in zip(entries.topics[rows].tolist(), documents, strict=True):
         ranked[entries.topic_names[topic]].append(document)
     return ranked
@@ -74,15 +73,15 @@ def read_entries(
         return Entries(name, kind, trec_tables.read_table(data, kind, options)), None
     if isinstance(data, Mapping):
         return Entries(name, kind, trec_tables.read_nested(name, data, kind)), None
-    parts: list[Part] = []
     comments: list[str] = []
-    for path in expand(data):
-        progress(f"Reading {path.name}", None)
-        try:
-            parts += _read_file(path, kind, options, progress, comments)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise InvalidInput(f"{path} cannot be read: {str(error)[:200]}") from None
-    return Entries(os.fspath(data), kind, parts), _labels(comments)
+
+    def parts(paths: list[Path]) -> Iterator[Part]:
+        for path in paths:
+            progress(f"Reading {path.name}", None)
+            with reading(path):
+                yield from _read_file(path, kind, options, progress, comments)
+
+    return Entries(os.fspath(data), kind, parts(expand(data))), _labels(comments)
 
 
 def _read_file(
@@ -127,7 +126,8 @@ def _labels(comments: list[str]) -> Labels | None:
 
 def check_output(file: File) -> None:
     """Refuses a name that `write_qrels` would refuse, before the work of making the grades."""
-    if (ending := suffix(Path(file))) in (*_BINARY_SUFFIXES, *_TABLE_SUFFIXES, ".zip"):
+    ending = Path(Path(file).name.lower().removesuffix(".gz")).suffix
+    if ending in (*_BINARY_SUFFIXES, *_TABLE_SUFFIXES, ".zip", ".zst", ".bz2", ".lz4"):
         raise InvalidInput(
             f"{file} ends in {ending}, but judgements are written as TREC lines. Name it .qrels or .txt."
         )
@@ -151,4 +151,4 @@ def write_qrels(
         start = f"{names[topic]}{gap}0{gap}"
         lines += (f"{start}{names[name]}{gap}{written[grade]}\n" for name, grade in documents.items())
     content = "".join(lines).encode()
-    write_atomically(Path(file), gzip.compress(content, 6) if Path(file).suffix == ".gz" else content)
+    write_atomically(Path(file), gzip.compress(content, 6) if Path(file).suffix.lower() == ".gz" else content)

@@ -1,7 +1,7 @@
 """Reading runs and judgements that have no header: TREC's, MS MARCO's and their relatives."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,22 +11,25 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_analysis.aggregates.arrays import Floats, Ints, run_starts
+from evenhand_analysis.aggregates.arrays import Ints, run_starts
 from evenhand_analysis.offline.ranking_metrics import numbered
 from evenhand_service.offline import Progress
-from evenhand_service.offline.entries import QRELS, RUN, Kind, Part, encode, text_ids
+from evenhand_service.offline.entries import QRELS, RUN, Kind, Part, as_arrow
+from evenhand_service.tables.ids import parse_names
 from evenhand_service.tables.numbers import Numbers
 from evenhand_service.tables.options import ReadOptions
-from evenhand_service.tables.source import as_numpy
-from evenhand_service.tables.streams import open_text
+from evenhand_service.tables.source import Describe, as_numpy
+from evenhand_service.tables.streams import NOT_UTF8, open_text
 
 PERCENT_ENCODED = "ids: percent-encoded"
 """The comment above a file whose ids would otherwise hold spaces."""
-_BLOCK_CHARACTERS = 1 << 20
+_BLOCK_CHARACTERS = 1 << 21
 _HEAD_LINES = 100
+_NEWLINE = ord("\n")
 _TAGGED = 6
 """trec_eval ignores whatever follows a run's tag, so any longer line is read as this many fields."""
 _FIELDS = {
@@ -43,6 +46,20 @@ class Layout(NamedTuple):
     width: int
 
 
+class _Block(NamedTuple):
+    """Whole lines of a file."""
+
+    path: Path
+    text: str
+    data: NDArray[np.uint8]
+    lines: range
+
+
+class _Fields(NamedTuple):
+    columns: list[pa.Array]
+    line_numbers: range | Ints
+
+
 class Head(NamedTuple):
     comments: list[str]
     lines: list[str]
@@ -53,8 +70,8 @@ def head(path: Path, options: ReadOptions) -> Head:
     comments = []
 
     def lines() -> Iterator[str]:
-        for _, block in _blocks(path, options, 1 << 14):
-            for line in filter(None, map(str.strip, block.split("\n"))):
+        for block in _blocks(path, options, 1 << 14):
+            for line in filter(None, map(str.strip, block.text.split("\n"))):
                 if line.startswith("#"):
                     comments.append(line[1:].strip())
                 else:
@@ -76,84 +93,111 @@ def layout_of(line: str, kind: Kind, options: ReadOptions) -> Layout | None:
     return None
 
 
-def read(path: Path, kind: Kind, first: Head, options: ReadOptions, progress: Progress) -> list[Part]:
-    usual = Layout(None, len(kind.line.split()))
-    layout = (layout_of(first.lines[0], kind, options) if first.lines else None) or usual
+def read(path: Path, kind: Kind, first: Head, options: ReadOptions, progress: Progress) -> Iterable[Part]:
+    layout = (layout_of(first.lines[0], kind, options) if first.lines else None) or _usual(kind)
     # ColBERT's runs have four fields, as judgements do, but their second is the document.
     if kind is RUN and layout.width == 4 and all(_has_iteration(line) for line in first.lines):
-        layout = usual
-    document, value = _FIELDS[kind][layout.width]
-    numbers, parts, count = Numbers(point_is_decimal=layout.delimiter != ";"), [], 0
-    for start, block in _blocks(path, options, _BLOCK_CHARACTERS):
-        lines, line_numbers = _lines(block, start)
-        place = partial(_place, path, line_numbers)
-        fields = _split(lines, layout, spaces=" " in block)
-        bounds = as_numpy(fields.offsets)
-        if (wrong := np.minimum(np.diff(bounds), _TAGGED) != layout.width).any():
-            row = int(wrong.argmax())
-            raise InvalidInput(f"{place(row)}: {_misfit(lines[row].as_py(), kind, layout, usual)}")
-        columns = [fields.values.take(bounds[:-1] + field) for field in (0, document, value)]
-        if layout.delimiter:
-            columns = [_filled(column, place) for column in columns]
-        parts.append(Part(columns[0], columns[1], _values(columns[2], numbers, kind, place), place))
-        progress(f"Reading {path.name}: {(count := count + len(lines)):,} lines", None)
-    encoded = PERCENT_ENCODED in first.comments
-    topics, documents = (_ids(parts, field, encoded) for field in (0, 1))
-    sign = -1 if kind is RUN and layout.width == 3 and _holds_ranks(path, parts) else 1
-    return [Part(t, d, sign * p.values, p.place) for t, d, p in zip(topics, documents, parts, strict=True)]
+        layout = _usual(kind)
+    parts: Iterable[Part] = _parts(path, kind, layout, PERCENT_ENCODED in first.comments, options, progress)
+    if kind is RUN and layout.width == 3 and _holds_ranks(path, parts := list(parts)):
+        return [part._replace(values=-part.values) for part in parts]
+    return parts
 
 
-def _blocks(path: Path, options: ReadOptions, size: int) -> Iterator[tuple[int, str]]:
-    """Whole lines, and the number of the first."""
+def _parts(
+    path: Path, kind: Kind, layout: Layout, encoded: bool, options: ReadOptions, progress: Progress
+) -> Iterator[Part]:
+    wanted, numbers = (0, *_FIELDS[kind][layout.width]), Numbers(layout.delimiter != ";", options["decimal"])
+    for block in _blocks(path, options, _BLOCK_CHARACTERS):
+        fields = _regular_fields(block, layout, wanted) or _any_fields(block, layout, wanted, kind)
+        (topics, documents, values), place = fields.columns, partial(_place, path, fields.line_numbers)
+        scores = numbers.parse(values, partial(_describe, place, kind.value, values))
+        topics, documents = (
+            _ids(cells, partial(_describe, place, name, cells), encoded)
+            for name, cells in (("topic", topics), ("document", documents))
+        )
+        yield Part(topics, documents, scores, place)
+        progress(f"Reading {path.name}: {block.lines[-1]:,} lines", None)
+
+
+def _blocks(path: Path, options: ReadOptions, size: int) -> Iterator[_Block]:
     start = 1
-    with open_text(path, options) as text:
-        text.reconfigure(newline=None)
-        while block := text.read(size) + text.readline():
-            if ("\0" in block or not block.isascii()) and (bad := re.search("[\0\udc80-\udcff]", block)):
-                line = start + block.count("\n", 0, bad.start())
+    with open_text(path, options) as file:
+        file.reconfigure(newline=None)
+        while text := file.read(size) + file.readline():
+            if ("\0" in text or not text.isascii()) and (bad := re.search("[\0\udc80-\udcff]", text)):
+                line = start + text.count("\n", 0, bad.start())
                 raise InvalidInput(
-                    f"{path}, line {line}: this is not UTF-8 text. Give its --encoding, such as utf-16 or"
-                    " cp1252, or end the file's name in .gz if it is gzipped."
+                    f"{path}, line {line}: this {NOT_UTF8}. If it is gzipped, end its name in .gz."
                 )
-            yield start, block
-            start += block.count("\n")
+            text += "" if text.endswith("\n") else "\n"
+            data = np.frombuffer(text.encode(), np.uint8)
+            lines = range(start, start := start + int(np.count_nonzero(data == _NEWLINE)))
+            yield _Block(path, text, data, lines)
 
 
-def _lines(block: str, start: int) -> tuple[pa.Array, Ints]:
-    lines = pc.split_pattern(pa.array([block.removesuffix("\n")]), "\n").flatten()
-    lines = pc.utf8_trim_whitespace(lines) if not block.isascii() else pc.ascii_trim_whitespace(lines)
-    kept = as_numpy(pc.binary_length(lines)) > 0
-    if "#" in block:
-        kept &= as_numpy(pc.starts_with(lines, "#").cast(pa.uint8())) == 0
-    return lines if kept.all() else lines.filter(kept), (start + np.flatnonzero(kept)).astype(np.int32)
+def _regular_fields(block: _Block, layout: Layout, wanted: Sequence[int]) -> _Fields | None:
+    """Slices lines that have one space or tab between fields and no comment, three times as fast."""
+    data, width, spaced = block.data, layout.width, layout.delimiter in (None, "\t")
+    if (
+        not (spaced and block.text.isascii())
+        or (is_gap := data <= ord(" "))[0]
+        or (is_gap[1:] & is_gap[:-1]).any()
+    ):
+        return None
+    gaps = np.flatnonzero(is_gap)
+    if len(gaps) != width * len(block.lines) or (data[ends := gaps[width - 1 :: width]] != _NEWLINE).any():
+        return None
+    starts = np.append(0, ends[:-1] + 1)
+    if (data[starts] == ord("#")).any():
+        return None
+    columns, every_other = [], as_arrow(np.arange(0, 2 * len(starts), 2))
+    for field in wanted:
+        bounds = np.empty(2 * len(starts), np.int32)
+        bounds[::2], bounds[1::2] = gaps[field - 1 :: width] + 1 if field else starts, gaps[field::width]
+        columns.append(_slices(data, bounds).take(every_other))
+    return _Fields(columns, block.lines)
 
 
-def _split(lines: pa.Array, layout: Layout, spaces: bool) -> pa.ListArray:
+def _any_fields(block: _Block, layout: Layout, wanted: Sequence[int], kind: Kind) -> _Fields:
+    lines = _slices(block.data, np.append(0, np.flatnonzero(block.data == _NEWLINE) + 1).astype(np.int32))
+    lines = pc.utf8_trim_whitespace(lines)
+    is_comment = as_numpy(pc.starts_with(lines, "#").cast(pa.int8()))
+    kept = np.flatnonzero((as_numpy(pc.binary_length(lines)) > 0) & (is_comment == 0))
+    lines, line_numbers = lines.take(as_arrow(kept)), block.lines[0] + kept
+    fields = _split(lines, layout)
+    bounds = as_numpy(fields.offsets)
+    if (wrong := np.minimum(np.diff(bounds), _TAGGED) != layout.width).any():
+        row = int(wrong.argmax())
+        raise InvalidInput(
+            f"{_place(block.path, line_numbers, row)}: {_misfit(lines[row].as_py(), kind, layout)}"
+        )
+    columns = [pc.utf8_trim_whitespace(fields.values.take(as_arrow(bounds[:-1] + field))) for field in wanted]
+    if (empty := np.min([as_numpy(pc.binary_length(cells)) for cells in columns], axis=0) == 0).any():
+        place = _place(block.path, line_numbers, int(empty.argmax()))
+        raise InvalidInput(f"{place}: a field is empty. Fill it in, or remove the line.")
+    return _Fields(columns, line_numbers)
+
+
+def _slices(data: NDArray[np.uint8], bounds: Ints) -> pa.Array:
+    return pa.StringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(data))
+
+
+def _split(lines: pa.Array, layout: Layout) -> pa.ListArray:
     if not layout.delimiter:
         return pc.ascii_split_whitespace(lines)
     fields = pc.split_pattern(lines, layout.delimiter)
-    if layout.delimiter == "\t" and spaces:
-        fits = pc.equal(pc.list_value_length(fields), layout.width)
-        return pc.if_else(fits, fields, pc.ascii_split_whitespace(lines)) if fits.false_count else fields
+    fits = np.diff(as_numpy(fields.offsets)) == layout.width
+    if layout.delimiter == "\t" and not fits.all():
+        return pc.if_else(fits, fields, pc.ascii_split_whitespace(lines))
     return fields
 
 
-def _filled(cells: pa.Array, place: Callable[[int], str]) -> pa.Array:
-    cells = pc.ascii_trim_whitespace(cells)
-    if (empty := as_numpy(pc.binary_length(cells)) == 0).any():
-        raise InvalidInput(f"{place(int(empty.argmax()))}: a field is empty. Fill it in, or remove the line.")
-    return cells
-
-
-def _values(cells: pa.Array, numbers: Numbers, kind: Kind, place: Callable[[int], str]) -> Floats:
-    return numbers.parse(cells, lambda row: f"{place(row)}: the {kind.value} is {show(cells[row].as_py())}")
-
-
-def _ids(parts: list[Part], field: int, percent_encoded: bool) -> list[pa.Array]:
-    chunks = [(part.topics, part.documents)[field] for part in parts]
-    if percent_encoded:
-        chunks = [pa.array(map(unquote, chunk.to_pylist()), pa.string()) for chunk in chunks]
-    return text_ids(chunks)
+def _ids(cells: pa.Array, describe: Describe, percent_encoded: bool) -> pa.Array:
+    if percent_encoded and pc.match_substring(cells, "%").true_count:
+        distinct = cells.dictionary_encode()
+        cells = pa.array(map(unquote, distinct.dictionary.to_pylist())).take(distinct.indices)
+    return parse_names(cells, describe)
 
 
 def _holds_ranks(path: Path, parts: list[Part]) -> bool:
@@ -161,7 +205,7 @@ def _holds_ranks(path: Path, parts: list[Part]) -> bool:
     values = np.concatenate([part.values for part in parts])
     if not ((values >= 0) & (values == np.floor(values))).all():
         return False
-    topics = encode(part.topics for part in parts)[1]
+    topics = as_numpy(pa.concat_arrays([part.topics for part in parts]).dictionary_encode().indices)
     order = np.argsort(topics, kind="stable")
     topics, values = topics[order], values[order]
     steps = np.diff(values)[topics[1:] == topics[:-1]]
@@ -182,17 +226,25 @@ def _has_iteration(line: str) -> bool:
     return line.split()[1:2] in (["0"], ["Q0"])
 
 
-def _misfit(line: str, kind: Kind, layout: Layout, usual: Layout) -> str:
-    other = len(line.split()) >= _TAGGED if kind is QRELS else len(line.split()) == 4
-    if layout.width != usual.width:
+def _usual(kind: Kind) -> Layout:
+    return Layout(None, len(kind.line.split()))
+
+
+def _misfit(line: str, kind: Kind, layout: Layout) -> str:
+    if layout.width != _usual(kind).width:
         return f"{show(line)} does not have {layout.width} fields, as the first line does. Mend or remove it."
+    swapped = min(len(line.split()), _TAGGED) == _usual(RUN if kind is QRELS else QRELS).width
     advice = (
         "Give the judgements first, and then the run."
-        if other and _has_iteration(line)
+        if swapped and _has_iteration(line)
         else f"Mend or remove it. A table needs a header that names topic, document and {kind.value}."
     )
     return f"{show(' '.join(line.split()))} is not `{kind.line}`. {advice}"
 
 
-def _place(path: Path, line_numbers: Ints, row: int) -> str:
+def _place(path: Path, line_numbers: range | Ints, row: int) -> str:
     return f"{path}, line {line_numbers[row]}"
+
+
+def _describe(place: Callable[[int], str], name: str, cells: pa.Array, row: int) -> str:
+    return f"{place(row)}: the {name} is {show(cells[row].as_py())}"

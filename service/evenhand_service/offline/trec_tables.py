@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_service.offline.entries import RUN, Kind, Part, text_ids
+from evenhand_service.offline.entries import RUN, Kind, Part
 from evenhand_service.tables.frames import Frame
+from evenhand_service.tables.ids import normal_form
 from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Table
 from evenhand_service.tables.source import normalised_name
@@ -40,7 +41,7 @@ def read_table(data: Path | Frame, kind: Kind, options: ReadOptions) -> Iterator
     values = (*kind.columns, *_RANK) if kind is RUN else kind.columns
     table = Table(data, [*_TOPIC, *_DOCUMENT, *values], options)
     topic, document, value = (next(filter(table.has, each), each[0]) for each in (_TOPIC, _DOCUMENT, values))
-    for batch in table.batches(numbers=[value], ids=[topic, document]):
+    for batch in table.batches(numbers=[value], names=[topic, document]):
         topics, documents = (pc.utf8_trim_whitespace(batch.ids[name]) for name in (topic, document))
         yield Part(topics, documents, batch.numbers[value] * (-1 if value in _RANK else 1), batch.place)
 
@@ -82,7 +83,7 @@ def read_nested(name: str, content: Mapping[Any, Any], kind: Kind) -> Iterator[P
 def _ids(names: list[Any]) -> pa.Array:
     """JSON's keys are always text, so the key "7.0" may well have been a number."""
     text = pc.utf8_trim_whitespace(pa.array(map(str, names), pa.string()))
-    return text_ids([text])[0]
+    return normal_form(text)
 
 
 def _place(name: str, topics: list[Any], documents: list[Any], row: int) -> str:

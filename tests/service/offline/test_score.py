@@ -118,6 +118,19 @@ def test_random_runs_score_as_trec_eval_scores_them(tmp_path, seed):
         assert scores == approx(expected, abs=1e-12)
 
 
+def test_judged_is_the_share_of_the_first_documents_that_have_any_grade(tmp_path):
+    qrels = text(tmp_path / "qrels", "1 0 a 0\n1 0 c 2\n2 0 a 1\n")
+    report = score_run(
+        qrels, {"1": ["a", "b", "c", "d", "e"]}, ["judged@2", "judged@3", "judged@10", "judged"]
+    )
+    assert list(report.per_topic["1"].values()) == approx([1 / 2, 2 / 3, 2 / 5, 2 / 5])
+    assert report.scores["judged@2"] == 0.25
+
+
+def test_a_run_with_no_judged_document_is_told_how_the_ids_differ():
+    assert 'it has "D7", and the qrels has "7"' in score_run({"1": ["7"]}, {"1": ["D7"]}).notes[0]
+
+
 def test_scores_that_differ_only_in_double_precision_do_not_tie(tmp_path):
     qrels = text(tmp_path / "qrels", "1 0 a 1\n")
     run = text(tmp_path / "run", "1 Q0 a 1 0.30000000000000004 tag\n1 Q0 b 2 0.3 tag\n")

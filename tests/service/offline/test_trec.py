@@ -28,6 +28,8 @@ RUNS = {
     "no-header.csv": "t1,pear,0.9\nt1,apple,0.4\nt2,fig,1\n",
     "pyterrier.csv": ",qid,docid,rank,score,query\n0,t1,pear,0,2,a b\n1,t1,apple,1,1,a b\n2,t2,fig,0,1,c\n",
     "ranks.csv": "user_id,item_id,rank\nt1,apple,2\nt1,pear,1\nt2,fig,1\n",
+    "header.txt": "query doc score\nt1 pear 2\nt1 apple 1\nt2 fig 1\n",
+    "commented-out.txt": "t1 Q0 pear 1 2 x\n#t1 Q0 fig 1 3 x\nt1 Q0 apple 2 1 x\nt2 Q0 fig 1 1 x\n",
     "ranx.json": json.dumps({"t1": {"apple": 0.4, "pear": 0.9}, "t2": {"fig": 1}, "t3": {}}, indent=2),
     "lists.json": json.dumps(RANKED),
     "rows.jsonl": "\n".join(
@@ -90,9 +92,25 @@ def test_an_id_that_was_saved_as_a_float_is_the_whole_number(tmp_path, name, con
     assert score_run(qrels, text(tmp_path / name, content), ["mrr"]).scores == {"mrr": 1}
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("run", "{0} Q0 {0} 1 1 x"),
+        ("run.csv", "qid,doc,score\n{0},{0},1"),
+        ("run.json", '{{"{0}": ["{0}"]}}'),
+    ],
+)
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9"), ("None", "None")]
+)
+def test_an_id_is_the_same_in_either_normal_form_and_may_be_any_word(tmp_path, name, content, ours, theirs):
+    qrels = text(tmp_path / "qrels", f"{ours} 0 {ours} 1\n")
+    assert score_run(qrels, text(tmp_path / name, content.format(theirs)), ["mrr"]).scores == {"mrr": 1}
+
+
 def test_ids_that_only_resemble_numbers_stay_apart(tmp_path):
-    run = text(tmp_path / "run", "1 Q0 7.0 1 4 x\n1 Q0 7.1 2 3 x\n1 Q0 007 3 2 x\n1 Q0 7 4 1 x\n")
-    assert trec.read_run(run) == {"1": ["7.0", "7.1", "007", "7"]}
+    run = text(tmp_path / "run", "1 Q0 v7.0 1 4 x\n1 Q0 7.10 2 3 x\n1 Q0 007 3 2 x\n1 Q0 7 4 1 x\n")
+    assert trec.read_run(run) == {"1": ["v7.0", "7.10", "007", "7"]}
 
 
 def test_a_long_file_is_read_whole_and_its_lines_keep_their_numbers(tmp_path, monkeypatch):
@@ -116,6 +134,8 @@ def test_another_encoding_is_read_when_it_is_given_and_named_when_it_is_not(tmp_
     [
         ("run.tsv", "t\ta\t1\nt\tb\n", "line 2: .* does not have 3 fields"),
         ("run.tsv", "t\ta\t1\nt\t\t2\n", "line 2: a field is empty"),
+        ("run.txt", "t Q0 a 1 2 x\nt Q0 b 1 x\nt Q0 c 3 0 x y\n", "line 2: .* is not `topic Q0"),
+        ("run.txt", "t Q0 a 1 2 x\nt  Q0 b 1 x\n", "line 2: .* is not `topic Q0"),
         ("run.txt", "t 0 a 1\nt 0 b 0\n", "line 1: .* judgements first"),
         ("run.csv", "who,what,score\nt,a,1\n", 'no column "topic"'),
         ("run.json", '{"t": {"a": "high"}}', 'topic "t", document "a": "high" cannot be used'),
