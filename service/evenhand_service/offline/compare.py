@@ -201,7 +201,9 @@ def _dimensions(table: ScoreTable, dimension: str | None, kept: Flags) -> dict[s
 def _score_columns(controls: Sequence[str], treatments: Sequence[str]) -> dict[str, tuple[str, str]]:
     """Names each pair of columns by the words that they share: old_fluency and new_fluency are `fluency`."""
     if not controls or len(controls) != len(treatments):
-        raise InvalidInput("Give a --control column and a --treatment column for each dimension.")
+        raise InvalidInput(
+            "Give a --control column and a --treatment column for each dimension, or --winner for verdicts."
+        )
     pairs = list(zip(controls, treatments, strict=True))
     names = []
     for control, treatment in pairs:

@@ -1,5 +1,7 @@
 """Reading what a judge is asked about: the runs' top results, and the texts of queries and documents."""
 
+import csv
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,7 +11,7 @@ import pyarrow as pa
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_analysis.formatting import count
+from evenhand_analysis.formatting import count, listed
 from evenhand_service.offline import Progress, trec
 from evenhand_service.tables import streams
 from evenhand_service.tables.ids import normal_form
@@ -66,15 +68,16 @@ class TextReader:
 
     def __init__(self, max_characters: int, progress: Progress, reading: ReadOptions) -> None:
         self._limit, self._progress, self._reading = max_characters, progress, reading
-        self._absent: list[str] = []
+        self._notes: list[str] = []
         self._cut = 0
 
     @property
     def notes(self) -> list[str]:
         cut = f"Cut to --max-characters, {self._limit:,}: {count(self._cut, 'text')}."
-        return [*self._absent, *([cut] if self._cut else [])]
+        return [*dict.fromkeys(self._notes), *([cut] if self._cut else [])]
 
     def cut(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", text)
         self._cut += len(text) > self._limit
         return text[: self._limit]
 
@@ -96,7 +99,7 @@ class TextReader:
                     f"{paths[0]} has no text for any {kind.noun} of the runs: they have {show(min(absent))},"
                     f" and it has {show(other)}."
                 )
-            self._absent.append(
+            self._notes.append(
                 f"{paths[0]} has no text for {len(absent):,} of the runs' {kind.noun} ids, such as"
                 f" {show(min(absent))}. They are not judged."
             )
@@ -123,6 +126,8 @@ class TextReader:
                 f" {', '.join(map(show, table.columns[:30]))}. Name one of them: {usual}."
                 + (kind.advice if key else "")
             )
+        if kind is DOCUMENTS:
+            self._notes.append(f"The judge is shown each document's {listed(columns)}.")
         for batch in table.batches(names=[key], texts=columns, may_be_empty=set(columns) - {key}):
             labels = [f"{name}: " if len(fields) > 1 else "" for name in columns]
             cells = (batch.texts[name].to_pylist() for name in columns)
@@ -135,7 +140,7 @@ class TextReader:
         if streams.suffix(path) not in (".tsv", ".txt"):
             return False
         with streams.reading(path), streams.open_text(path, self._reading) as lines:
-            first = [line.rstrip("\r\n").split("\t") for line in islice(lines, 10)]
+            first = [line.rstrip().split("\t") for line in islice(lines, 10)]
         names = {normalised_name(cell.strip('"')) for cells in first for cell in cells}
         return bool(first) and len(first[0]) == 2 and not names & {*kind.ids, *kind.texts[-1]}
 
@@ -145,6 +150,9 @@ class TextReader:
                 name, tab, text = _valid(line, path, number).partition("\t")
                 if not tab and line.strip():
                     raise InvalidInput(f"{path}, line {number}: give an id, a tab and the text.")
+                if name.startswith('"'):
+                    # A text may begin with a quotation, so only a quoted id shows that the cells are quoted.
+                    name, text, *_ = *next(csv.reader([line.rstrip()], delimiter="\t")), ""
                 yield name.strip(), text.strip()
 
 

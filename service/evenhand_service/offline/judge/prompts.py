@@ -56,7 +56,7 @@ class Template:
         if absent := [name for name in placeholders if f"{{{name}}}" not in text]:
             needed = ", ".join(f"{{{name}}}" for name in placeholders)
             raise InvalidInput(f"The prompt lacks {{{absent[0]}}}. It must hold each of {needed}.")
-        self.text = text.replace("\r\n", "\n").strip()
+        self.text = "\n".join(line.rstrip() for line in text.strip().splitlines())
         # With the newline, it is what sha256sum gives for the prompt's file.
         self.digest = hashlib.sha256(f"{self.text}\n".encode()).hexdigest()[:12]
         self._placeholder = re.compile(rf"\{{({'|'.join(placeholders)})\}}")

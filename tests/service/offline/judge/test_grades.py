@@ -149,6 +149,13 @@ def test_documents_are_read_from_any_table(collection, tmp_path, name):
     assert model.prompts[0].texts["document"] == texts[0]
 
 
+@pytest.mark.parametrize("line", ["7.0\tcafé text 1\t\r\n", '"7"\t"cafe\u0301 text 1"\n'])
+def test_a_saved_list_of_texts_gives_the_same_prompt(collection, tmp_path, line):
+    run = text(tmp_path / "a.run", "q1 Q0 7 1 1 x\n")
+    judged(collection, model := Model(), runs=run, documents=text(tmp_path / "a.tsv", line))
+    assert model.prompts[0].texts["document"] == "café text 1"
+
+
 def test_fields_are_named_and_long_or_absent_texts_are_counted(collection, tmp_path):
     rows = [{"id": f"d{i}", "about": f"text {i}", "price": 5, "notes": "x" * 50} for i in range(5)]
     path = text(tmp_path / "shop.jsonl", "\n".join(map(json.dumps, rows)))
@@ -156,7 +163,7 @@ def test_fields_are_named_and_long_or_absent_texts_are_counted(collection, tmp_p
     report, grades = judged(collection, model := Model(), {"max_characters": 31}, **options)
     assert model.prompts[0].texts["document"] == "about: text 0\nprice: 5\nnotes: x"
     assert (report.missing, "d5" in grades["q2"]) == (1, False)
-    assert re.search(r'no text for 1 .*"d5".*: 5 texts', " ".join(report.plan.notes))
+    assert re.search(r'about, price and notes.*no text for 1 .*"d5".*: 5 texts', " ".join(report.plan.notes))
 
 
 def test_nothing_but_a_judge_s_output_is_replaced(collection, tmp_path):
