@@ -122,7 +122,9 @@ class Sums:
     def _keep(self, cell: int, found: ArmSummary) -> None:
         self.cells[cell] = self.cells[cell] + found if cell in self.cells else found
 
-    def _sum(self, name: str, groups: Ints, totals: Totals, history: list[Values], lacking: Flags | None) -> Floats:
+    def _sum(
+        self, name: str, groups: Ints, totals: Totals, history: list[Values], lacking: Flags | None
+    ) -> Floats:
         y, d, count = totals.numerator, totals.denominator, int(groups[-1]) + 1
         if lacking is not None:
             known = np.flatnonzero(~lacking)
@@ -137,7 +139,9 @@ class Sums:
         sums[groups[starts], AFFECTED] = np.add.reduceat(y != 0, starts, dtype=np.int64)
         return sums
 
-    def _count_rows(self, name: str, groups: Ints, starts: Ints, rows: Floats | None, left_out: Floats | Flags | None) -> None:
+    def _count_rows(
+        self, name: str, groups: Ints, starts: Ints, rows: Floats | None, left_out: Floats | Flags | None
+    ) -> None:
         sums = np.zeros((5, len(starts)))
         if rows is not None and left_out is not None:
             sums[:] = np.add.reduceat([rows, rows**2, left_out, left_out**2, rows * left_out], starts, axis=1)

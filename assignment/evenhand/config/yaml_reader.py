@@ -74,9 +74,12 @@ def _yaml(text: str) -> Iterator[Token]:
         at, context = error.problem_mark, error.context_mark
         column = f" at column {at.column + 1}" if at else ""
         start = f" {error.context} from line {context.line + 1}" if context else ""
+        advice = "Check brackets, quotes and indentation, which takes spaces and no tabs."
+        if (pasted := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+            line = data.count(b"\n", 0, pasted) + 1
+            advice += f" Line {line} has a no-break space, which does not count as a space."
         raise InvalidConfig.of(
-            f"this is not YAML or JSON: {error.problem}{column}{start}. "
-            "Check brackets, quotes and indentation, which takes spaces and no tabs.",
+            f"this is not YAML or JSON: {error.problem}{column}{start}. {advice}",
             at.line + 1 if at else None,
         ) from None
     except ReaderError as error:

@@ -198,7 +198,9 @@ def _open(
                 yield JsonRecords(file.in_utf8(options["encoding"]), every_key)
             else:
                 text = file.in_utf8(options["encoding"])
-                yield Delimited(text, expected, options["delimiter"], exact_header, decimal=options["decimal"])
+                yield Delimited(
+                    text, expected, options["delimiter"], exact_header, decimal=options["decimal"]
+                )
 
 
 def _column(source: Source, name: str) -> Iterator[pa.Array]:

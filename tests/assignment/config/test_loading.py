@@ -287,3 +287,8 @@ def test_any_value_in_any_place_loads_or_is_refused_with_a_line(value):
 def test_an_unknown_key_that_looks_like_pydantics_marker_is_refused():
     with pytest.raises(InvalidConfig, match="is not a known key"):
         load_config('layers: {ranking: {"[key]": null}}')
+
+
+def test_a_no_break_space_that_breaks_the_file_is_pointed_out():
+    with pytest.raises(InvalidConfig, match="Line 2 has a no-break space"):
+        load_config("layers:\n  a:\N{NO-BREAK SPACE}{}\n  b: {}\n")

@@ -243,3 +243,23 @@ def test_import_and_erase_take_sheets_and_encodings(tmp_path):
     assert [(each["unit"], each.get("value")) for each in records] == [("7", None), ("7", 2.5)]
     ids = saved(tmp_path / "t.txt", "zoë\r\nzoe\u0308\r\n".encode("utf-16"))
     assert list(read_units(ids, "user", options={"encoding": "utf-16"}).batches) == [["zoë", "zoe\u0308"]]
+
+
+def test_an_opendocument_workbook_is_read(tmp_path):
+    def cell(value):
+        kind = "string" if isinstance(value, str) else "float"
+        attribute = "string-value" if kind == "string" else "value"
+        return f'<table:table-cell office:value-type="{kind}" office:{attribute}="{value}"/>'
+
+    rows = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in ROWS)
+    members = {
+        "mimetype": "application/vnd.oasis.opendocument.spreadsheet",
+        "META-INF/manifest.xml": "<manifest:manifest/>",
+        "content.xml": f'<body><table:table table:name="a">{rows}</table:table></body>',
+    }
+    assert read(zipped(tmp_path / "t.ods", members)) == CLEAN
+
+
+def test_numbers_that_json_holds_as_text_have_the_files_decimal_mark(tmp_path):
+    records = [{"arm": "a", "y": "1,234"}] * 30_000 + [{"arm": "b", "y": "0,5"}]
+    assert set(read(saved(tmp_path / "t.json", json.dumps(records)))) == {("a", 1.234), ("b", 0.5)}
