@@ -38,7 +38,7 @@ def position_bias(control_first: Floats, treatment_first: Floats) -> PositionBia
     ).tolist()
     consistent = float(np.mean(signs(control_first - 0.5) == signs(treatment_first - 0.5)))
     favoured = "first" if low > 0.5 else "second" if high < 0.5 else None
-    finding = f"The judge favours the {favoured} position" if favoured else "No position bias is shown"
+    finding = f"The judge favours the {favoured} position" if favoured else "No bias is established"
     return PositionBias(
         inputs=len(shares),
         first_wins=share,

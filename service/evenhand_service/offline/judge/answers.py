@@ -30,6 +30,8 @@ class Reply:
     tokens: Sequence[Token] = ()
     tokens_used: int = 0
     """As the server counted them, in the prompt and the reply together."""
+    cut_off: bool = False
+    """The reply reached the limit on its tokens."""
 
 
 Response = Reply | str | Mapping[str, float] | SupportsFloat | None
@@ -100,6 +102,9 @@ class Scale:
         return Answer(stated, expected)
 
     def _read_reply(self, reply: Reply) -> Answer:
+        # What was cut off might have given another answer, as when a model repeats the scale from its start.
+        if reply.cut_off and reply.text.partition("\n")[0].strip(_MARKS).lower() not in self.values:
+            return Answer(problem=f"{show(clip(reply.text))}, which was cut off at max_tokens")
         if (found := self._find(reply.text)) is None:
             return Answer(problem=show(clip(reply.text)))
         answer, before = found

@@ -182,7 +182,8 @@ def _reply(completion: Any) -> Reply:
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part["type"] == "text")
     tokens = [_token(each) for each in (choice.get("logprobs") or {}).get("content") or ()]
-    return Reply(content.strip(), tokens, int((completion.get("usage") or {}).get("total_tokens") or 0))
+    used = int((completion.get("usage") or {}).get("total_tokens") or 0)
+    return Reply(content.strip(), tokens, used, cut_off=choice.get("finish_reason") == "length")
 
 
 def _token(entry: Any) -> Token:

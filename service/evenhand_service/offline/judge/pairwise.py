@@ -135,8 +135,8 @@ def _judge(
         for a, b in (sides, sides[::-1])
     ]
     session = Session(judge, template, _FIRST_WINS, questions, path)
-    counted = f"Of {len(cases):,} inputs, {len(asked):,} are asked about in both orders"
-    identical = f", and {same.sum():,} tie because both arms show the same." if same.any() else "."
+    counted = f"Each input is asked about in both orders: {len(asked):,} of {len(cases):,}."
+    identical = f" Ties without a call, where both arms show the same: {same.sum():,}." if same.any() else ""
     report = session.plan([counted + identical, *notes])
     before(report.plan)
     if dry_run:

@@ -41,6 +41,11 @@ def test_a_doubtful_reply_has_no_grade(reply):
     assert GRADES.read(reply).finest is None
 
 
+def test_a_reply_that_was_cut_off_counts_only_if_it_began_with_a_bare_grade():
+    assert GRADES.read(Reply("0 = It has nothing to do with the", cut_off=True)).stated is None
+    assert GRADES.read(Reply("2\n\nThe document", cut_off=True)).stated == 2
+
+
 def test_an_article_is_not_a_verdict():
     assert VERDICTS.read("A good response would name the wing.").stated is None
     assert VERDICTS.read("Response B").stated == 0

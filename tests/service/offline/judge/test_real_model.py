@@ -77,7 +77,7 @@ def test_prose_is_no_grade(llama, collection):
     with ChatEndpoint(llama.url, "smollm2", parameters={"max_tokens": 8}) as endpoint:
         assert "Paris" in endpoint("The capital of France is").text
         judge = Judge(endpoint, prompt="Write a poem about {query} and {document}")
-        with pytest.raises(InvalidInput, match="3 answers could not be read"):
+        with pytest.raises(InvalidInput, match=r"3 answers could not be read.*cut off at max_tokens"):
             judge_runs(judge=judge, depth=1, **vars(collection))
 
 
