@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_service.history.property_cells import PREFIX, WHOLE, from_columns
+from evenhand_service.history.property_cells import MAX_COLUMNS, PREFIX, WHOLE, from_columns
 from evenhand_service.tables.delimited import Delimited
 from evenhand_service.tables.json_records import JsonRecords, as_json
 from evenhand_service.tables.reader import Batch
@@ -45,6 +45,11 @@ class PropertyColumns:
         if title in self._columns:
             raise InvalidInput(f"{self._source.path} has two columns for {show(title)}. Remove one.")
         self._columns[title] = column
+        if len(self._columns.keys() - {WHOLE}) > MAX_COLUMNS:
+            raise InvalidInput(
+                f"{self._source.path} has over {MAX_COLUMNS} columns of properties. Give each row's as one "
+                f"JSON object, in the column `{WHOLE}`."
+            )
         if isinstance(self._source, JsonRecords) and title != WHOLE:
             self._source.typed = {*self._source.typed, column}
         return True

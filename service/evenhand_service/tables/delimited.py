@@ -23,6 +23,8 @@ from evenhand_service.tables.streams import NOT_UTF8, LocalFile
 
 _HEAD_BYTES = 1 << 20
 _BLOCK_BYTES = 2 << 20
+_LONGEST_LINE = 2 * _BLOCK_BYTES
+"""Arrow reads no row that spans more than two blocks."""
 
 
 class _Row(NamedTuple):
@@ -80,7 +82,7 @@ class Delimited:
     def _unquoted(self, file: LocalFile, delimiter: str) -> LocalFile:
         copy = file.blank_copy()
         with file.text() as text, copy.location.open("w", -1, "utf-8", "surrogateescape", "") as out:
-            rows = csv.reader(text, delimiter=delimiter, strict=True)
+            rows = csv.reader(self._lines(text, 1), delimiter=delimiter, strict=True)
             try:
                 out.writelines(delimiter.join(cells) + "\n" for cells in rows)
             except csv.Error:
@@ -159,11 +161,10 @@ class Delimited:
         return row
 
     def _rows(self, *, strict: bool) -> Iterator[_Row]:
-        stream = self.file.bytes()
+        stream, line = self.file.bytes(), self.header.last_line + 1
         stream.read(self._header_bytes)
         with io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="") as text:
-            reader = csv.reader(text, delimiter=self._delimiter, strict=strict)
-            line = self.header.last_line + 1
+            reader = csv.reader(self._lines(text, line), delimiter=self._delimiter, strict=strict)
             try:
                 for row, cells in enumerate(reader, self.header.row + 1):
                     if len(cells) == len(self.names) or any(cell.strip() for cell in cells):
@@ -171,6 +172,14 @@ class Delimited:
                     line = self.header.last_line + reader.line_num + 1
             except csv.Error:
                 raise self._unclosed(f"line {line}") from None
+
+    def _lines(self, text: io.TextIOWrapper, first: int) -> Iterator[str]:
+        for number, line in enumerate(iter(partial(text.readline, _LONGEST_LINE + 1), ""), first):
+            if len(line) > _LONGEST_LINE:
+                raise InvalidInput(
+                    f"{self.place}, line {number} is over {_LONGEST_LINE >> 20} MB. Remove it."
+                )
+            yield line
 
     def _unclosed(self, position: str) -> InvalidInput:
         return InvalidInput(
