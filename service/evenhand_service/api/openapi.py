@@ -3,20 +3,23 @@
 Routes parse their own bodies, for speed and for better errors, so FastAPI has to be told their schemas.
 """
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter
+from starlette.routing import Route
 
 from evenhand.config.json_schema import allow_applied_state
 from evenhand_service.api.dependencies import ANYONE
 from evenhand_service.api.errors import MEDIA_TYPE, ProblemDetails
+from evenhand_service.api.links import add_links
 from evenhand_service.people.principal import Role
 
 
@@ -39,6 +42,7 @@ def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
         for operations in spec["paths"].values():
             for operation in operations.values():
                 operation["responses"]["default"]["content"] = problem
+                add_links(operation)
                 if body := bodies.get(operation["operationId"]):
                     schema = _include(body.adapter, schemas)
                     content = {media_type: {"schema": schema} for media_type in body.media_types}
@@ -47,6 +51,7 @@ def document(app: FastAPI, bodies: Mapping[str, RequestBody]) -> None:
         return spec
 
     app.openapi = openapi  # type: ignore[method-assign]
+    _serve_from_a_thread(app)
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
     app.add_api_route("/docs", _page, include_in_schema=False, dependencies=[ANYONE])
 
@@ -63,6 +68,18 @@ def add_roles(app: FastAPI, roles: Mapping[tuple[str, str], Role | None]) -> Non
         return spec
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _serve_from_a_thread(app: FastAPI) -> None:
+    """FastAPI's own route generates the document on the event loop, while every assignment waits."""
+    path, generating = app.openapi_url or "", threading.Lock()
+
+    def serve(_: Request) -> JSONResponse:
+        with generating:
+            return JSONResponse(app.openapi())
+
+    app.routes[:] = [each for each in app.routes if not (isinstance(each, Route) and each.path == path)]
+    app.add_route(path, serve, include_in_schema=False)
 
 
 async def _page() -> HTMLResponse:

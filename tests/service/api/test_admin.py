@@ -120,6 +120,14 @@ def test_what_callers_send_never_becomes_a_label(worker):
         assert after[series] - before[series] == 20
 
 
+def test_a_worker_assigns_while_it_generates_the_openapi_document(worker, monkeypatch):
+    def generate():
+        return {"status": worker.client.post("/v1/assign", json={"unit": "u", "expose": False}).status_code}
+
+    monkeypatch.setattr(worker.server.config.app, "openapi", generate)
+    assert worker.anonymous.get("/openapi.json").json() == {"status": 200}
+
+
 def test_the_openapi_document_gives_every_body_a_schema_that_resolves(worker):
     spec = worker.anonymous.get("/openapi.json").json()
     schemas = spec["components"]["schemas"]
