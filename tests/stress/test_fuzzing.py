@@ -22,21 +22,9 @@ from evenhand_service.pipeline.journal.paths import segment_path
 from evenhand_service.pipeline.journal.reader import SourceReader
 from tests.service.api.harness import raw_request, running_worker
 from tests.service.api.test_fast_path import chunked
+from tests.stress.mutation import SYNTAX, mutated
 
 THOROUGH = settings(max_examples=3 * settings().max_examples)
-
-
-@st.composite
-def mutated(draw, data, fragments):
-    """Up to three stretches replaced by nothing, by noise, by a fragment or by another part of the data."""
-    chance = draw(st.randoms(use_true_random=True))
-    for _ in range(chance.randint(1, 3)):
-        start, source = chance.randint(0, len(data)), chance.randint(0, len(data))
-        copied = data[source : source + chance.randint(1, 200)]
-        new = chance.choice([b"", chance.randbytes(chance.randint(1, 4)), chance.choice(fragments), copied])
-        data = data[:start] + new + data[start + chance.choice([0, len(new), chance.randint(1, 30)]) :]
-    return data
-
 
 RECORDS = 12
 WRITTEN = {
@@ -77,10 +65,6 @@ def test_a_mutated_segment_gives_only_frames_that_were_written_and_each_other_re
 
 EXAMPLE = (Path(__file__).parents[2] / "config/experiments.yaml").read_bytes()
 APPLIED = edits.apply(None, load_config(decode(EXAMPLE)), author="test", now_ms=1)
-SYNTAX = [
-    *b"{ } [ ] , : ' \" # | > ? - &a *a <<: !t %TAG --- null 1e999 -0 0x1F .nan \\ud800 \\0".split(),
-    *(b"\n", b"\t", b"\r", b"\n<<: *a\n", b"9" * 30, "\u2028".encode(), "\ufeff".encode()),
-]
 
 
 @THOROUGH

@@ -1,6 +1,7 @@
-"""Each kind of input, past its limit and at its most costly within it, on a server under a memory cap."""
+"""Each kind of input past its limit, at its most costly and as markup, on a server under a memory cap."""
 
 import json
+from html import unescape
 from urllib.parse import quote
 
 import pytest
@@ -9,6 +10,8 @@ from evenhand.config.metrics import MAX_CONDITIONS, MAX_STEPS
 from evenhand_service.results.tried_metrics import MAX_TRIED
 from tests.assignment.config.test_loading import bomb
 from tests.service.api.harness import CONFIG, problem
+from tests.service.dashboard.site import MARKUP
+from tests.service.history.archives import AWKWARD
 from tests.stress.capped import MIB, capped_server, results, send, settle
 from tests.support.children import children
 from tests.support.waiting import eventually
@@ -94,6 +97,25 @@ def test_the_longest_list_of_large_ids_is_matched_exactly(server):
         click(server, id=LARGE_ID + number)
     query = {"metric": f"m: {{count: click, where: {{id: {list(range(LARGE_ID, LARGE_ID + 400, 2))}}}}}"}
     assert 2 in answer(server, query)["metrics"]["m"]["values"].values()
+
+
+def test_a_propertys_name_and_value_stay_text_in_queries_and_pages(server):
+    text = f"={MARKUP}{AWKWARD}"
+    click(server, **{text: text})
+    query = {"metric": json.dumps({"m": {"count": "click", "where": {text: text}}}), "by": f"property:{text}"}
+    assert 1 in answer(server, query)["metrics"]["m"]["values"].values()
+    for path, asked in {
+        "/experiments/two-tower": query,
+        "/events": {},
+        "/config/new-metric": {"tried": query["metric"]},
+    }.items():
+
+        def shown(path=path, asked=asked):
+            page = server.admin.get(path, params=asked).raise_for_status().text
+            assert "<img id=injected" not in page
+            return "<img id=injected" in unescape(page)
+
+        eventually(shown, timeout_s=200, interval_s=0.5)
 
 
 @pytest.mark.calibrate
