@@ -4,7 +4,6 @@ import gzip
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,8 @@ ByTopic = dict[str, dict[str, float]]
 _BINARY_SUFFIXES = (".parquet", ".pq", *workbooks.SUFFIXES)
 _TABLE_SUFFIXES = (".csv", ".jsonl", ".ndjson", ".json")
 _MARKS: dict[LabelSource, str] = {"model": "model-labelled", "clicks": "click-labelled"}
+_NESTED = re.compile(r'\{\s*"(\\.|[^"\\])*"\s*:\s*[{\[]')
+_WORDS = re.compile(r"\D*[,;\t|]\D*")
 _UNSAFE = re.compile(r"^[#\"]|[\s\0]")
 
 
@@ -91,13 +92,11 @@ def _read_file(
     if suffix(path) in _BINARY_SUFFIXES:
         return trec_tables.read_table(path, kind, options)
     with open_text(path, options) as text:
-        is_json = text.read(1024).lstrip().startswith(("{", "["))
-    if is_json:
-        with open_text(path, options) as text, suppress(orjson.JSONDecodeError):
-            if trec_tables.is_nested(content := orjson.loads(text.read())):
-                return trec_tables.read_nested(str(path), content, kind)
-        if suffix(path) in _TABLE_SUFFIXES:
-            return trec_tables.read_table(path, kind, options)
+        start = text.read(4096).lstrip()
+    if _NESTED.match(start) and (content := _whole_json(path, options)) and trec_tables.is_nested(content):
+        return trec_tables.read_nested(str(path), content, kind)
+    if start.startswith(("{", "[")) and suffix(path) in _TABLE_SUFFIXES:
+        return trec_tables.read_table(path, kind, options)
     head = trec_lines.head(path, options)
     comments += head.comments
     others = [line for line in head.lines if not trec_lines.layout_of(line, kind, options)]
@@ -105,14 +104,24 @@ def _read_file(
         if not options["delimiter"] and not set(header) & set(",;\t|"):
             options = options | {"delimiter": " "}
         return trec_tables.read_table(path, kind, options)
-    if (
-        others
-        and others[0] == head.lines[0]
-        and suffix(path) in (*_TABLE_SUFFIXES, ".tsv")
-        and not trec_lines.layout_of(others[0], RUN if kind is QRELS else QRELS, options)
-    ):
+    # A header that names other columns gets the table's error, which lists them.
+    if head.lines and suffix(path) in (*_TABLE_SUFFIXES, ".tsv") and _WORDS.fullmatch(head.lines[0]):
         return trec_tables.read_table(path, kind, options)
     return trec_lines.read(path, kind, head, options, progress)
+
+
+def _whole_json(path: Path, options: ReadOptions) -> Any:
+    """None for JSON lines."""
+    with open_text(path, options) as text:
+        try:
+            return orjson.loads(text.read())
+        except orjson.JSONDecodeError as error:
+            if "after document" in error.msg:
+                return None
+            raise InvalidInput(
+                f"{path}, line {error.lineno}: this is not JSON ({error.msg}). JSON has no NaN or Infinity,"
+                " and if the file is not UTF-8, give its --encoding."
+            ) from None
 
 
 def _labels(comments: list[str]) -> Labels | None:

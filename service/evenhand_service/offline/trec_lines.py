@@ -1,6 +1,7 @@
 """Reading runs and judgements that have no header: TREC's, MS MARCO's and their relatives."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -94,7 +95,8 @@ def layout_of(line: str, kind: Kind, options: ReadOptions) -> Layout | None:
 
 
 def read(path: Path, kind: Kind, first: Head, options: ReadOptions, progress: Progress) -> Iterable[Part]:
-    layout = (layout_of(first.lines[0], kind, options) if first.lines else None) or _usual(kind)
+    layouts = Counter(filter(None, (layout_of(line, kind, options) for line in first.lines)))
+    layout = max(layouts, key=layouts.__getitem__, default=_usual(kind))
     # ColBERT's runs have four fields, as judgements do, but their second is the document.
     if kind is RUN and layout.width == 4 and all(_has_iteration(line) for line in first.lines):
         layout = _usual(kind)
@@ -232,7 +234,7 @@ def _usual(kind: Kind) -> Layout:
 
 def _misfit(line: str, kind: Kind, layout: Layout) -> str:
     if layout.width != _usual(kind).width:
-        return f"{show(line)} does not have {layout.width} fields, as the first line does. Mend or remove it."
+        return f"{show(line)} does not have {layout.width} fields, as the other lines do. Mend or remove it."
     swapped = min(len(line.split()), _TAGGED) == _usual(RUN if kind is QRELS else QRELS).width
     advice = (
         "Give the judgements first, and then the run."

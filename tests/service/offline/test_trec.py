@@ -31,6 +31,11 @@ RUNS = {
     "header.txt": "query doc score\nt1 pear 2\nt1 apple 1\nt2 fig 1\n",
     "commented-out.txt": "t1 Q0 pear 1 2 x\n#t1 Q0 fig 1 3 x\nt1 Q0 apple 2 1 x\nt2 Q0 fig 1 1 x\n",
     "ranx.json": json.dumps({"t1": {"apple": 0.4, "pear": 0.9}, "t2": {"fig": 1}, "t3": {}}, indent=2),
+    "nested-first.jsonl": "\n".join(
+        json.dumps({"more": {}, "qid": t, "doc": d, "rank": n})
+        for t in RANKED
+        for n, d in enumerate(RANKED[t])
+    ),
     "lists.json": json.dumps(RANKED),
     "rows.jsonl": "\n".join(
         json.dumps({"q_id": t, "doc_id": d, "score": -n}) for t in RANKED for n, d in enumerate(RANKED[t])
@@ -141,6 +146,9 @@ def test_another_encoding_is_read_when_it_is_given_and_named_when_it_is_not(tmp_
         ("run.json", '{"t": {"a": "high"}}', 'topic "t", document "a": "high" cannot be used'),
         ("run.json", '{"t": [{"id": "a"}]}', "Give the document's id"),
         ("run.json", '{"t": ["a", "a"]}', "twice"),
+        ("run.json", '{"t": {\n"a": NaN}}', "line 2: this is not JSON"),
+        ("run.tsv", "My run\nt\ta\t1\n", "line 1: .* does not have 3 fields"),
+        ("run.tsv", "t\t7\t#DIV/0!\nt\tb\t2\n", "line 1: the score is .* not a number"),
     ],
 )
 def test_a_bad_run_is_refused_with_its_cause(tmp_path, name, content, message):
