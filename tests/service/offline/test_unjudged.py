@@ -67,7 +67,7 @@ def test_pooled_judgements_still_decide_at_the_depth_of_their_pool():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_range_is_that_of_trying_every_grading(seed):
-    """It is exact for precision and MRR. Elsewhere a mix that it does not try may go a little further."""
+    """It is exact for precision. Elsewhere a mix that it does not try may go a little further."""
     rng, names = random.Random(seed), list("abcdefg")
     grades = {"a": 2, "b": rng.choice([0, 1])}
     runs = [{"t": rng.sample(names, 5)} for _ in range(2)]
