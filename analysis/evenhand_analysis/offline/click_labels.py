@@ -119,6 +119,7 @@ def label(
     if thin:
         notes.append(
             f"{percent(thin / len(pairs))} of the labels rest more on the prior than on their own clicks."
+            + (" Do not trust a small difference between rankers." if thin > len(pairs) / 4 else "")
         )
     report = ClickReport(
         summary=f"{count(len(pairs), 'label')} for {_queries(queries)}, from "
