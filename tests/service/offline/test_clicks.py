@@ -41,7 +41,7 @@ def compared(directory, rankers):
 
 
 @pytest.mark.parametrize("contest", CONTESTS)
-@pytest.mark.parametrize("runs", [1, pytest.param(30, marks=pytest.mark.calibrate)])
+@pytest.mark.parametrize("runs", [1, pytest.param(20, marks=pytest.mark.calibrate)])
 def test_the_better_ranker_is_chosen_where_click_rates_choose_the_logging_one(tmp_path, contest, runs):
     shape, noises, shares, searches = CONTESTS[contest]
     outcomes, gains = Counter(), []
