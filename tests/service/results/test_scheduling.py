@@ -249,6 +249,19 @@ def test_a_runner_gives_way_within_a_shard(archived):
         assert counted.result() == 800
 
 
+def test_a_paused_query_ends_when_an_erasure_comes(archived, monkeypatch):
+    monkeypatch.setattr(runners, "_LONGEST_PAUSE_S", 600)
+    scheduler = Scheduler(archived.settings, archived.store, archived.config_sync, archived.archive)
+    version, snapshot = archived.config_sync.current, Snapshot(archived.archive)
+    query = Query(version, version.phase("trial"))
+    with ThreadPoolExecutor(1) as pool, scheduler._quick.running(snapshot):
+        paused = pool.submit(scheduler._unasked.summarize, snapshot, query, {}, now_ms(), whole=False)
+        eventually(lambda: scheduler._unasked.paused_s)
+        ArchiveWriter(archived.archive).erase("one", [unit_key("user", "control-0")], now_ms())
+        scheduler.heartbeats.step()
+        assert isinstance(paused.exception(60), heartbeats.Erased)
+
+
 def test_a_query_waits_for_compaction_rather_than_hold_a_long_inbox_in_memory(archived, monkeypatch):
     monkeypatch.setattr(views, "MAX_INBOX_RECORDS", 100)
     own = views.Views(archived.archive, archived.store)

@@ -100,9 +100,12 @@ class Heartbeats:
     def writing(self, snapshot: Snapshot) -> Iterator[None]:
         """For storing what was read from this snapshot. Raises `Erased` if an erasure has come since."""
         with self._lock:
-            if len(snapshot.manifest.erasures) < self._erasures:
-                raise Erased
+            self.check(snapshot)
             yield
+
+    def check(self, snapshot: Snapshot) -> None:
+        if len(snapshot.manifest.erasures) < self._erasures:
+            raise Erased
 
     def _apply(self, erasures: int, *, discard: bool) -> None:
         with self._lock:

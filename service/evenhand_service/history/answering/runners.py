@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import cast
 
 from evenhand_analysis.aggregates.measures import Measure, PhaseSpec
@@ -37,8 +38,10 @@ class Runner:
         members: MemberCache | None = None,
         erasing: Callable[[], bool] = lambda: False,
         reading: Callable[[Snapshot], AbstractContextManager[object]] = nullcontext,
+        check: Callable[[Snapshot], None] = lambda _: None,
     ) -> None:
-        self._erasing, self._reading = erasing, reading
+        """A runner that can pause calls `check` between statements. It raises if an erasure has come."""
+        self._erasing, self._reading, self._check = erasing, reading, check
         self._on_demand, self._more_urgent, self._members = on_demand, more_urgent, members
         self.paused_s = 0.0
         """In all."""
@@ -98,14 +101,18 @@ class Runner:
         try:
             with self._reading(snapshot), self._on_demand.engine() as engine:
                 # To pause within a shard of a shared engine would keep the other runner from it.
-                pausing = engine if self._on_demand.is_shared else Wrapped(engine, self._after_pause)
-                yield pausing, cast(Snapshot, _Pausing(snapshot, self._before_shard))
+                pausing = (
+                    engine
+                    if self._on_demand.is_shared
+                    else Wrapped(engine, partial(self._after_pause, snapshot))
+                )
+                yield pausing, cast(Snapshot, _Pausing(snapshot, partial(self._before_shard, snapshot)))
         finally:
             self._idle.set()
 
-    def _before_shard(self) -> None:
+    def _before_shard(self, snapshot: Snapshot) -> None:
         self._patience_s = dict.fromkeys(self._more_urgent, _LONGEST_PAUSE_S)
-        self._pause()
+        self._pause(snapshot)
         started_s = time.monotonic()
         # An erasure discards the answers that were computed during it.
         while self._erasing() and time.monotonic() < started_s + _LONGEST_ERASURE_S:
@@ -113,16 +120,20 @@ class Runner:
         self.paused_s += time.monotonic() - started_s
 
     @contextmanager
-    def _after_pause(self) -> Iterator[None]:
-        self._pause()
+    def _after_pause(self, snapshot: Snapshot) -> Iterator[None]:
+        self._pause(snapshot)
         yield
 
-    def _pause(self) -> None:
-        for runner, left_s in self._patience_s.items():
-            started_s = time.monotonic()
-            runner._idle.wait(max(0.0, left_s))
-            self._patience_s[runner] -= (waited_s := time.monotonic() - started_s)
-            self.paused_s += waited_s
+    def _pause(self, snapshot: Snapshot) -> None:
+        """An erasure waits for older queries to end, and discards their answers, so they end at once."""
+        for runner in self._patience_s:
+            self._check(snapshot)
+            while not runner._idle.is_set() and (left_s := self._patience_s[runner]) > 0:
+                started_s = time.monotonic()
+                runner._idle.wait(min(left_s, _ERASURE_POLL_S))
+                self._patience_s[runner] -= (waited_s := time.monotonic() - started_s)
+                self.paused_s += waited_s
+                self._check(snapshot)
 
 
 class _Pausing:

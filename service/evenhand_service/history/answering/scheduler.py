@@ -103,6 +103,7 @@ class Scheduler:
                 self._members,
                 erasing,
                 heartbeats.reading,
+                heartbeats.check,
             )
 
         self._quick = runner(in_pairs=True)
