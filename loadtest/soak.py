@@ -77,17 +77,25 @@ def soak(directory, seconds, rate):
             patiently(team.has_done_everything)
             memory_mb = watch(watched, seconds)
         ended = [name for name, process in watched.items() if not is_alive(process)]
-        found = audit(fleet, traffic, erased=team.erased)
+        counts = counted(fleet, traffic, team)
         crashed = [each.log_path.name for each in (*fleet.nodes, *fleet.consumers) if "Traceback" in each.log]
         return [
-            some("Events acknowledged", found.acknowledged, rate * seconds * 9 // 10),
+            some("Events acknowledged", traffic.acknowledged.count, rate * seconds * 9 // 10),
             *team.rows(),
             some("Events compacted", fleet.outsider.compacted_records()),
-            *found.lossless_rows(),
+            *counts,
             none("Processes that ended", ended),
             none("Logs with a traceback", crashed),
             *(flatness(name, samples) for name, samples in memory_mb.items() if name not in ended),
         ]
+
+
+def counted(fleet, traffic, team):
+    """Reports that never become complete are a miss, which must not hide the run's other figures."""
+    try:
+        return audit(fleet, traffic, erased=team.erased).lossless_rows()
+    except AssertionError as error:
+        return [none("Audits that could not finish", [str(error)[:200]])]
 
 
 def is_alive(process):
