@@ -21,7 +21,7 @@ from scipy import stats
 
 from evenhand_analysis.offline.paired import TIE
 from evenhand_service.offline import trec
-from evenhand_service.offline.judge import Judge, judge_lists, judge_runs
+from evenhand_service.offline.judge import Judge, judge_runs
 from evenhand_service.offline.score import score_run
 
 DEPTH = 10
@@ -97,7 +97,6 @@ def flan_t5(prompt):
 JUDGES = {
     "cross-encoder": (Judge(cross_encoder, "ms-marco-MiniLM-L6-v2", prompt=YES_OR_NO), ("no", "yes")),
     "flan-t5": (Judge(flan_t5, "flan-t5-base", prompt=YES_OR_NO, max_characters=1200), ("no", "yes")),
-    "flan-t5-default-prompt": (Judge(flan_t5, "flan-t5-base", max_characters=1200), ("0", "1", "2", "3")),
 }
 
 
@@ -109,7 +108,7 @@ def grade(name, runs, queries, documents, output):
         report = judge_runs(
             runs, queries, documents, judge, path, grades=grades, whole_grades=kind == "whole"
         )
-    print(f"{report.labels:,} grades, {report.missing:,} missing, {report.labelled_by}")
+    print(f"{report.labels:,} grades, {report.labelled_by}")
     return paths
 
 
@@ -151,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--judge", choices=[*JUDGES, "pairwise"], default="cross-encoder")
+    parser.add_argument("--judge", choices=JUDGES, default="cross-encoder")
     parser.add_argument("--topics", type=int, help="Judge only this many, from the first.")
     given = parser.parse_args()
     data, output = given.data, given.output
@@ -160,11 +159,6 @@ def main():
     runs, documents = [output / f"{run}.run" for run in RUNS], data / "corpus.jsonl"
     queries = output / f"{given.judge}.queries.jsonl"
     queries.write_text("".join((data / "queries.jsonl").read_text().splitlines(True)[: given.topics]))
-    if given.judge == "pairwise":
-        judge, verdicts = Judge(flan_t5, "flan-t5-base", max_characters=200), output / "verdicts.csv"
-        report = judge_lists(runs[0], runs[-1], queries, documents, judge, verdicts, depth=3)
-        print(report.model_dump_json(indent=2, include={"labels", "missing", "position_bias", "notes"}))
-        return
     paths = grade(given.judge, runs, queries, documents, output)
     agreement(paths, data / "qrels.txt")
     ties(paths, data / "qrels.txt", runs)
