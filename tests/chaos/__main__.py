@@ -14,7 +14,7 @@ import pytest
 
 from loadtest.bench.__main__ import processor, table
 from loadtest.bench.rig import Row
-from tests.chaos import lossless, lossy, maintenance, timing
+from tests.chaos import lossless, lossy, maintenance, timing, upgrade
 from tests.chaos.audit import misses
 from tests.support.kafka import KafkaCluster
 from tests.support.redis import RedisServer
@@ -35,6 +35,8 @@ STAGES = {
     "embedded": lossless.embedded,
     "maintenance": maintenance.embedded,
     "maintenance-cluster": with_servers(maintenance.cluster),
+    "upgrade": upgrade.embedded,
+    "upgrade-cluster": with_servers(upgrade.cluster),
     "losses": with_servers(lossy.losses),
     "reach": with_servers(timing.reach),
     "latency": with_servers(timing.latency),
