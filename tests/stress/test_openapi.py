@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 import subprocess
 import sys
 from collections import Counter
@@ -52,10 +53,6 @@ REACHED = {
 def server(tmp_path_factory):
     with capped_server(tmp_path_factory.mktemp("capped") / "data", json.dumps(site.config())) as server:
         server.phases = itertools.count(2)
-        server.tokens = {
-            role: server.admin.post("/v1/tokens", json={"name": f"the-{role}", "role": role}).json()["token"]
-            for role in ROLES[:-1]
-        } | {"admin": server.env["EVENHAND_ADMIN_TOKEN"]}
         server.document = server.admin.get("/openapi.json").json()
         yield server
 
@@ -75,6 +72,14 @@ def restart_experiments(server):
     send(server, "/v1/events", events=[{"type": "click", "unit": unit, "value": 1} for unit in units[::2]])
 
 
+def token_for(server, role):
+    """A new one for each run, since an admin's run revokes those that it finds."""
+    if role == "admin":
+        return server.env["EVENHAND_ADMIN_TOKEN"]
+    asked = {"name": f"{role}-{secrets.token_hex(4)}", "role": role}
+    return server.admin.post("/v1/tokens", json=asked).raise_for_status().json()["token"]
+
+
 def with_more_links(document):
     """A link names only the first entry of a list, and that experiment has no ramp to pause."""
     document = deepcopy(document)
@@ -89,7 +94,7 @@ def run(server, directory, role, phases, examples, *options):
     (directory / "schemathesis.toml").write_text(SETTINGS)
     (directory / "openapi.json").write_text(json.dumps(with_more_links(server.document)))
     command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", server.url]
-    command += ["--header", f"Authorization: Bearer {server.tokens[role]}", "--checks", CHECKS, *options]
+    command += ["--header", f"Authorization: Bearer {token_for(server, role)}", "--checks", CHECKS, *options]
     command += ["--phases", phases, "--max-examples", str(examples), "--seed", "1", "--no-shrink"]
     command += ["--generation-database", "none", "--suppress-health-check", "all", "--max-redirects", "0"]
     command += ["--request-timeout", "60", "--report-har-path", "requests.har"]
