@@ -19,7 +19,7 @@ class Predictions:
     """The scores under the model's labels. Each array has a row for the control and one for the treatment."""
 
     trusted: Floats
-    """On the topics that have trusted labels, in their order."""
+    """On the topics that have trusted labels, in their order, with NaN where the model has none."""
     others: Floats
     judgements: int
     """The number of trusted labels."""
@@ -40,7 +40,10 @@ def correct(scores: Floats, kept: Flags, predictions: Predictions, differing: in
     scores, others = scores[:, kept], predictions.others
     predicted = np.hstack([predictions.trusted[:, kept], others])
     n, total = scores.shape[1], predicted.shape[1]
-    model = predicted[1] - predicted[0]
+    # The model's mean stands in where it has no labels. Any other value would shift the estimate.
+    labelled = ~np.isnan(predicted).any(axis=0)
+    predicted[:, ~labelled] = predicted[:, labelled].mean(axis=1, keepdims=True) if labelled.any() else 0
+    model, chosen = predicted[1] - predicted[0], np.arange(total) < n
     trusted = np.append(scores[1] - scores[0], np.full(total - n, np.nan))
     alone = powered = None
     means, worth = scores.mean(axis=1), float(n)
@@ -61,7 +64,7 @@ def correct(scores: Floats, kept: Flags, predictions: Predictions, differing: in
         saved_judgements=round((worth - n) * predictions.judgements / len(kept)),
         correlation=_correlation(trusted[:n], model[:n]),
         agreement=predictions.agreement,
-        representative=rank_sum_p_value(model.round(9), np.arange(total) < n) >= _NOT_RANDOM,
+        representative=rank_sum_p_value(model[labelled].round(9), chosen[labelled]) >= _NOT_RANDOM,
     )
     return Corrected(float(means[0]), float(means[1]), powered, correction)
 

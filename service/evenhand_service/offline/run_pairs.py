@@ -66,7 +66,6 @@ class RunPairs:
         return Unjudged(distinct // count, both)
 
     def _predictions(self, model: "RunPairs", metric: Metric) -> Predictions:
-        """A trusted topic that the model did not label is predicted to tie, which biases nothing."""
         trusted, labelled = self.scorer, model.scorer
         if labelled.labels and COPIED in labelled.labels.detail:
             raise InvalidInput(
@@ -79,8 +78,8 @@ class RunPairs:
                 f"{trusted.qrels.name} and {labelled.qrels.name} share no topic. Have the model label the"
                 " trusted topics too, since its error on them is what corrects the rest."
             )
-        predicted = np.zeros((2, len(trusted.topics)))
-        predicted[:, numbers[shared]] = np.nan_to_num(scores[:, shared])
+        predicted = np.full((2, len(trusted.topics)), np.nan)
+        predicted[:, numbers[shared]] = scores[:, shared]
         grades = np.where(shared[labelled.judgements.topics] & self._complete, 0, np.nan)
         np.put(grades, *trusted.grades(labelled.qrels))
         both = ~np.isnan(grades)

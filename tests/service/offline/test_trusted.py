@@ -90,6 +90,26 @@ def test_the_model_s_scale_of_grades_changes_nothing_but_what_it_calls_relevant(
     assert "Try a lower --relevance-level" in " ".join(scaled.remarks)
 
 
+def test_trusted_topics_that_the_model_did_not_label_shift_nothing():
+    human, model, *runs = collection(noise=0.05)
+    labelled = dict(list(model.items())[20:])
+    result = compare_runs(labelled, *runs, trusted=first(human, 60)).metrics["ndcg@10"]
+    alone, truth = (compare_runs(each, *runs).metrics["ndcg@10"].difference for each in (labelled, human))
+    assert result.trusted.model_difference == approx(alone)
+    assert result.outcome == "better"
+    assert result.trusted.weight > 0
+    assert result.interval[0] < truth < result.interval[1]
+
+
+def test_trusted_labels_of_only_one_run_s_results_give_no_verdict_for_it():
+    human, model, old, new = collection()
+    shown = {topic: sorted(old[topic], key=old[topic].get)[-5:] for topic in first(human, 60)}
+    partial = {topic: {name: human[topic][name] for name in names} for topic, names in shown.items()}
+    result = compare_runs(model, old, new, trusted=partial).metrics["ndcg@10"]
+    assert result.interval[1] < 0
+    assert (result.outcome, result.withheld_for) == ("unclear", "unjudged")
+
+
 def test_with_every_topic_trusted_the_model_is_not_used():
     human, model, *runs = collection()
     report = compare_runs(first(model, 50), *runs, trusted=human)
