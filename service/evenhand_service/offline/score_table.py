@@ -13,8 +13,11 @@ from evenhand_service.offline import Progress
 from evenhand_service.offline.decision_log import within_limit
 from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Files, Table
+from evenhand_service.tables.source import matches, normalised_name
 
 _MIN_ROWS_ABOVE_TOTAL = 5
+_ROUNDING = 0.005
+_SUMMARY_WORDS = {"total", "totals", "sum", "average", "avg", "mean", "overall"}
 
 
 class ScoreTable:
@@ -30,12 +33,19 @@ class ScoreTable:
         self._batches, self.rows = [], 0
         self.notes: list[str] = []
         table = Table(files, [*numbers, *texts], options)
-        for batch in table.batches(numbers=numbers, texts=texts, may_be_empty=may_be_empty):
+        # A spreadsheet's first column often has no name.
+        first = [
+            name
+            for name in table.sources[0].names[:1]
+            if all(len(matches(s, name)) == 1 for s in table.sources)
+        ]
+        for batch in table.batches(numbers=numbers, texts=texts, unchecked=first, may_be_empty=may_be_empty):
             for name in numbers:
                 within_limit(batch, name)
             self._batches.append(batch)
             self.rows += batch.rows
             progress(f"Reading: {self.rows:,} rows", None)
+        self._ends_in_summary = any(_names_summary(cells[-1]) for cells in batch.unchecked.values())
         self.numbers = {name: np.concatenate([b.numbers[name] for b in self._batches]) for name in numbers}
         self._labels: dict[str, tuple[Ints, pa.Array]] = {}
         for name in texts:
@@ -58,13 +68,22 @@ class ScoreTable:
             start += batch.rows
 
     def reject_total(self, columns: Sequence[str]) -> None:
-        """Rejects a spreadsheet's final row of sums, which would otherwise count as one enormous input."""
-        scores = np.nan_to_num([self.numbers[name] for name in columns])
-        others, last = scores[:, :-1], scores[:, -1]
+        """Rejects a spreadsheet's final row of sums or means, which would otherwise count as an input.
+
+        A mean, or the sum of a few rows, could well be a score, so its first cell must also say what it is.
+        """
+        scores = np.array([self.numbers[name] for name in columns])
+        others, last = np.nan_to_num(scores[:, :-1]), scores[:, -1]
+        sums, counts = others.sum(axis=1), np.isfinite(scores[:, :-1]).sum(axis=1)
+        titled = self._ends_in_summary and counts.min() > 1
         stands_out = self.rows > _MIN_ROWS_ABOVE_TOTAL and (np.abs(last) > np.abs(others).max(axis=1)).all()
-        if stands_out and np.allclose(others.sum(axis=1), last, rtol=1e-3):
+        if (titled or stands_out) and np.allclose(sums, last, rtol=1e-3, atol=_ROUNDING * titled):
             advice = "That is the sum of the rows above it. Remove the row of totals."
-            self.reject(np.arange(self.rows) == self.rows - 1, columns[0], advice)
+        elif titled and np.allclose(sums / counts, last, rtol=1e-3, atol=_ROUNDING):
+            advice = "That is the mean of the rows above it. Remove the row of means."
+        else:
+            return
+        self.reject(np.arange(self.rows) == self.rows - 1, columns[0], advice)
 
     def duplicates(self, columns: Sequence[str]) -> Flags:
         """The rows that equal an earlier one in all these columns."""
@@ -81,3 +100,10 @@ class ScoreTable:
             seen = ", ".join(map(show, self.names(column)[:10]))
             raise InvalidInput(f"No row has {show(value)} as its {column}. Some of its values: {seen}.")
         return np.array([name == value.casefold() for name in names])[self.codes(column)]
+
+
+def _names_summary(cell: pa.Scalar) -> bool:
+    if not isinstance(cell, pa.BinaryScalar) or not cell.is_valid:
+        return False
+    words = normalised_name(cell.as_buffer().to_pybytes().decode(errors="replace").strip(": ")).split("_")
+    return not _SUMMARY_WORDS.isdisjoint(words)

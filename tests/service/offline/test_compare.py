@@ -168,11 +168,24 @@ def test_judges_are_averaged_by_input_and_their_agreement_is_krippendorff_s(tmp_
     assert "which is weak" in " ".join(render(report).split())
 
 
+def test_a_row_of_totals_is_known_by_a_column_with_no_name(tmp_path):
+    with pytest.raises(InvalidInput, match="row of totals"):
+        compare_scores(text(tmp_path / "scores.csv", ",old,new\na,1,2\nb,2,3\nTotal,3,5\n"), "old", "new")
+
+
+@pytest.mark.parametrize("last", ["c,2,4", "c,1,2", "total recall,3,1"])
+def test_a_last_row_that_only_resembles_a_summary_is_an_input(tmp_path, last):
+    table = text(tmp_path / "scores.csv", f"query,old,new\na,1,2\nb,1,2\n{last}\n")
+    assert compare_scores(table, "old", "new").metrics["score"].pairs == 3
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
         ("a,x,1,2,0\nb,x,good,2,0\n", {}, 'line 3: old is "good"'),
         ("a,x,1,2,0\n" * 9 + "Total,,9,18,\n", {}, "line 11: old is 9.*row of totals"),
+        ("a,x,1,2,0\n" * 2 + "Grand Total,,2,4,\n", {}, "line 4: old is 2.*row of totals"),
+        ("a,x,1,2,0\nb,x,0,,0\nc,x,0,1,0\nAverage:,,0.33,1.5,\n", {}, "line 5: old is.*row of means"),
         ("a,x,1,1e200,0\n", {}, "line 2: new is 1e"),
         ("a,x,1,,0\nb,x,,1,0\n", {}, "No input has a score in both arms"),
         ("a,x,1,2,0\n", {"judge": "who"}, "--judge needs --input"),
