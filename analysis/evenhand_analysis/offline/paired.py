@@ -137,10 +137,10 @@ def compare_pairs(
     if direction:
         if corrected and not corrected.correction.representative:
             doubt = "trusted_topics"
-        elif judged and min(direction * end for end in judged.difference_range or [difference]) <= TIE:
-            doubt = "unjudged"
         elif uneven and compare_pairs(empty.worst_case(direction), seed=seed).outcome != _OUTCOMES[direction]:
             doubt = "empty_scores"
+        elif judged and not _survives_unjudged(pairs, judged, direction, seed):
+            doubt = "unjudged"
     return PairedFigures(
         outcome=_OUTCOMES[0 if doubt else direction],
         pairs=len(control),
@@ -162,6 +162,22 @@ def compare_pairs(
         trusted=corrected.correction if corrected else None,
         **figures,
     )
+
+
+def _survives_unjudged(pairs: Pairs, judged: Judged, direction: int, seed: int) -> bool:
+    """Whether the verdict is the same with every input at its least favourable bound.
+
+    The sign of that mean is not enough, as between equal arms it is a matter of chance.
+    """
+    if not pairs.coverage or pairs.coverage.bounds is None or not judged.difference_range:
+        return True
+    if min(direction * end for end in judged.difference_range) <= TIE:
+        return False
+    shifts = np.nan_to_num(pairs.coverage.bounds[int(direction < 0)] - (pairs.treatment - pairs.control))
+    if np.abs(shifts).max() <= TIE:
+        return True
+    worst = replace(pairs, treatment=pairs.treatment + shifts, coverage=None)
+    return compare_pairs(worst, seed=seed).outcome == _OUTCOMES[direction]
 
 
 def _judged(pairs: Pairs, difference: float) -> Judged | None:

@@ -13,7 +13,7 @@ from evenhand_analysis.stats.sequential import ALPHA, POWER
 
 _DOUBTS = {
     "empty_scores": "empty scores could overturn it",
-    "unjudged": "unjudged documents could reverse it",
+    "unjudged": "unjudged documents could overturn it",
     "trusted_topics": "the trusted topics do not look like a random sample",
 }
 

@@ -83,13 +83,17 @@ class Metric:
     def __str__(self) -> str:
         return f"{self.kind}@{self.k}" if self.k else self.kind
 
+    def hits(self, ranking: Ranking) -> Ranking:
+        """The relevant documents that count."""
+        return ranking.where(ranking.grades >= self.level).top(self.k)
+
     def of(self, ranking: Ranking, judgements: Judgements) -> Floats:
         top = ranking.top(self.k)
         if self.kind == "judged":
             return _share(top.totals(), np.minimum(top.lengths, self.k) if self.k else top.lengths)
         if self.kind == "ndcg":
             return _share(_dcg(top), _dcg(judgements.ideal.top(self.k)))
-        hits = top.where(top.grades >= self.level)
+        hits = self.hits(top)
         match self.kind:
             case "precision" if self.k:
                 return hits.totals() / self.k
@@ -106,9 +110,13 @@ def numbered(topics: Ints) -> Ints:
     return np.arange(1, len(topics) + 1) - np.repeat(starts, run_lengths(starts, len(topics)))
 
 
+def discount(positions: Floats | Ints) -> Floats:
+    return np.asarray(1 / np.log2(positions + 1))
+
+
 def _dcg(ranking: Ranking) -> Floats:
     """The gain is the grade, and a negative grade counts as 0."""
-    return ranking.totals(np.maximum(ranking.grades, 0) / np.log2(ranking.positions + 1))
+    return ranking.totals(np.maximum(ranking.grades, 0) * discount(ranking.positions))
 
 
 def _share(part: Floats, whole: Floats | Ints) -> Floats:

@@ -88,7 +88,7 @@ def compare(
         str,
         typer.Option(
             metavar="unknown|irrelevant",
-            help="Unless irrelevant, a verdict that they could reverse is withheld.",
+            help="Unless irrelevant, a verdict that they could overturn is withheld.",
         ),
     ] = "unknown",
     metrics: Metrics = None,

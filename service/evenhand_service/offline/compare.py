@@ -47,9 +47,9 @@ def compare_runs(
     """Compare two runs topic by topic, each scored as by `score.score_run`.
 
     `trusted` holds human labels for a random sample of the topics, and corrects a model's `qrels`. A verdict
-    that unjudged documents could reverse is withheld, unless `unjudged` is "irrelevant". `min_effect` is the
-    smallest gain worth having, and sizes the sample. `mechanism` says why the change should have helped, and
-    a null result quotes it.
+    that unjudged documents could overturn is withheld, unless `unjudged` is "irrelevant". `min_effect` is
+    the smallest gain worth having, and sizes the sample. `mechanism` says why the change should have helped,
+    and a null result quotes it.
     """
     _check(min_effect, seed)
     if unjudged not in ("unknown", "irrelevant"):

@@ -4,12 +4,17 @@ import itertools
 import json
 import random
 
+import numpy as np
 import pytest
 from pytest import approx
 
 from evenhand.errors import InvalidInput
+from evenhand_analysis.offline.ranking_metrics import Metric
+from evenhand_service.offline import silent, trec
 from evenhand_service.offline.compare import compare_runs
-from evenhand_service.offline.score import score_run
+from evenhand_service.offline.entries import RUN
+from evenhand_service.offline.run_pairs import RunPairs
+from evenhand_service.offline.score import Scorer, score_run
 from tests.service.offline.given import public, text
 from tests.support.evenhand import evenhand
 
@@ -44,7 +49,7 @@ def test_labels_of_one_ranker_s_results_give_no_verdict_against_another(metric, 
 def test_the_command_shows_each_arm_s_judged_share_and_the_remedy(tmp_path):
     files = [text(tmp_path / f"{n}.json", json.dumps(each)) for n, each in enumerate(clicked(7))]
     shown = " ".join(evenhand("offline", "compare", "--qrels", *files).stdout.split())
-    for words in "unjudged documents could reverse it", "judged@10", "0 30%", "--unjudged irrelevant":
+    for words in "unjudged documents could overturn it", "judged@10", "0 30%", "--unjudged irrelevant":
         assert words in shown
 
 
@@ -65,23 +70,44 @@ def test_pooled_judgements_still_decide_at_the_depth_of_their_pool():
             assert [result.outcome for result in report.metrics.values()] == [outcome] * 2
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_range_is_that_of_trying_every_grading(seed):
-    """It is exact for precision. Elsewhere a mix that it does not try may go a little further."""
-    rng, names = random.Random(seed), list("abcdefg")
-    grades = {"a": 2, "b": rng.choice([0, 1])}
-    runs = [{"t": rng.sample(names, 5)} for _ in range(2)]
-    open_names = sorted({*runs[0]["t"][:4], *runs[1]["t"][:4]} - {*grades})
-    # Each grading is a topic of its own.
-    gradings = itertools.product([0, 2], repeat=len(open_names))
-    qrels = {n: grades | dict(zip(open_names, each, strict=True)) for n, each in enumerate(gradings)}
-    slack = {"precision@4": 0, "mrr@4": 0, "ndcg@4": 0.05, "recall@4": 0.05, "map@4": 0.1}
-    old, new = (score_run(qrels, dict.fromkeys(qrels, run["t"]), list(slack)).per_topic for run in runs)
-    for metric, result in compare_runs({"t": grades}, *runs, list(slack)).metrics.items():
-        differences = [new[topic][metric] - old[topic][metric] for topic in old]
-        low, high = result.judged.difference_range
-        assert -1e-12 <= low - min(differences) <= slack[metric] + 1e-12
-        assert -1e-12 <= max(differences) - high <= slack[metric] + 1e-12
+@pytest.mark.parametrize("depth", ["@2", "@4", ""])
+def test_no_grading_goes_beyond_a_topic_s_bounds(depth):
+    rng, names = random.Random(depth), list("abcdefg")
+    qrels, runs, graded = {}, [{}, {}], {}
+    for topic in map(str, range(80)):
+        known = rng.sample(names, rng.randint(2, 5))
+        qrels[topic] = {name: rng.choice([-1, 0, 0, 0.5, 1, 2]) for name in known}
+        for run in runs:
+            run[topic] = rng.sample(names, rng.randint(1, 6))
+        ranked = {name for run in runs for name in run[topic][: int(depth[1:] or 9)]}
+        unknown = sorted(ranked - {*known})
+        # Each grading is scored as a topic of its own.
+        for n, grades in enumerate(itertools.product([0, 0.5, 1, 2], repeat=len(unknown))):
+            graded[f"{topic}-{n}"] = qrels[topic] | dict(zip(unknown, grades, strict=True))
+    mean_slack = {"mrr": 0, "ndcg": 0.005, "map": 0.03} | ({"precision": 0, "recall": 0} if depth else {})
+    metrics, origins = [kind + depth for kind in mean_slack], {name: name.split("-")[0] for name in graded}
+    old, new = (score_run(graded, {n: run[t] for n, t in origins.items()}, metrics).per_topic for run in runs)
+    scorer = Scorer(qrels, 1, {}, silent)
+    compared = RunPairs(scorer, [trec.read_entries(run, RUN)[0] for run in runs], False, False)
+    for metric, allowed in zip(metrics, mean_slack.values(), strict=True):
+        found = {topic: [] for topic in scorer.topics}
+        for name, topic in origins.items():
+            found[topic].append(new[name][metric] - old[name][metric])
+        low, high = compared.pairs(Metric.named(metric)).coverage.bounds
+        slack = np.array([[*map(min, found.values())] - low, high - [*map(max, found.values())]])
+        assert slack.min() >= -1e-12, metric
+        assert slack.mean() <= allowed + 1e-12, metric
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_lead_that_only_unjudged_documents_make_significant_is_withheld(way):
+    """If `new` is relevant, the arms win 21 and 19 topics, as chance might have it."""
+    qrels = {n: {"good": 1, "also": 1, "bad": 0} for n in range(40)}
+    old = {n: ["good", "also" if n < 21 else "bad"] for n in qrels}
+    new = {n: ["new", "bad" if n < 21 else "also"] for n in qrels}
+    result = compare_runs(qrels, *[old, new][::way], ["precision@2"]).metrics["precision@2"]
+    assert result.judged.difference_range == approx(sorted([-0.525 * way, -0.025 * way]))
+    assert (result.outcome, result.withheld_for) == ("unclear", "unjudged")
 
 
 @pytest.mark.parametrize(
