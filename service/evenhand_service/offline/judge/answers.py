@@ -12,7 +12,11 @@ from evenhand.formatting import clip, show
 
 _MARKS = "\"'`*#_[](){}.,:;!▁Ġ \t\r\n"
 _NOISE = r"""[\s"'`*#_\[\](){}]*"""
-_LABEL = r"(?:[a-z_ ]{0,30}(?:grade|score|answer|relevance|verdict|rating|winner|label|choice)"
+_LABEL = (
+    r"(?:(?:so|therefore|thus|the|my|final|overall|relevance|relevancy)[_ ])*"
+    r"(?:grade|score|answer|relevance|verdict|rating|winner|label|choice)"
+)
+_END_OF_TURN = re.compile(rb"(?:\s|<[^<>]*>|\[[A-Za-z_|~]+\])*")
 _LONGEST_LINE = 2000
 _MAX_GRADE = 100
 
@@ -57,10 +61,14 @@ class Scale:
         self.values = {answer.lower(): value for answer, value in values.items()}
         self.lowest, self.highest = min(values.values()), max(values.values())
         answers = "|".join(map(re.escape, self.values))
-        start = rf"{_NOISE}{_LABEL}(?: is|{_NOISE}[:=]){_NOISE})?(?:response )?({answers})"
+        label = rf"{_LABEL}(?: is|{_NOISE}[:=]){_NOISE}"
+        start = rf"{_NOISE}(?P<label>{label})?(?P<name>response )?(?P<answer>{answers})"
         alone = rf"(?: ?/ ?{self.highest:g})?[\s\"'`*_\])}}.,!]*$"
         explained = r"[\"'*\])]*(?:[,:] | [-–—=] | \()[^\W\d]\D*$"
-        self._line = re.compile(rf"{start}(?:{alone}|{explained})", re.IGNORECASE)
+        self._line = re.compile(rf"{start}(?:{alone}|(?P<explained>{explained}))", re.IGNORECASE)
+        # A single letter is an answer only as a capital, since "a" is also a word.
+        words = (f"(?-i:{each.upper()})" if len(each) == 1 else re.escape(each) for each in self.values)
+        self._mention = re.compile(rf"\b(?:{'|'.join(words)})\b", re.IGNORECASE)
         # On a scale to 10, the token 1 may begin either of two answers.
         self._first_token_decides = not any(a.startswith(b) for a, b in permutations(self.values, 2))
 
@@ -108,9 +116,15 @@ class Scale:
         if (found := self._find(reply.text)) is None:
             return Answer(problem=show(clip(reply.text)))
         answer, before = found
-        # The tokens may also hold reasoning before the text, and an end-of-turn token after it.
-        start = b"".join(token.text for token in reply.tokens).rfind(reply.text.encode())
-        if start < 0 or not self._first_token_decides:
+        # The tokens may also hold reasoning before the text, and end-of-turn tokens after it. If other words
+        # follow, they are the reasoning's alone, and a grade among them is not the answer.
+        generated, text = b"".join(token.text for token in reply.tokens), reply.text.encode()
+        start = generated.rfind(text)
+        if (
+            start < 0
+            or not _END_OF_TURN.fullmatch(generated, start + len(text))
+            or not self._first_token_decides
+        ):
             return Answer(self.values[answer])
         offset = start + len(reply.text[:before].encode())
         ends = accumulate(len(token.text) for token in reply.tokens)
@@ -120,16 +134,23 @@ class Scale:
         return Answer(self.values[answer], self._expected(token.alternatives))
 
     def _find(self, text: str) -> tuple[str, int] | None:
-        """The answer and its place, if some line states one and no line states another."""
+        """The answer and its place, if some line states one and no line states another.
+
+        An unlabelled line such as "0 = Unrelated" or "Response A" may only quote the scale or head a
+        paragraph, so it counts only if the reply mentions no other answer.
+        """
         thinking, end, visible = text.rpartition("</think>")
         if "<think>" in visible:
             return None
         places: dict[str, int] = {}
-        offset = len(thinking + end)
+        offset, plain = len(thinking + end), False
         for line in visible.splitlines(keepends=True):
             if len(line) <= _LONGEST_LINE and (found := self._line.match(line)):
-                places.setdefault(found[1].lower(), offset + found.start(1))
+                places.setdefault(found["answer"].lower(), offset + found.start("answer"))
+                plain |= bool(found["label"]) or not (found["name"] or found["explained"])
             offset += len(line)
+        if not plain and {each.lower() for each in self._mention.findall(visible)} - places.keys():
+            return None
         return (
             next(iter(places.items())) if len(places) == 1 and places.keys() <= self.values.keys() else None
         )

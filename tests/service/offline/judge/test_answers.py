@@ -22,6 +22,8 @@ VERDICTS = Scale({"A": 1, "B": 0, "tie": 0.5})
         '{"grade": 2}',
         '```json\n{\n  "relevance": 2\n}\n```',
         "It covers 3 of the 4 points.\n##final score: 2",
+        "2 - It names the wing.\n\nIt does not give the lift.",
+        "Therefore the final grade is 2.",
         "<think>\n3\n</think>\n2",
     ],
 )
@@ -34,6 +36,10 @@ def test_a_grade_is_read_as_models_write_it(reply):
     [
         *("", "I cannot judge this.", "4", "-1", "20", "2.5", "2,5", "2 or 3", "2-3", "2/10", "2\n3"),
         *("1. The document is about wings.", "3 engines are described.", "<think>\n2", prompts.GRADING),
+        *(
+            "0 = It is unrelated.\nThat is not so here, and I would give it a 3.",
+            "Unsure.\nConfidence score: 0",
+        ),
         *(None, float("nan"), 3.5, {}, {"The": 0.9, "0": 0.1}),
     ],
 )
@@ -49,6 +55,25 @@ def test_a_reply_that_was_cut_off_counts_only_if_it_began_with_a_bare_grade():
 def test_an_article_is_not_a_verdict():
     assert VERDICTS.read("A good response would name the wing.").stated is None
     assert VERDICTS.read("Response B").stated == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        ("A, B or tie", None),
+        ("Response A: misses the point.\nOverall, Response B is better.", None),
+        ("**Response A**\nIt is worse than B.", None),
+        ("B - it has a better first result than the other", 0),
+        ("Winner: B, since A misses the point", 0),
+    ],
+)
+def test_a_heading_or_a_quotation_of_the_scale_is_not_a_verdict(reply, value):
+    assert VERDICTS.read(reply).stated == value
+
+
+def test_probabilities_from_the_reasoning_alone_are_not_the_answer_s():
+    tokens = [Token(b"Point", []), Token(b" 2", [(" 1", 0.5), (" 2", 0.5)]), Token(b" is met.", [])]
+    assert GRADES.read(Reply("2", tokens))[:2] == (2, None)
 
 
 def test_the_expected_grade_is_taken_at_the_grade_s_own_token():
