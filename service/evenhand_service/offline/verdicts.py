@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
@@ -14,7 +15,7 @@ from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.formatting import listed
 from evenhand_analysis.offline.paired import signs
 from evenhand_analysis.offline.verdicts import position_bias
-from evenhand_service.offline import Progress
+from evenhand_service.offline import Progress, silent
 from evenhand_service.offline.score_table import ScoreTable
 from evenhand_service.runtime.disk import write_atomically
 from evenhand_service.tables.formulas import escape_formulas
@@ -42,10 +43,9 @@ def write(
     labelled_by: str,
 ) -> None:
     """`inputs` are the columns that identify each row. A margin's sign names the winner, and NaN none."""
-    winners = np.array([CONTROL, TIE, TREATMENT])[signs(margins) + 1]
     table = pa.table(
         {name: pa.array(cells, pa.string()) for name, cells in inputs.items()}
-        | {WINNER: pa.array(winners, mask=np.isnan(margins))}
+        | {WINNER: pa.array(_winners(margins), mask=np.isnan(margins))}
         | {
             name: pa.array(chances, mask=np.isnan(chances))
             for name, chances in zip(ORDERS, (control_first, treatment_first), strict=True)
@@ -58,6 +58,25 @@ def write(
     else:
         pyarrow.csv.write_csv(escape_formulas(table), sink)
     write_atomically(path, sink.getvalue().to_pybytes())
+
+
+def is_as_written(path: Path, inputs: Sequence[str]) -> bool:
+    """Whether the table holds a model's verdicts alone, with no winner corrected and no column added."""
+    known = {normalised_name(name) for name in (*inputs, *COLUMNS)}
+    if not known.issuperset(map(normalised_name, Table(path, [*inputs, *COLUMNS]).columns)):
+        return False
+    table = ScoreTable(path, ORDERS, [WINNER, LABELLED_BY], [*ORDERS, WINNER], silent)
+    margins = sum((table.numbers[name] for name in ORDERS), np.array(-1.0))
+    winners = np.array(table.names(WINNER))[table.codes(WINNER)]
+    # Identical arms tie with neither order asked.
+    unasked = np.isnan([table.numbers[name] for name in ORDERS]).all(axis=0) & (winners == TIE)
+    given = np.where(np.isnan(margins), "", _winners(margins))
+    by_model = all(name.startswith("model-labelled") for name in table.names(LABELLED_BY))
+    return by_model and bool((unasked | (winners == given)).all())
+
+
+def _winners(margins: Floats) -> NDArray[np.str_]:
+    return np.asarray(np.array([CONTROL, TIE, TREATMENT])[signs(margins) + 1])
 
 
 def winner_column(files: Files, arms: Sequence[str], options: ReadOptions) -> str | None:

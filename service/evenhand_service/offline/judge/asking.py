@@ -172,8 +172,9 @@ class Session:
         if failed := [problem for key, problem in problems.items() if key in self._failed]:
             yield f"{count(len(failed), 'call')} failed, which the next run repeats. The first: {failed[0]}"
         if unreadable := [problem for key, problem in problems.items() if key not in self._failed]:
+            example = next((f", such as {each}" for each in unreadable if each), " in an earlier run")
             yield (
-                f"{count(len(unreadable), 'answer')} could not be read, such as {unreadable[0]}. The prompt"
+                f"{count(len(unreadable), 'answer')} could not be read{example}. The prompt"
                 f" must ask for one of {', '.join(self._scale.values)}, on a line of its own."
                 " --retry-unreadable asks again."
             )

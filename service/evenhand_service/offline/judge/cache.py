@@ -1,4 +1,4 @@
-"""The answers that were paid for, in SQLite. It holds digests of the prompts, and not their texts."""
+"""The answers that were paid for, in SQLite. It holds no text, since a reply may quote the prompt."""
 
 import sqlite3
 import threading
@@ -14,7 +14,7 @@ _APPLICATION_ID = int.from_bytes(b"EHJC")
 _CREATE = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS answers (
-    key BLOB PRIMARY KEY, stated REAL, expected REAL, problem TEXT NOT NULL, failed INTEGER NOT NULL
+    key BLOB PRIMARY KEY, stated REAL, expected REAL, failed INTEGER NOT NULL
 ) WITHOUT ROWID;
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
@@ -52,18 +52,18 @@ class Cache:
     def get(self, key: bytes) -> tuple[Answer, bool] | None:
         """The answer, and whether the call for it failed."""
         with self._using():
-            query = "SELECT stated, expected, problem, failed FROM answers WHERE key = ?"
+            query = "SELECT stated, expected, failed FROM answers WHERE key = ?"
             row = self._connection.execute(query, (key,)).fetchone()
-        return (Answer(*row[:3]), bool(row[3])) if row else None
+        return (Answer(*row[:2]), bool(row[2])) if row else None
 
     def put(self, key: bytes, answer: Answer, failed: bool) -> None:
         """Never replaces an answer that could be read."""
         with self._using():
             self._connection.execute(
-                "INSERT INTO answers VALUES (:key, :stated, :expected, :problem, :failed)"
-                " ON CONFLICT (key) DO UPDATE SET stated = :stated, expected = :expected, problem = :problem,"
+                "INSERT INTO answers VALUES (:key, :stated, :expected, :failed)"
+                " ON CONFLICT (key) DO UPDATE SET stated = :stated, expected = :expected,"
                 " failed = :failed WHERE stated IS NULL",
-                {"key": key, "failed": failed, **answer._asdict()},
+                {"key": key, "failed": failed, "stated": answer.stated, "expected": answer.expected},
             )
 
     def close(self) -> None:

@@ -49,12 +49,14 @@ class ChatEndpoint:
         path = base.path.rstrip("/").removesuffix("/chat/completions")
         self._url, self.model_name = base.copy_with(path=f"{path}/chat/completions"), model
         self._shown = str(self._url.copy_with(query=None, fragment=None))
-        if reserved := [name for name in parameters or () if name in _RESERVED]:
+        given = (parameters or {}).items()
+        if reserved := [k for k, v in given if k in _RESERVED and (k, v) != ("logprobs", None)]:
             raise InvalidInput(f"--param cannot set {reserved[0]}, which Evenhand sets.")
         self.parameters = {k: v for k, v in {**_DEFAULTS, **(parameters or {})}.items() if v is not None}
         if not 0 < timeout_s <= 86_400:
             raise InvalidInput(f"--timeout is {timeout_s:g}. Give seconds, above 0 and up to a day.")
-        self._timeout_s, self._refusals = timeout_s, 0
+        self._timeout_s = timeout_s
+        self._top_logprobs = 0 if "logprobs" in (parameters or ()) else _TOP_LOGPROBS[0]
         self._key = os.environ.get(API_KEY, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InvalidInput(
@@ -79,16 +81,16 @@ class ChatEndpoint:
         self._client.close()
 
     def __call__(self, prompt: str) -> Reply:
-        refusals = self._refusals
-        top = _TOP_LOGPROBS[refusals]
         request = {"model": self.model_name, "messages": [{"role": "user", "content": str(prompt)}]}
-        logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
-        response, body = self._post(orjson.dumps({**request, **self.parameters, **logprobs}))
-        if top and response.status_code in (400, 403, 422) and b"logprobs" in body.lower():
-            self._refusals = max(self._refusals, refusals + 1)
-            return self(prompt)
+        for top in [each for each in _TOP_LOGPROBS if each <= self._top_logprobs]:
+            logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
+            response, body = self._post(orjson.dumps({**request, **self.parameters, **logprobs}))
+            if response.status_code not in (400, 403, 422) or b"logprobs" not in body.lower():
+                break
         if not response.is_success:
             raise self._error(response, body)
+        # Only a success shows what was refused, since any error may quote the whole request.
+        self._top_logprobs = min(self._top_logprobs, top)
         try:
             return _reply(orjson.loads(body))
         except (ValueError, LookupError, TypeError, AttributeError):

@@ -12,8 +12,9 @@ from evenhand_service.offline.entries import MAX_GRADE
 from evenhand_service.offline.judge import inputs, prompts
 from evenhand_service.offline.judge.answers import Scale
 from evenhand_service.offline.judge.asking import Judge, Session
-from evenhand_service.offline.judge.outputs import output_path
 from evenhand_service.offline.judge.reports import JudgeReport, Plan
+from evenhand_service.offline.outputs import qrels_path, write_labels
+from evenhand_service.offline.run_pairs import COPIED
 from evenhand_service.offline.trec import ByTopic, File
 from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Files, expand
@@ -53,9 +54,8 @@ def judge_runs(
     template = prompts.Template(
         prompts.GRADING if judge.prompt is None else judge.prompt, ("query", "document")
     )
-    trec.check_output(output)
     existing_files = expand(qrels) if qrels else []
-    path = output_path(output, [runs, queries, documents, *existing_files], _is_model_labelled)
+    path = qrels_path(output, [runs, queries, documents, *existing_files], "model")
     labels = _existing(existing_files, reading)
     copied = sum(map(len, labels.values()))
     factor = _rescaling(scale, labels, top_grade)
@@ -85,15 +85,10 @@ def judge_runs(
             labels.setdefault(topic, {})[name] = round(grade * factor, 6)
             graded += 1
     names = ", ".join(file.name for file in existing_files)
-    detail = session.source + (f"; {copied:,} labels copied from {names}" if copied else "")
-    trec.write_qrels(path, labels, "model", detail)
+    detail = session.source + (f"; {copied:,} {COPIED} {names}" if copied else "")
+    write_labels(path, labels, "model", detail)
     counts = {"labels": graded, "missing": len(unlabelled) - graded}
     return report.model_copy(update=session.outcome() | counts)
-
-
-def _is_model_labelled(path: Path) -> bool:
-    labels = trec.read_qrels(path).labels
-    return labels is not None and labels.source == "model"
 
 
 def _existing(files: Sequence[Path], reading: ReadOptions) -> ByTopic:

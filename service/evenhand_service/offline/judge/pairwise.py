@@ -13,8 +13,8 @@ from evenhand_service.offline import Progress, silent, verdicts
 from evenhand_service.offline.judge import inputs, prompts
 from evenhand_service.offline.judge.answers import Scale
 from evenhand_service.offline.judge.asking import Judge, Session
-from evenhand_service.offline.judge.outputs import output_path
 from evenhand_service.offline.judge.reports import JudgeReport, Plan
+from evenhand_service.offline.outputs import output_path
 from evenhand_service.offline.trec import File
 from evenhand_service.tables.options import ReadOptions
 from evenhand_service.tables.reader import Files, Table
@@ -53,7 +53,7 @@ def judge_lists(
 
     A run that lacks a topic shows an empty list. The options are as for `judge_runs`.
     """
-    path = _table_path(output, [control, treatment, queries, documents])
+    path = _table_path(output, [control, treatment, queries, documents], ["topic"])
     old, new = (inputs.top_results(run, depth, progress, reading) for run in (control, treatment))
     if not old.keys() & new.keys():
         raise InvalidInput(
@@ -91,7 +91,7 @@ def judge_answers(
     `query` names the column that they answer, and `keep` the columns to copy to the output, such as a user's
     id. An empty answer is shown as empty, so that an arm cannot gain by giving none.
     """
-    path = _table_path(output, [files])
+    path = _table_path(output, [files], ["row", *keep])
     if normalised_name(control) == normalised_name(treatment):
         raise InvalidInput(f"--control and --treatment are both {show(control)}. Give two columns.")
     if taken := [name for name in keep if normalised_name(name) in ("row", *verdicts.COLUMNS)]:
@@ -109,10 +109,10 @@ def judge_answers(
     return _judge(cases, judge, path, reader.notes, dry_run, before, progress)
 
 
-def _table_path(output: File, read: Sequence[Files]) -> Path:
+def _table_path(output: File, read: Sequence[Files], kept: Sequence[str]) -> Path:
     if Path(output).suffix.lower() not in verdicts.SUFFIXES:
         raise InvalidInput(f"The verdicts are a table. End {output} in {' or '.join(verdicts.SUFFIXES)}.")
-    return output_path(output, read, lambda path: Table(path, verdicts.COLUMNS).has(verdicts.LABELLED_BY))
+    return output_path(output, read, lambda path: verdicts.is_as_written(path, kept))
 
 
 def _judge(

@@ -125,6 +125,22 @@ def test_a_server_without_probabilities_gives_whole_grades(collection, serve):
     assert "7 answers came without token probabilities" in report.notes[0]
 
 
+def test_an_error_that_quotes_the_request_spoils_no_other_answer_and_is_not_cached(collection, serve):
+    def answer(request):
+        if "text 0" in request.prompt:
+            return 422, {}, json.dumps({"quoted": "text 0", "input": request.body})
+        return ANSWER if request.body.get("top_logprobs") == 20 else (500, {}, "")
+
+    report = judged(collection, serve(answer).url)
+    assert (report.missing, report.with_probabilities) == (1, 6)
+    assert b"text 0" not in collection.output.with_name("judge-cache.sqlite").read_bytes()
+
+
+def test_probabilities_can_be_turned_off_for_a_server_that_breaks_on_them(collection, serve):
+    server = serve(lambda request: (500, {}, "") if "logprobs" in request.body else ANSWER)
+    assert judged(collection, server.url, parameters={"logprobs": None}).labels == len(server.requests) == 7
+
+
 @pytest.mark.parametrize("url", ["127.0.0.1:8080", "file:///a", "http://", "http://me:word@127.0.0.1/v1"])
 def test_a_bad_endpoint_is_refused(url):
     with pytest.raises(InvalidInput, match="--endpoint"):

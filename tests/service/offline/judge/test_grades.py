@@ -45,7 +45,7 @@ def test_the_output_names_the_model_and_the_prompt(collection):
     prompt = "Is {document} about {query}? Reply {0..3}.\n"
     judged(collection, model := Model(), {"prompt": prompt})
     digest = hashlib.sha256(prompt.encode()).hexdigest()[:12]
-    assert collection.output.read_text().startswith(f"# model-labelled: model m, custom prompt {digest}\n")
+    assert collection.output.read_text().startswith(f"# model-labelled: model m, custom prompt {digest};")
     assert (
         model.prompts[0] == "Is <document>\ntext 0\n</document> about <query>\nwings\n</query>? Reply {0..3}."
     )
@@ -58,7 +58,7 @@ def test_labelled_pairs_are_copied_and_not_asked_about(collection, tmp_path):
     report, grades = judged(collection, model := Model(), qrels=people, top_grade=1)
     assert (len(model.prompts), report.labels) == (5, 5)
     assert (grades["q1"], grades["q9"]) == ({"d0": 1, "d1": 0.333333, "d2": 0.666667, "d3": 0}, {"d9": 1})
-    assert trec.read_qrels(collection.output).labels.detail.endswith("3 labels copied from people.qrels")
+    assert "3 labels copied from people.qrels" in trec.read_qrels(collection.output).labels.detail
 
 
 def test_a_dry_run_counts_what_the_run_then_sends(collection, tmp_path):
@@ -81,7 +81,10 @@ def test_an_unreadable_or_failed_answer_is_missing(collection):
     report, grades = judged(collection, Model(d1="I cannot say.", d5=CallFailed("Too long.")))
     assert ("d1" in grades["q1"], "d5" in grades["q2"], report.missing) == (False, False, 2)
     assert "I cannot say." in " ".join(report.notes)
-    assert (judged(collection, model := Model())[0].missing, len(model.prompts)) == (1, 1)
+    assert b"cannot say" not in collection.output.with_name("judge-cache.sqlite").read_bytes()
+    report = judged(collection, model := Model())[0]
+    assert (report.missing, len(model.prompts)) == (1, 1)
+    assert "1 answer could not be read in an earlier run" in report.notes[0]
     assert judged(collection, model, {"retry_unreadable": True})[1] == GRADES
     assert len(model.prompts) == 2
 
@@ -169,7 +172,7 @@ def test_fields_are_named_and_long_or_absent_texts_are_counted(collection, tmp_p
 def test_nothing_but_a_judge_s_output_is_replaced(collection, tmp_path):
     people = text(tmp_path / "people.qrels", "q1 0 d3 3\n")
     for output, message in [
-        (people, "is not a judge's output"),
+        (people, "is not this command's output"),
         (collection.runs[0], "both an input and the output"),
         (tmp_path, "cannot be written"),
         (people / "a.qrels", "cannot be written"),
@@ -181,6 +184,15 @@ def test_nothing_but_a_judge_s_output_is_replaced(collection, tmp_path):
     with pytest.raises(Unavailable, match="Give another --cache"):
         judged(collection, Model(), {"cache": people})
     assert people.read_text() == "q1 0 d3 3\n"
+
+
+@pytest.mark.parametrize("line", ["q1 0 d1 3\n", "q1 0 d1 1\nq7 0 d7 0\n"])
+def test_an_output_that_somebody_corrected_or_added_to_is_not_replaced(collection, line):
+    judged(collection, Model())
+    text(collection.output, edited := collection.output.read_text().replace("q1 0 d1 1\n", line))
+    with pytest.raises(InvalidInput, match="has been edited since"):
+        judged(collection, Model())
+    assert collection.output.read_text() == edited
 
 
 @pytest.mark.parametrize(

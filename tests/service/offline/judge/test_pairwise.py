@@ -74,7 +74,35 @@ def test_lists_are_shown_in_rank_order_and_equal_ones_cost_nothing(collection, t
     assert judge_lists(*collection.runs, *texts, Judge(ask, "m"), output, depth=2).plan.calls == 0
 
 
+@pytest.mark.parametrize("name", ["v.csv", "v.parquet"])
+def test_verdicts_as_they_were_written_are_replaced(answers, tmp_path, name):
+    def ask(prompt):
+        number, good_first = int(prompt.texts["query"].split()[1]), prompt.texts["a"] == "good"
+        return ["A", None, number / 61 if good_first else 0.3, None if good_first else "B"][number % 4]
+
+    for _ in range(2):
+        report = judge_answers(answers, "old", "new", Judge(ask, "m"), tmp_path / name, keep=["user"])
+    assert (report.labels, report.plan.calls) == (30, 0)
+
+
+@pytest.mark.parametrize("edit", [{"winner": "control"}, {"labelled_by": "people"}, {"checked": "control"}])
+def test_verdicts_that_somebody_edited_are_not_replaced(answers, tmp_path, edit):
+    arguments = answers, "old", "new", Judge(lambda _: "A", "m"), (output := tmp_path / "v.csv")
+    judge_answers(*arguments)
+    first, *others = rows(output)
+    table(
+        output,
+        **{name: [cell, *(row.get(name, "") for row in others)] for name, cell in (first | edit).items()},
+    )
+    with pytest.raises(InvalidInput, match="has been edited since"):
+        judge_answers(*arguments)
+    assert rows(output)[0] == first | edit
+
+
 def test_another_table_is_not_replaced(answers, collection, tmp_path):
-    for output, message in (collection.queries, "not a judge's output"), (tmp_path / "v.txt", "are a table"):
+    for output, message in (
+        (collection.queries, "not this command's output"),
+        (tmp_path / "v.txt", "are a table"),
+    ):
         with pytest.raises(InvalidInput, match=message):
             judge_answers(answers, "old", "new", Judge(lambda _: "A", "m"), output)
