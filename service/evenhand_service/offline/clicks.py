@@ -14,12 +14,12 @@ from evenhand.errors import InvalidInput
 from evenhand.formatting import show
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.formatting import count
-from evenhand_analysis.offline.click_labels import MIN_SEARCHES, ClickReport, label
+from evenhand_analysis.offline.click_labels import MIN_SEARCHES, ClickReport, Unidentified, label
 from evenhand_service.history.reading import read_archive
 from evenhand_service.offline import Progress, silent
 from evenhand_service.offline.click_events import Impressions
 from evenhand_service.offline.click_log import COLUMNS, ClickLog, archive_rows, table_rows
-from evenhand_service.offline.trec import check_output, write_qrels
+from evenhand_service.offline.outputs import qrels_path, write_labels
 from evenhand_service.results.reports import find_phase
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.tables.options import ReadOptions
@@ -71,7 +71,15 @@ def labels_from_table(
         columns.pop("time", None)
     log = ClickLog.of(table_rows(table, columns, progress))
     progress("Estimating position bias", None)
-    return _labels(log, out, randomised or "ranker" not in columns, bias, min_searches, [], {})
+    try:
+        return _labels(log, out, randomised, bias, min_searches, [], {})
+    except Unidentified as error:
+        if randomised or "ranker" in columns:
+            raise
+        raise Unidentified(
+            f"{error} The table has no `ranker` column. Name one with --ranker, or give --randomised if the"
+            " rows come from a test whose rankers each keep to one order."
+        ) from None
 
 
 def labels_from_archive(
@@ -125,13 +133,8 @@ def _check(out: Output, bias: Sequence[float] | None, inputs: list[Path]) -> Non
         len(bias) and all(_BIAS_RANGE[0] <= each <= _BIAS_RANGE[1] for each in bias)
     ):
         raise InvalidInput("--bias needs a positive number for each position, as in 1,0.6,0.45.")
-    if out is None:
-        return
-    check_output(out)
-    if not Path(out).parent.is_dir():
-        raise InvalidInput(f"--out is {out}, but there is no directory {Path(out).parent}.")
-    if Path(out).resolve() in map(Path.resolve, inputs):
-        raise InvalidInput(f"--out is {out}, which is the log. Give another name.")
+    if out is not None:
+        qrels_path(out, [path for path in inputs if path.exists()], "clicks")
 
 
 def _labels(
@@ -146,7 +149,7 @@ def _labels(
     pairs, values, report = label(log.counts, randomised=randomised, bias=bias, min_searches=min_searches)
     grades = log.by_query(pairs, values)
     if out is not None:
-        write_qrels(out, grades, "clicks", report.summary.removesuffix("."))
+        write_labels(out, grades, "clicks", report.summary.removesuffix("."))
     fields = {"notes": [*report.notes, *notes], "left_out": {**report.left_out, **left_out}}
     return ClickLabels(grades, report.model_copy(update=fields))
 

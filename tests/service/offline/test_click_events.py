@@ -11,8 +11,10 @@ from evenhand_service.history.engine import open_engine
 from evenhand_service.history.reading import Reading
 from evenhand_service.offline.click_events import Impressions
 from evenhand_service.offline.click_log import archive_rows
+from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.runtime.settings import Settings
-from tests.service.history.archives import AWKWARD, archived
+from tests.service.history.archives import AWKWARD, Archived, archived
+from tests.service.pipeline.archive.logs import keys_of
 from tests.service.pipeline.rollup import world
 
 PHASES = {phase.key: phase for phase in world.versions()[-1].phases}
@@ -84,3 +86,20 @@ def test_each_impression_counts_once_with_its_click_query_and_arms(tmp_path, mon
         assert counted(engine, snapshot, [MERGE], True)[0] == [("7", "b", "merge:2", COIN, 1, 1, 0)]
         assert counted(engine, snapshot, where={"surface": "home"})[0] == [at_home]
         assert counted(engine, snapshot, [], since_ms=world.START_MS + DAY_MS) == ([], {})
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_an_erased_unit_and_a_repeated_id_count_for_nothing(tmp_path, compact):
+    growing = Archived(tmp_path)
+    growing.add(
+        [
+            event("impression", "u1", 0, "r1", "a", id="once", position=1, query="kept"),
+            event("impression", "u1", 1, "r2", "a", id="once", position=1, query="kept"),
+            event("impression", "u2", 0, "r1", "a", position=1, query="private"),
+            event("click", "u2", 1, "r1", "a"),
+        ],
+        compact=compact,
+    )
+    growing.writer.erase("e" * 16, keys_of("u2"), world.START_MS + DAY_MS)
+    with open_engine(Settings(), tmp_path) as engine:
+        assert counted(engine, Snapshot(growing.archive)) == ([("kept", "a", "", "", 1, 1, 0)], {})

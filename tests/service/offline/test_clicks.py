@@ -10,9 +10,11 @@ import pytest
 from pytest import approx
 
 from evenhand.errors import InvalidInput
+from evenhand_analysis.offline.click_labels import Unidentified
 from evenhand_service.offline.clicks import labels_from_table
 from evenhand_service.offline.compare import compare_runs
-from evenhand_service.offline.trec import read_qrels, write_qrels
+from evenhand_service.offline.outputs import write_labels
+from evenhand_service.offline.trec import read_qrels
 from tests.analysis.offline.simulated_clicks import CURVE, World, as_table, true_ndcg, write_run
 from tests.service.offline.given import text
 from tests.support.evenhand import evenhand
@@ -49,7 +51,7 @@ def test_the_better_ranker_is_chosen_where_click_rates_choose_the_logging_one(tm
         world = World.seeded(seed, **shape)
         rankers = [world.ranker(noise) for noise in noises]
         rows = world.counts(rankers[: len(shares)], shares, searches)
-        write_qrels(tmp_path / "labels.qrels", click_rates(rows), "clicks", "raw rates")
+        write_labels(tmp_path / "labels.qrels", click_rates(rows), "clicks", "raw rates")
         raw = compared(tmp_path, rankers)
         labels_from_table(as_table(rows), tmp_path / "labels.qrels")
         result = compared(tmp_path, rankers)
@@ -68,7 +70,7 @@ def test_a_ranker_with_little_traffic_is_neither_flattered_nor_penalised(tmp_pat
         world = World.seeded(seed)
         rankers = [world.ranker(1), world.ranker(1)]
         log = as_table(world.counts(rankers, (0.95, 0.05), 300_000)).drop_columns(dropped)
-        labels_from_table(log, tmp_path / "labels.qrels")
+        labels_from_table(log, tmp_path / "labels.qrels", randomised=bool(dropped))
         result = compared(tmp_path, rankers)
         errors.append(
             result.treatment - result.control - np.diff([true_ndcg(world, each) for each in rankers])
@@ -111,7 +113,8 @@ def test_the_command_gives_the_same_labels_for_single_impressions_in_any_order(t
     done = evenhand("offline", "labels", path, "-o", out, "--query", "search", "--delimiter", "|", "--json")
     expected, written = labels_from_table(as_table(rows)), read_qrels(out)
     assert written.grades == expected.grades
-    assert (written.labels.source, f"{written.labels.detail}.") == ("clicks", expected.report.summary)
+    assert written.labels.source == "clicks"
+    assert written.labels.detail.startswith(f"{expected.report.summary.removesuffix('.')}; checksum")
     assert [each["examination"] for each in json.loads(done.stdout)["bias"]] == approx(CURVE, rel=0.3)
     monkeypatch.setattr("evenhand_service.offline.click_log._PENDING_ROWS", 1)
     assert (
@@ -119,8 +122,12 @@ def test_the_command_gives_the_same_labels_for_single_impressions_in_any_order(t
     )
 
 
-def test_a_log_without_rankers_states_what_it_assumes(rows):
-    report = labels_from_table(as_table(rows).drop_columns("ranker")).report
+def test_a_log_without_rankers_gives_a_curve_only_if_its_moves_are_declared_random(rows):
+    world = World.seeded(0, queries=20)
+    personalised = as_table(world.personalised([world.scores(1)], 10_000))
+    with pytest.raises(Unidentified, match=r"no `ranker` column.*--randomised"):
+        labels_from_table(personalised.drop_columns("ranker"))
+    report = labels_from_table(as_table(rows).drop_columns("ranker"), randomised=True).report
     assert report.method == "all_changes" and "This assumes" in report.notes[0]
 
 
@@ -148,5 +155,15 @@ def test_a_log_that_cannot_be_used_names_the_cause_and_writes_nothing(tmp_path, 
 
 def test_the_log_is_not_overwritten(tmp_path):
     path = text(tmp_path / "log.txt", HEADER + "q,a,1,1\n")
-    with pytest.raises(InvalidInput, match="which is the log"):
+    with pytest.raises(InvalidInput, match="both an input and the output"):
         labels_from_table(path, path, min_searches=0)
+
+
+def test_only_unedited_click_labels_are_replaced(tmp_path):
+    log = text(tmp_path / "log.csv", HEADER + 'red  shoes,007,1,1\n#50%,"a, b",1,0\ncafe\u0301,7.0,1,0\n')
+    for _ in range(2):
+        labels_from_table(log, out := tmp_path / "out.qrels", min_searches=0)
+    for content in ("q 0 d 1\n", "# model-labelled: m\nq 0 d 1\n", out.read_text() + "q 0 d 0\n"):
+        with pytest.raises(InvalidInput, match="is not this command's output"):
+            labels_from_table(log, text(out, content), min_searches=0)
+        assert out.read_text() == content
