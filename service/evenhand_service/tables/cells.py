@@ -129,13 +129,13 @@ def largest_segments(table: Table, by: str, unit: str | None, totals: str | None
 
 
 def source_names(table: Table) -> Sequence[str]:
-    """What tells the table's files or sheets apart: their sheets' names, their own, or their folders'."""
+    """What tells the table's files or sheets apart: their own names, their sheets', or their folders'."""
     sources = table.sources
     if len(sources) < 2:
         raise InvalidInput("Name the column of arms in --arm, or give a file or a sheet for each arm.")
     for names in (
-        [source.sheet or "" for source in sources],
         [LocalFile(source.path).stem for source in sources],
+        [source.sheet or "" for source in sources],
         [source.path.absolute().parent.name for source in sources],
     ):
         if all(names) and len(set(names)) == len(names):

@@ -5,6 +5,7 @@ DuckDB takes half as long again to parse the same file, and refuses one whose li
 
 import csv
 import io
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -52,12 +53,18 @@ class Delimited:
         if place is None and _is_quoted_whole(header, expected, delimiter):
             file = self._unquoted(file, header.delimiter)
             lines, header = self._head(file, expected, delimiter)
+        if len(header.names) == 1 and decimal == "," and not delimiter:
+            header = header._replace(delimiter=";")
         self.file, self.names, self._delimiter = file, header.names, header.delimiter
         self.header = header
         self._header_bytes = sum(map(len, lines[: header.last_line]))
         self._has_rows = len(lines) > header.last_line
         # Spreadsheets write semicolons where the comma is decimal, and there a point groups thousands.
-        self.point_is_decimal = decimal == "." if decimal else self._delimiter != ";"
+        self.point_is_decimal = (
+            decimal == "."
+            if decimal
+            else self._delimiter != ";" and not _has_decimal_comma(lines[header.last_line :], self._delimiter)
+        )
         self.text_is_exact = exact_header is not None and exact_header in lines[0]
         self._cursor: Iterator[_Row] | None = None
         self._next_index = 0
@@ -190,15 +197,25 @@ class Delimited:
     def _checked_rows(self, positions: Sequence[int], unchecked: Sequence[int] = ()) -> Iterator[list[bytes]]:
         for position, cells in self._rows(strict=True):
             if len(cells) != len(self.names):
+                alone = len(self.names) == 1 and self._delimiter == ","
                 raise InvalidInput(
                     f"{self.place}, {position}: the header has {len(self.names)} cells and this row has"
                     f" {len(cells)}. Mend or remove it, and quote any cell that holds {self._delimiter!r}."
+                    + (" If that is a decimal mark, give --decimal ','." if alone else "")
                 )
             try:
                 wanted = [cells[i].encode() for i in positions]
             except UnicodeEncodeError:
                 raise InvalidInput(f"{self.place}, {position}: this {NOT_UTF8}.") from None
             yield wanted + [cells[i].encode(errors="surrogateescape") for i in unchecked]
+
+
+def _has_decimal_comma(lines: Sequence[bytes], delimiter: str) -> bool:
+    """Whether a cell in any column is a number such as 0,5. Between commas it is in quotes."""
+    edge, quote = re.escape(delimiter), '"' if delimiter == "," else '"?'
+    number = r"-?\d[\d.]*,(\d\d?|\d{4,})"
+    pattern = re.compile(rf"(^|{edge}){quote}{number}{quote}({edge}|\s*$)".encode())
+    return any(map(pattern.search, lines))
 
 
 def _is_quoted_whole(header: Header, expected: Sequence[str], delimiter: str | None) -> bool:

@@ -40,7 +40,12 @@ def find_header(lines: Sequence[str], expected: Sequence[str], delimiters: str) 
             continue
         usual = median_low(row.width for row in filled)
         candidates.append(next(row for row in filled if row.width >= usual))
-        candidates += [row for at, row in enumerate(rows) if row.expected and not _is_data(rows, at, wanted)]
+        named = [row for at, row in enumerate(rows) if row.expected and not _is_data(rows, at, wanted)]
+        # A title may be the name of a column, as "Spend" is above `user,spend`.
+        wide = [row.expected for row in named if row.width > 1]
+        candidates += [
+            row for row in named if row.width > 1 or not any(row.expected <= each for each in wide)
+        ]
 
     def rank(row: Header) -> tuple[int, int, int]:
         filled = sum(bool(name.strip()) for name in row.names)

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from evenhand.errors import InvalidInput
 from evenhand_service.tables.source import MISSING, Describe, as_numpy, text_bytes, without_empty
 
-_SHORTENED = r"^\d[.,]\d+[eE]\+\d+$"
+_SHORTENED = r"^-?(\d([.,]\d+)?[eE]\+\d+|(9\d{15}|[1-9]\d{16,})\.0)$"
+"""A float in either notation. From about 9e15 it cannot hold every whole number."""
 _ZERO_FRACTION = r"^(-?\d+)[.,](00?|0{4,})$"
 """Three zeros may be thousands."""
 _AS_TEXT = "Save the column as text."
@@ -41,9 +42,9 @@ class Ids:
                 f"{describe(row)}, which stands for a missing value. Leave the cell empty, or if that is the"
                 " id, give the file as Parquet or JSON lines."
             )
+        _reject_shortened(text, describe)
         if not _has_marks(text):
             return text
-        _reject_shortened(text, describe)
         return _without_zero_fraction(text) if self._all_whole_numbers else text
 
     @cached_property
@@ -64,8 +65,7 @@ def parse_names(cells: pa.Array, describe: Describe) -> pa.Array:
         return text
     if pa.types.is_decimal(cells.type):
         return _without_zero_fraction(text)
-    if (text_bytes(text) == ord("+")).any():
-        _reject_shortened(text, describe)
+    _reject_shortened(text, describe)
     return normal_form(text)
 
 
@@ -93,6 +93,8 @@ def _has_marks(text: pa.Array) -> bool:
 
 
 def _reject_shortened(text: pa.Array, describe: Describe) -> None:
+    if not ((text_bytes(text) == ord("+")).any() or pc.ends_with(text, ".0").true_count):
+        return
     if (row := pc.index(pc.match_substring_regex(text, _SHORTENED), True).as_py()) >= 0:
         raise InvalidInput(f"{describe(row)}, a number that has lost digits. {_AS_TEXT}")
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import shutil
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -41,8 +40,6 @@ class JsonRecords:
         self.path, self.place, self._file = file.path, str(file.path), _plain(file)
         with self._file.text() as text:
             start = text.read(MAX_RECORD_BYTES).lstrip()
-        if start.startswith("\udcff\udcfe") or "\0" in start[:2]:
-            raise InvalidInput(f"{self.path} {NOT_UTF8}.")
         if not start:
             raise InvalidInput(f"{self.path} is empty. {_OBJECTS}")
         self._is_array = start.startswith("[")
@@ -58,11 +55,13 @@ class JsonRecords:
         ]
         texts = f"json_extract_string(json, [{', '.join(pointers)}]::VARCHAR[])"
         values = f"json_extract(json, [{', '.join(pointers)}]::VARCHAR[])"
-        # JSON has one kind of number, so 7.0 is 7. DuckDB works out each distinct expression once.
+        # JSON has one kind of number, so 7.0 is 7, unless it may have lost digits.
+        # DuckDB works out each distinct expression once.
         columns = [
             f"nullif({values}[{place}]::VARCHAR, 'null')"
             if name in self.typed
-            else f"if(ends_with({texts}[{place}], '.0') AND json_type(json, {pointer}) = 'DOUBLE',"
+            else f"if(ends_with({texts}[{place}], '.0') AND json_type(json, {pointer}) = 'DOUBLE'"
+            f" AND abs(try_cast({texts}[{place}] AS DOUBLE)) < {2**53},"
             f" left({texts}[{place}], -2), {texts}[{place}])"
             for place, (name, pointer) in enumerate(zip(names, pointers, strict=True), 1)
         ]
@@ -111,7 +110,7 @@ class JsonRecords:
         """DuckDB's errors count records, and only roughly, so the line at fault is found again."""
         if "maximum_object_size" in error:
             return InvalidInput(f"{self.path} has a record of over {MAX_RECORD_BYTES >> 20} MB. {_OBJECTS}")
-        if "UTF-8" in error:
+        if "UTF-" in error:
             return InvalidInput(f"{self.path} {NOT_UTF8}.")
         with self._file.text() as text:
             whole = text.read(MAX_RECORD_BYTES)
@@ -161,13 +160,7 @@ def _plain(file: LocalFile) -> LocalFile:
     """The file, or a copy that DuckDB can read: with no byte-order mark, and gzipped if at all."""
     with file.bytes() as stream:
         marked = stream.read(3) == b"\xef\xbb\xbf"
-    if not marked and file.compression in (None, "gzip"):
-        return file
-    copy = file.blank_copy()
-    with file.bytes() as stream, copy.location.open("wb") as out:
-        stream.read(3 * marked)
-        shutil.copyfileobj(stream, out)
-    return copy
+    return file.in_utf8("utf-8-sig") if marked or file.compression not in (None, "gzip") else file
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from evenhand_service.tables.source import MISSING, Describe, as_numpy
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", **dict.fromkeys(map(str.lower, MISSING))}
 _OTHER = {".": ",", ",": "."}
 _SPACING = " '\N{RIGHT SINGLE QUOTATION MARK}"
+_ONE_MARK = "Use one decimal mark, or name it in --decimal."
 _PLAIN = "Write a plain number, with no unit, currency or percent sign."
 
 
@@ -68,9 +69,13 @@ class Numbers:
         mark = self._known.mark if self._known else "."
         if (row := _first(tidy, _pattern(mark), False)) >= 0:
             if self._known and _first(tidy[row : row + 1], _pattern(_OTHER[mark]), True) == 0:
-                advice = "" if self._decimal else " Use one decimal mark, or name it in --decimal."
+                advice = "" if self._decimal else f" {_ONE_MARK}"
                 raise InvalidInput(f"{describe(row)}, but {self._known.reason()}.{advice}")
             raise InvalidInput(f"{describe(row)}, which is not a number. {_PLAIN}")
+        # A workbook's or JSON's own number 1.234 must not become 1234 because of text in another cell.
+        in_doubt = mark == "," and self._point_is_decimal and not self._decimal
+        if self._known and in_doubt and (row := _first(tidy, r"^[+-]?\d+\.\d+$", True)) >= 0:
+            raise InvalidInput(f"{describe(row)}, but {self._known.reason()}. {_ONE_MARK}")
         if self._known is None and (row := _first(tidy, "[.,]", True)) >= 0:
             raise InvalidInput(
                 f"{describe(row)}, and nothing in the file shows whether that marks decimals or thousands."

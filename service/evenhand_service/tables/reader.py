@@ -64,7 +64,9 @@ class Batch:
     def reject(self, bad: ArrayLike, column: str, advice: str) -> None:
         """Raises for the first row where `bad` holds, if any: "a.csv, line 12: COLUMN is VALUE. ADVICE"."""
         if (mask := np.asarray(bad)).any():
-            cells = pa.array((self.labels | self.texts | self.ids | self.lists | self.numbers)[column])
+            cells = pa.array(
+                (self.labels | self.texts | self.ids | self.lists | self.numbers)[column], from_pandas=True
+            )
             raise InvalidInput(f"{_describe(self.place, column, cells, int(mask.argmax()))}. {advice}")
 
 

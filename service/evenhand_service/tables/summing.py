@@ -14,11 +14,11 @@ from evenhand_service.tables.cells import CellNumbers, TooManySegments, largest_
 from evenhand_service.tables.clusters import ClusterSearch
 from evenhand_service.tables.reader import Batch, Table
 from evenhand_service.tables.source import normalised_name
+from evenhand_service.tables.total_rows import reject_named_total, without_total_rows
 from evenhand_service.tables.units import by_unit
 
 _SOURCE = "(file or sheet)"
 """The column of arms that a table is given if it has none."""
-_TOTAL_ROWS = {"total", "totals", "grand_total"}
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,14 @@ def _summed(table: Table, layout: Layout, segments: pa.Array | None) -> tuple[Su
         unchecked=[*search.columns, *first],
         may_be_empty={*numbers, by or ""} - {arm, unit},
     )
-    batches = (_checked(batch, layout) for batch in (_with_arms(read, sources) if sources else read))
+    batches: Iterable[Batch] = (
+        _checked(batch, layout) for batch in (_with_arms(read, sources) if sources else read)
+    )
     sums, cells = Sums(layout.metrics, layout.covariate), CellNumbers(arm or _SOURCE, by, segments)
+    if (
+        totals or not arm
+    ):  # Elsewhere a total has an empty arm, or one of its own that fails the sample ratio.
+        batches = without_total_rows(batches, cells.arms, layout.measured, totals)
     if unit:
         for units in by_unit(batches, cells, unit, layout.metrics, layout.earlier):
             sums.add(units)
@@ -123,13 +129,12 @@ def _checked(batch: Batch, layout: Layout) -> Batch:
             batch.reject(
                 (values < 0) | (values % 1 > 0) | (values > batch.numbers[layout.totals]), name, advice
             )
+            # The check of missing values counts rows, and cannot see that one of them held many units.
+            others = np.fmax.reduce(list(batch.numbers.values()))
+            advice = (
+                "With --totals, leaving the row out would lose all its units. Fill it in, with 0 for none."
+            )
+            batch.reject(np.isnan(values) & (others > 0), name, advice)
     for cells in [batch.labels[layout.arm]] if layout.arm else batch.unchecked.values():
-        _reject_total_row(batch, cells)
+        reject_named_total(batch, cells)
     return batch
-
-
-def _reject_total_row(batch: Batch, cells: pa.Array) -> None:
-    last = cells[-1].as_py()
-    name = last.decode(errors="replace") if isinstance(last, bytes) else str(last)
-    if normalised_name(name) in _TOTAL_ROWS and batch.rows > 1 and cells.to_pylist().count(last) == 1:
-        raise InvalidInput(f"{batch.place(batch.rows - 1)}: {show(name)} sums the rows above it. Remove it.")

@@ -65,7 +65,7 @@ class Times:
         distinct = text.dictionary_encode()
         codes: Ints = as_numpy(distinct.indices)
         spellings = distinct.dictionary
-        is_number = np.asarray(pc.match_substring_regex(spellings, r"^(\d{9,18}([.,]\d+)?|1\d{18})$"))
+        is_number = np.asarray(pc.match_substring_regex(spellings, r"^(\d{9,18}([.,]\d+)?|1\d{18}(\.0)?)$"))
         times: Ints = np.empty(len(spellings), np.int64)
         times[is_number] = _epoch_text(spellings.filter(is_number))
         others = np.flatnonzero(~is_number)

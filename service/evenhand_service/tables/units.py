@@ -13,6 +13,7 @@ from evenhand_analysis.aggregates.arrays import Floats
 from evenhand_analysis.report.table_sums import ROWS, Quotient, Totals, Units
 from evenhand_service.tables.cells import CellNumbers
 from evenhand_service.tables.reader import Batch
+from evenhand_service.tables.source import MISSING
 
 _MERGE_ROWS = 1 << 21
 _SLICE_UNITS = 1 << 16
@@ -46,8 +47,18 @@ def by_unit(
         totals = {name: _totals(part, index, metric) for index, (name, metric) in enumerate(metrics.items())}
         earlier = {name: _constant(part, index, name) for index, name in enumerate(covariates)}
         mixed = part["arm_min"].to_numpy() != part["arm_max"].to_numpy()
+        _reject_missing(part["unit"].filter(mixed), unit)
         yield Units(
             part["cell_first"].to_numpy(), {ROWS: part["rows_sum"].to_numpy()} | earlier, mixed, totals
+        )
+
+
+def _reject_missing(mixed: pa.Array, unit: str) -> None:
+    """A unit may really be called NA or None, but then it keeps to one arm."""
+    if found := mixed.filter(pc.is_in(mixed, pa.array(MISSING))).to_pylist():
+        raise InvalidInput(
+            f"{unit} is {show(found[0])} in several arms, so it stands for a missing value and not for one"
+            " unit. Fill it in, or remove those rows."
         )
 
 

@@ -32,7 +32,7 @@ class Sheet(Delimited):
 
     def __init__(self, file: LocalFile, name: str, expected: Sequence[str]) -> None:
         super().__init__(file, expected, ",", place=f"{file.path}, sheet {show(name)}")
-        self.sheet = name
+        self.sheet, self.point_is_decimal = name, True
 
     def _position(self, line: int, row: int) -> str:
         return f"row {row}"

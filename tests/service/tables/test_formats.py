@@ -263,3 +263,14 @@ def test_an_opendocument_workbook_is_read(tmp_path):
 def test_numbers_that_json_holds_as_text_have_the_files_decimal_mark(tmp_path):
     records = [{"arm": "a", "y": "1,234"}] * 30_000 + [{"arm": "b", "y": "0,5"}]
     assert set(read(saved(tmp_path / "t.json", json.dumps(records)))) == {("a", 1.234), ("b", 0.5)}
+
+
+def test_a_title_may_be_the_name_of_a_column(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", s=[["Spend"], [], ["user", "spend"], [7, 2.5]])
+    [batch] = Table(path, ["spend"]).batches(numbers=["spend"])
+    assert batch.numbers["spend"].tolist() == [2.5]
+
+
+def test_a_time_in_json_may_be_a_float_of_nanoseconds(tmp_path):
+    [batch] = Table(saved(tmp_path / "t.jsonl", '{"time": 1.7044488625e18}')).batches(times=["time"])
+    assert batch.times["time"].tolist() == [1704448862500]

@@ -197,3 +197,83 @@ def test_the_command_takes_the_options_of_reading(tmp_path):
     options = "--arm arm --control a --metric y --totals n --encoding utf-16 --delimiter : --decimal , --json"
     printed = json.loads(evenhand("analyze", path, *options.split()).stdout)
     assert printed["metrics"]["y"]["values"] == {"a": 0.03, "é": 0.04}
+
+
+@pytest.mark.parametrize(
+    ("above", "below", "row"),
+    [([], [[None, 78.6]], 14), ([], [["Summe", 78.6], [], ["Source: shop"]], 14), ([["All", 78.6]], [], 2)],
+)
+def test_a_row_that_sums_an_arms_sheet_is_refused_whatever_its_name(tmp_path, above, below, row):
+    head, rows = ["user", "y"], [[f"u{n}", n + 0.05] for n in range(1, 13)]
+    path = workbook(tmp_path / "t.xlsx", a=[head, *rows], b=[head, *above, *rows, *below])
+    with pytest.raises(InvalidInput, match=f'sheet "b", row {row}: y is the sum'):
+        analyze(path, control="a", metrics=["y"])
+
+
+def test_a_unit_whose_count_equals_a_few_others_is_no_total(tmp_path):
+    files = [saved(tmp_path / f"{arm}.csv", "y\n1\n0\n1\n2\n4\n") for arm in "ab"]
+    assert analyze(files, control="a", metrics=["y"]).metrics["y"].values == {"a": 1.6, "b": 1.6}
+
+
+def test_totals_neither_count_units_twice_nor_lose_them(report):
+    text = "arm,land,n,y\na,DE,900,30\nb,DE,900,40\na,FR,100,10\nb,FR,100,10\n"
+    assert report(text + "a,US,1000,20\n", totals="n").metrics["y"].values == {"a": 0.03, "b": 0.05}
+    for last, cause in (
+        ("b,All,1000,50", "n is the sum"),
+        ("a,US,5000,", "y is empty. With --totals"),
+        ("a,US,,7", "n is empty. With --totals"),
+    ):
+        with pytest.raises(InvalidInput, match=f"line 6: {cause}"):
+            report(f"{text}{last}\n", totals="n")
+
+
+def test_rows_with_no_unit_do_not_become_one_unit(report):
+    text = "user,arm,y\nNA,a,1\nNA,a,3\nu2,b,3\n"
+    assert report(text, unit="user").metrics["y"].values == {"a": 2, "b": 3}
+    with pytest.raises(InvalidInput, match='user is "NULL" in several arms'):
+        report(text + "NULL,a,9\nNULL,b,9\n", unit="user")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.csv", "user,arm,y\n1E+17,a,1\n"),
+        ("t.csv", "user,arm,y\n123456789012345680.0,a,1\n"),
+        ("t.jsonl", '{"user": 1.2345678901234568e+17, "arm": "a", "y": 1}'),
+    ],
+)
+def test_units_that_were_saved_as_long_floats_are_refused(tmp_path, name, text):
+    with pytest.raises(InvalidInput, match="lost digits"):
+        analyze(saved(tmp_path / name, text), arm="arm", control="a", metrics=["y"], unit="user")
+
+
+@pytest.mark.parametrize(
+    "text", ["arm\ty\trate\na\t1.234\t0,5\nb\t999\t1\n", 'arm,y,rate\na,1.234,"0,5"\nb,999,1\n']
+)
+def test_a_decimal_comma_in_any_column_puts_a_point_in_doubt(report, text):
+    with pytest.raises(InvalidInput, match="Give --decimal"):
+        report(text)
+    assert report(text, decimal=",").metrics["y"].values == {"a": 1234, "b": 999}
+
+
+def test_text_in_a_workbook_does_not_change_its_numbers(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", s=[["arm", "y"], ["a", "0,5"], ["b", 1.234]])
+    asked = {"arm": "arm", "control": "a", "metrics": ["y"]}
+    with pytest.raises(InvalidInput, match=r"row 3: .* name it in --decimal"):
+        analyze(path, **asked)
+    assert analyze(path, **asked, decimal=",").metrics["y"].values == {"a": 0.5, "b": 1.234}
+
+
+def test_an_arms_file_may_be_one_column_with_decimal_commas(tmp_path):
+    files = [saved(tmp_path / "a.csv", "y\n1,5\n2,5\n"), saved(tmp_path / "b.csv", "y\n3\n3,5\n")]
+    with pytest.raises(InvalidInput, match="give --decimal ','"):
+        analyze(files, control="a", metrics=["y"])
+    assert analyze(files, control="a", metrics=["y"], decimal=",").metrics["y"].values == {"a": 2, "b": 3.25}
+
+
+def test_a_workbook_for_each_arm_has_the_files_name(tmp_path):
+    files = [
+        workbook(tmp_path / "a.xlsx", Data=[["y"], [1]]),
+        workbook(tmp_path / "b.xlsx", Out=[["y"], [2]]),
+    ]
+    assert analyze(files, control="a", metrics=["y"]).metrics["y"].values == {"a": 1, "b": 2}
