@@ -201,7 +201,11 @@ def test_the_command_takes_the_options_of_reading(tmp_path):
 
 @pytest.mark.parametrize(
     ("above", "below", "row"),
-    [([], [[None, 78.6]], 14), ([], [["Summe", 78.6], [], ["Source: shop"]], 14), ([["All", 78.6]], [], 2)],
+    [
+        ([], [[None, 78.6]], 14),
+        ([], [["Summe", 78.6], ["Mittel", 6.55], ["n", 12], [], ["Source: shop"]], 14),
+        ([["All", 78.6]], [], 2),
+    ],
 )
 def test_a_row_that_sums_an_arms_sheet_is_refused_whatever_its_name(tmp_path, above, below, row):
     head, rows = ["user", "y"], [[f"u{n}", n + 0.05] for n in range(1, 13)]
