@@ -20,12 +20,14 @@ class Grades(NamedTuple):
     pairs: Ints
     """Ascending."""
     grades: Floats
+    errors: Floats
+    """A row for each grade: its correction and its curve error, as a `ClickGrade` has them."""
     own: Floats
     """The share of each grade that rests on the pair's own clicks."""
     top_rate: float
 
 
-def grade(counts: ClickCounts, examination: Floats) -> Grades:
+def grade(counts: ClickCounts, examination: Floats, curve_error: Floats) -> Grades:
     """In proportion to each pair's clicks per examination. Some row must have a click."""
     pair = numbered(counts.pair)
     rows = one_of_each(pair)
@@ -33,7 +35,11 @@ def grade(counts: ClickCounts, examination: Floats) -> Grades:
     groupings = (numbered(counts.query[rows]), _QUERY_CLICKS), (_kinds(counts, pair, rows), _KIND_CLICKS)
     rates, own = _posterior(clicks, examinations, groupings)
     top = float(np.quantile(rates, _TOP_QUANTILE, method="higher"))
-    return Grades(counts.pair[rows], np.round(TOP_GRADE * np.minimum(rates / top, 1), 4), own, top)
+    grades = np.round(TOP_GRADE * np.minimum(rates / top, 1), 4)
+    unshrunk = TOP_GRADE * clicks / examinations / top
+    steeper = unshrunk * sums(pair, counts.impressions * examination * curve_error) / examinations
+    errors = np.column_stack([unshrunk - grades, steeper]).round(4)
+    return Grades(counts.pair[rows], grades, errors, own, top)
 
 
 def _kinds(counts: ClickCounts, pair: Ints, rows: Ints) -> Ints:

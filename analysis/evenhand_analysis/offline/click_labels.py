@@ -74,6 +74,7 @@ class ClickReport(Part):
 class Labelled(NamedTuple):
     pairs: Ints
     grades: Floats
+    errors: Floats
     report: ClickReport
 
 
@@ -104,8 +105,8 @@ def label(
             "Give a longer log, or lower --min-searches: 0 labels every query."
         )
 
-    examination = curve.examination[np.searchsorted(curve.positions, counts.position)]
-    pairs, grades, own, top_rate = grade(counts, examination)
+    places = np.searchsorted(curve.positions, counts.position)
+    pairs, grades, errors, own, top_rate = grade(counts, curve.examination[places], curve.error[places])
 
     queries = len(np.unique(counts.query))
     impressions, clicks, thin = _total(counts.impressions), _total(counts.clicks), _total(own < 0.5)
@@ -119,7 +120,6 @@ def label(
     if thin:
         notes.append(
             f"{percent(thin / len(pairs))} of the labels rest more on the prior than on their own clicks."
-            + (" Do not trust a small difference between rankers." if thin > len(pairs) / 4 else "")
         )
     report = ClickReport(
         summary=f"{count(len(pairs), 'label')} for {_queries(queries)}, from "
@@ -132,7 +132,9 @@ def label(
                 interval=None if margin == 1 else (value / margin, value * margin),
                 interpolated=interpolated,
             )
-            for position, value, margin, interpolated in zip(*(each.tolist() for each in curve), strict=True)
+            for position, value, margin, interpolated in zip(
+                *(each.tolist() for each in curve[:4]), strict=True
+            )
         ],
         queries=queries,
         labels=len(pairs),
@@ -143,7 +145,7 @@ def label(
         left_out=left_out,
         notes=[*notes, "An item with no label is unjudged, not irrelevant."],
     )
-    return Labelled(pairs, grades, report)
+    return Labelled(pairs, grades, errors, report)
 
 
 def _curve(counts: ClickCounts, randomised: bool, bias: Sequence[float] | None) -> tuple[Method, Curve]:
@@ -154,7 +156,11 @@ def _curve(counts: ClickCounts, randomised: bool, bias: Sequence[float] | None) 
         values = np.array(bias, dtype=float)
         positions = first + np.arange(len(values))
         return "given", Curve(
-            positions, values / values[0], np.ones_like(values), np.zeros_like(values, bool)
+            positions,
+            values / values[0],
+            np.ones_like(values),
+            np.zeros_like(values, bool),
+            np.zeros_like(values),
         )
     method: Method
     curve, method = (harvest_all(counts), "all_changes") if randomised else harvest(counts)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evenhand_analysis import formatting
-from evenhand_analysis.offline.intervals import change, signed
+from evenhand_analysis.offline.intervals import bounds, change, signed
 from evenhand_analysis.offline.model import Correction, PairedFigures
 
 NEEDED = {
@@ -11,6 +11,8 @@ NEEDED = {
     "judgements list every relevant document, or a benchmark says so, give --unjudged irrelevant.",
     "trusted_topics": "Trusted topics that are chosen at random. The model's differences on these are unlike "
     "those on the rest, so they may not show its error there.",
+    "click_labels": "A longer log, or an interleaving of the two rankers. The unshrunk grades do not confirm "
+    "the difference.",
 }
 
 
@@ -23,6 +25,11 @@ def label_remarks(figures: PairedFigures) -> Iterator[str]:
             low, high = map(signed, judged.difference_range)
             remark += f" With other grades, they could move the difference from {low} to {high}."
         yield remark
+    if figures.unshrunk_interval:
+        yield (
+            "With the click labels unshrunk, and the error of their bias curve included, the interval is "
+            f"{bounds(figures.unshrunk_interval)}."
+        )
     if figures.trusted:
         yield from _trusted(figures.trusted)
 

@@ -7,7 +7,7 @@ from evenhand_analysis.report.model import Check, Interval, Part
 Estimator = Literal["ips", "clipped", "snips", "dr"]
 PairedOutcome = Literal["better", "worse", "unclear"]
 LabelSource = Literal["model", "clicks"]
-Doubt = Literal["empty_scores", "unjudged", "trusted_topics"]
+Doubt = Literal["empty_scores", "unjudged", "trusted_topics", "click_labels"]
 
 
 class PolicyEstimate(Part):
@@ -176,6 +176,8 @@ class PairedFigures(Part):
     trusted: Correction | None = None
     """With it, the means, `interval` and `p_value` are prediction-powered. Counts are of trusted topics."""
     interval: Interval | None = None
+    unshrunk_interval: Interval | None = None
+    """With click labels: of the gain in unshrunk grades, with the curve's error. A verdict must agree."""
     unpaired_interval: Interval | None = None
     sd: float | None = None
     pairing_gain: float | None = None

@@ -14,6 +14,7 @@ from evenhand_analysis.offline.model import Agreement, Doubt, Judged, PairedFigu
 from evenhand_analysis.offline.policy_sums import CentredMoments
 from evenhand_analysis.offline.sign_flips import sign_flip_test, sign_test
 from evenhand_analysis.offline.trusted import Predictions, correct
+from evenhand_analysis.offline.unshrunk import Unshrunk
 from evenhand_analysis.stats.estimates import Effect
 from evenhand_analysis.stats.sequential import ALPHA, POWER, critical_z, normal_quantile
 
@@ -33,6 +34,7 @@ class Pairs:
     judging: "Judging | None" = None
     coverage: "Coverage | None" = None
     predictions: Predictions | None = None
+    unshrunk: Unshrunk | None = None
 
 
 @dataclass(frozen=True)
@@ -133,12 +135,15 @@ def compare_pairs(
 
     empty = judging.empty if judging else empty_scores(pairs)
     uneven, judged = empty.imbalance_p_value < ALPHA, _judged(pairs, difference)
+    unshrunk = pairs.unshrunk.interval(kept) if pairs.unshrunk else None
     doubt: Doubt | None = None
     if direction:
         if corrected and not corrected.correction.representative:
             doubt = "trusted_topics"
         elif uneven and compare_pairs(empty.worst_case(direction), seed=seed).outcome != _OUTCOMES[direction]:
             doubt = "empty_scores"
+        elif pairs.unshrunk and min(direction * end for end in unshrunk or [0]) <= TIE:
+            doubt = "click_labels"
         elif judged and not _survives_unjudged(pairs, judged, direction, seed):
             doubt = "unjudged"
     return PairedFigures(
@@ -159,6 +164,7 @@ def compare_pairs(
         withheld=bool(doubt),
         withheld_for=doubt,
         judged=judged,
+        unshrunk_interval=unshrunk,
         trusted=corrected.correction if corrected else None,
         **figures,
     )
@@ -176,7 +182,8 @@ def _survives_unjudged(pairs: Pairs, judged: Judged, direction: int, seed: int) 
     shifts = np.nan_to_num(pairs.coverage.bounds[int(direction < 0)] - (pairs.treatment - pairs.control))
     if np.abs(shifts).max() <= TIE:
         return True
-    worst = replace(pairs, treatment=pairs.treatment + shifts, coverage=None)
+    unshrunk = pairs.unshrunk and replace(pairs.unshrunk, differences=pairs.unshrunk.differences + shifts)
+    worst = replace(pairs, treatment=pairs.treatment + shifts, coverage=None, unshrunk=unshrunk)
     return compare_pairs(worst, seed=seed).outcome == _OUTCOMES[direction]
 
 

@@ -15,6 +15,7 @@ _DOUBTS = {
     "empty_scores": "empty scores could overturn it",
     "unjudged": "unjudged documents could overturn it",
     "trusted_topics": "the trusted topics do not look like a random sample",
+    "click_labels": "the error of the click labels could explain it",
 }
 
 

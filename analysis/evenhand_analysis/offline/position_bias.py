@@ -33,6 +33,8 @@ class Curve(NamedTuple):
     margin: Floats
     """The factor by which the 95% interval reaches either way."""
     interpolated: Flags
+    error: Floats
+    """How far the logarithm of each falls if the curve is one standard error steeper."""
 
 
 class Harvest(NamedTuple):
@@ -93,9 +95,20 @@ def _curve(counts: ClickCounts) -> Curve | None:
         margins = coarse.margins(coarse.anchor)
         if margins.max() <= MAX_MARGIN:
             fine = _refined(equations, coarse)
-            return Curve(positions, fine.weights[0] / fine.weights, fine.margins(0), ~fine.knots)
+            return Curve(
+                positions, fine.weights[0] / fine.weights, fine.margins(0), ~fine.knots, _steeper(fine)
+            )
         positions = positions[: -max(int((margins > MAX_MARGIN).sum()) // 3, 1)]
     return None
+
+
+def _steeper(solution: Solution) -> Floats:
+    """The error of each weight that goes with one standard error in their slope, on logarithmic axes."""
+    depth = np.log(np.arange(1, len(solution.weights) + 1))
+    depth -= depth.mean()
+    along = solution.covariance @ depth
+    errors: Floats = (along - along[0]) / np.sqrt(np.maximum(depth @ along, np.finfo(float).tiny))
+    return errors
 
 
 def _required_knots(size: int) -> Flags:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenhand.durations import DAY_MS
-from evenhand_analysis.aggregates.arrays import Floats, Ints, run_starts
+from evenhand_analysis.aggregates.arrays import Ints, run_starts
 from evenhand_analysis.offline.click_counts import ClickCounts, numbered, one_of_each
 from evenhand_service.offline import Progress
 from evenhand_service.offline.click_events import MAX_POSITION
@@ -66,12 +66,12 @@ class ClickLog:
         first = one_of_each(pair)
         return cls(counts, *(totals.names[name].take(summed[name].to_numpy()[first]) for name in _NAMES[:2]))
 
-    def by_query(self, pairs: Ints, grades: Floats) -> dict[str, dict[str, float]]:
+    def by_query(self, pairs: Ints, grades: list[float]) -> dict[str, dict[str, float]]:
         """For pairs in ascending order."""
-        queries, items, values = self.queries.take(pairs), self.items.take(pairs).to_pylist(), grades.tolist()
+        queries, items = self.queries.take(pairs), self.items.take(pairs).to_pylist()
         starts = run_starts(queries.dictionary_encode().indices.to_numpy())
         spans = zip(queries.take(starts).to_pylist(), starts, [*starts[1:], len(pairs)], strict=True)
-        return {query: dict(zip(items[a:b], values[a:b], strict=True)) for query, a, b in spans}
+        return {query: dict(zip(items[a:b], grades[a:b], strict=True)) for query, a, b in spans}
 
 
 class _Totals:

@@ -15,6 +15,7 @@ from evenhand.formatting import show
 from evenhand.versions.model import Phase, Version
 from evenhand_analysis.formatting import count
 from evenhand_analysis.offline.click_labels import MIN_SEARCHES, ClickReport, Unidentified, label
+from evenhand_analysis.offline.unshrunk import ClickGrade
 from evenhand_service.history.reading import read_archive
 from evenhand_service.offline import Progress, silent
 from evenhand_service.offline.click_events import Impressions
@@ -33,7 +34,7 @@ _BIAS_RANGE = 1e-6, 1e6
 
 class ClickLabels(NamedTuple):
     grades: dict[str, dict[str, float]]
-    """By query, then by item. An item that is absent is unjudged."""
+    """By query, then by item. An item that is absent is unjudged. Each grade is a `ClickGrade`."""
     report: ClickReport
 
 
@@ -146,8 +147,10 @@ def _labels(
     notes: list[str],
     left_out: Mapping[str, int],
 ) -> ClickLabels:
-    pairs, values, report = label(log.counts, randomised=randomised, bias=bias, min_searches=min_searches)
-    grades = log.by_query(pairs, values)
+    pairs, values, errors, report = label(
+        log.counts, randomised=randomised, bias=bias, min_searches=min_searches
+    )
+    grades = log.by_query(pairs, list(map(ClickGrade.of, values.tolist(), *errors.T.tolist())))
     if out is not None:
         write_labels(out, grades, "clicks", report.summary.removesuffix("."))
     fields = {"notes": [*report.notes, *notes], "left_out": {**report.left_out, **left_out}}

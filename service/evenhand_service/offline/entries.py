@@ -49,6 +49,8 @@ class Part(NamedTuple):
     documents: pa.Array
     values: Floats
     place: Callable[[int], str]
+    errors: Floats | None = None
+    """For click labels, a row for each: its correction and its curve error."""
 
 
 class Entries:
@@ -60,6 +62,7 @@ class Entries:
         places: list[tuple[int, Callable[[int], str]]] = []
         # Growing these in place, and not joining the parts at the end, halves the memory that is touched.
         topics, values, hashes, text, ends = array("i"), array("d"), array("q"), bytearray(), array("q", [0])
+        errors: dict[int, Floats] = {}
         for part in parts:
             if not (usable := np.abs(part.values) <= kind.largest).all():
                 row = int(usable.argmin())
@@ -69,6 +72,8 @@ class Entries:
             if not len(part.values):
                 continue
             places.append((len(values), part.place))
+            if part.errors is not None:
+                errors[len(values)] = part.errors
             encoded = part.topics.dictionary_encode()
             names, codes = encoded.dictionary, as_numpy(encoded.indices)
             numbers = [numbering.setdefault(topic, len(numbering)) for topic in names.to_pylist()]
@@ -84,6 +89,10 @@ class Entries:
         self.topic_names = list(numbering)
         self.topics: Ints = np.frombuffer(topics, np.int32)
         self.values: Floats = np.frombuffer(values)
+        self.errors = np.zeros((len(values) if errors else 0, 2))
+        """As in a `Part`, with zeros for other labels. It is empty if there are no click labels."""
+        for start, rows in errors.items():
+            self.errors[start : start + len(rows)] = rows
         self.hashes: Ints = np.frombuffer(hashes, np.int64)
         self.documents = pa.LargeStringArray.from_buffers(len(values), pa.py_buffer(ends), pa.py_buffer(text))
         if (twice := self._first_repeat()) is not None:

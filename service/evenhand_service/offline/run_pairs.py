@@ -9,6 +9,7 @@ from evenhand_analysis.offline.paired import Coverage, Pairs
 from evenhand_analysis.offline.ranking_metrics import Metric
 from evenhand_analysis.offline.trusted import Predictions, label_agreement
 from evenhand_analysis.offline.unjudged import Unjudged, difference_bounds
+from evenhand_analysis.offline.unshrunk import Unshrunk
 from evenhand_service.offline.entries import Entries
 from evenhand_service.offline.score import Scorer
 from evenhand_service.tables.source import as_numpy
@@ -47,7 +48,14 @@ class RunPairs:
             scores[1],
             coverage=Coverage(str(metric.judged), shares[0], shares[1], bounds),
             predictions=self._predictions(model, metric) if model else None,
+            unshrunk=self._unshrunk(metric),
         )
+
+    def _unshrunk(self, metric: Metric) -> Unshrunk | None:
+        if not self.scorer.qrels.errors.any():
+            return None
+        arms = [(arm.ranking, self.scorer.errors(arm)) for arm in self.arms]
+        return Unshrunk.of(metric, self.scorer.judgements, arms)
 
     def _unjudged(self, k: int | None) -> Unjudged:
         topics, names, places = [], [], []

@@ -57,7 +57,7 @@ class Scorer:
         self._documents = documents.dictionary
         pairs = topics * len(self._documents) + as_numpy(documents.indices)
         order = np.argsort(pairs)
-        self._pairs, self._grades = pairs[order], self.qrels.values[order]
+        self._pairs, self._rows = pairs[order], order
 
     def numbers(self, topics: Sequence[str]) -> Ints:
         """-1 for a topic that has no judgements."""
@@ -65,6 +65,16 @@ class Scorer:
 
     def grades(self, entries: Entries) -> tuple[Ints, Floats]:
         """The rows whose topic and document are judged, in rising order, and their grades."""
+        rows, labels = self._matches(entries)
+        return rows, self.qrels.values[labels]
+
+    def errors(self, scored: Scored) -> Floats:
+        """Those of the click labels, for each row of the ranking."""
+        rows, labels = self._matches(scored.run)
+        return self.qrels.errors[labels[np.searchsorted(rows, scored.run.ranked(scored.judged)[0])]]
+
+    def _matches(self, entries: Entries) -> tuple[Ints, Ints]:
+        """The rows that are judged, and the rows of the judgements that grade them."""
         rows = np.flatnonzero(self._may_be_judged[entries.hashes >> (64 - _FILTER_BITS)])
         documents = pc.index_in(entries.names(rows), self._documents)
         rows = rows[as_numpy(pc.indices_nonzero(documents.is_valid()))]
@@ -72,7 +82,7 @@ class Scorer:
         pairs += as_numpy(documents.drop_null())
         at = np.minimum(np.searchsorted(self._pairs, pairs), len(self._pairs) - 1)
         found = self._pairs[at] == pairs
-        return rows[found], self._grades[at[found]]
+        return rows[found], self._rows[at[found]]
 
     def score(self, run: Entries, skip_missing: bool) -> Scored:
         numbers = self.numbers(run.topic_names)

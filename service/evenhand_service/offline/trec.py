@@ -14,6 +14,7 @@ import orjson
 
 from evenhand.errors import InvalidInput
 from evenhand_analysis.offline.model import Labels, LabelSource
+from evenhand_analysis.offline.unshrunk import ClickGrade
 from evenhand_service.offline import Progress, silent, trec_lines, trec_tables
 from evenhand_service.offline.entries import QRELS, RUN, Entries, Kind, Part
 from evenhand_service.runtime.disk import write_atomically
@@ -47,7 +48,10 @@ class Qrels:
 def read_qrels(data: Data, options: ReadOptions | None = None, progress: Progress = silent) -> Qrels:
     entries, labels = read_entries(data, QRELS, options, progress)
     grades: ByTopic = {topic: {} for topic in entries.topic_names}
-    rows = entries.topics.tolist(), entries.documents.to_pylist(), entries.values.tolist()
+    values = entries.values.tolist()
+    for row in np.flatnonzero(entries.errors.any(axis=1)):
+        values[row] = ClickGrade.of(values[row], *entries.errors[row].tolist())
+    rows = entries.topics.tolist(), entries.documents.to_pylist(), values
     for topic, document, grade in zip(*rows, strict=True):
         grades[entries.topic_names[topic]][document] = grade
     return Qrels(grades, labels)
@@ -142,6 +146,10 @@ def check_output(file: File) -> None:
         )
 
 
+def _second_field(grade: float) -> str:
+    return f"{grade.correction:.4f}/{grade.curve_error:.4f}" if isinstance(grade, ClickGrade) else "0"
+
+
 def write_qrels(
     file: File, grades: Mapping[str, Mapping[str, float]], source: LabelSource, detail: str
 ) -> None:
@@ -152,12 +160,16 @@ def write_qrels(
     if any(map(_UNSAFE.search, names)):
         comments.append(trec_lines.PERCENT_ENCODED)
         names = {name: _UNSAFE.sub(lambda m: quote(m[0]), name.replace("%", "%25")) for name in names}
+    if any(isinstance(grade, ClickGrade) for documents in grades.values() for grade in documents.values()):
+        comments.append(trec_lines.WITH_ERRORS)
     values = {grade for documents in grades.values() for grade in documents.values()}
     written = {grade: np.format_float_positional(float(grade), trim="-") for grade in values}
     gap = "\t" if suffix(Path(file)) == ".tsv" else " "
     lines = [f"# {comment}\n" for comment in comments]
     for topic, documents in grades.items():
-        start = f"{names[topic]}{gap}0{gap}"
-        lines += (f"{start}{names[name]}{gap}{written[grade]}\n" for name, grade in documents.items())
+        lines += (
+            f"{names[topic]}{gap}{_second_field(grade)}{gap}{names[name]}{gap}{written[grade]}\n"
+            for name, grade in documents.items()
+        )
     content = "".join(lines).encode()
     write_atomically(Path(file), gzip.compress(content, 6) if Path(file).suffix.lower() == ".gz" else content)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
-from evenhand_analysis.aggregates.arrays import Ints, run_starts
+from evenhand_analysis.aggregates.arrays import Floats, Ints, run_starts
 from evenhand_analysis.offline.ranking_metrics import numbered
 from evenhand_service.offline import Progress
 from evenhand_service.offline.entries import QRELS, RUN, Kind, Part, as_arrow
@@ -28,6 +28,9 @@ from evenhand_service.tables.streams import NOT_UTF8, open_text
 
 PERCENT_ENCODED = "ids: percent-encoded"
 """The comment above a file whose ids would otherwise hold spaces."""
+WITH_ERRORS = "second field: correction/curve error"
+"""The comment above a file whose click labels carry their errors, in the field that other tools ignore."""
+_ERRORS = r"^-?\d{1,15}(\.\d+)?/-?\d{1,15}(\.\d+)?$"
 _BLOCK_CHARACTERS = 1 << 21
 _HEAD_LINES = 100
 _NEWLINE = ord("\n")
@@ -100,26 +103,39 @@ def read(path: Path, kind: Kind, first: Head, options: ReadOptions, progress: Pr
     # ColBERT's runs have four fields, as judgements do, but their second is the document.
     if kind is RUN and layout.width == 4 and all(_has_iteration(line) for line in first.lines):
         layout = _usual(kind)
-    parts: Iterable[Part] = _parts(path, kind, layout, PERCENT_ENCODED in first.comments, options, progress)
+    parts: Iterable[Part] = _parts(path, kind, layout, first.comments, options, progress)
     if kind is RUN and layout.width == 3 and _holds_ranks(path, parts := list(parts)):
         return [part._replace(values=-part.values) for part in parts]
     return parts
 
 
 def _parts(
-    path: Path, kind: Kind, layout: Layout, encoded: bool, options: ReadOptions, progress: Progress
+    path: Path, kind: Kind, layout: Layout, comments: list[str], options: ReadOptions, progress: Progress
 ) -> Iterator[Part]:
     wanted, numbers = (0, *_FIELDS[kind][layout.width]), Numbers(layout.delimiter != ";", options["decimal"])
+    encoded = PERCENT_ENCODED in comments
+    second = [1] if kind is QRELS and layout.width == 4 and WITH_ERRORS in comments else []
     for block in _blocks(path, options, _BLOCK_CHARACTERS):
-        fields = _regular_fields(block, layout, wanted) or _any_fields(block, layout, wanted, kind)
-        (topics, documents, values), place = fields.columns, partial(_place, path, fields.line_numbers)
+        chosen = *wanted, *second
+        fields = _regular_fields(block, layout, chosen) or _any_fields(block, layout, chosen, kind)
+        (topics, documents, values), place = fields.columns[:3], partial(_place, path, fields.line_numbers)
         scores = numbers.parse(values, partial(_describe, place, kind.value, values))
         topics, documents = (
             _ids(cells, partial(_describe, place, name, cells), encoded)
             for name, cells in (("topic", topics), ("document", documents))
         )
-        yield Part(topics, documents, scores, place)
+        yield Part(topics, documents, scores, place, _errors(fields.columns[3], place) if second else None)
         progress(f"Reading {path.name}: {block.lines[-1]:,} lines", None)
+
+
+def _errors(cells: pa.Array, place: Callable[[int], str]) -> Floats:
+    """A label of another kind has 0 in this field, and no error."""
+    pairs = pc.replace_substring_regex(cells, "^Q?0$", "0/0")
+    if (row := pc.index(pc.match_substring_regex(pairs, _ERRORS), False).as_py()) >= 0:
+        raise InvalidInput(
+            f"{_describe(place, 'second field', cells, row)}. Give 0, or two numbers, as in -0.2/0.01."
+        )
+    return as_numpy(pc.split_pattern(pairs, "/").flatten().cast(pa.float64())).reshape(-1, 2)
 
 
 def _blocks(path: Path, options: ReadOptions, size: int) -> Iterator[_Block]:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from evenhand.errors import InvalidInput
 from evenhand.formatting import show
+from evenhand_analysis.offline.unshrunk import ClickGrade
 from evenhand_service.offline.entries import RUN, Kind, Part
 from evenhand_service.tables.frames import Frame
 from evenhand_service.tables.ids import normal_form
@@ -77,7 +78,12 @@ def read_nested(name: str, content: Mapping[Any, Any], kind: Kind) -> Iterator[P
         if wrong := {each for each in set(map(type, cells)) if not issubclass(each, allowed)}:
             row = next(row for row, cell in enumerate(cells) if type(cell) in wrong)
             raise InvalidInput(f"{place(row)}: {show(cells[row])} cannot be used. {rule}")
-    yield Part(_ids(topics), _ids(documents), np.array(values, dtype=np.float64), place)
+    errors = None
+    if kind is not RUN and ClickGrade in set(map(type, values)):
+        errors = np.array(
+            [(v.correction, v.curve_error) if isinstance(v, ClickGrade) else (0, 0) for v in values]
+        )
+    yield Part(_ids(topics), _ids(documents), np.array(values, dtype=np.float64), place, errors)
 
 
 def _ids(names: list[Any]) -> pa.Array:
