@@ -35,6 +35,8 @@ class JsonRecords:
     sheet: str | None = None
     typed: Collection[str] = ()
     """The columns to give as JSON, in which 7 differs from "7". The others are text."""
+    id_positions: Collection[int] = ()
+    """The columns in which a float too long to be exact is refused. As text, 1e17 is the same as "1e17"."""
 
     def __init__(self, file: LocalFile, every_key: bool = False) -> None:
         self.path, self.place, self._file = file.path, str(file.path), _plain(file)
@@ -53,6 +55,7 @@ class JsonRecords:
         pointers = [
             "'/" + name.replace("~", "~0").replace("/", "~1").replace("'", "''") + "'" for name in names
         ]
+        ids = [(place, names[place - 1]) for place, i in enumerate(positions, 1) if i in self.id_positions]
         texts = f"json_extract_string(json, [{', '.join(pointers)}]::VARCHAR[])"
         values = f"json_extract(json, [{', '.join(pointers)}]::VARCHAR[])"
         # JSON has one kind of number, so 7.0 is 7, unless it may have lost digits.
@@ -65,8 +68,18 @@ class JsonRecords:
             f" left({texts}[{place}], -2), {texts}[{place}])"
             for place, (name, pointer) in enumerate(zip(names, pointers, strict=True), 1)
         ]
+        columns += [
+            f"if(abs(try_cast({texts}[{place}] AS DOUBLE)) >= {2**53},"
+            f" regexp_matches({values}[{place}]::VARCHAR, '^-?[0-9]+[.eE]'), false)"
+            for place, _ in ids
+        ]
         for cells in self._select(columns):
-            typed = zip(names, cells.columns, strict=True)
+            for (_, name), is_long_float in zip(ids, cells.columns[len(names) :], strict=True):
+                if (row := pc.index(is_long_float, True).as_py()) >= 0:
+                    raise InvalidInput(
+                        f"{cells.place(row)}: {name} is a number that has lost digits. Write it as a string."
+                    )
+            typed = zip(names, cells.columns[: len(names)], strict=True)
             found = [
                 each.cast(pa.json_()) if name in self.typed else without_empty(each) for name, each in typed
             ]

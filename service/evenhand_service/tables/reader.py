@@ -154,6 +154,8 @@ class Table:
         wanted = [[position(source, name) for _, name in asked] for source in self.sources]
         rows = 0
         for index, (source, positions) in enumerate(zip(self.sources, wanted, strict=True)):
+            if isinstance(source, JsonRecords):
+                source.id_positions = {position(source, name) for name in ids}
             # A format that has numbers of its own writes them with a point.
             decimal = self.options["decimal"] if isinstance(source, Delimited) else None
             parsers = _Parsers(

@@ -58,3 +58,13 @@ def test_a_list_that_could_erase_the_wrong_units_or_miss_some_is_refused(tmp_pat
     (tmp_path / "a.csv").write_bytes(data)
     with pytest.raises(InvalidInput, match=message):
         read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("number", ["1.2345678901234568e+17", "123456789012345680.0", "1E17"])
+def test_a_json_id_that_is_a_long_float_is_refused_and_the_same_as_a_string_is_kept(tmp_path, number):
+    path, exact = tmp_path / "a.jsonl", 123456789012345678
+    path.write_text(f'{{"unit": {exact}}}\n{{"unit": "{number}"}}\n')
+    assert list(read_units(path, "user").batches) == [[str(exact), number]]
+    path.write_text(f'{{"unit": {exact}}}\n{{"unit": {number}}}\n')
+    with pytest.raises(InvalidInput, match="line 2: unit is a number that has lost digits"):
+        list(read_units(path, "user").batches)
