@@ -5,7 +5,6 @@ were logged. Unshrunk grades are unbiased wherever an item was shown, but a metr
 them is not. So the check sums them, with weights that depend on the position alone.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -59,8 +58,9 @@ class Unshrunk:
         if kept.sum() < 2:
             return None
         mean = trusted_mean(self.differences[kept])
-        # The curve's error is the same for every topic, so more topics do not reduce it.
-        return replace(mean, se=math.hypot(mean.se, self.curve_errors[kept].mean())).interval
+        # The curve's error is the same for every topic, so more topics do not reduce it. It comes from
+        # the same clicks as the grades, and the sum of two standard errors allows for any correlation.
+        return replace(mean, se=mean.se + abs(float(self.curve_errors[kept].mean()))).interval
 
 
 def _weights(metric: Metric, positions: Ints) -> Floats:

@@ -44,6 +44,7 @@ def test_an_equal_ranker_that_was_never_logged_seldom_gets_a_verdict(log, runs=6
             covered[name] += result.unshrunk_interval[0] < 0 < result.unshrunk_interval[1]
     print(log, runs, "verdicts", dict(wrong), "taken as exact", dict(exact), "covered", dict(covered))
     assert max(wrong.values()) <= 0.05 * runs + 2 * np.sqrt(0.05 * 0.95 * runs)
+    assert min(covered.values()) >= 0.9 * runs
 
 
 def test_shrinkage_alone_gives_no_verdict():
