@@ -9,13 +9,24 @@ import duckdb
 import pyarrow as pa
 
 from evenhand_service.history.sql import text
+from evenhand_service.pipeline.archive import sql
 from evenhand_service.pipeline.archive.schema import DATED
 from evenhand_service.pipeline.archive.snapshot import Shard
+from evenhand_service.runtime import memory
 
 MEMORY_LIMIT = "1GB"
 MAX_THREADS = 8
 """Each thread needs a share of the memory limit that it cannot spill."""
 BATCH_ROWS = 1 << 16
+
+
+def return_freed_memory() -> None:
+    """Call it often. DuckDB has one allocator for the process, and closing any database undoes this setting.
+
+    Without it, what a query has freed is returned only when the same thread allocates again.
+    """
+    sql.run(setup="set allocator_background_threads = true")
+    memory.return_freed_memory()
 
 
 class DuckDBEngine:
@@ -45,6 +56,7 @@ class DuckDBEngine:
     def _begin(self) -> None:
         self._db.execute("set enable_progress_bar = false")
         self._tables: set[str] = set()
+        self._result: pa.RecordBatchReader | None = None
         self._sibling: DuckDBEngine | None = None
 
     @contextmanager
@@ -68,6 +80,8 @@ class DuckDBEngine:
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             raise OSError(f"A query of the archive failed: {str(error).splitlines()[0]}") from error
         finally:
+            # A query that was abandoned part way holds its memory, and blocks every other statement.
+            self._close_result()
             self._db.execute("drop view if exists events")
             while self._tables:
                 self._db.execute(f"drop table if exists {self._tables.pop()}")
@@ -80,7 +94,14 @@ class DuckDBEngine:
         return int(rows)
 
     def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
-        yield from filter(len, self._db.sql(query).to_arrow_reader(BATCH_ROWS))
+        self._result = self._db.sql(query).to_arrow_reader(BATCH_ROWS)
+        yield from filter(len, self._result)
+        self._close_result()
+
+    def _close_result(self) -> None:
+        if self._result is not None:
+            self._result.close()
+            self._result = None
 
     def sibling(self) -> "DuckDBEngine":
         if self._sibling is None:

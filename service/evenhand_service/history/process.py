@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-from evenhand_service.runtime import logs
+from evenhand_service.runtime import logs, memory
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.runtime.supervisor import CHECK_S, Watchdog, die_with_supervisor
 from evenhand_service.runtime.threads import PeriodicTask
@@ -24,12 +24,14 @@ log = logging.getLogger("evenhand_service.history.process")  # `__name__` is "__
 
 NICENESS = 10
 """Serving and the live tier come first, when cores are few."""
+RETURN_MEMORY_S = 2.0
 _STOP_S = 0.3
 
 
 def main(heartbeats_fd: int) -> None:
     # On Linux, niceness passes only to the threads that start after it is set.
     os.nice(NICENESS)
+    memory.share_one_arena()
     threading.Thread(target=die_with_supervisor, daemon=True).start()
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda caught, _: signals.append(caught))
@@ -62,6 +64,7 @@ def main(heartbeats_fd: int) -> None:
 def _periodic_tasks(settings: Settings, on_exit: ExitStack) -> Iterator[PeriodicTask]:
     # The slow imports are here, so that they run at low priority.
     from evenhand_service.history.answering.scheduler import Scheduler
+    from evenhand_service.history.duckdb_engine import return_freed_memory
     from evenhand_service.history.maintenance import STEP_S, Maintenance
     from evenhand_service.pipeline.archive.files import Archive
 
@@ -72,6 +75,7 @@ def _periodic_tasks(settings: Settings, on_exit: ExitStack) -> Iterator[Periodic
     on_exit.callback(scheduler.heartbeats.stop)
     yield PeriodicTask("Refreshing the config", 0.25, config_sync.refresh)
     yield PeriodicTask("Maintenance", STEP_S, Maintenance(settings, store, config_sync, archive).step)
+    yield PeriodicTask("Returning freed memory", RETURN_MEMORY_S, return_freed_memory)
     yield from scheduler.tasks()
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 
 from evenhand_service.api.counters import HEARTBEATS, Counters
+from evenhand_service.runtime import memory
 from evenhand_service.runtime.supervisor import CHECK_S, Watchdog, die_with_supervisor
 from evenhand_service.state.stores.sqlite_file import write_progress
 
@@ -18,7 +19,8 @@ log = logging.getLogger("evenhand_service.serving.child")  # `__name__` is "__ma
 
 
 def main(role: str, *numbers: str) -> None:
-    # This comes first, because the imports below are slow.
+    memory.share_one_arena()
+    # This comes early, because the imports below are slow.
     threading.Thread(target=die_with_supervisor, daemon=True).start()
     # Ctrl-C reaches the whole group, and the supervisor answers it by stopping everything in order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

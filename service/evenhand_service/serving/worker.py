@@ -1,6 +1,5 @@
 """One worker process: uvicorn with the fast path, on the socket that the supervisor opened."""
 
-import gc
 import math
 import socket
 import sys
@@ -11,7 +10,7 @@ import uvicorn
 from evenhand_service.api.counters import Counters
 from evenhand_service.api.fast_path import FastPath
 from evenhand_service.api.worker_state import WorkerState
-from evenhand_service.runtime import allocator
+from evenhand_service.runtime import memory
 from evenhand_service.runtime.settings import Settings
 from evenhand_service.serving.app import create_app
 
@@ -33,10 +32,8 @@ def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> 
     app = create_app(WorkerState(settings, Counters(counters_fd, number)))
     drain_s = math.ceil(settings.drain_s / 2)
     config = uvicorn.Config(app, http=FastPath, timeout_graceful_shutdown=drain_s, **UVICORN_OPTIONS)
-    # A full collection would otherwise walk every imported module, while requests wait.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    memory.collect_by_time(threshold=50_000)
     # A thread that compiles a config or builds a report can keep the GIL from the event loop this long.
     sys.setswitchinterval(0.0002)
-    allocator.keep_freed_memory(16 << 20)
+    memory.keep_freed_memory(16 << 20)
     uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])

@@ -73,3 +73,15 @@ def test_spark_without_its_extra_or_java_says_what_to_install(tmp_path, monkeypa
     with pytest.raises(InvalidInput, match=advice), open_engine(Settings(data_dir=tmp_path, engine="local")):
         pass
     assert not list(tmp_path.glob("scratch/*"))
+
+
+def test_a_query_that_is_abandoned_keeps_its_own_error_and_leaves_the_engine_usable(tmp_path):
+    snapshot, _ = awkward_phase(tmp_path)
+    [shard] = snapshot.shards()
+    with open_engine(Settings(data_dir=tmp_path)) as engine:
+        batches = engine.batches("select * from range(10000000)")
+        with pytest.raises(LookupError), engine.reading(shard):
+            next(batches)
+            raise LookupError
+        with engine.reading(shard):
+            assert engine.store("one", "select 1") == 1

@@ -14,6 +14,8 @@ from evenhand_service.runtime.supervisor import CHECK_S, Child, stop
 from evenhand_service.runtime.threads import PeriodicTask
 
 _MODULE = "evenhand_service.history.process"
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+"""Arrow's own allocator keeps freed memory for each thread, and this process has dozens."""
 _EXIT_S = 1.0
 """All its work is safe under kill -9, so it is not given long."""
 _JOINING_S = 30.0
@@ -27,7 +29,7 @@ def supervising_history(
     """While `wanted`, the process is kept running, and replaced if it dies or freezes."""
     heartbeats, childs_end = os.pipe()
     os.set_blocking(heartbeats, False)
-    environment = {"OPENBLAS_NUM_THREADS": "1"} | os.environ | settings.environ()
+    environment = _ENVIRONMENT | os.environ | settings.environ()
     children: list[Child] = []
     lock, closed, beats = threading.Lock(), False, 0
 

@@ -1,6 +1,5 @@
 """The consumer process: start-up, the periodic tasks beside its main loop, and shutdown."""
 
-import gc
 import logging
 import os
 import secrets
@@ -12,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import pyarrow as pa
+
 from evenhand.errors import InvalidInput
 from evenhand_service.pipeline.archive.config_archiver import ConfigArchiver
 from evenhand_service.pipeline.archive.files import Archive
@@ -22,7 +23,7 @@ from evenhand_service.pipeline.consumer.loop import Consumer
 from evenhand_service.results.monitor import Monitor
 from evenhand_service.results.notifications.halt_webhook import Webhook
 from evenhand_service.results.notifications.outbox import Outbox
-from evenhand_service.runtime import allocator, logs
+from evenhand_service.runtime import logs, memory
 from evenhand_service.runtime.disk import Claim, remove_abandoned
 from evenhand_service.runtime.format_versions import NewerFormat
 from evenhand_service.runtime.settings import Settings
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 ROUND_S = 0.25
 LONGEST_ROUND_S = 0.8
+RETURN_MEMORY_S = 5.0
 
 
 class _Stopped(Exception):
@@ -45,15 +47,17 @@ class _Stopped(Exception):
 
 def run(settings: Settings) -> None:
     """Consume until SIGTERM or SIGINT. An error that retrying cannot cure is logged, and exits with 1."""
+    memory.share_one_arena()
     logs.configure(settings)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda caught, _: signals.append(caught))
     parent = os.getppid()
-    # Reading Kafka makes short-lived objects by the million, and each collection would walk every module.
-    gc.freeze()
-    gc.set_threshold(100_000)
-    allocator.keep_freed_memory(128 << 20)
+    # Reading Kafka makes short-lived objects by the million.
+    memory.collect_by_time(threshold=100_000)
+    memory.keep_freed_memory(128 << 20)
+    # Arrow's own allocator keeps what a rebuild has freed.
+    pa.set_memory_pool(pa.system_memory_pool())
     try:
         # An embedded consumer must not outlive its server, since the next server's needs its lock.
         consume(settings, lambda: bool(signals) or (not settings.cluster and os.getppid() != parent))
@@ -146,6 +150,7 @@ def _periodic_tasks(
     yield PeriodicTask("Watching for exports", ROUND_S, take_flush_request)
     yield PeriodicTask("Reading the manifest", ROUND_S, consumer.manifest_watch.step)
     yield PeriodicTask("Watching for new predictions", ROUND_S / 2, consumer.fits.watch)
+    yield PeriodicTask("Returning freed memory", RETURN_MEMORY_S, memory.return_freed_memory)
 
 
 @contextmanager
