@@ -27,6 +27,8 @@ def test_what_was_just_sent_is_listed_everywhere_until_its_unit_is_erased(tmp_pa
 
         def listed():
             found = server.admin.get("/v1/event-types", params={"span": "1h"}).json()
+            if not (found["listing"] and found["listing"]["types"]):
+                return found["pending"], 0, {}
             click = found["listing"]["types"][0]
             values = {each["name"]: [v["value"] for v in each["values"]] for each in click["properties"]}
             return found["pending"], click["events"], values

@@ -50,7 +50,11 @@ class Worker:
         self.runtime, self.server, self.port = runtime, server, port
         self.anonymous, self.client, self.admin = (
             httpx.Client(
-                base_url=f"http://127.0.0.1:{port}", headers=bearer(secret), trust_env=False, verify=False
+                base_url=f"http://127.0.0.1:{port}",
+                headers=bearer(secret),
+                timeout=30,
+                trust_env=False,
+                verify=False,
             )
             for secret in (None, KEY, TOKEN)
         )
