@@ -89,7 +89,10 @@ def settle(deployment: Deployment) -> None:
 def _compact(dataset: Dataset, data_dir: Path) -> dict[str, Any]:
     archive = Archive(Settings(data_dir=data_dir))
     began, began_cpu_s = time.monotonic(), time.process_time()
-    ArchiveWriter(archive).compact(force=True)
+    writer = ArchiveWriter(archive)
+    # Once the inbox is empty, each date's files are merged, as in a server that has long been running.
+    while writer.compact(force=True):
+        pass
     facts = {"compact_s": time.monotonic() - began, "compact_cpu_s": time.process_time() - began_cpu_s}
     manifest = archive.manifest()
     kept_events, due = sum(file.records for file in manifest.files), int(dataset.counts().sum())
