@@ -20,6 +20,8 @@ from evenhand_service.state.stores import StoreUnavailable
 
 Headers = Mapping[bytes, bytes]
 """By lower-case name."""
+CALLER_HEADERS = frozenset((b"authorization", b"host", b"origin", b"sec-fetch-site"))
+"""All that `check_caller` reads."""
 _PREFIX = TOKEN_PREFIX.encode()
 _HOW = "Send it as `Authorization: Bearer ...`."
 
@@ -40,7 +42,7 @@ class Access:
         self._usual_authorization = self._api_key and b"Bearer " + self._api_key
         self._credentials = credentials
         self._took_named_caller = False
-        self.accepted_heads: dict[bytes, Any] = {}
+        self.accepted_heads: dict[Any, Any] = {}
         """The fast path's cache of request heads that have passed `check_caller`."""
 
     def check_caller(self, headers: Headers) -> Principal:

@@ -15,12 +15,11 @@ from evenhand_service.api.connection import Connection
 from evenhand_service.api.counters import FAST_PATH_REQUESTS
 from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.handlers import FAST_ROUTES, Answer, FastRoute
+from evenhand_service.api.head_cache import HeadCache
 from evenhand_service.api.worker_state import WorkerState
 
 MAX_BODY_BYTES = 64 * 1024
 _MAX_WAITING_BYTES = 256 * 1024
-_MAX_HEADS = 1024
-_MAX_HEAD_BYTES = 2048
 _MAX_CACHE_MISSES = 100
 _SPECIAL_HEADERS = frozenset((b"expect", b"content-encoding", b"if-none-match"))
 _ROUTES = {route.path.encode(): route for route in (*FAST_ROUTES, ofrep.BULK_ROUTE)}
@@ -80,7 +79,7 @@ class Replies:
 
 def shared_state(worker: WorkerState) -> dict[str, object]:
     """The state that a worker's connections share, through the app's lifespan."""
-    return {"replies": Replies(worker), "head_cache": worker.access.accepted_heads}
+    return {"replies": Replies(worker), "head_cache": HeadCache(worker.access.accepted_heads)}
 
 
 class FastPath(Connection):
@@ -94,6 +93,7 @@ class FastPath(Connection):
         "_chunks",
         "_head_cache",
         "_keep_alive",
+        "_last_is_answered",
         "_replies",
         "_route",
     )
@@ -101,35 +101,33 @@ class FastPath(Connection):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._replies: Replies = self.app_state["replies"]
-        self._head_cache: dict[bytes, tuple[FastRoute, int]] = self.app_state["head_cache"]
+        self._head_cache: HeadCache = self.app_state["head_cache"]
         self._route: FastRoute | None = None
-        self._cache_misses = 0
+        self._cache_misses, self._last_is_answered = 0, False
 
     def data_received(self, data: bytes) -> None:
-        """Skips the HTTP parser if the request's head (its request line and headers) is in the cache.
-
-        The lookup uses a keyed hash of the whole head, so its timing reveals nothing about the API key.
-        """
+        """A whole request with a known head needs neither this connection's parser nor the checks."""
+        if self._last_is_answered:
+            return
         if (
             self._cache_misses >= _MAX_CACHE_MISSES
             or self._receiving
+            or len(data) > MAX_BODY_BYTES
             or (self._uvicorn_is_set_up and (self._unanswered or self.timeout_keep_alive_task is not None))
         ):
             Connection.data_received(self, data)
             return
-        head, _, body = data.partition(b"\r\n\r\n")
-        cached = self._head_cache.get(head)
-        if cached is not None and cached[1] == len(body):
+        if found := self._head_cache.look_up(data):
+            (route, keep_alive), body = found
             self._since, self._cache_misses = monotonic(), 0
-            if self._answer(cached[0], body, True):
+            if self._answer(route, body, keep_alive):
                 return
-        # A caller whose heads never repeat, as with tracing headers, soon stops paying for the cache.
+        # A caller that always misses, as one does that offers an upgrade, soon stops paying for the cache.
         self._cache_misses += 1
         self._answered: FastRoute | None = None
         Connection.data_received(self, data)
-        # Cache the head only if the data was exactly one whole request, which keeps the connection open.
-        if self._answered is not None and self._keep_alive and not self._receiving and self._chunks == [body]:
-            self._cache_head(head, self._answered, len(body))
+        if self._answered is not None:
+            self._head_cache.add(data, (self._answered, self._keep_alive))
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
@@ -155,9 +153,6 @@ class FastPath(Connection):
         if (route := self._route) is not None:
             if self._answer(route, b"".join(self._chunks), self._keep_alive):
                 self._route, self._answered, self._receiving = None, route, False
-                if not self._keep_alive:
-                    # Only the parser knows to ignore whatever follows.
-                    self._cache_misses = _MAX_CACHE_MISSES
                 return
             self._pass_to_app(self._chunks)
         super().on_message_complete()
@@ -172,12 +167,6 @@ class FastPath(Connection):
     def close_with(self, problem: HttpProblem) -> None:
         self._replies.flush()
         super().close_with(problem)
-
-    def _cache_head(self, head: bytes, route: FastRoute, body_bytes: int) -> None:
-        if len(self._head_cache) >= _MAX_HEADS:
-            self._head_cache.clear()
-        if len(head) <= _MAX_HEAD_BYTES:
-            self._head_cache[head] = route, body_bytes
 
     def _is_eligible(self) -> bool:
         parser, headers = self.parser, dict(self._fields)
@@ -207,6 +196,7 @@ class FastPath(Connection):
         except Exception:
             return False  # Handlers are pure, so the app can call it again and report the error.
         self._replies.add(self, route, answer, self._since, keep_alive)
+        self._last_is_answered = not keep_alive
         return True
 
     def _pass_to_app(self, chunks: Sequence[bytes] = ()) -> None:

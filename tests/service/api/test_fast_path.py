@@ -5,6 +5,7 @@ import socket
 import time
 from contextlib import suppress
 from itertools import accumulate, pairwise
+from uuid import uuid4
 
 import pytest
 from hypothesis import given, settings
@@ -48,7 +49,22 @@ def chunked(path, body, *extra):
     return head + b"5\r\n%b\r\n%x\r\n%b\r\n0\r\n\r\n" % (body[:5], len(body) - 5, body[5:])
 
 
+def one_chunk(path, body, *extra, key=KEY, trailer=""):
+    head = raw_request(path, b"", "Transfer-Encoding: chunked", *extra, key=key)
+    chunks = b"%x\r\n%b\r\n0\r\n%b\r\n" % (len(body), body, trailer.encode())
+    return head.replace(b"Content-Length: 0\r\n", b"") + chunks
+
+
+def traced(path, body, *extra, **options):
+    return raw_request(path, body, f"X-Request-Id: {uuid4()}", *extra, **options)
+
+
 UNUSUAL_REQUESTS = [
+    traced,
+    lambda path, body: traced(path, body, key=KEY[::-1]),
+    lambda path, body: traced(path, body, "Connection: keep-alive"),
+    lambda path, body: b"\r" + traced(path, body),
+    one_chunk,
     chunked,
     lambda path, body: chunked(path, body + b" " * 70_000),
     lambda path, body: chunked(path, body[:-1]),
@@ -73,6 +89,8 @@ UNUSUAL_REQUESTS = [
     lambda path, body: raw_request("/v1/snapshot", b"", "If-None-Match: *", method="GET"),
 ]
 CLOSING_REQUESTS = [
+    lambda path, body: traced(path, body, "Connection: close"),
+    lambda path, body: traced(path, body, "Connection: keep-alive", "Connection: close"),
     lambda path, body: raw_request(path, body, "Connection: close"),
     lambda path, body: raw_request(path, body).replace(b"HTTP/1.1", b"HTTP/1.0"),
     lambda path, body: raw_request(path, body, "Connection: keep-alive").replace(b"HTTP/1.1", b"HTTP/1.0"),
@@ -207,6 +225,42 @@ def test_a_cached_head_is_not_parsed_again_and_authorises_no_other_request(own_w
         assert status(first + raw_request("/v1/events", second).removesuffix(second)) == 200
         assert status(second) == 422
     assert [record["unit"] for record in own_worker.new_records()] == ["u1", "u2", "u1", "u2", "u1"]
+
+
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
+@pytest.mark.parametrize("shape", [raw_request, one_chunk])
+def test_a_known_head_with_a_new_trace_needs_no_checks(own_worker, monkeypatch, shape, connection):
+    for number in range(3):
+        extra = f"X-Request-Id: {uuid4()}", f"Connection: {connection}"
+        with own_worker.connect() as (sock, stream):
+            sock.sendall(shape("/v1/assign", b'{"unit": "u%d"}' % number, *extra))
+            assert read_reply(stream).status == 200
+            assert connection != "close" or read_reply(stream) is None
+        monkeypatch.setattr(Connection, "data_received", lambda *_: pytest.fail("parsed by the connection"))
+    assert [record["unit"] for record in own_worker.new_records()] == ["u0", "u1", "u2"]
+
+
+def test_a_known_head_authorises_none_that_differs_in_what_is_checked(own_worker):
+    path, body, same_origin = "/v1/assign", b'{"unit": "u1"}', "Origin: http://localhost"
+    good, bad = f"Authorization: Bearer {KEY}", "Authorization: Bearer other"
+    shouted = f"AUTHORIZATION: Bearer {KEY}"
+    pairs = [
+        (traced(path, body), traced(path, body, key=KEY[::-1]), 401),
+        (traced(path, body), traced(path, body, good, bad, key=None), 401),
+        (traced(path, body), traced(path, body, method="PUT"), 405),
+        (traced(path, body), traced("/v1/events", body), 422),
+        (traced(path, body, shouted), traced(path, body, shouted, key="other"), 401),
+        (traced(path, body, same_origin), traced(path, body, "Origin: http://other.example"), 403),
+        (traced(path, body, same_origin), traced(path, body, same_origin).replace(b"t: local", b"t: x"), 403),
+        (traced(path, body, "Sec-Fetch-Site: none"), traced(path, body, "Sec-Fetch-Site: cross-site"), 403),
+        (one_chunk(path, body, good, key=None), one_chunk(path, body, key=None, trailer=f"{good}\r\n"), 401),
+    ]
+    for known, other, refusal in pairs:
+        for request, status in ((known, 200), (known, 200), (other, refusal)):
+            with own_worker.connect() as (sock, stream):
+                sock.sendall(request)
+                assert read_reply(stream).status == status, request
+    assert len(own_worker.new_records()) == 2 * len(pairs)
 
 
 def test_requests_that_arrive_together_share_one_journal_write(worker, monkeypatch):
