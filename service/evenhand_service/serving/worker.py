@@ -33,7 +33,8 @@ def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> 
     drain_s = math.ceil(settings.drain_s / 2)
     config = uvicorn.Config(app, http=FastPath, timeout_graceful_shutdown=drain_s, **UVICORN_OPTIONS)
     memory.collect_by_time(threshold=50_000)
-    # A thread that compiles a config or builds a report can keep the GIL from the event loop this long.
-    sys.setswitchinterval(0.0002)
+    # A thread that compiles a config or builds a report can keep the GIL from the event loop this long. A
+    # request takes the GIL several times, and at 0.2 ms they queue up behind a report.
+    sys.setswitchinterval(20e-6)
     memory.keep_freed_memory(16 << 20)
     uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])
