@@ -1,8 +1,9 @@
 """The default engine: DuckDB, in this process and within a memory limit."""
 
 import copy
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -27,6 +28,10 @@ def return_freed_memory() -> None:
     """
     sql.run(setup="set allocator_background_threads = true")
     memory.return_freed_memory()
+
+
+class Interrupted(Exception):
+    """A statement was stopped before it gave anything, so it can be run again."""
 
 
 class DuckDBEngine:
@@ -58,6 +63,7 @@ class DuckDBEngine:
         self._tables: set[str] = set()
         self._result: pa.RecordBatchReader | None = None
         self._sibling: DuckDBEngine | None = None
+        self._interrupting, self._may_interrupt = threading.Lock(), False
 
     @contextmanager
     def reading(self, shard: Shard) -> Iterator[None]:
@@ -94,9 +100,32 @@ class DuckDBEngine:
         return int(rows)
 
     def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
-        self._result = self._db.sql(query).to_arrow_reader(BATCH_ROWS)
+        with self._interruptible():
+            self._result = self._db.sql(query).to_arrow_reader(BATCH_ROWS)
         yield from filter(len, self._result)
         self._close_result()
+
+    def interrupt(self) -> None:
+        with self._interrupting:
+            if self._may_interrupt:
+                self._may_interrupt = False
+                self._db.interrupt()
+        if self._sibling:
+            self._sibling.interrupt()
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """An interruption that comes just too late would still break the result, so that is discarded too."""
+        self._may_interrupt = True
+        try:
+            with suppress(duckdb.InterruptException):
+                yield
+        finally:
+            with self._interrupting:
+                interrupted, self._may_interrupt = not self._may_interrupt, False
+        if interrupted:
+            self._close_result()
+            raise Interrupted
 
     def _close_result(self) -> None:
         if self._result is not None:

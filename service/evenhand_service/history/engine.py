@@ -1,14 +1,14 @@
 """The query engine: what the queries need of one, and how it is opened."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
 
 from evenhand.errors import InvalidInput
-from evenhand_service.history.duckdb_engine import DuckDBEngine
+from evenhand_service.history.duckdb_engine import DuckDBEngine, Interrupted
 from evenhand_service.history.spill import spill_directory
 from evenhand_service.pipeline.archive.snapshot import Shard
 from evenhand_service.runtime.settings import Settings
@@ -32,6 +32,9 @@ class Engine(Protocol):
         A `large` result may not fit in memory, and its rows may come in any order.
         """
 
+    def interrupt(self) -> None:
+        """From any thread. `batches`, here or in the sibling, may then raise `Interrupted` at its start."""
+
     def sibling(self) -> "Engine | None":
         """One for a second thread, within the same memory limit, if that is of use. It closes with this."""
 
@@ -39,7 +42,7 @@ class Engine(Protocol):
 
 
 class Wrapped:
-    """An engine that does each step of a query within `around`."""
+    """An engine that does each step of a query within `around`, and repeats one that is interrupted."""
 
     def __init__(self, engine: Engine, around: Callable[[], AbstractContextManager[object]]) -> None:
         self._engine, self._around = engine, around
@@ -59,11 +62,17 @@ class Wrapped:
         batches = self._engine.batches(query, large=large)
 
         def following() -> pa.RecordBatch | None:
-            with self._around():
-                return next(batches, None)
+            nonlocal batches
+            while True:
+                with self._around(), suppress(Interrupted):
+                    return next(batches, None)
+                batches = self._engine.batches(query, large=large)
 
         while (batch := following()) is not None:
             yield batch
+
+    def interrupt(self) -> None:
+        self._engine.interrupt()
 
     def sibling(self) -> Engine | None:
         return (sibling := self._engine.sibling()) and Wrapped(sibling, self._around)

@@ -75,6 +75,9 @@ class SparkEngine:
                 self._spark.table("result").where(f"floor(lot * {pieces}) = {piece}").drop("lot")
             )
 
+    def interrupt(self) -> None:
+        """Runners take turns at a Spark session, so none has a statement running beside another's."""
+
     def sibling(self) -> None:
         return None
 

@@ -15,6 +15,7 @@ from evenhand.versions import edits
 from evenhand_service.history.answering import heartbeats, runners, views
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.scheduler import Scheduler
+from evenhand_service.history.duckdb_engine import DuckDBEngine
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.results.queries import Query
@@ -247,6 +248,30 @@ def test_a_runner_gives_way_within_a_shard(archived):
             counted = pool.submit(engine.store, "copied", "select seq from events")
             assert not wait([counted], 0.3).done
         assert counted.result() == 800
+
+
+def test_a_long_statement_is_interrupted_for_a_more_urgent_runner_and_run_again(archived, monkeypatch):
+    urgent = runners.Runner(OnDemand(archived.settings))
+    patient, snapshot = runners.Runner(OnDemand(archived.settings), [urgent]), Snapshot(archived.archive)
+    queries = iter(["select sum(hash(range)) from range(1000000000000)", "select count(*) as n from events"])
+    real, engines = DuckDBEngine.batches, []
+
+    def batches(engine, *_, **__):
+        engines.append(engine)
+        return real(engine, next(queries))
+
+    monkeypatch.setattr(DuckDBEngine, "batches", batches)
+    with (
+        patient.running(snapshot) as (engine, pausing),
+        ThreadPoolExecutor(1) as pool,
+        engine.reading(next(pausing.shards(0, now_ms()))),
+    ):
+        counted = pool.submit(list, engine.batches(""))
+        eventually(lambda: engines and not wait([counted], 1).done)
+        with urgent.running(snapshot):
+            eventually(lambda: patient.paused_s)
+            assert not counted.done()
+        assert [batch.to_pylist() for batch in counted.result()] == [[{"n": 800}]]
 
 
 def test_a_paused_query_ends_when_an_erasure_comes(archived, monkeypatch):

@@ -43,6 +43,11 @@ class OnDemand:
                 self._users, self._close_s = self._users - 1, time.monotonic() + idle_s
             self.rest()
 
+    def interrupt(self) -> None:
+        with self._lock:
+            if self._engine:
+                self._engine.interrupt()
+
     def rest(self) -> None:
         """Closes an engine that has long been idle, or that may be broken."""
         with self._lock:
@@ -65,6 +70,9 @@ class _InTurns:
 
     def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
         return self._engine.batches(query, large=large)
+
+    def interrupt(self) -> None:
+        self._engine.interrupt()
 
     def sibling(self) -> Engine | None:
         return self._engine.sibling() if self._in_pairs else None

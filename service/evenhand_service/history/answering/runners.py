@@ -1,4 +1,4 @@
-"""Runners: the threads that run queries. Each pauses between statements while a more urgent one is busy."""
+"""Runners: the threads that run queries. Each pauses while a more urgent one is busy."""
 
 import threading
 import time
@@ -48,6 +48,10 @@ class Runner:
         self._patience_s: dict[Runner, float] = {}
         self._idle = threading.Event()
         self._idle.set()
+        self._may_interrupt = False
+        self._less_urgent: list[Runner] = []
+        for runner in more_urgent:
+            runner._less_urgent.append(self)
 
     def summarize(
         self, snapshot: Snapshot, query: Query, measures: dict[str, Measure], clock_ms: int, *, whole: bool
@@ -98,6 +102,8 @@ class Runner:
     @contextmanager
     def running(self, snapshot: Snapshot) -> Iterator[tuple[Engine, Snapshot]]:
         self._idle.clear()
+        for runner in self._less_urgent:
+            runner._give_way(self)
         try:
             with self._reading(snapshot), self._on_demand.engine() as engine:
                 # To pause within a shard of a shared engine would keep the other runner from it.
@@ -110,8 +116,15 @@ class Runner:
         finally:
             self._idle.set()
 
+    def _give_way(self, urgent: "Runner") -> None:
+        """One statement can keep the cores for seconds. It is given up at most once for each shard."""
+        if self._may_interrupt and self._patience_s[urgent] > 0 and not self._on_demand.is_shared:
+            self._may_interrupt = False
+            self._on_demand.interrupt()
+
     def _before_shard(self, snapshot: Snapshot) -> None:
         self._patience_s = dict.fromkeys(self._more_urgent, _LONGEST_PAUSE_S)
+        self._may_interrupt = True
         self._pause(snapshot)
         started_s = time.monotonic()
         # An erasure discards the answers that were computed during it.
