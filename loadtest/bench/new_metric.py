@@ -16,7 +16,8 @@ from loadtest.bench.heavy.settling import serving, settled
 from loadtest.bench.rig import Bench, Row, WrongAnswer
 
 METRIC, EVENT = "view_rate", "view"
-OTHER_EVENTS = ("dwell", "cart")
+OTHER_EVENTS = ("purchase", "cart")
+"""No metric of the config shares sums with theirs, as the quantile of `dwell` would."""
 EXPERIMENT = running_name(0)
 REST_S, PROBED_S = 120, 45
 """History may have hours of other phases to compute, and each probe ends another. So no wait is longer."""
