@@ -6,6 +6,7 @@ arms' sums added together, and so cannot favour an arm.
 
 import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
@@ -55,14 +56,15 @@ def outlying(bands: Ints, units: Floats, squares: Floats, fence: float | None = 
     before it or all from it on are nearly empty. So a heavy tail with no gap stays in. By default the
     fence grows with the number of units, as their natural maximum does.
     """
-    count, total = np.bincount(bands, units), np.bincount(bands, squares)
-    below = np.cumsum(count) - count
-    for band in np.flatnonzero((count > 0.5) & (below > 0.5) & (2 * below >= count.sum())).tolist():
-        rest = float(total[:band].sum())
-        limit = fence or min(max(math.sqrt(below[band]) / 3, MIN_FENCE), MAX_FENCE)
-        apart = min(count[band - 1], count[band:].sum()) <= NEARLY_EMPTY * below[band]
-        if (apart or fence) and total[band] / count[band] > limit**2 * rest / below[band]:
-            matters = fence or total[band:].sum() > MIN_SHARE * total.sum()
+    count, total = np.bincount(bands, units).tolist(), np.bincount(bands, squares).tolist()
+    everyone = sum(count)
+    for band, below in enumerate(accumulate(count[:-1]), 1):
+        if count[band] <= 0.5 or below <= 0.5 or 2 * below < everyone:
+            continue
+        limit = fence or min(max(math.sqrt(below) / 3, MIN_FENCE), MAX_FENCE)
+        apart = min(count[band - 1], everyone - below) <= NEARLY_EMPTY * below
+        if (apart or fence) and total[band] / count[band] > limit**2 * sum(total[:band]) / below:
+            matters = fence or sum(total[band:]) > MIN_SHARE * sum(total)
             return bands >= (band if matters else len(count))
     return np.zeros(len(bands), dtype=bool)
 

@@ -28,7 +28,8 @@ class Examples:
     def clear(self, cells: Ints) -> None:
         self._rows = self._rows[~np.isin(self._rows[:, 0], cells)]
 
-    def of(self, cell: int, bands: list[int]) -> list[tuple[int, int]]:
-        """The band and unit of the cell's examples in these bands."""
-        rows = self._rows[self._rows[:, 0] == cell].tolist()
-        return [(band, unit) for _, band, unit in rows if band in bands]
+    def of(self, cell: int, bands: list[int]) -> tuple[list[int], list[int]]:
+        """The bands and the units of the cell's examples in these bands."""
+        start, end = self._rows[:, 0].searchsorted([cell, cell + 1])
+        rows = [row for row in self._rows[start:end].tolist() if row[1] in bands]
+        return [row[1] for row in rows], [row[2] for row in rows]

@@ -115,8 +115,8 @@ class Summaries:
             parts = {name: own for name, arm in arms if (own := arm.moments_by_size.get(key))}
             bands = sum(parts.values(), MomentsBySize()).outlying_bands(uncapped=True, fence=NAMING_FENCE)
             for name, own in parts.items() if bands else ():
-                for band, unit in examples.of(self._arms(cells)[name], bands):
-                    own.examples[str(self._units["key"][unit])] = band
+                found, units = examples.of(self._arms(cells)[name], bands)
+                own.examples.update(zip(map(str, self._units["key"][units].tolist()), found, strict=True))
 
     def _by_type(self, accumulator: Accumulator, cell: int) -> dict[str, list[float]]:
         types, sums = accumulator.of_cell(cell)
@@ -134,12 +134,11 @@ class Summaries:
         for key in self._quantile_keys:
             slots, sums = self._aggregates.quantiles[early_key(key) if early else key].of_cell(cell)
             summary.quantiles[key] = {}
-            for band in range(slots[-1] // BUCKETS + 1 if len(slots) else 0):
-                start, end = slots.searchsorted([band * BUCKETS, (band + 1) * BUCKETS]).tolist()
-                if np.count_nonzero(sums[start:end, _MAXIMA]):
-                    buckets = slots[start:end] - band * BUCKETS
-                    steps = np.zeros((sums.shape[1], buckets[-1] + 1))
-                    steps[:, buckets] = sums[start:end].T
+            bands = int(slots[-1]) // BUCKETS + 1 if len(slots) else 0
+            dense = np.zeros((sums.shape[1], bands * BUCKETS))
+            dense[:, slots] = sums.T
+            for band in range(bands):
+                if np.count_nonzero((steps := dense[:, band * BUCKETS : (band + 1) * BUCKETS])[_MAXIMA]):
                     summary.quantiles[key][str(band)] = QuantileSums.of(steps)
         return summary
 
