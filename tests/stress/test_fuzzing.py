@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
+import h11
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from evenhand.assign.engine import Snapshot
@@ -17,11 +18,12 @@ from evenhand.errors import InvalidConfig
 from evenhand.versions import edits
 from evenhand.versions.model import Version
 from evenhand_service.api.connection import Connection
+from evenhand_service.api.head_cache import HeadCache
 from evenhand_service.pipeline.journal import frames
 from evenhand_service.pipeline.journal.paths import segment_path
 from evenhand_service.pipeline.journal.reader import SourceReader
 from tests.service.api.harness import raw_request, running_worker
-from tests.service.api.test_fast_path import chunked
+from tests.service.api.test_fast_path import chunked, one_chunk
 from tests.stress.mutation import SYNTAX, mutated
 
 THOROUGH = settings(max_examples=3 * settings().max_examples)
@@ -125,3 +127,31 @@ def test_mutated_requests_get_no_server_error_and_the_same_answers_with_and_with
     )
     assert fast == app
     assert fast[0][0] == 200 and max(fast[0]) < 500
+
+
+EXTRA = "Connection: keep-alive", "Origin: http://localhost", "X-Request-Id: " + "0123456789" * 8
+KNOWN = [shape("/v1/events", CLICK, *EXTRA) for shape in (raw_request, one_chunk)]
+
+
+def as_checked(data):
+    """By h11, a parser of its own: all that the fast path's checks read, the body, and what is left over."""
+    parser = h11.Connection(h11.SERVER)
+    parser.receive_data(data)
+    head, body = parser.next_event(), b""
+    while isinstance(event := parser.next_event(), h11.Data):
+        body += event.data
+    headers = [(name, value if name != b"x-request-id" else None) for name, value in head.headers]
+    return (head.method, head.target, head.http_version, headers, event), body, parser.trailing_data[0]
+
+
+@THOROUGH
+@given(st.sampled_from(KNOWN).flatmap(lambda known: st.tuples(st.just(known), mutated(known, HTTP))))
+@example((KNOWN[0], KNOWN[0].replace(b"0123", b"abc")))
+@example((KNOWN[1], KNOWN[1].replace(b"u2", b"u3")))
+def test_a_mutated_request_is_found_in_the_head_cache_only_if_it_differs_in_nothing_that_is_checked(requests):
+    (known, data), cache = requests, HeadCache({})
+    cache.add(known, accepted := ("route", True))
+    if found := cache.look_up(data):
+        head, body, rest = as_checked(data)
+        assert (head, found, rest.strip(b"\r\n")) == (as_checked(known)[0], (accepted, body), b"")
+    assert cache.look_up(known.replace(b"01234", b"other")) == (accepted, CLICK)

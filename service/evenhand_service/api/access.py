@@ -24,6 +24,8 @@ CALLER_HEADERS = frozenset((b"authorization", b"host", b"origin", b"sec-fetch-si
 """All that `check_caller` reads."""
 _PREFIX = TOKEN_PREFIX.encode()
 _HOW = "Send it as `Authorization: Bearer ...`."
+_HEADS_KEPT_S = 60.0
+"""A header may name a unit, which may be erased."""
 
 
 def is_loopback(host: str) -> bool:
@@ -41,7 +43,7 @@ class Access:
         self._admin_token = _secret_bytes(settings.admin_token)
         self._usual_authorization = self._api_key and b"Bearer " + self._api_key
         self._credentials = credentials
-        self._took_named_caller = False
+        self._took_named_caller, self._heads_expire_at = False, monotonic() + _HEADS_KEPT_S
         self.accepted_heads: dict[Any, Any] = {}
         """The fast path's cache of request heads that have passed `check_caller`."""
 
@@ -74,10 +76,10 @@ class Access:
             )
         return SHARED_CALLER
 
-    def forget_named_callers(self) -> None:
+    def expire_heads(self) -> None:
         """Call it often, on the event loop. A cached head is not checked again, and a named token can end."""
-        if self._took_named_caller:
-            self._took_named_caller = False
+        if self._took_named_caller or monotonic() >= self._heads_expire_at:
+            self._took_named_caller, self._heads_expire_at = False, monotonic() + _HEADS_KEPT_S
             self.accepted_heads.clear()
 
     async def identify(self, secret: bytes) -> Principal:

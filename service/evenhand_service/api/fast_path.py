@@ -151,6 +151,8 @@ class FastPath(Connection):
 
     def on_message_complete(self) -> None:
         if (route := self._route) is not None:
+            # A trailer can close the connection too.
+            self._keep_alive: bool = self._keep_alive and self.parser.should_keep_alive()
             if self._answer(route, b"".join(self._chunks), self._keep_alive):
                 self._route, self._answered, self._receiving = None, route, False
                 return
@@ -170,7 +172,7 @@ class FastPath(Connection):
 
     def _is_eligible(self) -> bool:
         parser, headers = self.parser, dict(self._fields)
-        self._keep_alive: bool = parser.should_keep_alive()
+        self._keep_alive = parser.should_keep_alive()
         if (
             parser.get_method() != b"POST"
             # uvicorn lets no HTTP/1.0 connection keep alive. The version is slow to get, so it comes last.

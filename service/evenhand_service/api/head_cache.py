@@ -19,10 +19,11 @@ Accepted = tuple[FastRoute, bool]
 
 _MAX_ENTRIES = 2048
 _MAX_HEAD_BYTES = 2048
-_CHECKED = CALLER_HEADERS | {b"connection", b"proxy-connection", b"content-length"}
+_REQUEST_LINE = b""
+_CHECKED = CALLER_HEADERS | {_REQUEST_LINE, b"connection", b"proxy-connection", b"content-length"}
 """With the length among them, the first head of each length is added, and may come again byte for byte."""
 _BLANK_LINE = b"\r\n\r\n"
-_REQUEST_LINE = b""
+_LAST_CHUNK = b"\r\n0\r\n\r\n"
 _BEGIN, _END = object(), object()
 
 
@@ -36,7 +37,6 @@ class HeadCache:
         """
         self._entries = entries
         self._headers: dict[bytes, bytes] = {}
-        self._names: list[bytes] = []
         self._parts: list[Any] = []
         self._start_parser()
 
@@ -46,49 +46,52 @@ class HeadCache:
         entries = self._entries
         if (found := entries.get(head)) and found[1] == len(rest):
             return found[0], rest
-        if (
-            rest
-            and (checked := entries.get(self._parse(data, head)))
-            and (accepted := entries.get((checked, checked(self._headers))))
-        ):
-            return accepted, self._parts[1]
+        if rest and (parsed := self._parse(data, head, rest)):
+            headers, body = parsed
+            checked = entries.get(tuple(headers))
+            if checked and (accepted := entries.get((checked, checked(headers)))):
+                return accepted, body
         return None
 
     def add(self, data: bytes, accepted: Accepted) -> None:
         """Does nothing unless the data is exactly one request."""
         head, _, rest = data.partition(_BLANK_LINE)
-        if head.startswith(b"POST ") and len(head) <= _MAX_HEAD_BYTES and (names := self._parse(data, head)):
+        if not head.startswith(b"POST ") or len(head) > _MAX_HEAD_BYTES:
+            return
+        if parsed := self._parse(data, head, rest):
+            headers, body = parsed
             if len(self._entries) >= _MAX_ENTRIES:
                 self._entries.clear()
             # One name in two spellings keeps both of its values.
-            getter = itemgetter(_REQUEST_LINE, *(name for name in names if name.lower() in _CHECKED))
-            checked = self._entries.setdefault(names, getter)
-            self._entries[checked, checked(self._headers)] = accepted
-            if rest == self._parts[1]:
+            getter = itemgetter(*(name for name in headers if name.lower() in _CHECKED))
+            checked = self._entries.setdefault(tuple(headers), getter)
+            self._entries[checked, checked(headers)] = accepted
+            if rest == body:
                 self._entries[head] = accepted, len(rest)
 
-    def _parse(self, data: bytes, head: bytes) -> tuple[bytes, ...] | None:
-        """The headers' names, if the data is one whole request that repeats none of them."""
-        headers, names, parts = self._headers, self._names, self._parts
-        headers.clear()
-        names.clear()
-        parts.clear()
+    def _parse(self, data: bytes, head: bytes, rest: bytes) -> tuple[dict[bytes, bytes], bytes] | None:
+        """The headers and the body, if the data is one whole request, with no repeated header or trailer."""
         try:
             self._feed(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            parts.clear()
-        if len(parts) != 3 or parts[2] is not _END:
+            self._parts.clear()
+        if len(self._parts) != 3 or self._parts[2] is not _END:
             self._start_parser()
             return None
+        headers, body = self._headers.copy(), self._parts[1]
+        self._headers.clear()
+        self._parts.clear()
+        if head.count(b"\n") != len(headers) or not (len(rest) == len(body) or rest.endswith(_LAST_CHUNK)):
+            return None
         headers[_REQUEST_LINE] = head.partition(b"\r")[0]
-        return tuple(names) if head.count(b"\n") == len(names) else None
+        return headers, body
 
     def _start_parser(self) -> None:
-        # A chunked body's trailers come as headers too. They neither replace a value nor add a name.
+        self._headers.clear()
+        self._parts.clear()
         callbacks = SimpleNamespace(
             on_message_begin=partial(self._parts.append, _BEGIN),
             on_header=self._headers.setdefault,
-            on_headers_complete=partial(self._names.extend, self._headers),
             on_body=self._parts.append,
             on_message_complete=partial(self._parts.append, _END),
         )

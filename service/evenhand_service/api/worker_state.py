@@ -97,7 +97,7 @@ class WorkerState:
 
     async def _recheck_callers_forever(self) -> None:
         while True:
-            self.access.forget_named_callers()
+            self.access.expire_heads()
             await asyncio.sleep(credentials.POLL_S)
 
 

@@ -63,7 +63,8 @@ class DuckDBEngine:
         self._tables: set[str] = set()
         self._result: pa.RecordBatchReader | None = None
         self._sibling: DuckDBEngine | None = None
-        self._interrupting, self._may_interrupt = threading.Lock(), False
+        self._interrupting = threading.Lock()
+        self._may_interrupt = self._was_interrupted = False
 
     @contextmanager
     def reading(self, shard: Shard) -> Iterator[None]:
@@ -75,6 +76,7 @@ class DuckDBEngine:
             current = "anti join superseded using (source, seq)" if len(shard.superseded) else ""
             files = f"read_parquet([{paths}], hive_partitioning = false, schema = {self._schema})"
             parts.append(f"select {columns} from {files} {current}")
+        self._was_interrupted = False
         self._db.register("tail", shard.tail)
         self._db.register("superseded", shard.superseded)
         try:
@@ -100,15 +102,16 @@ class DuckDBEngine:
         return int(rows)
 
     def batches(self, query: str, *, large: bool = False) -> Iterator[pa.RecordBatch]:
+        bound = self._db.sql(query)
         with self._interruptible():
-            self._result = self._db.sql(query).to_arrow_reader(BATCH_ROWS)
+            self._result = bound.to_arrow_reader(BATCH_ROWS)
         yield from filter(len, self._result)
         self._close_result()
 
     def interrupt(self) -> None:
         with self._interrupting:
-            if self._may_interrupt:
-                self._may_interrupt = False
+            if self._may_interrupt and not self._was_interrupted:
+                self._may_interrupt, self._was_interrupted = False, True
                 self._db.interrupt()
         if self._sibling:
             self._sibling.interrupt()

@@ -33,7 +33,10 @@ class Engine(Protocol):
         """
 
     def interrupt(self) -> None:
-        """From any thread. `batches`, here or in the sibling, may then raise `Interrupted` at its start."""
+        """From any thread. `batches`, here or in the sibling, may then raise `Interrupted` at its start.
+
+        That happens at most once for each shard, so that every query ends.
+        """
 
     def sibling(self) -> "Engine | None":
         """One for a second thread, within the same memory limit, if that is of use. It closes with this."""

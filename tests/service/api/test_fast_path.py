@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from evenhand_service.api.connection import Connection
+from evenhand_service.api.head_cache import HeadCache
 from evenhand_service.api.ofrep import BULK_PATH
 from tests.service.api.harness import KEY, raw_request, read_reply, running_worker, scrape
+from tests.support.waiting import eventually
 
 NOW_MS = int(time.time() * 1000)
 units = st.one_of(st.sampled_from(["u1", "qa-1", "Zoë", ""]), st.integers(0, 10**6))
@@ -261,6 +263,29 @@ def test_a_known_head_authorises_none_that_differs_in_what_is_checked(own_worker
                 sock.sendall(request)
                 assert read_reply(stream).status == status, request
     assert len(own_worker.new_records()) == 2 * len(pairs)
+
+
+def test_a_trailer_closes_the_connection_whether_or_not_its_head_is_known(own_worker):
+    for trailer in ("Connection: close\r\n", "", "Connection: close\r\n"):
+        with own_worker.connect() as (sock, stream):
+            sock.sendall(
+                one_chunk("/v1/assign", b'{"unit": "u1"}', "Connection: keep-alive", trailer=trailer)
+            )
+            reply = read_reply(stream)
+            assert (reply.status, reply.headers.get("connection")) == (200, "close" if trailer else None)
+
+
+def test_the_cache_keeps_nothing_of_other_requests_and_no_head_for_long(own_worker, monkeypatch):
+    cache = HeadCache({})
+    for request in (whole := raw_request("/v1/erasures", b'{"units": ["erased"]}'), whole[:-1]):
+        assert cache.look_up(request) is None
+        assert "erased" not in repr(vars(cache)) and KEY not in repr(vars(cache))
+    access = own_worker.runtime.access
+    with own_worker.connect() as (sock, stream):
+        sock.sendall(raw_request("/v1/assign", b'{"unit": "u1"}'))
+        assert read_reply(stream).status == 200 and access.accepted_heads
+    monkeypatch.setattr("evenhand_service.api.access.monotonic", lambda: time.monotonic() + 61)
+    eventually(lambda: not access.accepted_heads)
 
 
 def test_requests_that_arrive_together_share_one_journal_write(worker, monkeypatch):

@@ -15,7 +15,8 @@ from evenhand.versions import edits
 from evenhand_service.history.answering import heartbeats, runners, views
 from evenhand_service.history.answering.engines import OnDemand
 from evenhand_service.history.answering.scheduler import Scheduler
-from evenhand_service.history.duckdb_engine import DuckDBEngine
+from evenhand_service.history.duckdb_engine import DuckDBEngine, Interrupted
+from evenhand_service.history.engine import open_engine
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from evenhand_service.pipeline.archive.writer import ArchiveWriter
 from evenhand_service.results.queries import Query
@@ -24,6 +25,7 @@ from evenhand_service.state.history_answers import ANSWERS, decode
 from evenhand_service.state.history_status import REQUESTS
 from evenhand_service.state.history_unit_ids import UNIT_IDS, WANTED, read_unit_ids
 from evenhand_service.state.partition_status import MANIFEST_CHANGED
+from tests.chaos.process_control import repeatedly
 from tests.service.results.aged import DAY_MS, Site, config, visits
 from tests.support.evenhand import Server
 from tests.support.waiting import eventually
@@ -272,6 +274,18 @@ def test_a_long_statement_is_interrupted_for_a_more_urgent_runner_and_run_again(
             eventually(lambda: patient.paused_s)
             assert not counted.done()
         assert [batch.to_pylist() for batch in counted.result()] == [[{"n": 800}]]
+
+
+def test_a_shard_is_interrupted_only_once(archived):
+    with (
+        open_engine(archived.settings) as engine,
+        repeatedly(engine.interrupt, 0.001),
+        engine.reading(next(Snapshot(archived.archive).shards())),
+    ):
+        query = "select count(*) as n from range(20000000) where hash(range) + 1 > 0"
+        with pytest.raises(Interrupted):
+            list(engine.batches(query))
+        assert [batch.to_pylist() for batch in engine.batches(query)] == [[{"n": 20_000_000}]]
 
 
 def test_a_paused_query_ends_when_an_erasure_comes(archived, monkeypatch):

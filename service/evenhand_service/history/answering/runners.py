@@ -48,7 +48,6 @@ class Runner:
         self._patience_s: dict[Runner, float] = {}
         self._idle = threading.Event()
         self._idle.set()
-        self._may_interrupt = False
         self._less_urgent: list[Runner] = []
         for runner in more_urgent:
             runner._less_urgent.append(self)
@@ -117,14 +116,12 @@ class Runner:
             self._idle.set()
 
     def _give_way(self, urgent: "Runner") -> None:
-        """One statement can keep the cores for seconds. It is given up at most once for each shard."""
-        if self._may_interrupt and self._patience_s[urgent] > 0 and not self._on_demand.is_shared:
-            self._may_interrupt = False
+        """One statement can keep the cores for seconds."""
+        if self._patience_s.get(urgent, 0) > 0 and not self._on_demand.is_shared:
             self._on_demand.interrupt()
 
     def _before_shard(self, snapshot: Snapshot) -> None:
         self._patience_s = dict.fromkeys(self._more_urgent, _LONGEST_PAUSE_S)
-        self._may_interrupt = True
         self._pause(snapshot)
         started_s = time.monotonic()
         # An erasure discards the answers that were computed during it.
