@@ -39,16 +39,18 @@ MODULES = (
 SCALE_MODULES = (
     "sizing",
     "new_metric",
+    "tried_metrics",
     "breakdowns",
     "compaction",
     "busy",
     "restart",
     "erasure",
+    "copies",
     "age",
     "hot_id",
     "imports",
 )
-"""These use every core. The first seven share one archive."""
+"""These use every core. The first nine share one archive."""
 EVENTS, LARGE_EVENTS = 10_000_000, 100_000_000
 
 

@@ -27,11 +27,12 @@ class Finished:
     peak_bytes: int
 
 
-def evenhand(*arguments: object, **variables: str) -> Finished:
+def evenhand(*arguments: object, as_json: bool = True, **variables: str) -> Finished:
     began = time.monotonic()
-    command = [sys.executable, "-c", _MAIN, *map(str, arguments), "--json"]
+    command = [sys.executable, "-c", _MAIN, *map(str, arguments), *["--json"] * as_json]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=900)
     seconds = time.monotonic() - began
     if done.returncode:
         raise WrongAnswer(done.stderr)
-    return Finished(json.loads(done.stdout), seconds, 1024 * int(done.stderr.split()[-1]))
+    report = json.loads(done.stdout) if as_json else {}
+    return Finished(report, seconds, 1024 * int(done.stderr.split()[-1]))
