@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from evenhand.config.directory import Directory
 from evenhand.config.fields import Model
 from evenhand.config.metrics import Guardrail, Metric, Side, Window
-from evenhand.config.model import Arm, Config, Experiment, Holdout, Layer
+from evenhand.config.model import Arm, Config, Experiment, Holdout, Layer, Ramp
 from evenhand.config.targeting import Comparison
 from evenhand.config.validation import check
 from evenhand.config.yaml_reader import Document, check_size
@@ -199,6 +199,7 @@ _MODELS: Mapping[tuple[str | None, ...], type[Model]] = {
     ("layers", None): Layer,
     _EXPERIMENT: Experiment,
     (*_EXPERIMENT, "arms", None): Arm,
+    (*_EXPERIMENT, "ramp"): Ramp,
     (*_EXPERIMENT, "guardrails", None): Guardrail,
 }
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evenhand.config.fields import Model
 from evenhand.config.loading import decode, load_config, with_lines
 from evenhand.errors import InvalidConfig, UnsafeEdit
 from evenhand.versions import edits
@@ -287,6 +288,35 @@ def test_any_value_in_any_place_loads_or_is_refused_with_a_line(value):
 def test_an_unknown_key_that_looks_like_pydantics_marker_is_refused():
     with pytest.raises(InvalidConfig, match="is not a known key"):
         load_config('layers: {ranking: {"[key]": null}}')
+
+
+def test_a_misspelt_key_is_corrected_in_every_kind_of_map():
+    rules = {"age": {"gt": 1}}
+    sides = [{"count": "a", "where": rules}, {"count": "b"}]
+    metrics = {
+        "m": {"ratio": sides, "window": {"to": "1d"}},
+        "f": {"funnel": sides, "where": rules},
+    }
+    ramp, guardrails = {"to": [1], "every": "1d"}, {"ctr": {"margin": 0.1}}
+    file = one_layer(e=experiment(traffic=0.1, targeting=rules, guardrails=guardrails, ramp=ramp))
+    config = load_config(json.dumps(file | {"metrics": metrics, "holdout": {"name": "h", "traffic": 0.1}}))
+    tree, seen = config.model_dump(mode="json", by_alias=True, exclude_none=True), set()
+
+    def visit(value, written):
+        if isinstance(value, Model):
+            seen.add(type(value))
+            key = max(written, key=len)
+            written[f"{key}s"] = 1
+            with pytest.raises(InvalidConfig, match=f"{key}s. is not a known key.*{key}"):
+                load_config(json.dumps(tree))
+            del written[f"{key}s"]
+        if isinstance(value, Model | dict | tuple):
+            for key, each in enumerate(value) if isinstance(value, tuple) else dict(value).items():
+                if isinstance(value, tuple) or key in written:
+                    visit(each, written[key])
+
+    visit(config, tree)
+    assert seen == {each for each in Model.__subclasses__() if each.__module__.startswith("evenhand.config")}
 
 
 def test_a_no_break_space_that_breaks_the_file_is_pointed_out():
