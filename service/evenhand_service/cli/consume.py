@@ -31,6 +31,10 @@ def consume(
 
     Each option is also an EVENHAND_* variable.
     """
+    from evenhand_service.runtime import memory
+
+    memory.share_one_arena()
+
     from evenhand_service.pipeline.consumer import process
     from evenhand_service.runtime.settings import Settings
 

@@ -5,6 +5,7 @@ The allocator's settings are glibc's. With another C library they do nothing.
 
 import ctypes
 import gc
+import os
 import sys
 
 from evenhand_service.runtime.threads import PeriodicTask
@@ -23,7 +24,11 @@ def keep_freed_memory(size_bytes: int) -> None:
 
 
 def share_one_arena() -> None:
-    """Call it before threads start. Each would otherwise keep the most memory that it has ever needed."""
+    """Call it before threads start and Arrow is imported.
+
+    Each thread would otherwise keep the most memory that it has ever needed, as Arrow's own allocator does.
+    """
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(_ARENA_MAX, 1)
 

@@ -100,3 +100,11 @@ def test_what_a_query_has_freed_is_returned_even_after_another_database_has_clos
         return_freed_memory()
         eventually(lambda: anonymous_mb() < before + 30, timeout_s=60)
     """)
+
+
+def test_arrow_shares_the_arena(in_own_process):
+    in_own_process("""
+        memory.share_one_arena()
+        import pyarrow
+        assert pyarrow.default_memory_pool().backend_name == "system"
+    """)

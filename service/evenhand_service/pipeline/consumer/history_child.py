@@ -14,8 +14,7 @@ from evenhand_service.runtime.supervisor import CHECK_S, Child, stop
 from evenhand_service.runtime.threads import PeriodicTask
 
 _MODULE = "evenhand_service.history.process"
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
-"""Arrow's own allocator keeps freed memory for each thread, and this process has dozens."""
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 _EXIT_S = 1.0
 """All its work is safe under kill -9, so it is not given long."""
 _JOINING_S = 30.0

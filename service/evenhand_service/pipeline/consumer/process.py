@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import pyarrow as pa
-
 from evenhand.errors import InvalidInput
 from evenhand_service.pipeline.archive.config_archiver import ConfigArchiver
 from evenhand_service.pipeline.archive.files import Archive
@@ -47,7 +45,6 @@ class _Stopped(Exception):
 
 def run(settings: Settings) -> None:
     """Consume until SIGTERM or SIGINT. An error that retrying cannot cure is logged, and exits with 1."""
-    memory.share_one_arena()
     logs.configure(settings)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -56,8 +53,6 @@ def run(settings: Settings) -> None:
     # Reading Kafka makes short-lived objects by the million.
     memory.collect_by_time(threshold=100_000)
     memory.keep_freed_memory(128 << 20)
-    # Arrow's own allocator keeps what a rebuild has freed.
-    pa.set_memory_pool(pa.system_memory_pool())
     try:
         # An embedded consumer must not outlive its server, since the next server's needs its lock.
         consume(settings, lambda: bool(signals) or (not settings.cluster and os.getppid() != parent))
