@@ -23,7 +23,7 @@ _UNCHANGED = {"parameters": {"if-none-match": "$response.header.etag"}}
 
 _LINKS: dict[str, dict[str, Link]] = {
     "assign": {"events": {"requestBody": {"events": [{"type": "click", "unit": "$request.body#/unit"}]}}},
-    "evaluate_flags": {"evaluate_flag": _given(key="flags/0/key")},
+    "evaluate_flags": {"evaluate_flag": _given(key="flags/0/key") | {"requestBody": "$request.body"}},
     "get_snapshot": {"get_snapshot": _UNCHANGED},
     "get_weights": {"get_weights": _UNCHANGED},
     "get_config": dict.fromkeys(("plan_config", "pull_config", "apply_config"), _SAME_CONFIG),
