@@ -89,10 +89,23 @@ def with_more_links(document):
     return document
 
 
-def run(server, directory, role, phases, examples, *options):
+def without_noise(document):
+    """A random filter, `If-Match` or extra key would end most sequences early. Fuzzing covers those."""
+    document = deepcopy(document)
+    for operation in (each for path in document["paths"].values() for each in path.values()):
+        links = [link for each in operation["responses"].values() for link in each.get("links", {}).values()]
+        for link in links:
+            link["x-schemathesis"] = {"merge_body": False}
+        kept = ("if-none-match", "before", "wait")
+        parameters = operation.get("parameters", ())
+        operation["parameters"] = [each for each in parameters if each["required"] or each["name"] in kept]
+    return document
+
+
+def run(server, directory, role, phases, examples, *options, change=lambda document: document):
     """How often each operation succeeded."""
     (directory / "schemathesis.toml").write_text(SETTINGS)
-    (directory / "openapi.json").write_text(json.dumps(with_more_links(server.document)))
+    (directory / "openapi.json").write_text(json.dumps(with_more_links(change(server.document))))
     command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", server.url]
     command += ["--header", f"Authorization: Bearer {token_for(server, role)}", "--checks", CHECKS, *options]
     command += ["--phases", phases, "--max-examples", str(examples), "--seed", "1", "--no-shrink"]
@@ -146,6 +159,13 @@ def test_no_request_gets_a_server_error_or_an_answer_unlike_its_schema(server, t
 @pytest.mark.calibrate
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("role", ROLES)
-def test_nor_does_any_in_a_long_run_that_reaches_all_that_the_role_may_do(server, tmp_path, role):
-    run(server, tmp_path, role, "examples,coverage,fuzzing", 100)
-    assert run(server, tmp_path, role, "stateful", 100).keys() >= REACHED[role]
+def test_nor_does_any_in_a_long_run(server, tmp_path, role):
+    run(server, tmp_path, role, "examples,coverage,fuzzing,stateful", 100)
+
+
+@pytest.mark.calibrate
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("role", ROLES)
+def test_nor_does_any_in_sequences_that_reach_all_that_the_role_may_do(server, tmp_path, role):
+    own = own_operations(server, role)
+    assert run(server, tmp_path, role, "stateful", 300, *own, change=without_noise).keys() >= REACHED[role]
