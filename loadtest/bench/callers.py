@@ -44,6 +44,6 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield Row(
         "A chunked body", result("chunked", "traced"), "0.85×", rate["chunked"] >= 0.85 * rate["traced"]
     )
-    yield Row("Headers that repeat, and are cached", result("untraced", "traced"))
+    yield Row("Headers that repeat byte for byte", result("untraced", "traced"))
     met = rate["bulk"] >= min(30_000, 0.6 * rate["one flag"])
     yield Row("OFREP bulk, ten parameters", result("bulk", "one flag"), "30,000, or 0.6×", met)

@@ -26,6 +26,11 @@ UVICORN_OPTIONS: dict[str, Any] = {
     # Longer than load balancers keep an idle connection, so that they are the ones to close it.
     "timeout_keep_alive": 75,
 }
+ACCEPTS_PER_TURN = 8
+"""libuv accepts one connection from each listening descriptor in a turn of the event loop.
+
+With only one, callers that connect for each request would never share a journal write or a warm cache.
+"""
 
 
 def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> None:
@@ -37,4 +42,5 @@ def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> 
     # request takes the GIL several times, and at 0.2 ms they queue up behind a report.
     sys.setswitchinterval(20e-6)
     memory.keep_freed_memory(16 << 20)
-    uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])
+    listener = socket.socket(fileno=listener_fd)
+    uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
