@@ -276,6 +276,18 @@ def test_a_long_statement_is_interrupted_for_a_more_urgent_runner_and_run_again(
         assert [batch.to_pylist() for batch in counted.result()] == [[{"n": 800}]]
 
 
+def test_a_pair_of_threads_waits_as_long_as_one(archived, monkeypatch):
+    monkeypatch.setattr(runners, "_LONGEST_PAUSE_FOR_FIRST_S", 1)
+    urgent = runners.Runner(OnDemand(archived.settings))
+    patient, snapshot = runners.Runner(OnDemand(archived.settings), [urgent]), Snapshot(archived.archive)
+    with patient.running(snapshot) as (_, pausing), ThreadPoolExecutor(2) as pool:
+        next(pausing.shards(0, now_ms()))
+        with urgent.running(snapshot):
+            began = time.monotonic()
+            list(pool.map(patient._pause, [snapshot] * 2))
+            assert time.monotonic() - began >= 1
+
+
 def test_a_shard_is_interrupted_only_once(archived):
     with (
         open_engine(archived.settings) as engine,
@@ -289,7 +301,7 @@ def test_a_shard_is_interrupted_only_once(archived):
 
 
 def test_a_paused_query_ends_when_an_erasure_comes(archived, monkeypatch):
-    monkeypatch.setattr(runners, "_LONGEST_PAUSE_S", 600)
+    monkeypatch.setattr(runners, "_LONGEST_PAUSE_FOR_FIRST_S", 600)
     scheduler = Scheduler(archived.settings, archived.store, archived.config_sync, archived.archive)
     version, snapshot = archived.config_sync.current, Snapshot(archived.archive)
     query = Query(version, version.phase("trial"))

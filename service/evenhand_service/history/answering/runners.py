@@ -25,6 +25,8 @@ from evenhand_service.results.queries import Query
 
 _LONGEST_PAUSE_S = 20.0
 """For each shard and more urgent runner, so that steady requests cannot keep results from being stored."""
+_LONGEST_PAUSE_FOR_FIRST_S = 60.0
+"""The most urgent runner's longest job fits in this. It would take twice as long beside the others."""
 _LONGEST_ERASURE_S, _ERASURE_POLL_S = 120.0, 0.5
 
 
@@ -46,6 +48,7 @@ class Runner:
         self.paused_s = 0.0
         """In all."""
         self._patience_s: dict[Runner, float] = {}
+        self._waited_at = 0.0
         self._idle = threading.Event()
         self._idle.set()
         self._less_urgent: list[Runner] = []
@@ -121,7 +124,10 @@ class Runner:
             self._on_demand.interrupt()
 
     def _before_shard(self, snapshot: Snapshot) -> None:
-        self._patience_s = dict.fromkeys(self._more_urgent, _LONGEST_PAUSE_S)
+        self._patience_s = {
+            each: _LONGEST_PAUSE_S if each._more_urgent else _LONGEST_PAUSE_FOR_FIRST_S
+            for each in self._more_urgent
+        }
         self._pause(snapshot)
         started_s = time.monotonic()
         # An erasure discards the answers that were computed during it.
@@ -141,7 +147,9 @@ class Runner:
             while not runner._idle.is_set() and (left_s := self._patience_s[runner]) > 0:
                 started_s = time.monotonic()
                 runner._idle.wait(min(left_s, _ERASURE_POLL_S))
-                self._patience_s[runner] -= (waited_s := time.monotonic() - started_s)
+                # The two threads of a pair wait at the same time, which counts once.
+                started_s, self._waited_at = max(started_s, self._waited_at), time.monotonic()
+                self._patience_s[runner] -= (waited_s := self._waited_at - started_s)
                 self.paused_s += waited_s
                 self._check(snapshot)
 
