@@ -1,5 +1,6 @@
 """The stages whose faults must lose nothing: a cluster, and one embedded server."""
 
+import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -95,9 +96,15 @@ def _rows(injector, found, faults, events):
     count = len(injector.injected)
     injected = f"{count}, of {len(set(injector.injected))} kinds; {injector.overlapping} overlapping"
     acknowledged = f"{found.acknowledged:,}; {found.unanswered:,} got no answer"
+    replaced = sum(
+        len(re.findall(r"The worker \S+ \S+ is frozen", node.log)) for node in injector.fleet.nodes
+    )
     return [
         Row("Faults injected", injected, f"at least {faults}", count >= faults),
         Row("Events acknowledged", acknowledged, f"at least {events:,}", found.acknowledged >= events),
         *found.lossless_rows(),
         none("Processes that ended unprovoked", injector.crashes),
+        none(
+            "Workers that hung unprovoked", replaced - injector.injected.count("worker_frozen_until_replaced")
+        ),
     ]

@@ -43,4 +43,6 @@ def run(settings: Settings, number: int, listener_fd: int, counters_fd: int) -> 
     sys.setswitchinterval(20e-6)
     memory.keep_freed_memory(16 << 20)
     listener = socket.socket(fileno=listener_fd)
+    # `dup` sets the mode that this object believes it has, and the mode is shared with every other worker.
+    listener.setblocking(False)
     uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])

@@ -1,17 +1,21 @@
 """`evenhand serve` as real processes."""
 
 import os
+import re
 import shutil
 import signal
 import socket
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.chaos.process_control import suspended
 from tests.service.api.harness import CONFIG, KEY, bearer, problem, raw_request, read_reply, scrape
 from tests.support.children import children
 from tests.support.evenhand import EVENHAND, Server
@@ -96,6 +100,23 @@ def test_any_worker_reports_the_counts_of_all_and_a_dead_one_is_replaced_with_it
     assign(node, "while none is up")
     eventually(lambda: counted() == (before + 21, 2) and len(children(node, "worker")) == 2)
     eventually(lambda: exposures(node) == before + 21)
+
+
+def test_a_starting_worker_never_makes_the_shared_listener_block(tmp_path):
+    """Its sibling would then wait in `accept`, and answer none of the connections that it has."""
+    with Server(tmp_path / "data", workers=2) as server:
+        for _ in through_each_worker(server):
+            server.client.get("/healthz", headers=FRESH_CONNECTION).raise_for_status()
+        [listener] = psutil.Process(server.pid).net_connections()
+        description = Path(f"/proc/{server.pid}/fdinfo/{listener.fd}")
+        dead, other = children(server, "worker")
+        dead.kill()
+        eventually(lambda: gone(dead))
+        with suspended(other), ThreadPoolExecutor() as pool:
+            answer = pool.submit(server.client.get, "/healthz", headers=FRESH_CONNECTION)
+            while not answer.done():
+                assert int(re.search(r"flags:\s+(\d+)", description.read_text())[1], 8) & os.O_NONBLOCK
+        answer.result().raise_for_status()
 
 
 def test_a_dead_consumer_is_replaced_and_results_go_on(node):
