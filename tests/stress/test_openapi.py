@@ -43,7 +43,7 @@ CHECKS = "not_a_server_error,response_schema_conformance"
 REACHED = {
     "caller": {"assign", "events", "evaluate_flag"},
     "viewer": {"get_results", "plan_ship", "plan_config", "pull_config", "get_version"},
-    "editor": {"apply_config", "roll_back", "halt", "ship", "pause_ramp", "resume_ramp"},
+    "editor": {"apply_config", "roll_back", "halt", "ship"},
     "admin": {"apply_config", "create_token", "revoke_token", "erase", "get_erasure", "get_audit_log"},
 }
 """What the stateful phase of a long run must succeed in, so that it tests more than refusals."""
@@ -96,6 +96,8 @@ def without_noise(document):
         links = [link for each in operation["responses"].values() for link in each.get("links", {}).values()]
         for link in links:
             link["x-schemathesis"] = {"merge_body": False}
+        # A link's own body has no media type, so schemathesis needs the operation to have only one.
+        operation.get("requestBody", {}).get("content", {}).pop("application/yaml", None)
         kept = ("if-none-match", "before", "wait")
         parameters = operation.get("parameters", ())
         operation["parameters"] = [each for each in parameters if each["required"] or each["name"] in kept]
@@ -167,5 +169,16 @@ def test_nor_does_any_in_a_long_run(server, tmp_path, role):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("role", ROLES)
 def test_nor_does_any_in_sequences_that_reach_all_that_the_role_may_do(server, tmp_path, role):
-    own = own_operations(server, role)
-    assert run(server, tmp_path, role, "stateful", 300, *own, change=without_noise).keys() >= REACHED[role]
+    # A pass ends at the first replay that the server's changing state makes differ. A budget repeats them.
+    options = *own_operations(server, role), "--max-time", "150"
+    succeeded = run(server, tmp_path, role, "stateful", 300, *options, change=without_noise)
+    assert succeeded.keys() >= REACHED[role]
+
+
+@pytest.mark.calibrate
+def test_nor_does_any_in_sequences_that_pause_and_resume_a_ramp(server, tmp_path):
+    """These run alone, because among an editor's other operations a halt nearly always comes first."""
+    names = {"get_experiments", "pause_ramp", "resume_ramp"}
+    options = [word for name in sorted(names) for word in ("--include-operation-id", name)]
+    options += "--max-time", "60"
+    assert run(server, tmp_path, "editor", "stateful", 300, *options, change=without_noise).keys() == names
