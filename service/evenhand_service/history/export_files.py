@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from evenhand_service.history import property_cells
-from evenhand_service.tables.formulas import escape_formulas
+from evenhand_service.tables.formulas import escape_formulas, map_text
 
 FORMAT = 1
 _CONTROL = r"\p{Cc}", "\ufffd"
@@ -46,11 +46,8 @@ def write_standard_output(tables: Iterator[pa.Table]) -> int:
 
 def _printable(table: pa.Table) -> pa.Table:
     names = pc.replace_substring_regex(pa.array(table.column_names), *_CONTROL)
-    columns = [
-        pc.replace_substring_regex(column, *_CONTROL) if pa.types.is_string(column.type) else column
-        for column in table.columns
-    ]
-    return pa.table(columns, names=names.to_pylist())
+    table = map_text(table, lambda column: pc.replace_substring_regex(column, *_CONTROL))
+    return table.rename_columns(names.to_pylist())
 
 
 def _with_cells(table: pa.Table) -> pa.Table:
