@@ -137,8 +137,11 @@ def allowed(role):
 def own_operations(server, role):
     """Options that keep a short run to what this role may do."""
     operations = (each for path in server.document["paths"].values() for each in path.values())
-    own = [each["operationId"] for each in operations if each["x-role"] in allowed(role)]
-    return [word for name in own for word in ("--include-operation-id", name)]
+    return including(each["operationId"] for each in operations if each["x-role"] in allowed(role))
+
+
+def including(names):
+    return [word for name in names for word in ("--include-operation-id", name)]
 
 
 def test_every_link_joins_two_operations_by_parameters_that_they_have(server):
@@ -179,6 +182,5 @@ def test_nor_does_any_in_sequences_that_reach_all_that_the_role_may_do(server, t
 def test_nor_does_any_in_sequences_that_pause_and_resume_a_ramp(server, tmp_path):
     """These run alone, because among an editor's other operations a halt nearly always comes first."""
     names = {"get_experiments", "pause_ramp", "resume_ramp"}
-    options = [word for name in sorted(names) for word in ("--include-operation-id", name)]
-    options += "--max-time", "60"
+    options = *including(sorted(names)), "--max-time", "60"
     assert run(server, tmp_path, "editor", "stateful", 300, *options, change=without_noise).keys() == names
