@@ -60,7 +60,10 @@ def test_an_example_serves_the_arm_and_logs_what_assign_would(patient, worker):
     assert len(exposure["arms"]) == 2 and exposure["propensities"]
     request = {"unit": "alice", "id": exposure["id"], "attributes": {"country": "DE"}}
     worker.client.post("/v1/assign", json=request).raise_for_status()
-    assert without([exposure], "time") == without(worker.new_records(), "time")
+    [assigned] = worker.new_records()
+    # The order of a record's arms means nothing, and Go walks a map in a random order.
+    assert sorted(exposure["arms"]) == sorted(assigned["arms"])
+    assert without([exposure], "time", "arms") == without([assigned], "time", "arms")
 
 
 def test_an_example_retries_a_batch_with_the_same_ids_and_a_new_sent_at(patient, relay):

@@ -159,6 +159,9 @@ def records(rng: random.Random, count, units):
                 for phase in phases
                 if phase.unit_type != unit_type and phase.experiment != "merge" and rng.random() < 0.2
             ]
+            if request == 1:  # A caller may list the arms in any order.
+                record["arms"].reverse()
+                record["linked_arms"].reverse()
             record["dimensions"] = [f"country={'DE' if minute % 2 else 'a=b'}", f"app={number % 2}"][
                 : minute % 3
             ]
