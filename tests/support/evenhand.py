@@ -12,18 +12,30 @@ from tests.support.process import Process, free_port
 
 EVENHAND = Path(sys.executable).with_name("evenhand")
 ADMIN_TOKEN = "test-admin-token"
+_WITHOUT_PANDAS = {"PYTHONPATH": str(Path(__file__).with_name("without_pandas"))}
+
+
+def _as_installed(arguments, variables):
+    """Only the Spark extra brings pandas. Arrow loads it wherever it is, and takes other paths then."""
+    return (
+        variables
+        if "--engine" in arguments or "EVENHAND_ENGINE" in variables
+        else _WITHOUT_PANDAS | variables
+    )
 
 
 def evenhand(*arguments, status=0, **variables):
     """Runs a command, which must end with this status and no traceback."""
     command = [EVENHAND, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=120)
+    environment = os.environ | _as_installed(arguments, variables)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
     return done
 
 
-def _environment(settings):
-    return {variable(name): str(value) for name, value in settings.items() if value is not None}
+def _environment(arguments, settings):
+    variables = {variable(name): str(value) for name, value in settings.items() if value is not None}
+    return _as_installed(arguments, variables)
 
 
 class Server(Process):
@@ -36,7 +48,9 @@ class Server(Process):
         settings = {"data_dir": data_dir, "port": self.port, "admin_token": ADMIN_TOKEN} | settings
         self.admin = self._client(settings["admin_token"])
         self.client = self._client(settings.get("api_key"))
-        super().__init__([EVENHAND, "serve", *arguments], f"{data_dir}.log", env=_environment(settings))
+        super().__init__(
+            [EVENHAND, "serve", *arguments], f"{data_dir}.log", env=_environment(arguments, settings)
+        )
 
     def _client(self, token):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -63,5 +77,5 @@ class Server(Process):
 class Consumer(Process):
     def __init__(self, data_dir, *arguments, **settings):
         self.data_dir = data_dir
-        environment = _environment({"data_dir": data_dir} | settings)
+        environment = _environment(arguments, {"data_dir": data_dir} | settings)
         super().__init__([EVENHAND, "consume", *arguments], f"{data_dir}.log", env=environment)

@@ -1,7 +1,6 @@
 """Authentication and same-origin checks, for both the fast path and the FastAPI routes."""
 
 import asyncio
-import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
 from hmac import compare_digest
@@ -15,7 +14,7 @@ from pydantic import SecretStr
 from evenhand_service.api.errors import HttpProblem
 from evenhand_service.people.credentials import POLL_S, TOKEN_PREFIX, Credential, Credentials, hash_of
 from evenhand_service.people.principal import SHARED_ADMIN, SHARED_CALLER, Principal, Role, lacking_role
-from evenhand_service.runtime.settings import Settings, variable
+from evenhand_service.runtime.settings import Settings, is_loopback, variable
 from evenhand_service.state.stores import StoreUnavailable
 
 Headers = Mapping[bytes, bytes]
@@ -26,13 +25,6 @@ _PREFIX = TOKEN_PREFIX.encode()
 _HOW = "Send it as `Authorization: Bearer ...`."
 _HEADS_KEPT_S = 60.0
 """A header may name a unit, which may be erased."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Access:

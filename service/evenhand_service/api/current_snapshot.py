@@ -7,11 +7,10 @@ from time import monotonic
 from evenhand.assign.engine import Snapshot
 from evenhand_service.api.errors import RETRY_SOON, HttpProblem
 from evenhand_service.state.bandit_weights import KnownWeights
-from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import NO_CONFIG, ConfigSync
 
 REFRESH_S = 0.25
 CATCH_UP_S = 2.0
-NO_CONFIG = "There is no config yet. Apply one with `evenhand config apply FILE`."
 
 
 class CurrentSnapshot:

@@ -34,9 +34,9 @@ def consume(
     from evenhand_service.runtime import memory
 
     memory.share_one_arena()
-
-    from evenhand_service.pipeline.consumer import process
-    from evenhand_service.runtime.settings import Settings
+    with memory.importing():
+        from evenhand_service.pipeline.consumer import process
+        from evenhand_service.runtime.settings import Settings
 
     settings = Settings.load(
         redis=redis, kafka=kafka, namespace=namespace, data_dir=data_dir, archive=archive, engine=engine

@@ -63,10 +63,11 @@ def main(heartbeats_fd: int) -> None:
 
 def _periodic_tasks(settings: Settings, on_exit: ExitStack) -> Iterator[PeriodicTask]:
     # The slow imports are here, so that they run at low priority.
-    from evenhand_service.history.answering.scheduler import Scheduler
-    from evenhand_service.history.duckdb_engine import return_freed_memory
-    from evenhand_service.history.maintenance import STEP_S, Maintenance
-    from evenhand_service.pipeline.archive.files import Archive
+    with memory.importing():
+        from evenhand_service.history.answering.scheduler import Scheduler
+        from evenhand_service.history.duckdb_engine import return_freed_memory
+        from evenhand_service.history.maintenance import STEP_S, Maintenance
+        from evenhand_service.pipeline.archive.files import Archive
 
     store = open_store(settings)
     config_sync = ConfigSync(settings, store)

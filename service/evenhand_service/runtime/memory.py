@@ -7,6 +7,8 @@ import ctypes
 import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from evenhand_service.runtime.threads import PeriodicTask
 
@@ -14,6 +16,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _LIBC = ctypes.CDLL(None)
 COLLECT_S = 5.0
 _FULL_COLLECTION_GROWTH = 1.25
+_IMPORTING_THRESHOLD = 50_000
 
 
 def keep_freed_memory(size_bytes: int) -> None:
@@ -21,6 +24,16 @@ def keep_freed_memory(size_bytes: int) -> None:
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(_TRIM_THRESHOLD, size_bytes)
         mallopt(_MMAP_THRESHOLD, 4 << 20)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules last as long as the process, so collections need not walk them, now or later."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_IMPORTING_THRESHOLD)
+    yield
+    gc.freeze()
+    gc.set_threshold(*thresholds)
 
 
 def share_one_arena() -> None:

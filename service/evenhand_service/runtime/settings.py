@@ -1,5 +1,6 @@
 """A server's settings, from command-line options first and then `EVENHAND_*` environment variables."""
 
+import ipaddress
 import os
 import re
 import secrets
@@ -41,6 +42,13 @@ _SPARK = re.compile(r"local(\[[\d*, ]+\])?|yarn|(spark|k8s|sc)://\S+")
 _ORIGIN = re.compile(r"https?://[^\s/?#@]+/?")
 _LOOPBACK_URL = re.compile(r"http://(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?(/\S*)?")
 _HOST_AND_PORT = re.compile(r"[^\s,/@]+:\d{1,5}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def variable(field: str) -> str:

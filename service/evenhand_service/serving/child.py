@@ -31,12 +31,14 @@ def main(role: str, *numbers: str) -> None:
     settings = Settings.load()
     logs.configure(settings)
     if role == "consumer":
-        from evenhand_service.pipeline.consumer import process
+        with memory.importing():
+            from evenhand_service.pipeline.consumer import process
 
         threading.Thread(target=_send_heartbeats, args=tuple(map(int, numbers)), daemon=True).start()
         process.run(settings)
     else:
-        from evenhand_service.serving import worker
+        with memory.importing():
+            from evenhand_service.serving import worker
 
         worker.run(settings, *map(int, numbers))
 

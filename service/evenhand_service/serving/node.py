@@ -16,10 +16,9 @@ import psutil
 
 from evenhand.errors import InvalidInput
 from evenhand_service.api import counters
-from evenhand_service.api.access import is_loopback
 from evenhand_service.dashboard.session_tokens import fresh_link
 from evenhand_service.runtime import logs
-from evenhand_service.runtime.settings import Settings, variable
+from evenhand_service.runtime.settings import Settings, is_loopback, variable
 from evenhand_service.runtime.supervisor import CHECK_S, Child, stop
 from evenhand_service.serving.startup import prepare_embedded
 

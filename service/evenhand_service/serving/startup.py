@@ -6,9 +6,8 @@ from pathlib import Path
 
 from evenhand.errors import InvalidConfig, InvalidInput
 from evenhand.versions.apply_file import describe_drift
-from evenhand_service.api.current_snapshot import NO_CONFIG
 from evenhand_service.runtime.settings import Settings
-from evenhand_service.state.config_sync.sync_and_restore import ConfigSync
+from evenhand_service.state.config_sync.sync_and_restore import NO_CONFIG, ConfigSync
 from evenhand_service.state.stores import StoreUnavailable, open_store
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,6 @@ from evenhand.versions.apply_file import Applied, apply_file
 from evenhand.versions.model import EMPTY_VERSION, Version
 from evenhand.versions.plan import Plan, plan
 from evenhand.versions.pull import pull
-from evenhand_service.api.current_snapshot import NO_CONFIG
 from evenhand_service.api.dependencies import EDITOR, VIEWER, Author, Body, Who, Worker
 from evenhand_service.api.errors import HttpProblem
 from evenhand_service.api.openapi import RequestBody
@@ -43,6 +42,7 @@ from evenhand_service.api.schemas import (
 from evenhand_service.people.owners import check_change, refusals
 from evenhand_service.results.power_warnings import power_warnings
 from evenhand_service.runtime.clock import now_ms
+from evenhand_service.state.config_sync.sync_and_restore import NO_CONFIG
 from evenhand_service.state.stores import StoreUnavailable
 
 router = APIRouter(tags=["Config"], dependencies=[VIEWER])

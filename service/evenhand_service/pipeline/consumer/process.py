@@ -19,8 +19,6 @@ from evenhand_service.pipeline.consumer.history_child import supervising_history
 from evenhand_service.pipeline.consumer.journal_feed import JournalFeed
 from evenhand_service.pipeline.consumer.loop import Consumer
 from evenhand_service.results.monitor import Monitor
-from evenhand_service.results.notifications.halt_webhook import Webhook
-from evenhand_service.results.notifications.outbox import Outbox
 from evenhand_service.runtime import logs, memory
 from evenhand_service.runtime.disk import Claim, remove_abandoned
 from evenhand_service.runtime.format_versions import NewerFormat
@@ -122,11 +120,10 @@ def _periodic_tasks(
         with suppress(StoreUnavailable):
             consumer.flush_request = store.note(*FLUSH_REQUEST)
 
-    def notify(outbox: Outbox) -> None:
-        outbox.step(leading=0 in consumer.partitions)
-
     yield PeriodicTask("Judging results", 1.0, as_leader(Monitor(store, config_sync).step))
     if settings.webhook_url:
+        from evenhand_service.results.notifications.halt_webhook import Webhook
+
         webhook = Webhook(settings.webhook_url, settings.webhook_secret, store)
 
         def announce_halts() -> None:
@@ -134,9 +131,15 @@ def _periodic_tasks(
                 webhook.catch_up(config_sync.current)
 
         yield PeriodicTask("Posting to the webhook", 1.0, as_leader(announce_halts))
-    for subscriber in settings.subscribers:
-        outbox = Outbox(subscriber, store, config_sync, archive.storage, settings.public_url)
-        yield PeriodicTask(f"Notifying {subscriber.name}", 1.0, partial(notify, outbox))
+    if settings.subscribers:
+        from evenhand_service.results.notifications.outbox import Outbox
+
+        def notify(outbox: Outbox) -> None:
+            outbox.step(leading=0 in consumer.partitions)
+
+        for subscriber in settings.subscribers:
+            outbox = Outbox(subscriber, store, config_sync, archive.storage, settings.public_url)
+            yield PeriodicTask(f"Notifying {subscriber.name}", 1.0, partial(notify, outbox))
     if settings.cluster:
         from evenhand_service.pipeline.consumer.topic_check import TopicCheck
 

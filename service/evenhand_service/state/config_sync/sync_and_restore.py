@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _EXCHANGE_EVERY_S = 30
 _EXCHANGE_AT_ONCE = 20
 """The most versions that one refresh copies, so that copying a long history never keeps a halt waiting."""
+NO_CONFIG = "There is no config yet. Apply one with `evenhand config apply FILE`."
 APPLIED_FILE = ("config-file", "digest")
 
 
