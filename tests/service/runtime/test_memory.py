@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 PRELUDE = """
-import gc, threading, weakref
+import ctypes, gc, threading, weakref
 import psutil
 from evenhand_service.runtime import memory
 from tests.support.waiting import eventually
@@ -16,6 +16,12 @@ from tests.support.waiting import eventually
 class Cycle:
     def __init__(self):
         self.itself = self
+
+def allocated_kb():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
+    sizes = mallinfo().sizes
+    return (sizes[4] + sizes[7]) >> 10  # hblkhd and uordblks
 
 def anonymous_mb():
     found = psutil.Process().memory_info()
@@ -99,6 +105,39 @@ def test_what_a_query_has_freed_is_returned_even_after_another_database_has_clos
         database.execute("drop table t")
         return_freed_memory()
         eventually(lambda: anonymous_mb() < before + 30, timeout_s=60)
+    """)
+
+
+@glibc_only
+@pytest.mark.parametrize("way", ["compare_rows", "query_history"])
+def test_steady_queries_do_not_pile_up_memory_in_duckdb(in_own_process, tmp_path, way):
+    in_own_process(f"""
+        import pyarrow as pa
+        from evenhand_service.history.answering import engines
+        from evenhand_service.pipeline.archive import sql
+        from evenhand_service.runtime.settings import Settings
+
+        QUERY = "select row_number() over (partition by range % 999) from range(9999)"
+        on_demand = engines.OnDemand(Settings(data_dir={str(tmp_path)!r}))
+
+        def compare_rows():
+            sql.run(QUERY)
+
+        def query_history():
+            with on_demand.engine() as engine:
+                list(engine.batches(QUERY))
+
+        def growth_kb(life_s):
+            sql.DATABASE_LIFE_S = engines.DATABASE_LIFE_S = life_s
+            {way}()
+            before = allocated_kb()
+            for _ in range(30):
+                {way}()
+            return allocated_kb() - before
+
+        growth_kb(1e-6)
+        renewed, kept = growth_kb(1e-6), (growth_kb(1e9), growth_kb(1e9))[1]
+        assert renewed < 50 and kept > 200, (renewed, kept)
     """)
 
 

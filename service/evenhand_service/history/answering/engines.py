@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from evenhand_service.history.engine import Engine, open_engine
 from evenhand_service.pipeline.archive.snapshot import Shard
+from evenhand_service.pipeline.archive.sql import DATABASE_LIFE_S
 from evenhand_service.runtime.settings import Settings
 
-_IDLE_S = 60.0
+_SPARK_IDLE_S = 60.0
 
 
 class OnDemand:
@@ -24,7 +25,7 @@ class OnDemand:
         self._stack = ExitStack()
         self._engine: Engine | None = None
         self._users = 0
-        self._close_s = 0.0
+        self._opened_s = self._close_s = 0.0
 
     @contextmanager
     def engine(self) -> Iterator[Engine]:
@@ -33,14 +34,15 @@ class OnDemand:
                 self._engine = _InTurns(
                     self._stack.enter_context(open_engine(self._settings)), self._in_pairs
                 )
+                self._opened_s = time.monotonic()
             engine, self._users = self._engine, self._users + 1
-        idle_s = 0.0
+        close_s = 0.0
         try:
             yield engine
-            idle_s = _IDLE_S
+            close_s = time.monotonic() + _SPARK_IDLE_S if self.is_shared else self._opened_s + DATABASE_LIFE_S
         finally:
             with self._lock:
-                self._users, self._close_s = self._users - 1, time.monotonic() + idle_s
+                self._users, self._close_s = self._users - 1, close_s
             self.rest()
 
     def interrupt(self) -> None:
@@ -49,7 +51,7 @@ class OnDemand:
                 self._engine.interrupt()
 
     def rest(self) -> None:
-        """Closes an engine that has long been idle, or that may be broken."""
+        """Closes a DuckDB that is old, a Spark session that has long been idle, or one that may be broken."""
         with self._lock:
             if not self._users and time.monotonic() >= self._close_s:
                 self._engine = None

@@ -70,7 +70,8 @@ def verify(source: pa.NativeFile, file: DatedFile, uri: str) -> None:
 def open_coded(source: pa.NativeFile | str, **options: Any) -> pq.ParquetFile:
     """It gives the repetitive columns dictionary-encoded."""
     metadata = pq.read_metadata(source)
-    names = metadata.schema.to_arrow_schema().names
+    # `metadata.schema` would make a reference cycle, which keeps the footer until a full collection.
+    names = pq.ParquetSchema(metadata).to_arrow_schema().names
     held = [path for path in REPETITIVE if path.partition(".")[0] in names]
     return pq.ParquetFile(source, metadata=metadata, read_dictionary=held, **options)
 

@@ -1,9 +1,13 @@
+import gc
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from evenhand_service.pipeline.archive import snapshot as snapshots
+from evenhand_service.pipeline.archive.dated import open_coded
 from evenhand_service.pipeline.archive.snapshot import Snapshot
 from tests.service.pipeline.archive.logs import (
     START_MS,
@@ -28,6 +32,14 @@ def test_the_tail_has_no_redeliveries_or_repeats(archive, monkeypatch, seed, in_
     assert snapshot.positions == {partition: len(own) for partition, own in log.records.items()}
     assert snapshot.latest_ms == max(each["time"] for each in records)
     assert not snapshot.missing
+
+
+def test_opening_a_file_leaves_no_garbage_for_the_collector(tmp_path):
+    pq.write_table(pa.table({"type": ["click"]}), path := str(tmp_path / "events.parquet"))
+    open_coded(path).close()
+    gc.collect()
+    open_coded(path).close()
+    assert gc.collect() == 0
 
 
 def test_an_empty_archive_has_no_shards(archive):
