@@ -16,7 +16,7 @@ test: .venv/.dev servers ## Run the tests, on real Redis and Kafka too
 	@# The tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 	@$(BIN)/python -m compileall -q assignment analysis service
 	@# OpenBLAS's idle threads spin, which takes the cores from the other tests.
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check

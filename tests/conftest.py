@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from zlib import crc32
 
 import numpy as np
 import pytest
@@ -21,6 +22,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 # For a longer search by hand: `--hypothesis-profile long`.
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Mixes the files that wait for servers with those that compute, which keeps the cores busy.
+
+    The longest files start in the first half, so that none is left running alone at the end.
+    """
+
+    def place(item):
+        path = item.nodeid.partition("::")[0]
+        return crc32(path.encode()) // (2 if path.startswith(("tests/system", "tests/chaos")) else 1)
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
 
 
 @pytest.fixture(scope="session")

@@ -126,8 +126,13 @@ def test_clear_harm_halts_the_whole_fleet_whatever_a_bot_sends(fleet):
     held = sum(answer["reason"] == "holdout" for answer in served.values())
     arms = results(first, "all-launches")["arms"]
     assert (arms["holdout"]["units"], arms["everyone_else"]["units"]) == (held, len(units) - held)
-    segments = results(first, "all-launches", by="country")["breakdown"]["segments"]
-    assert set(segments) == {"DE", "US"}
+
+    def countries():
+        """A reader waits only a few seconds for history, and may then be given no breakdown yet."""
+        breakdown = results(first, "all-launches", by="country")["breakdown"]
+        return breakdown and set(breakdown["segments"])
+
+    eventually(lambda: countries() == {"DE", "US"})
 
 
 def test_a_harmless_ramp_reaches_everyone_through_a_pause_and_a_crash_and_a_harmful_one_is_halted(
