@@ -25,6 +25,8 @@ FRESH_MS = 3_000
 POLLED_MS = 5_000
 """How old an answer may be for a page that asks again every few seconds."""
 REFRESH_WAIT_S = 3.0
+SHORT_WAIT_S = 1.5
+"""Beyond a tiny archive, a refresh may hold a report only so long that an event still shows within 2 s."""
 FIRST_WAIT_S = 5.0
 MAX_WAITING = 8
 """Each waits in one of a worker's 40 threads. Any more take what there is."""
@@ -70,7 +72,7 @@ class Freshness:
             return read()
         exact = heartbeat.records <= TINY_RECORDS and not polling
         allowed_ms = 0 if exact else POLLED_MS if polling else FRESH_MS
-        refresh_s = REFRESH_WAIT_S if heartbeat.records <= SMALL_RECORDS else 0
+        refresh_s = _refresh_wait_s(heartbeat.records)
         target = self._live()
         with self._permission_to_wait() as may_wait:
             while True:
@@ -136,6 +138,12 @@ class Freshness:
         finally:
             if granted:
                 self._waiting.release()
+
+
+def _refresh_wait_s(records: int) -> float:
+    if records <= TINY_RECORDS:
+        return REFRESH_WAIT_S
+    return SHORT_WAIT_S if records <= SMALL_RECORDS else 0
 
 
 def _is_answering(heartbeat: Heartbeat) -> bool:

@@ -52,7 +52,7 @@ class Reader:
     def read(self, by=None, **options):
         """Whether it asked, and for how many seconds it waited."""
         self.freshness.read([Query(self.query.version, self.query.phase, by)], lambda: None, **options)
-        return bool(self.store.note_keys(REQUESTS)), round(self.slept_s)
+        return bool(self.store.note_keys(REQUESTS)), round(self.slept_s, 1)
 
 
 @pytest.fixture
@@ -69,8 +69,8 @@ def reader(tmp_path, monkeypatch):
         (TINY, 9, 4_000, True, (True, 0)),
         (SMALL, 9, 1_000, False, (False, 0)),
         (SMALL, 9, 2_000, False, (True, 0)),
-        (SMALL, 9, 4_000, False, (True, 3)),
-        (SMALL, 9, 6_000, True, (True, 3)),
+        (SMALL, 9, 4_000, False, (True, 1.5)),
+        (SMALL, 9, 6_000, True, (True, 1.5)),
         (LARGE, 9, 60_000, False, (True, 0)),
         (LARGE, 10, 60_000, False, (False, 0)),
     ],
