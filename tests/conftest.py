@@ -23,16 +23,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
 
+_LONG = ("tests/system", "tests/chaos", "tests/service/history", "tests/service/pipeline")
+_SHORT = ("tests/analysis", "tests/assignment")
+
 
 def pytest_collection_modifyitems(config, items):
     """Mixes the files that wait for servers with those that compute, which keeps the cores busy.
 
-    The longest files start in the first half, so that none is left running alone at the end.
+    The longest files start in the first half and short ones come last, so that none is left running alone.
     """
 
     def place(item):
         path = item.nodeid.partition("::")[0]
-        return crc32(path.encode()) // (2 if path.startswith(("tests/system", "tests/chaos")) else 1)
+        return path.startswith(_SHORT), crc32(path.encode()) // (2 if path.startswith(_LONG) else 1)
 
     if hasattr(config, "workerinput"):
         items.sort(key=place)
