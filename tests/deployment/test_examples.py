@@ -79,11 +79,12 @@ class TestWithTheExampleConfig:
         assert matches("evh_...ci-ranking editor active ranking-team...Revoked ci-ranking.", printed), printed
         assert run(server, block("people.md", "sh", "audit")).count("ci-ranking") == 2
 
-    @pytest.mark.calibrate
     def test_a_tracked_click_shows_in_the_breakdowns(self, server):
         with Client(server.url, deadline_s=30) as client:
-            client.assign("u1")
-            exec(block("client.md", "python", "surface"), {"client": client, "user": "u1"})
+            # The experiment has only half of the traffic.
+            for user in (f"u{number}" for number in range(20)):
+                client.assign(user)
+                exec(block("client.md", "python", "surface"), {"client": client, "user": user})
         commands, _ = session("breakdowns.md", "--by")
         eventually(lambda: matches("...ctr by property:surface...search...", run(server, commands)))
         assert '"dimension":"days_since_exposure"' in run(server, commands)
